@@ -1,0 +1,1 @@
+"""The inference engine that every worker runs, whatever its role."""

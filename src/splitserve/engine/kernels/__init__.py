@@ -1,0 +1,1 @@
+"""The operations a model is written in, once per kind of device."""

@@ -1,0 +1,129 @@
+"""Plain torch versions of every kernel: slow, and the definition that the tuned ones must meet."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from splitserve.engine.batch import Batch, Sampling
+from splitserve.model_spec import ModelSpec
+
+Linear = tuple[Tensor, Tensor | None]
+
+
+@dataclass(frozen=True)
+class ReferenceStep:
+    batch: Batch
+    pool: Tensor  # [block, kv_head, layer, 2, token, dim]
+    rope: Tensor  # see `rope_table`
+
+
+@dataclass(frozen=True)
+class ReferenceKernels:
+    """Computes in float32, whatever the weights and the pool are stored in."""
+
+    spec: ModelSpec
+    device: str = "cpu"
+
+    def vector(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, torch.float32)
+
+    def matrix(self, weight: Tensor, bias: Tensor | None) -> Linear:
+        return self.vector(weight), None if bias is None else self.vector(bias)
+
+    def gated_matrix(self, gate: Tensor, up: Tensor) -> Linear:
+        return self.matrix(torch.cat([gate, up]), None)
+
+    def embed(self, table: Linear, step: ReferenceStep) -> Tensor:
+        return table[0][step.batch.token_ids.tolist()]
+
+    def norm_linear(self, hidden: Tensor, norm: Tensor, matrix: Linear) -> Tensor:
+        return F.linear(self._norm(hidden, norm), *matrix)
+
+    def add_linear(self, hidden: Tensor, x: Tensor, matrix: Linear) -> Tensor:
+        return hidden + F.linear(x, *matrix)
+
+    def norm_gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
+        gate, up = self.norm_linear(hidden, norm, gate_up).chunk(2, dim=1)
+        return F.silu(gate) * up
+
+    def logits(self, hidden: Tensor, norm: Tensor, head: Linear, step: ReferenceStep) -> Tensor:
+        return self.norm_linear(hidden[step.batch.sample_rows.tolist()], norm, head)
+
+    def attend(
+        self,
+        qkv: Tensor,
+        q_norm: Tensor | None,
+        k_norm: Tensor | None,
+        layer: int,
+        step: ReferenceStep,
+    ) -> Tensor:
+        spec, batch = self.spec, step.batch
+        cache = step.pool[:, :, layer].permute(2, 0, 3, 1, 4)  # [2, block, token, kv_head, dim]
+        block_size = cache.shape[2]
+        heads = qkv.float().view(len(qkv), -1, spec.head_dim)
+        q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+        if q_norm is not None and k_norm is not None:
+            q, k = self._norm(q, q_norm), self._norm(k, k_norm)
+        angles = step.rope[batch.positions.tolist()]
+        q, k = _rotate(q, angles), _rotate(k, angles)
+        slots = torch.tensor(batch.slots)
+        cache[:, slots // block_size, slots % block_size] = torch.stack([k, v]).to(cache.dtype)
+
+        contexts = []
+        for s, length in enumerate(batch.context_lens.tolist()):
+            queries = q[batch.query_starts[s] : batch.query_starts[s + 1]].transpose(0, 1)
+            table = batch.block_tables[batch.table_starts[s] : batch.table_starts[s + 1]].tolist()
+            keys, values = cache[:, table].flatten(1, 2)[:, :length].transpose(1, 2).float()
+            count = queries.shape[1]
+            visible = torch.ones(count, length, device=q.device).tril(length - count).bool()
+            context = F.scaled_dot_product_attention(
+                queries, keys, values, visible, enable_gqa=True
+            )
+            contexts.append(context.transpose(0, 1).flatten(1))
+        return torch.cat(contexts)
+
+    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, self.spec.norm_eps)
+
+
+def _rotate(x: Tensor, angles: Tensor) -> Tensor:
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
+    """Token `i` gets the top 23 bits of SplitMix64's output number `i + 1` from `key`."""
+    steps = np.arange(1, vocab_size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits = steps + np.uint64(key % 2**64)
+    bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+    uniform = ((bits >> np.uint64(41)).astype(np.float64) + 0.5) / 2**23
+    return -np.log(-np.log(uniform))
+
+
+def sample(logits: Tensor, sampling: Sampling) -> list[int]:
+    """Ban, divide by the temperature, keep the top k, then the top p, and draw by Gumbel-max.
+
+    A token tied with the last one kept is kept too. Greedy ties go to the lowest id.
+    """
+    rows = logits.double().cpu().numpy().copy()
+    rows[sampling.banned[:, 0], sampling.banned[:, 1]] = -np.inf
+    tokens = []
+    for i, row in enumerate(rows):
+        if sampling.temperatures[i] > 0:
+            row = (row - row.max()) / sampling.temperatures[i]
+            ranked = np.sort(row)[::-1]
+            if 0 < sampling.top_ks[i] < len(row):
+                ranked = ranked[ranked >= ranked[sampling.top_ks[i] - 1]]
+            if sampling.top_ps[i] < 1:
+                mass = np.exp(ranked).cumsum()
+                ranked = ranked[: np.searchsorted(mass, sampling.top_ps[i] * mass[-1]) + 1]
+            noise = gumbel_noise(int(sampling.noise_keys[i]), len(row))
+            row = np.where(row >= ranked[-1], row + noise, -np.inf)
+        tokens.append(int(row.argmax()))
+    return tokens

@@ -1,0 +1,1 @@
+"""The model definition and what feeds it: weights and rotary tables."""

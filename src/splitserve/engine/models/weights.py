@@ -1,0 +1,70 @@
+"""Reads a checkpoint's safetensors, sharded or not."""
+
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from splitserve.errors import StartupError
+from splitserve.model_spec import read_json
+
+
+class Weights(Protocol):
+    def __call__(self, name: str, *shape: int) -> torch.Tensor:
+        """The tensor of that name, in its stored dtype. Kernels copy what they keep."""
+
+
+class SafetensorsWeights:
+    def __init__(self, folder: Path) -> None:
+        index = folder / "model.safetensors.index.json"
+        shards = set(read_json(index).get("weight_map", {}).values()) if index.exists() else None
+        self._files: dict[str, Path] = {}
+        self._read: set[str] = set()
+        for shard in sorted(shards or ["model.safetensors"]):
+            path = folder / shard
+            if not path.exists():
+                raise StartupError(f"{folder} has no {shard}; weights must be safetensors")
+            try:
+                with safe_open(path, "pt") as file:
+                    self._files.update(dict.fromkeys(file.keys(), path))
+            except (SafetensorError, OSError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+
+    def __call__(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._files:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        tensor = self._load(name)
+        if tensor.shape != shape:
+            raise StartupError(f"{name} is {tuple(tensor.shape)}; config.json implies {shape}")
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise StartupError(f"{name} is {tensor.dtype}; quantised weights are not supported")
+        self._read.add(name)
+        return tensor
+
+    def refuse_unread(self) -> None:
+        """A tensor that the model never asked for means that it is some other model."""
+        for name in sorted(self._files.keys() - self._read):
+            if name == "lm_head.weight":  # some tied checkpoints store it twice
+                if torch.equal(self._load(name), self._load("model.embed_tokens.weight")):
+                    continue
+                raise StartupError(f"tie_word_embeddings is set, but {name} is not the embedding")
+            if not name.endswith("rotary_emb.inv_freq"):
+                raise StartupError(f"the checkpoint's tensor {name} is not supported")
+
+    def digest(self) -> str:
+        """A hash of every tensor that was read, however the files are sharded."""
+
+        def of_tensor(name: str) -> bytes:
+            return hashlib.sha256(self._load(name).view(torch.uint8).numpy().data).digest()
+
+        with ThreadPoolExecutor(8) as threads:
+            return hashlib.sha256(b"".join(threads.map(of_tensor, sorted(self._read)))).hexdigest()
+
+    def _load(self, name: str) -> torch.Tensor:
+        # Opened per tensor, so that the file's pages do not stay in the resident size.
+        with safe_open(self._files[name], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        return tensor

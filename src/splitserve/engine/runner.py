@@ -1,0 +1,47 @@
+"""What the engine needs from a device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from splitserve.engine.batch import Batch
+from splitserve.engine.models.weights import Weights
+from splitserve.model_spec import ModelSpec
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunnerOptions:
+    dtype: torch.dtype  # of the KV pool; float32 also makes all arithmetic float32
+    block_size: int  # a power of two from 1 to 256
+    max_model_len: int
+    max_num_seqs: int  # no batch exceeds this or max_num_batched_tokens
+    max_num_batched_tokens: int
+    threads: int = 1  # CPU only
+    gpu_memory_utilization: float = 0.9  # GPU only
+
+
+class Runner(Protocol):
+    """Holds the weights and the pool. Every call comes from one thread at a time."""
+
+    layout: str  # names the order of values inside a block; peers must agree on it
+    overlaps: bool  # whether a step may be launched before the one before it has been awaited
+
+    def __init__(self, spec: ModelSpec, weights: Weights, options: RunnerOptions) -> None: ...
+
+    def spare_bytes(self) -> int:
+        """The memory left for the pool once the largest step has what it needs."""
+
+    def allocate_pool(self, blocks: int) -> torch.Tensor:
+        """Make the pool, one contiguous [block][kv_head][layer][K, V][token][dim], and warm up.
+
+        Other threads read and write blocks that no launched step uses. Slots that a sequence
+        has not written may hold anything, NaN included.
+        """
+
+    def launch(self, batch: Batch) -> Callable[[], list[int]]:
+        """Start a step. The result waits until its KV is in the pool and returns its samples."""
+
+    def close(self) -> None:
+        """End the threads that the runner started."""

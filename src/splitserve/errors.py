@@ -1,0 +1,21 @@
+"""Errors whose message is meant for a person: callers print it without a traceback."""
+
+
+class SplitserveError(Exception):
+    """The base of every error that splitserve raises on purpose."""
+
+
+class StartupError(SplitserveError):
+    """A part of the cluster cannot start as configured."""
+
+
+class InvalidRequestError(SplitserveError):
+    """The request is wrong, and sending it again will not help."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UnavailableError(SplitserveError):
+    """The cluster cannot serve the request now; it may later."""

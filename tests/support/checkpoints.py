@@ -1,0 +1,83 @@
+"""Tiny random checkpoints written by transformers, and its greedy tokens for them."""
+
+import functools
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+BOS, EOS = 256, 257
+VOCAB_SIZE = 259
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"
+)
+SHAPE = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 64,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "initializer_range": 0.2,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0}
+YARN |= {"original_max_position_embeddings": 128}
+LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
+VARIANTS = {
+    "llama": ("llama", {}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
+    "llama-linear-bias": ("llama", {"rope_parameters": LINEAR, "attention_bias": True}),
+    "mistral": ("mistral", {"sliding_window": None, "num_key_value_heads": 1, "head_dim": 24}),
+    "qwen2": ("qwen2", {"rope_parameters": YARN, "num_key_value_heads": 4}),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+}
+
+
+def write_checkpoint(folder, variant="llama", dtype=torch.float32, seed=0, **overrides):
+    family, options = VARIANTS[variant]
+    config = transformers.AutoConfig.for_model(family, **(SHAPE | options | overrides))
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start at 1 and biases at 0, which would hide their use
+            parameter.data += torch.randn_like(parameter) * 0.2
+    model.to(dtype).save_pretrained(folder, max_shard_size="100KB" if "3" in variant else "1GB")
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def byte_tokenizer():
+    """One token a byte, so that every emoji and CJK character spans tokens."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>", "<pad>"])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def reference_model(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@torch.inference_mode()
+def assert_greedy(model, prompt, tokens):
+    """Every token is the fp32 argmax of transformers, or was within 1e-4 of it."""
+    assert tokens
+    logits = reference_model(str(model))(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0]
+    logits = logits[len(prompt) - 1 :]
+    shortfall = logits.max(dim=1).values - logits[range(len(tokens)), list(tokens)]
+    assert shortfall.max() < 1e-4, f"got {tokens}; transformers gives {logits.argmax(1).tolist()}"
