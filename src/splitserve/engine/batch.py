@@ -19,7 +19,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Sequence `s` brings the tokens `query_starts[s]:query_starts[s + 1]`, the last of its context.
+    """Sequence `s` brings tokens `query_starts[s]:query_starts[s + 1]`, the end of its context.
 
     Prefill and decode differ only in that query length. A runner that overlaps steps may be
     given a token id `-1 - i`, which stands for sample `i` of the step launched before.

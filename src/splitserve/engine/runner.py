@@ -19,7 +19,16 @@ class RunnerOptions:
     max_num_seqs: int  # no batch exceeds this or max_num_batched_tokens
     max_num_batched_tokens: int
     threads: int = 1  # CPU only
-    gpu_memory_utilization: float = 0.9  # GPU only
+    # On a GPU, the part of its total memory that this process may take, weights included.
+    # On the CPU, the part of the free memory that the pool may take.
+    memory_fraction: float = 0.9
+
+
+@dataclass(frozen=True, slots=True)
+class StepResult:
+    samples: list[int]
+    forward_ms: float  # on the device's clock
+    sample_ms: float
 
 
 class Runner(Protocol):
@@ -40,8 +49,8 @@ class Runner(Protocol):
         has not written may hold anything, NaN included.
         """
 
-    def launch(self, batch: Batch) -> Callable[[], list[int]]:
-        """Start a step. The result waits until its KV is in the pool and returns its samples."""
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        """Start a step. The function it gives waits until its KV is in the pool before it returns."""
 
     def close(self) -> None:
         """End the threads that the runner started."""

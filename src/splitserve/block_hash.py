@@ -1,0 +1,23 @@
+"""A block's identity: a SHA-256 chain over the model's fingerprint and every token so far."""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+
+
+def extend_hashes(
+    hashes: list[bytes], root: bytes, token_ids: Sequence[int], block_size: int
+) -> list[bytes]:
+    """Append to `hashes` one for each full block of `token_ids` that it does not cover yet."""
+    parent = hashes[-1] if hashes else root
+    packed = array("i", token_ids[len(hashes) * block_size :]).tobytes()
+    width = 4 * block_size
+    for end in range(width, len(packed) + 1, width):
+        parent = hashlib.sha256(parent + packed[end - width : end]).digest()
+        hashes.append(parent)
+    return hashes
+
+
+def reusable_blocks(tokens: int, block_size: int) -> int:
+    """How many blocks may come from a cache: the last token is computed, for its logits."""
+    return (tokens - 1) // block_size

@@ -1,0 +1,41 @@
+"""Drives an engine in the test's own thread."""
+
+import torch
+
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.engine import Engine
+from splitserve.engine.models.weights import SafetensorsWeights
+from splitserve.engine.runner import RunnerOptions
+from splitserve.engine.scheduler import Profile, Scheduler
+from splitserve.engine.sequence import GenerationParams, Sequence
+from splitserve.model_spec import load_spec
+
+
+def make_engine(
+    runner_type, folder, *, dtype=torch.float32, blocks=64, block_size=16, budget=48, threads=1
+):
+    """An engine whose pool starts full of NaN, so that reading an unwritten slot shows."""
+    spec = load_spec(folder)
+    options = RunnerOptions(
+        dtype=dtype,
+        block_size=block_size,
+        max_model_len=min(spec.max_positions, blocks * block_size),
+        max_num_seqs=8,
+        max_num_batched_tokens=budget,
+        threads=threads,
+    )
+    runner = runner_type(spec, SafetensorsWeights(folder), options)
+    runner.allocate_pool(blocks).fill_(float("nan"))
+    profile = Profile(
+        max_num_seqs=8, max_num_batched_tokens=budget, max_prefill_beside_decode=budget
+    )
+    return Engine(runner, Scheduler(BlockPool(blocks), profile, block_size, b"test"))
+
+
+def generate(engine, prompts, **params):
+    sequences = [Sequence(list(p), len(p), GenerationParams(**params)) for p in prompts]
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    while engine.step():
+        engine.scheduler.take_events()
+    return [sequence.tokens[sequence.prompt_tokens :] for sequence in sequences]
