@@ -50,7 +50,7 @@ class Runner(Protocol):
         """
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        """Start a step. The function it gives waits until its KV is in the pool before it returns."""
+        """Start a step, and give a function that waits until its KV is in the pool."""
 
     def close(self) -> None:
         """End the threads that the runner started."""

@@ -103,7 +103,7 @@ def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     uniform = ((bits >> np.uint64(41)).astype(np.float64) + 0.5) / 2**23
-    return -np.log(-np.log(uniform))
+    return np.asarray(-np.log(-np.log(uniform)))
 
 
 def sample(logits: Tensor, sampling: Sampling) -> list[int]:
