@@ -1,0 +1,1 @@
+"""The CPU path: Numba kernels over packed weights, replayed from a table without the GIL."""

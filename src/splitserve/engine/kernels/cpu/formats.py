@@ -1,0 +1,115 @@
+"""How weights, KV and matrix inputs are stored. Kernels pick among these at run time."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from llvmlite import ir
+from numba import float32, int64, void
+
+from splitserve.engine.kernels.cpu.host import HAS_BF16_DOT, LANES
+from splitserve.engine.kernels.cpu.jit import Builder, Value, kernel, primitive
+from splitserve.engine.kernels.cpu.simd import (
+    FLOAT,
+    FLOATS,
+    I16,
+    I32,
+    I64,
+    INTS,
+    call,
+    leading_lanes,
+    pointer,
+    vector,
+)
+
+# BF16_PAIRS interleaves two steps of a product's depth, for the CPU's bfloat16 dot product,
+# whose other input is bfloat16 too. The others are widened, and multiplied in float32.
+F32, F16, BF16, BF16_PAIRS = range(4)
+FORMATS = (F32, F16, BF16, BF16_PAIRS) if HAS_BF16_DOT else (F32, F16, BF16)
+PLAIN_FORMATS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
+
+BFLOAT = type("BFloatType", (ir.Type,), {"_to_string": lambda _: "bfloat"})()
+_SHORTS, _HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
+
+
+def native_format(dtype: torch.dtype) -> int:
+    """The fastest format for arithmetic that may round its inputs to `dtype`."""
+    return BF16_PAIRS if dtype == torch.bfloat16 and HAS_BF16_DOT else PLAIN_FORMATS[dtype]
+
+
+@kernel
+def value_bytes(form: int) -> int:
+    return 4 if form == F32 else 2
+
+
+@kernel
+def pairing(form: int) -> int:
+    """The values along a product's depth that lie side by side, and make one step of it."""
+    return 2 if form == BF16_PAIRS else 1
+
+
+@kernel
+def input_format(form: int) -> int:
+    """The format of what a matrix in `form` is multiplied with. One step of it is 4 bytes."""
+    return BF16_PAIRS if form == BF16_PAIRS else F32
+
+
+def cases(builder: Builder, selector: Value, options: Sequence[int]) -> Iterator[int]:
+    """Emit a switch, with the loop's body as the code of each case."""
+    blocks = [builder.append_basic_block() for _ in options]
+    after = builder.append_basic_block()
+    switch = builder.switch(selector, blocks[0])
+    for option, block in zip(options, blocks, strict=True):
+        switch.add_case(I64(option), block)
+        builder.position_at_end(block)
+        yield option
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
+def load_widened(builder: Builder, form: int, address: Value, index: Value = None) -> Value:
+    if form == F32:
+        return builder.load(pointer(builder, FLOATS, address, index), align=4)
+    bits = builder.load(pointer(builder, _SHORTS, address, index), align=2)
+    if form == F16:
+        return builder.fpext(builder.bitcast(bits, _HALVES), FLOATS)
+    return builder.bitcast(builder.shl(builder.zext(bits, INTS), INTS([16] * LANES)), FLOATS)
+
+
+def _narrow(builder: Builder, form: int, values: Value) -> Value:
+    """Round to nearest, ties to even, and give the bits."""
+    if form == F32:
+        return builder.bitcast(values, INTS)
+    if form != BF16:
+        kind = _HALVES if form == F16 else ir.VectorType(BFLOAT, LANES)
+        return builder.bitcast(builder.fptrunc(values, kind), _SHORTS)
+    bits, sixteen = builder.bitcast(values, INTS), INTS([16] * LANES)
+    odd = builder.and_(builder.lshr(bits, sixteen), INTS([1] * LANES))
+    rounded = builder.add(bits, builder.add(odd, INTS([0x7FFF] * LANES)))
+    return builder.trunc(builder.lshr(rounded, sixteen), _SHORTS)
+
+
+@primitive(float32(int64, int64, int64))
+def read_as(builder: Builder, form: Value, address: Value, index: Value) -> Value:
+    with builder.goto_entry_block():
+        result = builder.alloca(FLOAT)
+    for case in cases(builder, form, FORMATS):
+        values = load_widened(builder, case, address, index)
+        builder.store(builder.extract_element(values, I32(0)), result)
+    return builder.load(result)
+
+
+@primitive(void(int64, int64, int64, vector, int64))
+def store_as(
+    builder: Builder, form: Value, address: Value, index: Value, values: Value, count: Value
+) -> None:
+    """Store the first `count` lanes, or all if there are fewer."""
+    for case in cases(builder, form, FORMATS):
+        bits = _narrow(builder, case, values)
+        target = pointer(builder, bits.type, address, index)
+        with builder.if_else(builder.icmp_signed(">=", count, I64(LANES))) as (whole, part):
+            with whole:
+                builder.store(bits, target, align=2)
+            with part:
+                name = f"llvm.masked.store.v{LANES}{bits.type.element}.p0"
+                mask = leading_lanes(builder, count)
+                call(builder, name, ir.VoidType(), bits, target, I32(2), mask)

@@ -1,0 +1,17 @@
+"""What the kernels take from the CPU that Numba compiles for."""
+
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+_ENABLED = {flag[1:] for flag in FEATURES.split(",") if flag.startswith("+")}
+
+IS_X86 = "sse2" in _ENABLED
+HAS_BF16_DOT = "avx512bf16" in _ENABLED
+LANES = 16 if "avx512f" in _ENABLED else 8 if "avx" in _ENABLED else 4  # float32s in a vector
+LINE_BYTES = 64
+
+# A tile's sums, one row of weights and a broadcast input fill the 32 or 16 vector registers.
+TILE_ROWS = 6
+TILE_VECTORS = 2 if IS_X86 and LANES < 16 else 4
+TILE_COLUMNS = TILE_VECTORS * LANES

@@ -1,0 +1,143 @@
+"""Embedding, RMS norm and linear layers.
+
+A matrix is packed as [panel][step][TILE_COLUMNS outputs][pairing], so a task reads one
+stretch of memory from front to back. Rows of activations are zero-padded to whole panels.
+"""
+
+import numpy as np
+
+from splitserve.engine.kernels.cpu.formats import (
+    input_format,
+    pairing,
+    read_as,
+    store_as,
+    value_bytes,
+)
+from splitserve.engine.kernels.cpu.host import LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
+from splitserve.engine.kernels.cpu.jit import kernel
+from splitserve.engine.kernels.cpu.program import ADD_LINEAR, GATED_LINEAR, Model, Op, Step
+from splitserve.engine.kernels.cpu.simd import (
+    LOG2_E,
+    Vector,
+    ceil_div,
+    exp2,
+    float32s,
+    fma,
+    int64s,
+    keep_first,
+    lane_sum,
+    load,
+    maximum,
+    splat,
+    store,
+)
+from splitserve.engine.kernels.cpu.tile import Ahead, Left, Product, Right, multiply
+
+TASK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache from panel to panel
+SLICE_STEPS = 512  # of a panel, multiplied with every row while the next slice is prefetched
+_OFFSETS_BYTES = 64
+SCRATCH_BYTES = _OFFSETS_BYTES + TASK_ROWS * TILE_COLUMNS * 4
+
+
+@kernel
+def embed(op: Op, model: Model, token_id: int, row: int) -> None:
+    panel, column = divmod(token_id, TILE_COLUMNS)
+    table, pair = op.weights + panel * _panel_bytes(op), pairing(op.form)
+    hidden = float32s(op.target + row * op.target_row_bytes)
+    for step in range(op.steps):
+        for i in range(pair):
+            index = (step * TILE_COLUMNS + column) * pair + i
+            hidden[step * pair + i] = read_as(op.form, table, index)
+    for padding in range(model.hidden_size, op.target_row_bytes // 4):
+        hidden[padding] = 0
+
+
+@kernel
+def inverse_rms(source: int, width: int, eps: float) -> Vector:
+    squares = splat(0.0)
+    for i in range(0, width, LANES):
+        x = keep_first(load(source, i), width - i)
+        squares = fma(x, x, squares)
+    return splat(1 / np.sqrt(lane_sum(squares) / width + eps))
+
+
+@kernel
+def norm(op: Op, model: Model, step: Step, row: int) -> None:
+    source = op.source + (step.sample_rows[row] if op.sampled else row) * op.source_row_bytes
+    target, form = op.target + row * op.target_row_bytes, input_format(op.form)
+    scale = inverse_rms(source, model.hidden_size, model.norm_eps)
+    for i in range(0, model.hidden_size, LANES):
+        store_as(form, target, i, load(source, i) * scale * load(op.weights, i), LANES)
+
+
+@kernel
+def _panel_bytes(op: Op) -> int:
+    return op.steps * pairing(op.form) * value_bytes(op.form) * TILE_COLUMNS
+
+
+@kernel
+def linear_tasks(op: Op, rows: int) -> int:
+    return ceil_div(rows, TASK_ROWS) * op.panels
+
+
+@kernel
+def task_weights(op: Op, task: int) -> int:
+    return op.weights + task % op.panels * _panel_bytes(op)
+
+
+@kernel
+def linear(op: Op, all_rows: int, task: int, next_weights: int, scratch: int) -> None:
+    """One panel times one share of the rows. The thread will read `next_weights` after it."""
+    share, panel = divmod(task, op.panels)
+    shares = ceil_div(all_rows, TASK_ROWS)
+    share_rows = ceil_div(all_rows, shares * TILE_ROWS) * TILE_ROWS
+    first = share * share_rows
+    rows = min(share_rows, all_rows - first)
+    source = op.source + first * op.source_row_bytes
+    target = op.target + first * op.target_row_bytes
+    sums, row_bytes = target + panel * TILE_COLUMNS * 4, op.target_row_bytes
+    if op.kind == GATED_LINEAR:
+        sums, row_bytes = scratch + _OFFSETS_BYTES, TILE_COLUMNS * 4
+
+    weights, vector_bytes = task_weights(op, task), pairing(op.form) * value_bytes(op.form) * LANES
+    step_bytes = TILE_VECTORS * vector_bytes
+    for column in range(TILE_VECTORS):
+        int64s(scratch)[column] = column * vector_bytes
+    tiles = ceil_div(rows, TILE_ROWS)
+    slice_steps = ceil_div(op.steps, ceil_div(op.steps, SLICE_STEPS))
+    pace = ceil_div(step_bytes, tiles)  # spreads the next slice's reads over all of the tiles
+    for start in range(0, op.steps, slice_steps):
+        steps = min(slice_steps, op.steps - start)
+        right = Right(op.form, weights + start * step_bytes, scratch, step_bytes, steps, steps)
+        upcoming = right.address + steps * step_bytes if start + steps < op.steps else next_weights
+        adds = int(start > 0 or op.kind == ADD_LINEAR)
+        row = 0
+        for tile in range(tiles):
+            count = ceil_div(rows - row, tiles - tile)
+            left = Left(source + row * op.source_row_bytes + start * 4, op.source_row_bytes, count)
+            product = Product(sums + row * row_bytes, row_bytes, LANES * 4, adds)
+            multiply(product, left, right, Ahead(upcoming + tile * steps * pace, pace))
+            row += count
+
+    for row in range(rows):
+        if op.bias:
+            _add_bias(sums + row * row_bytes, op.bias + panel * TILE_COLUMNS * 4)
+        if op.kind == GATED_LINEAR:
+            _gate(op, sums + row * row_bytes, target + row * op.target_row_bytes, panel)
+
+
+@kernel
+def _add_bias(sums: int, bias: int) -> None:
+    for i in range(0, TILE_COLUMNS, LANES):
+        store(sums, i, load(sums, i) + load(bias, i))
+
+
+@kernel
+def _gate(op: Op, sums: int, target: int, panel: int) -> None:
+    """A gated panel holds some gates in its first half, and their ups in its second."""
+    half = TILE_COLUMNS // 2
+    for i in range(0, half, LANES):
+        gate = load(sums, i)
+        decay = exp2(maximum(gate, splat(-87.0)) * splat(-LOG2_E))
+        gated = gate / (splat(1.0) + decay) * load(sums, half + i)
+        store_as(input_format(op.form), target, panel * half + i, gated, LANES)

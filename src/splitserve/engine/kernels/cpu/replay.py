@@ -1,0 +1,109 @@
+"""Runs a step: every thread walks the table of operations and claims tasks from each.
+
+A thread starts on its own share of an op's tasks, whose weights it has prefetched, and then
+takes from the other shares. It waits for claimed tasks and never for threads, so one that
+starts late or not at all delays nobody.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.engine.kernels.cpu.attention import attend
+from splitserve.engine.kernels.cpu.host import LINE_BYTES
+from splitserve.engine.kernels.cpu.jit import entry_point, kernel
+from splitserve.engine.kernels.cpu.kv_store import store_kv
+from splitserve.engine.kernels.cpu.linear import embed, linear, linear_tasks, norm, task_weights
+from splitserve.engine.kernels.cpu.program import (
+    ATTEND,
+    EMBED,
+    LINEAR,
+    NORM,
+    SAMPLE,
+    Model,
+    Op,
+    Step,
+)
+from splitserve.engine.kernels.cpu.sampler import sample
+from splitserve.engine.kernels.cpu.simd import ceil_div
+from splitserve.engine.kernels.cpu.sync import clock_ns, fetch_add, peek, wait_for
+
+_TASK_TOKENS = 8  # for the ops that work token by token
+
+
+def new_counters(ops: int, threads: int) -> NDArray[np.int64]:
+    """For each op, the tasks claimed from each share and then the tasks done, a line apart."""
+    return np.zeros((ops, threads + 1, LINE_BYTES // 8), np.int64)
+
+
+@entry_point
+def replay(
+    ops: NDArray[Any],
+    model: Model,
+    step: Step,
+    counters: NDArray[np.int64],
+    ended_ns: NDArray[np.int64],
+    thread: int,
+    scratch: int,
+) -> None:
+    """Returns once the step is done. Thread 0 notes in `ended_ns` when each op ended."""
+    threads = counters.shape[1] - 1
+    for index in range(len(ops)):
+        op, following = ops[index], ops[ops[index].next_linear]
+        rows = _rows(op, step)
+        tasks, done = _tasks(op, model, step), 0
+        my_next = ceil_div(linear_tasks(following, _rows(following, step)) * thread, threads)
+        for turn in range(threads):
+            share = (thread + turn) % threads
+            first, end = ceil_div(tasks * share, threads), ceil_div(tasks * (share + 1), threads)
+            claimed = counters[index, share].ctypes.data
+            for _ in range(first + peek(claimed), end):
+                task = first + fetch_add(claimed, 1)
+                if task >= end:
+                    break
+                if op.kind >= LINEAR:
+                    upcoming = task_weights(following, my_next)
+                    if turn == 0 and task + 1 < end:
+                        upcoming = task_weights(op, task + 1)
+                    linear(op, rows, task, upcoming, scratch)
+                else:
+                    _run(op, model, step, task, scratch)
+                done += 1
+        finished = counters[index, threads].ctypes.data
+        if done:
+            fetch_add(finished, done)
+        wait_for(finished, tasks)
+        if thread == 0:
+            ended_ns[index] = clock_ns()
+
+
+@kernel
+def _rows(op: Op, step: Step) -> int:
+    return len(step.sample_rows) if op.sampled else len(step.token_ids)
+
+
+@kernel
+def _tasks(op: Op, model: Model, step: Step) -> int:
+    if op.kind >= LINEAR:
+        return linear_tasks(op, _rows(op, step))
+    if op.kind == ATTEND:
+        return model.kv_heads * len(step.query_runs)
+    return ceil_div(_rows(op, step), 1 if op.kind == SAMPLE else _TASK_TOKENS)
+
+
+@kernel
+def _run(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
+    if op.kind == ATTEND:
+        attend(op, model, step, task, scratch)
+    elif op.kind == SAMPLE:
+        logits = op.source + task * op.source_row_bytes
+        step.samples[task] = sample(logits, model.vocab_size, step, task, scratch)
+    else:
+        for row in range(task * _TASK_TOKENS, min((task + 1) * _TASK_TOKENS, _rows(op, step))):
+            if op.kind == EMBED:
+                embed(op, model, step.token_ids[row], row)
+            elif op.kind == NORM:
+                norm(op, model, step, row)
+            else:
+                store_kv(op, model, step, row, scratch)

@@ -1,0 +1,154 @@
+"""The `Runner` for the CPU."""
+
+import itertools
+import math
+import threading
+import time
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+
+from splitserve.engine.batch import Batch
+from splitserve.engine.kernels.cpu import attention, linear
+from splitserve.engine.kernels.cpu.formats import pairing
+from splitserve.engine.kernels.cpu.host import LANES
+from splitserve.engine.kernels.cpu.memory import free_bytes, map_zeros
+from splitserve.engine.kernels.cpu.program import Model, Step
+from splitserve.engine.kernels.cpu.recorder import Recorder
+from splitserve.engine.kernels.cpu.replay import new_counters, replay
+from splitserve.engine.models.decoder import Decoder
+from splitserve.engine.models.rope import rope_table
+from splitserve.engine.models.weights import Weights
+from splitserve.engine.runner import RunnerOptions, StepResult
+from splitserve.model_spec import ModelSpec
+
+
+class CpuRunner:
+    """Records `Decoder.forward` once, and replays it for each step in one call without the GIL."""
+
+    overlaps = False
+
+    def __init__(self, spec: ModelSpec, weights: Weights, options: RunnerOptions) -> None:
+        self._options = options
+        self._recorder = recorder = Recorder(spec, options)
+        self._ops = recorder.finish(Decoder(spec, weights, recorder).forward(None))
+        pair = pairing(recorder.kv_form)
+        self.layout = f"K[dim/{pair}][token][{pair}] V[token/{pair}][dim][{pair}]"
+        self._model = Model(
+            hidden_size=spec.hidden_size,
+            vocab_size=spec.vocab_size,
+            kv_heads=spec.kv_heads,
+            group=spec.heads // spec.kv_heads,
+            head_dim=spec.head_dim,
+            norm_eps=float(spec.norm_eps),
+            rope=recorder.vector(rope_table(spec, options.max_model_len).flatten()).address,
+            pool=0,
+            kv_form=recorder.kv_form,
+            block_size=options.block_size,
+            layers=spec.layers,
+        )
+        scratch_bytes = max(
+            linear.SCRATCH_BYTES,
+            attention.scratch_bytes(self._model.group, spec.head_dim),
+            (spec.vocab_size + LANES) * 4,  # the sampler's weights
+        )
+        self._scratch = [
+            recorder.arena.zeros(scratch_bytes, dtype=torch.uint8).data_ptr()
+            for _ in range(options.threads)
+        ]
+        self._ended_ns = np.zeros(len(self._ops), np.int64)
+        self._helpers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
+        for index in range(1, options.threads):
+            inbox: SimpleQueue[Any] = SimpleQueue()
+            thread = threading.Thread(
+                target=self._help, args=(index, inbox), name=f"compute-{index}", daemon=True
+            )
+            thread.start()
+            self._helpers.append((thread, inbox))
+
+    def spare_bytes(self) -> int:
+        untouched_bytes = sum(buffer.nbytes for buffer in self._recorder.buffers.values())
+        return int(max(0, free_bytes() - untouched_bytes) * self._options.memory_fraction)
+
+    def allocate_pool(self, blocks: int) -> torch.Tensor:
+        model, dtype = self._model, self._options.dtype
+        shape = (blocks, model.kv_heads, model.layers, 2, model.block_size, model.head_dim)
+        self._pool = map_zeros(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
+        self._model = model._replace(pool=self._pool.data_ptr())
+        self._run(_EMPTY_STEP)  # compiles the kernels, or loads them
+        return self._pool
+
+    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+        step = make_step(batch, self._model.group)
+        began_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
+        self._run(step)
+        forward_ns, sample_ns = self._ended_ns[-2:].tolist()
+        result = StepResult(
+            step.samples.tolist(), (forward_ns - began_ns) / 1e6, (sample_ns - forward_ns) / 1e6
+        )
+        return lambda: result
+
+    def close(self) -> None:
+        while self._helpers:
+            thread, inbox = self._helpers.pop()
+            inbox.put(None)
+            thread.join()
+
+    def _run(self, step: Step) -> None:
+        # Each step has counters of its own, so a helper that comes late finds nothing to claim.
+        counters = new_counters(len(self._ops), self._options.threads)
+        work = (self._ops, self._model, step, counters, self._ended_ns)
+        for _, inbox in self._helpers:
+            inbox.put(work)
+        replay(*work, 0, self._scratch[0])
+
+    def _help(self, index: int, inbox: SimpleQueue[Any]) -> None:
+        while work := inbox.get():
+            replay(*work, index, self._scratch[index])
+
+
+def make_step(batch: Batch, group: int) -> Step:
+    limit = attention.run_tokens(group)
+    queries = itertools.pairwise(batch.query_starts.tolist())
+    runs = [
+        (first, min(limit, end - first), table)
+        for (start, end), table in zip(queries, batch.table_starts.tolist(), strict=False)
+        for first in range(start, end, limit)
+    ]
+    sampling = batch.sampling
+    step = Step(
+        token_ids=batch.token_ids,
+        positions=batch.positions,
+        slots=batch.slots,
+        block_tables=batch.block_tables,
+        query_runs=np.array(runs, np.int64).reshape(-1, 3),
+        sample_rows=batch.sample_rows,
+        temperatures=sampling.temperatures,
+        top_ks=sampling.top_ks,
+        top_ps=sampling.top_ps,
+        noise_keys=sampling.noise_keys,
+        banned=sampling.banned,
+        samples=np.empty(len(batch.sample_rows), np.int32),
+    )
+    # Any other array type would make Numba compile everything again.
+    return Step(*map(np.ascontiguousarray, step, _DTYPES))
+
+
+_EMPTY_STEP = Step(
+    token_ids=np.empty(0, np.int32),
+    positions=np.empty(0, np.int32),
+    slots=np.empty(0, np.int64),
+    block_tables=np.empty(0, np.int32),
+    query_runs=np.empty((0, 3), np.int64),
+    sample_rows=np.empty(0, np.int32),
+    temperatures=np.empty(0, np.float32),
+    top_ks=np.empty(0, np.int32),
+    top_ps=np.empty(0, np.float32),
+    noise_keys=np.empty(0, np.int64),
+    banned=np.empty((0, 2), np.int32),
+    samples=np.empty(0, np.int32),
+)
+_DTYPES = [array.dtype for array in _EMPTY_STEP]
