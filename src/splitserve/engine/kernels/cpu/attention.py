@@ -23,7 +23,6 @@ from splitserve.engine.kernels.cpu.simd import (
     ceil_div,
     exp2,
     float32s,
-    fma,
     int64s,
     lane_max,
     lane_sum,

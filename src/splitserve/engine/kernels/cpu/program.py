@@ -60,3 +60,19 @@ class Step(NamedTuple):
     noise_keys: NDArray[np.int64]
     banned: NDArray[np.int32]
     samples: NDArray[np.int32]
+
+
+EMPTY_STEP = Step(
+    token_ids=np.empty(0, np.int32),
+    positions=np.empty(0, np.int32),
+    slots=np.empty(0, np.int64),
+    block_tables=np.empty(0, np.int32),
+    query_runs=np.empty((0, 3), np.int64),
+    sample_rows=np.empty(0, np.int32),
+    temperatures=np.empty(0, np.float32),
+    top_ks=np.empty(0, np.int32),
+    top_ps=np.empty(0, np.float32),
+    noise_keys=np.empty(0, np.int64),
+    banned=np.empty((0, 2), np.int32),
+    samples=np.empty(0, np.int32),
+)

@@ -16,7 +16,7 @@ from splitserve.engine.kernels.cpu import attention, linear
 from splitserve.engine.kernels.cpu.formats import pairing
 from splitserve.engine.kernels.cpu.host import LANES
 from splitserve.engine.kernels.cpu.memory import free_bytes, map_zeros
-from splitserve.engine.kernels.cpu.program import Model, Step
+from splitserve.engine.kernels.cpu.program import EMPTY_STEP, Model, Step
 from splitserve.engine.kernels.cpu.recorder import Recorder
 from splitserve.engine.kernels.cpu.replay import new_counters, replay
 from splitserve.engine.models.decoder import Decoder
@@ -24,6 +24,8 @@ from splitserve.engine.models.rope import rope_table
 from splitserve.engine.models.weights import Weights
 from splitserve.engine.runner import RunnerOptions, StepResult
 from splitserve.model_spec import ModelSpec
+
+_STEP_DTYPES = [array.dtype for array in EMPTY_STEP]
 
 
 class CpuRunner:
@@ -78,11 +80,11 @@ class CpuRunner:
         shape = (blocks, model.kv_heads, model.layers, 2, model.block_size, model.head_dim)
         self._pool = map_zeros(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
         self._model = model._replace(pool=self._pool.data_ptr())
-        self._run(_EMPTY_STEP)  # compiles the kernels, or loads them
+        self._run(EMPTY_STEP)  # compiles the kernels, or loads them
         return self._pool
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        step = make_step(batch, self._model.group)
+        step = _make_step(batch, self._model.group)
         began_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
         self._run(step)
         forward_ns, sample_ns = self._ended_ns[-2:].tolist()
@@ -110,7 +112,7 @@ class CpuRunner:
             replay(*work, index, self._scratch[index])
 
 
-def make_step(batch: Batch, group: int) -> Step:
+def _make_step(batch: Batch, group: int) -> Step:
     limit = attention.run_tokens(group)
     queries = itertools.pairwise(batch.query_starts.tolist())
     runs = [
@@ -134,21 +136,4 @@ def make_step(batch: Batch, group: int) -> Step:
         samples=np.empty(len(batch.sample_rows), np.int32),
     )
     # Any other array type would make Numba compile everything again.
-    return Step(*map(np.ascontiguousarray, step, _DTYPES))
-
-
-_EMPTY_STEP = Step(
-    token_ids=np.empty(0, np.int32),
-    positions=np.empty(0, np.int32),
-    slots=np.empty(0, np.int64),
-    block_tables=np.empty(0, np.int32),
-    query_runs=np.empty((0, 3), np.int64),
-    sample_rows=np.empty(0, np.int32),
-    temperatures=np.empty(0, np.float32),
-    top_ks=np.empty(0, np.int32),
-    top_ps=np.empty(0, np.float32),
-    noise_keys=np.empty(0, np.int64),
-    banned=np.empty((0, 2), np.int32),
-    samples=np.empty(0, np.int32),
-)
-_DTYPES = [array.dtype for array in _EMPTY_STEP]
+    return Step._make(map(np.ascontiguousarray, step, _STEP_DTYPES))
