@@ -1,0 +1,73 @@
+"""Times paged attention beside torch's flash attention, which reads contiguous keys."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from splitserve.engine.kernels.cuda.attention import PagedAttention
+from splitserve.engine.kernels.cuda.card import Card
+from splitserve.engine.kernels.cuda.tiling import Tiling
+from splitserve.loadtest.gpu.synthetic import LLAMA_8B as SPEC
+from splitserve.loadtest.gpu.synthetic import scattered_batch
+from splitserve.loadtest.gpu.timing import Figure, replay_ms
+
+BLOCK_SIZE = 16
+SHAPES = [
+    # sequences, new tokens, context length
+    (1, 4096, 4096),
+    (8, 512, 512),
+    (1, 8192, 8192),
+    (1, 1, 1024),
+    (1, 1, 32_768),
+    (8, 1, 8192),
+    (64, 1, 1024),
+    (256, 1, 256),
+]
+
+
+def attention_figures(card: Card) -> Iterator[Figure]:
+    tiling = Tiling.choose(SPEC, 2, card)
+    for sequences, tokens, context in SHAPES:
+        yield Figure(
+            f"attention, {'prefill' if tokens > 1 else 'decode'} {sequences} x {context:,}",
+            paged_ms(card, tiling, sequences, tokens, context),
+            flash_ms(sequences, tokens, context),
+            "flash attention",
+            1 / 1.1,
+        )
+
+
+def paged_ms(card: Card, tiling: Tiling, sequences: int, tokens: int, context: int) -> float:
+    """For one layer. All layers run in turn, so that none finds its keys in the L2 cache."""
+    batch = scattered_batch([(tokens, context)] * sequences, BLOCK_SIZE)
+    narrow, wide = tiling.plan(batch)
+    tile, planned = (tiling.wide, wide) if len(wide) else (tiling.narrow, narrow)
+    items, tables = (torch.tensor(a, device=card.device) for a in (planned, batch.block_tables))
+    pool = _random(len(tables), SPEC.kv_heads, SPEC.layers, 2, BLOCK_SIZE, SPEC.head_dim)
+    qkv = _random(sequences * tokens, SPEC.heads + 2 * SPEC.kv_heads, SPEC.head_dim)
+    out = _random(sequences * tokens, SPEC.heads, SPEC.head_dim)
+    attention = PagedAttention(SPEC, tile, card)
+
+    def every_layer() -> None:
+        for layer in range(SPEC.layers):
+            attention(out, qkv, pool, layer, items, tables)
+
+    return replay_ms(every_layer) / SPEC.layers
+
+
+def flash_ms(sequences: int, tokens: int, context: int) -> float:
+    q = _random(sequences, SPEC.heads, tokens, SPEC.head_dim)
+    layers = _random(SPEC.layers, 2, sequences, SPEC.kv_heads, context, SPEC.head_dim)
+
+    def every_layer() -> None:
+        for k, v in layers:
+            F.scaled_dot_product_attention(q, k, v, is_causal=tokens > 1, enable_gqa=True)
+
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return replay_ms(every_layer) / SPEC.layers
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")

@@ -1,0 +1,116 @@
+"""Runs tiny checkpoints through the engine, and compares their tokens with transformers'."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import triton
+
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.engine import Engine
+from splitserve.engine.models.weights import SafetensorsWeights, Weights
+from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.engine.scheduler import Profile, Scheduler
+from splitserve.engine.sequence import GenerationParams, Sequence
+from splitserve.loadtest.gpu.kernel_checks import CheckError
+from splitserve.model_spec import ModelSpec, load_spec
+
+RunnerType = Callable[[ModelSpec, Weights, RunnerOptions], Runner]
+
+_SHAPE = {
+    "vocab_size": 259,
+    "hidden_size": 64,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.2,
+}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {"attention_bias": True},
+    "mistral": {"sliding_window": None, "num_key_value_heads": 1, "head_dim": 24},
+    "qwen2": {"rope_parameters": _YARN | {"rope_theta": 1e4}, "num_key_value_heads": 4},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+}
+
+
+def check_family(
+    runner_type: RunnerType,
+    family: str,
+    prompt_lengths: list[int],
+    max_tokens: int,
+    budget: int,
+    block_size: int = 16,
+) -> None:
+    """Greedy float32 tokens, from a pool that holds the prompts but not all of their outputs."""
+    blocks = sum(-(-length // block_size) for length in prompt_lengths)
+    profile = Profile(
+        max_num_seqs=len(prompt_lengths),
+        max_num_batched_tokens=budget,
+        max_prefill_beside_decode=budget,
+    )
+    options = RunnerOptions(
+        dtype=torch.float32,
+        block_size=block_size,
+        max_model_len=max(prompt_lengths) + max_tokens,
+        max_num_seqs=profile.max_num_seqs,
+        max_num_batched_tokens=budget,
+    )
+    model = _tiny_model(family)
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        runner = runner_type(load_spec(Path(folder)), SafetensorsWeights(Path(folder)), options)
+    runner.allocate_pool(blocks).fill_(float("nan"))
+    engine = Engine(runner, Scheduler(BlockPool(blocks), profile, block_size, b""))
+    params = GenerationParams(max_tokens=max_tokens)
+    sequences = [Sequence(torch.randint(259, (n,)).tolist(), n, params) for n in prompt_lengths]
+    for sequence in sequences:
+        engine.scheduler.add(sequence)
+    # A worker builds its runner on one thread and steps it on another.
+    with warmed_up(), ThreadPoolExecutor(1) as thread:
+        thread.submit(lambda: list(iter(engine.step, None))).result()
+    runner.close()
+
+    if not engine.scheduler.preemptions:
+        raise CheckError("the pool was too large to force a preemption")
+    for sequence in sequences:
+        with torch.inference_mode():
+            logits = model(torch.tensor([sequence.tokens[:-1]])).logits[0]
+        logits, output = logits[-max_tokens:], sequence.tokens[sequence.prompt_tokens :]
+        shortfall = logits.max(dim=1).values - logits[range(len(output)), output]
+        if len(output) != max_tokens or not shortfall.max() < 1e-4:
+            raise CheckError(f"got {output}; transformers gives {logits.argmax(1).tolist()}")
+
+
+@contextlib.contextmanager
+def warmed_up() -> Iterator[None]:
+    """Fail if Triton compiles a kernel, or if torch makes the host wait for the GPU."""
+
+    def refuse(*, fn: Any, **_: Any) -> None:
+        raise CheckError(f"{fn.name} was compiled after the warm-up")
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(triton.knobs.runtime.scope())
+        triton.knobs.runtime.jit_cache_hook = refuse
+        if torch.cuda.is_initialized():
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+
+
+def _tiny_model(family: str) -> Any:
+    transformers.logging.disable_progress_bar()
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **(_SHAPE | FAMILIES[family]))
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start at 1 and biases at 0, which would hide their use
+            parameter.data += torch.randn_like(parameter) * 0.2
+    return model

@@ -1,0 +1,132 @@
+"""Compares the kernels with the plain torch reference. A failed check raises `CheckError`."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitserve.engine.batch import Batch, Sampling
+from splitserve.engine.kernels import reference
+from splitserve.engine.kernels.cuda import sampler
+from splitserve.engine.kernels.cuda.card import Card
+from splitserve.engine.kernels.cuda.kernels import CudaKernels, CudaStep
+from splitserve.engine.kernels.cuda.model import DeviceModel
+from splitserve.engine.kernels.cuda.padding import Padding
+from splitserve.engine.kernels.cuda.tiling import Tiling
+from splitserve.engine.models.decoder import Decoder
+from splitserve.engine.models.rope import rope_table
+from splitserve.errors import SplitserveError
+from splitserve.loadtest.gpu.synthetic import (
+    RandomWeights,
+    scattered_batch,
+    server_options,
+    small_spec,
+)
+from splitserve.model_spec import ModelSpec
+
+# Of a row's error relative to its norm. TF32 would miss the first by a factor of ten.
+TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+class CheckError(SplitserveError):
+    """The GPU path gave a wrong result."""
+
+
+def check_attention(
+    card: Card,
+    dtype: torch.dtype,
+    batches: Sequence[Sequence[tuple[int, int]]],
+    block_size: int = 16,
+    pool_offset: int = 0,
+    **shape: Any,
+) -> None:
+    """`attend` on batches of (new tokens, context length), `pool_offset` values into a pool."""
+    spec, options = small_spec(**shape), server_options(dtype, block_size)
+    tiling = Tiling.choose(spec, dtype.itemsize, card)
+    kernels = CudaKernels(spec, options, tiling, card)
+    block_shape = (spec.kv_heads, spec.layers, 2, block_size, spec.head_dim)
+    skipped = pool_offset // math.prod(block_shape)
+    torch.manual_seed(0)
+    for sequences in batches:
+        batch = scattered_batch(sequences, block_size)
+        expected = _reference_step(spec, batch, block_size, dtype, card.device)
+        pool = expected.pool.new_empty(skipped + len(expected.pool), *block_shape)
+        pool[skipped:] = expected.pool
+        _, inputs = Padding(tiling, options).pad(scattered_batch(sequences, block_size, skipped))
+        staged = {name: torch.tensor(array, device=card.device) for name, array in inputs.items()}
+        step = CudaStep(**staged, pool=pool, last_samples=torch.empty(0), logits=torch.empty(0))
+        width, tokens = (spec.heads + 2 * spec.kv_heads) * spec.head_dim, len(batch.token_ids)
+        qkv = pool.new_empty(len(step.token_ids), width).normal_()
+        wanted = reference.ReferenceKernels(spec).attend(qkv[:tokens], None, None, 1, expected)
+        context = kernels.attend(qkv, None, None, 1, step)
+        _expect_close("the pool", pool[skipped:], expected.pool, dtype)
+        _expect_close(f"attention over {sequences[:8]}", context[:tokens], wanted, dtype)
+
+
+def check_forward(
+    card: Card, dtype: torch.dtype, sequences: Sequence[tuple[int, int]], **shape: Any
+) -> None:
+    """The logits of a whole padded step, which go through every kernel but the sampler."""
+    spec, options = small_spec(**shape), server_options(dtype)
+    weights, batch = RandomWeights(card.device, dtype), scattered_batch(sequences, 16)
+    torch.manual_seed(0)
+    expected = _reference_step(spec, batch, options.block_size, dtype, card.device)
+    model = DeviceModel(spec, weights, options, card)
+    _, inputs = model.padding.pad(batch)
+    model.stage(inputs)
+    logits = model.forward(inputs, expected.pool.clone())
+    decoder = Decoder(spec, weights, reference.ReferenceKernels(spec, str(card.device)))
+    _expect_close("the logits", logits[: len(sequences)], decoder.forward(expected), dtype)
+
+
+def check_sampler(
+    card: Card, dtype: torch.dtype, vocab_size: int, temperatures: Sequence[float]
+) -> None:
+    """Every temperature with every filter, with ties in the logits and the favourite banned."""
+    filters = [(0, 1), (1, 1), (40, 1), (0, 0), (0, 0.9), (40, 0.5), (vocab_size - 1, 0.3)]
+    rows = np.array([(t, k, p) for t, (k, p) in itertools.product(temperatures, filters)])
+    torch.manual_seed(0)
+    logits = (torch.randn(len(rows), vocab_size) * 3).to(dtype)
+    logits[::2] = logits[::2].round()
+    sampling = Sampling(
+        temperatures=rows[:, 0].astype(np.float32),
+        top_ks=rows[:, 1].astype(np.int32),
+        top_ps=rows[:, 2].astype(np.float32),
+        noise_keys=np.random.default_rng(0).integers(-(2**63), 2**63, len(rows)),
+        banned=np.array([*enumerate(logits.argmax(1).tolist())][::3], np.int32),
+    )
+    wanted = reference.sample(logits, sampling)
+    tokens = torch.full((len(rows),), -1, dtype=torch.int32, device=card.device)
+    sampler.sample(tokens, logits.to(card.device), sampling)
+    for row, token, wanted_token in zip(rows, tokens.tolist(), wanted, strict=True):
+        if token != wanted_token:
+            raise CheckError(f"(temperature, top_k, top_p) {row} drew {token}, not {wanted_token}")
+
+
+def _reference_step(
+    spec: ModelSpec, batch: Batch, block_size: int, dtype: torch.dtype, device: torch.device
+) -> reference.ReferenceStep:
+    """Its pool holds random KV for the earlier tokens of each sequence, and NaN elsewhere."""
+    blocks = len(batch.block_tables) + 1
+    written = np.zeros((blocks, block_size), bool)
+    for s, earlier in enumerate(batch.positions[batch.query_starts[:-1]]):
+        index, offset = np.divmod(np.arange(earlier), block_size)
+        written[batch.block_tables[batch.table_starts[s] + index], offset] = True
+    shape = (blocks, spec.kv_heads, spec.layers, 2, block_size, spec.head_dim)
+    pool = torch.randn(shape, dtype=dtype, device=device)
+    pool.masked_fill_(torch.tensor(~written, device=device)[:, None, None, None, :, None], math.nan)
+    rope = rope_table(spec, int(batch.context_lens.max())).to(device)
+    return reference.ReferenceStep(batch, pool, rope)
+
+
+def _expect_close(what: str, got: Tensor, wanted: Tensor, dtype: torch.dtype) -> None:
+    if not torch.equal(got.isnan(), wanted.isnan()):
+        raise CheckError(f"{what}: NaN is not where the reference has it")
+    got, wanted = got.float().nan_to_num(1), wanted.float().nan_to_num(1)
+    error = float(((got - wanted).norm(dim=-1) / wanted.norm(dim=-1)).max())
+    if not error < TOLERANCES[dtype]:
+        raise CheckError(f"{what}: relative error {error:.1e}; the limit is {TOLERANCES[dtype]}")

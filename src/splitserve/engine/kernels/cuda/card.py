@@ -1,0 +1,45 @@
+"""What the kernels need to know about the GPU that they run on."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@dataclass(frozen=True, kw_only=True)
+class Card:
+    device: torch.device
+    capability: int  # 80 for sm_80
+    processors: int
+    shared_bytes: int  # the most shared memory that one program may take
+
+    @classmethod
+    def current(cls) -> "Card":
+        device = torch.device("cuda", torch.cuda.current_device())
+        properties = torch.cuda.get_device_properties(device)
+        limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
+        return cls(
+            device=device,
+            capability=10 * properties.major + properties.minor,
+            processors=properties.multi_processor_count,
+            shared_bytes=limits["max_shared_mem"],
+        )
+
+    @property
+    def early_launch(self) -> dict[str, bool]:
+        """Launch options for a kernel that begins with `await_inputs`.
+
+        From sm_90 on, a kernel can be started while the one before it runs, which hides the
+        launch. That is a large part of the cost of a decode step's small kernels.
+        """
+        return dict.fromkeys(("EARLY", "launch_pdl"), self.capability >= 90)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Let the next kernel start, and wait for the one before to end. Touch no memory before it."""
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

@@ -1,0 +1,137 @@
+"""The Triton kernels against the reference, in Triton's interpreter (whose bf16 dot is wrong)."""
+
+import multiprocessing
+import site
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from splitserve.engine.batch import Sampling
+from splitserve.engine.kernels.cuda import sampler
+from splitserve.engine.kernels.cuda.card import Card
+from splitserve.engine.kernels.cuda.model import DeviceModel
+from splitserve.engine.runner import StepResult
+from splitserve.loadtest.gpu.engine_checks import check_family
+from splitserve.loadtest.gpu.kernel_checks import check_attention, check_forward, check_sampler
+
+CARD = Card(device=torch.device("cpu"), capability=80, processors=8, shared_bytes=166_912)
+MIXED = [(1, 1), (1, 150), (3, 64), (40, 40), (20, 97)]  # (new tokens, context length)
+
+
+@pytest.fixture(scope="module")
+def interpreted(pytestconfig):
+    """Calls a function in a process of its own: Triton reads TRITON_INTERPRET when imported."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TRITON_INTERPRET", "1")
+            process.submit(site.addsitedir, str(pytestconfig.rootpath)).result()
+        process.submit(prepare_interpreter).result()
+        yield lambda function, *args, **kwargs: process.submit(function, *args, **kwargs).result()
+
+
+def prepare_interpreter():
+    """Triton 3.6 takes int() of a loop bound's array of one value, which NumPy 2.4 refuses."""
+    from triton.runtime import interpreter
+
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_index_too(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_index_too
+    np.seterr(all="ignore")  # padding rows hold anything
+    torch.set_num_threads(1)
+
+
+class InterpretedRunner:
+    """All of `CudaRunner` but its stream and its graphs."""
+
+    overlaps = True
+
+    def __init__(self, spec, weights, options):
+        self.model = DeviceModel(spec, weights, options, CARD)
+
+    def allocate_pool(self, blocks):
+        self.pool = self.model.new_pool(blocks)
+        return self.pool
+
+    def launch(self, batch):
+        _, inputs = self.model.padding.pad(batch)
+        self.model.stage(inputs)
+        self.model.forward(inputs, self.pool)
+        result = StepResult(self.model.sample(batch.sampling).tolist(), 0, 0)
+        return lambda: result
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("dtype", "heads", "kv_heads", "head_dim", "block_size"),
+    [
+        (torch.float32, 4, 2, 16, 16),
+        (torch.float16, 6, 2, 24, 1),
+        (torch.float16, 2, 2, 256, 256),
+        (torch.float32, 19, 1, 32, 4),
+    ],
+)
+def test_a_mixed_batch_attends_as_the_reference_does(
+    interpreted, dtype, heads, kv_heads, head_dim, block_size
+):
+    shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+    interpreted(check_attention, CARD, dtype, [MIXED], block_size, **shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_long_contexts_are_split_and_merged_step_after_step(interpreted, dtype):
+    batches = [[(1, 1300)], [(1, 700), (2, 300), (24, 1030)]]
+    interpreted(check_attention, CARD, dtype, batches, heads=2, kv_heads=1, head_dim=16)
+
+
+def test_blocks_past_two_billion_values_into_the_pool_are_reached(interpreted):
+    shape = {"heads": 2, "kv_heads": 1, "head_dim": 16}
+    interpreted(check_attention, CARD, torch.float16, [[(2, 40)]], pool_offset=2**31, **shape)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_padded_step_gives_the_logits_of_the_reference(interpreted, dtype):
+    shape = {"heads": 4, "kv_heads": 2, "head_dim": 24, "qk_norm": True, "out_bias": True}
+    interpreted(check_forward, CARD, dtype, [(1, 20), (10, 10)], **shape)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vocab_size", "temperatures"),
+    [(torch.float32, 259, [0, 1e-45, 0.7, 3]), (torch.float16, 9000, [0, 1])],
+)
+def test_the_sampler_draws_the_tokens_of_the_reference(
+    interpreted, dtype, vocab_size, temperatures
+):
+    interpreted(check_sampler, CARD, dtype, vocab_size, temperatures)
+
+
+def draw_from_broken_logits():
+    logits = torch.tensor([[np.nan] * 3, [-np.inf] * 3, [0, np.inf, np.nan]])
+    ones = np.ones(3, np.float32)
+    no_bans = np.zeros((0, 2), np.int32)
+    sampling = Sampling(ones, ones.astype(np.int32), ones / 2, ones.astype(np.int64), no_bans)
+    tokens = torch.full((3,), -1, dtype=torch.int32)
+    sampler.sample(tokens, logits, sampling)
+    return tokens.tolist()
+
+
+def test_broken_logits_still_give_a_token_of_the_vocabulary(interpreted):
+    assert set(interpreted(draw_from_broken_logits)) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_overlapped_chunked_and_preempted_steps_give_the_tokens_of_transformers(
+    interpreted, family
+):
+    interpreted(
+        check_family, InterpretedRunner, family, [11, 3], max_tokens=5, budget=8, block_size=4
+    )
