@@ -1,8 +1,9 @@
 """A block's identity: a SHA-256 chain over the model's fingerprint and every token so far."""
 
 import hashlib
+import json
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 
 def extend_hashes(
@@ -21,3 +22,8 @@ def extend_hashes(
 def reusable_blocks(tokens: int, block_size: int) -> int:
     """How many blocks may come from a cache: the last token is computed, for its logits."""
     return (tokens - 1) // block_size
+
+
+def chain_root(fingerprint: Mapping[str, str]) -> bytes:
+    """Workers can share blocks exactly when their fingerprints are equal."""
+    return hashlib.sha256(json.dumps(sorted(fingerprint.items())).encode()).digest()

@@ -70,6 +70,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def weight_files(folder: Path) -> list[str]:
+    index = folder / "model.safetensors.index.json"
+    shards = read_json(index).get("weight_map", {}).values() if index.exists() else ()
+    return sorted(set(shards)) or ["model.safetensors"]
+
+
 def load_spec(folder: Path) -> ModelSpec:
     """Read `config.json`, refusing by name whatever the engine would not run exactly."""
     from transformers import AutoConfig  # takes seconds to import

@@ -31,7 +31,7 @@ class Engine:
         self.scheduler = scheduler
         self._launched: deque[tuple[Callable[[], StepResult], int, float]] = deque()
 
-    def step(self) -> StepTimes | None:
+    def step(self, on_scheduled: Callable[[], None] = lambda: None) -> StepTimes | None:
         """Finish one step, or return None if nothing can run.
 
         A runner that overlaps is given the next step before this one is awaited.
@@ -42,6 +42,7 @@ class Engine:
                 break
             batch = build_batch(plan, self.scheduler.block_size)
             prepare_ms = clock_ms() - began_ms
+            on_scheduled()
             self._launched.append((self.runner.launch(batch), len(batch.token_ids), prepare_ms))
         if not self._launched:
             return None

@@ -9,7 +9,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from splitserve.errors import StartupError
-from splitserve.model_spec import read_json
+from splitserve.model_spec import weight_files
 
 
 class Weights(Protocol):
@@ -19,11 +19,9 @@ class Weights(Protocol):
 
 class SafetensorsWeights:
     def __init__(self, folder: Path) -> None:
-        index = folder / "model.safetensors.index.json"
-        shards = set(read_json(index).get("weight_map", {}).values()) if index.exists() else None
         self._files: dict[str, Path] = {}
         self._read: set[str] = set()
-        for shard in sorted(shards or ["model.safetensors"]):
+        for shard in weight_files(folder):
             path = folder / shard
             if not path.exists():
                 raise StartupError(f"{folder} has no {shard}; weights must be safetensors")

@@ -1,0 +1,1 @@
+"""The decode role: pulls a prompt's blocks, then generates."""

@@ -1,0 +1,8 @@
+"""Large batches, and so little prefill beside them that no stream stalls."""
+
+from splitserve.engine.scheduler import Profile
+
+DECODE_PROFILES = {
+    "cpu": Profile(max_num_seqs=64, max_num_batched_tokens=256, max_prefill_beside_decode=32),
+    "cuda": Profile(max_num_seqs=256, max_num_batched_tokens=2048, max_prefill_beside_decode=256),
+}

@@ -1,0 +1,125 @@
+"""Runs a router's jobs and streams their tokens back, one message a step."""
+
+import asyncio
+import functools
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+import grpc
+
+from splitserve.decode_worker.handoff import Handoff
+from splitserve.engine.engine import clock_ms
+from splitserve.engine.sequence import Event, GenerationParams, Reserved, Sequence, Token
+from splitserve.kv_transfer.connections import Connections
+from splitserve.v1 import decode_pb2 as pb
+from splitserve.v1.decode_pb2_grpc import DecodeServicer
+from splitserve.worker.host import Host
+
+_REPORT_INTERVAL_S = 0.25
+Context = grpc.aio.ServicerContext[pb.AttachRequest, pb.AttachResponse]
+
+
+class DecodeService(DecodeServicer):
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self.channels: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
+
+    async def Attach(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.AttachRequest], context: Context
+    ) -> None:
+        session = _Session(self._host, self.channels)
+        tasks = [asyncio.create_task(job) for job in (session.send(context), session.report())]
+        try:
+            async for request in requests:
+                for job in request.jobs:
+                    session.start(job)
+                for job_id in request.cancelled:
+                    session.end(job_id)
+        finally:
+            for task in tasks:
+                task.cancel()
+            for job_id in list(session.jobs):
+                session.end(job_id)
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+@dataclass(slots=True)
+class _Running:
+    id: int
+    sequence: Sequence
+    prefill: pb.Peer
+    arrived_ms: float
+    handoff: Handoff | None = None
+    started: bool = False
+
+
+class _Session:
+    def __init__(self, host: Host, channels: Connections[grpc.aio.Channel]) -> None:
+        self.jobs: dict[int, _Running] = {}
+        self._host = host
+        self._channels = channels
+        self._outgoing = pb.AttachResponse(info=host.info, report=host.report())
+        self._has_news = asyncio.Event()
+
+    def start(self, job: pb.Job) -> None:
+        problem = self._host.refusal(job.token_ids, job.prompt_tokens + job.max_tokens)
+        if problem:
+            self._outgoing.refused[job.id] = problem
+            self._has_news.set()
+            return
+        params = GenerationParams(
+            max_tokens=job.max_tokens,
+            min_tokens=job.min_tokens,
+            temperature=job.temperature,
+            top_k=job.top_k,
+            top_p=job.top_p,
+            seed=job.seed,
+            choice=job.choice,
+            stop_token_ids=frozenset(job.stop_token_ids),
+        )
+        sequence = Sequence(list(job.token_ids), job.prompt_tokens, params, job.HasField("prefill"))
+        running = self.jobs[job.id] = _Running(job.id, sequence, job.prefill, clock_ms())
+        self._host.engine.submit(sequence, functools.partial(self._on_event, running))
+
+    def end(self, job_id: int) -> None:
+        if running := self.jobs.pop(job_id, None):
+            self._host.engine.release(running.sequence)
+            if running.handoff:
+                running.handoff.cancel()
+
+    async def send(self, context: Context) -> None:
+        while True:
+            response, self._outgoing = self._outgoing, pb.AttachResponse()
+            await context.write(response)
+            await self._has_news.wait()
+            self._has_news.clear()
+
+    async def report(self) -> None:
+        while True:
+            await asyncio.sleep(_REPORT_INTERVAL_S)
+            self._outgoing.report.CopyFrom(self._host.report())
+            self._has_news.set()
+
+    def _on_event(self, running: _Running, event: Event) -> None:
+        if isinstance(event, Token):
+            if not running.started:
+                running.started = True
+                self._outgoing.starts.append(_job_start(running))
+            self._outgoing.job_ids.append(running.id)
+            self._outgoing.token_ids.append(event.token_id)
+            self._has_news.set()
+            if event.finish_reason:
+                self.end(running.id)
+        elif isinstance(event, Reserved):
+            running.handoff = Handoff(self._host, self._channels, running.prefill, event)
+
+
+def _job_start(running: _Running) -> pb.JobStart:
+    sequence, handoff = running.sequence, running.handoff
+    assert sequence.admitted_ms is not None and sequence.cached_tokens is not None
+    start = handoff.outcome if handoff else pb.JobStart()
+    start.job_id = running.id
+    start.cached_tokens = sequence.cached_tokens
+    start.queue_ms += max(sequence.admitted_ms - running.arrived_ms, 0)
+    start.prefill_ms += clock_ms() - (handoff.ended_ms if handoff else sequence.admitted_ms)
+    return start

@@ -1,0 +1,1 @@
+"""Moves blocks between pools. It knows buffers and peers, not requests."""

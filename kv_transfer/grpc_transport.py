@@ -1,0 +1,76 @@
+"""Moves blocks through gRPC, for machines where NIXL cannot be installed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+import grpc
+import torch
+
+from splitserve.kv_transfer.connections import Connections
+from splitserve.kv_transfer.transport import TransferError
+from splitserve.network import internal_channel
+from splitserve.v1.transfer_pb2 import PoolEndpoint, ReadBlocksRequest, ReadBlocksResponse
+from splitserve.v1.transfer_pb2_grpc import BlockSourceServicer, BlockSourceStub
+
+_MESSAGE_BYTES = 2 * 2**20
+
+
+class GrpcTransport(BlockSourceServicer):
+    """Peers can read the pool once this is added to the gRPC server at `address`."""
+
+    def __init__(self, pool: torch.Tensor, boot_id: str, address: str, timeout_s: float) -> None:
+        self.endpoint = PoolEndpoint(boot_id=boot_id, grpc_address=address)
+        self._blocks = pool.flatten(1).view(torch.uint8)  # [block, byte]
+        self._timeout_s = timeout_s
+        # A stream of its own, so that a copy does not queue behind the model's steps.
+        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
+        self._channels: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
+
+    def describe(self) -> str:
+        return "grpc"
+
+    async def read(
+        self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]
+    ) -> None:
+        if not source.grpc_address:
+            raise TransferError("the peer's transport is ucx, and this worker's is grpc")
+        request = ReadBlocksRequest(boot_id=source.boot_id, blocks=remote_blocks)
+        remaining = list(local_blocks)
+        try:
+            async with self._channels.use(
+                source.boot_id, lambda: internal_channel(source.grpc_address)
+            ) as channel:
+                stub = BlockSourceStub(channel)
+                async for response in stub.ReadBlocks(request, timeout=self._timeout_s):
+                    del remaining[: await asyncio.to_thread(self._store, response.data, remaining)]
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(f"gRPC read failed: {error.details()}") from error
+        if remaining:
+            raise TransferError(f"gRPC read ended {len(remaining)} blocks short")
+
+    async def close(self) -> None:
+        await self._channels.close()
+
+    async def ReadBlocks(
+        self, request: ReadBlocksRequest, context: grpc.aio.ServicerContext[Any, Any]
+    ) -> AsyncIterator[ReadBlocksResponse]:
+        if request.boot_id != self.endpoint.boot_id:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has restarted")
+        if max(request.blocks, default=0) >= len(self._blocks):
+            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "no such block")
+        step = max(1, _MESSAGE_BYTES // self._blocks.shape[1])
+        for start in range(0, len(request.blocks), step):
+            data = await asyncio.to_thread(self._load, request.blocks[start : start + step])
+            yield ReadBlocksResponse(data=data)
+
+    def _load(self, blocks: list[int]) -> bytes:
+        with torch.cuda.stream(self._stream):
+            return b"".join(self._blocks[block].cpu().numpy().data for block in blocks)
+
+    def _store(self, data: bytes, blocks: list[int]) -> int:
+        rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(-1, self._blocks.shape[1])
+        with torch.cuda.stream(self._stream):
+            for block, row in zip(blocks, rows, strict=False):
+                self._blocks[block].copy_(row)  # returns once the bytes are there
+        return len(rows)

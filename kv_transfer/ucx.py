@@ -1,0 +1,111 @@
+"""One-sided reads from pool to pool over UCX, through NIXL."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from splitserve.kv_transfer.connections import Connections
+from splitserve.kv_transfer.transport import TransferError
+from splitserve.kv_transfer.ucx_log import UcxLog
+from splitserve.v1.transfer_pb2 import PoolEndpoint, UcxEndpoint
+
+Result = TypeVar("Result")
+# How long the progress thread sleeps when no event wakes it. NIXL's Python wrapper fixes this
+# at 0, which spins a whole core, so the bindings under it are used instead.
+_PROGRESS_DELAY_US = 100_000
+_POLL_S = (0.001, 0.05)  # the shortest and longest wait between looks at a pending read
+
+
+class UcxTransport:
+    """Raises ImportError where NIXL is not installed."""
+
+    def __init__(self, pool: torch.Tensor, boot_id: str) -> None:
+        self._log = UcxLog(on_gpu=pool.is_cuda)  # UCX reads its log settings as it loads
+        from nixl_cu12 import _bindings  # type: ignore[attr-defined]
+
+        self._nixl: Any = _bindings
+        self._pool = pool
+        self._block_bytes = pool[0].nbytes
+        self._local = UcxEndpoint(base_address=pool.data_ptr(), gpu_index=pool.device.index)
+        # The agent takes no lock, and a read on one host copies inside the call that posts it.
+        self._thread = ThreadPoolExecutor(1, "ucx")
+        self._peers: Connections[asyncio.Future[bytes]] = Connections(self._disconnect)
+        self._thread.submit(self._start_agent, boot_id).result()
+        self.endpoint = PoolEndpoint(boot_id=boot_id, ucx=self._local)
+
+    def describe(self) -> str:
+        return "/".join(filter(None, ["ucx", self._log.transport()]))
+
+    async def read(
+        self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]
+    ) -> None:
+        if not source.HasField("ucx"):
+            raise TransferError("the peer's transport is grpc, and this worker's is ucx")
+
+        def connect() -> asyncio.Future[bytes]:
+            return self._call(self._agent.loadRemoteMD, source.ucx.agent_metadata)
+
+        local = self._descriptors(self._local, local_blocks)
+        remote = self._descriptors(source.ucx, remote_blocks)
+        try:
+            async with self._peers.use(source.boot_id, connect) as peer:
+                await self._read(local, remote, await peer)
+        except Exception as error:  # NIXL's errors have no base class of their own
+            raise TransferError(f"UCX read failed: {error}") from error
+
+    async def close(self) -> None:
+        await self._peers.close()
+        self._thread.shutdown(wait=False)
+
+    async def _read(self, local: Any, remote: Any, peer: bytes) -> None:
+        agent, nixl = self._agent, self._nixl
+        handle = await self._call(
+            agent.createXferReq, nixl.NIXL_READ, local, remote, peer, "", self._backends
+        )
+        try:
+            began_s = time.monotonic()
+            status = await self._call(agent.postXferReq, handle, "")
+            while status == nixl.NIXL_IN_PROG:
+                waited_s = time.monotonic() - began_s
+                await asyncio.sleep(min(max(waited_s / 20, _POLL_S[0]), _POLL_S[1]))
+                status = await self._call(agent.getXferStatus, handle)
+            if status != nixl.NIXL_SUCCESS:
+                raise TransferError(status.name)
+        finally:
+            await self._call(agent.releaseXferReq, handle)
+
+    async def _disconnect(self, peer: asyncio.Future[bytes]) -> None:
+        with contextlib.suppress(Exception):  # NIXL forgets a dead peer by itself
+            await self._call(self._agent.invalidateRemoteMD, await peer)
+
+    def _start_agent(self, boot_id: str) -> None:
+        if self._pool.is_cuda:
+            torch.cuda.set_device(self._pool.device)  # UCX looks for the thread's context
+        options = self._nixl.nixlAgentConfig()
+        options.useProgThread = True
+        options.pthrDelay = _PROGRESS_DELAY_US
+        options.useListenThread = False
+        self._agent = self._nixl.nixlAgent(boot_id, options)
+        self._backends = [self._agent.createBackend("UCX", {})]
+        region = (self._local.base_address, self._pool.nbytes, self._local.gpu_index, "")
+        regions = self._nixl.nixlRegDList(self._segment(self._local), [region])
+        self._agent.registerMem(regions, self._backends)
+        self._local.agent_metadata = self._agent.getLocalMD()
+
+    def _descriptors(self, pool: UcxEndpoint, blocks: Sequence[int]) -> Any:
+        rows = np.empty((len(blocks), 3), np.uint64)  # address, bytes, device
+        rows[:, 0] = np.array(blocks, np.uint64) * self._block_bytes + pool.base_address
+        rows[:, 1:] = self._block_bytes, pool.gpu_index
+        return self._nixl.nixlXferDList(self._segment(pool), rows)
+
+    def _segment(self, pool: UcxEndpoint) -> Any:
+        return self._nixl.VRAM_SEG if pool.HasField("gpu_index") else self._nixl.DRAM_SEG
+
+    def _call(self, function: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
+        return asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)

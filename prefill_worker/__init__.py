@@ -1,0 +1,1 @@
+"""The prefill role: computes prompts for peers and lends them the blocks."""

@@ -1,0 +1,1 @@
+"""The front of the cluster: validates, tokenises, places, and streams text back."""

@@ -1,0 +1,141 @@
+"""Who the workers are, and a link to each that answers."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import grpc
+
+from splitserve.network import internal_channel
+from splitserve.router.link import Link
+from splitserve.v1.controller_pb2 import Member, WatchRequest
+from splitserve.v1.controller_pb2_grpc import ControllerStub
+from splitserve.v1.decode_pb2 import AttachResponse
+from splitserve.v1.decode_pb2_grpc import DecodeStub
+
+logger = logging.getLogger(__name__)
+_RECONNECT_S = 0.25
+
+
+class Fleet:
+    def __init__(self, tokenizer_digest: str, timeout_s: float) -> None:
+        self.links: dict[str, Link] = {}  # by address
+        self.vocab_size = 0  # this and the next outlive the workers that they came from
+        self.max_model_len = 0
+        self._tokenizer_digest = tokenizer_digest
+        self._timeout_s = timeout_s
+        self._members: Sequence[Member] = []
+        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._mismatched: set[str] = set()
+        self._was_complete = False
+        self._changed = asyncio.Event()
+
+    @property
+    def ready(self) -> bool:
+        """First true once every worker is warm; after that, while any can serve."""
+        return self._was_complete and bool(self.links)
+
+    def set_members(self, members: Sequence[Member]) -> None:
+        self._members = members
+        for member in members:
+            if member.address and member.address not in self._keepers:
+                self._keepers[member.address] = asyncio.create_task(self._keep(member.address))
+        self._note_change()
+
+    async def follow(self, controller_address: str) -> None:
+        """Without its controller, the fleet stays as it was."""
+        while True:
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                async with internal_channel(controller_address) as channel:
+                    async for response in ControllerStub(channel).Watch(WatchRequest()):
+                        self.set_members(response.members)
+            await asyncio.sleep(_RECONNECT_S)
+
+    async def next_change(self) -> None:
+        await self._changed.wait()
+
+    async def close(self) -> None:
+        keepers = list(self._keepers.values())
+        for keeper in keepers:
+            keeper.cancel()
+        await asyncio.gather(*keepers, return_exceptions=True)
+
+    def status(self) -> list[dict[str, Any]]:
+        workers = [_describe(link.info.id, link.info.role, link) for link in self.links.values()]
+        linked = {worker["id"] for worker in workers}
+        for member in self._members:
+            if member.address not in self.links and member.id not in linked:
+                state = "unreachable" if member.address else "starting"
+                state = "mismatched" if member.address in self._mismatched else state
+                workers.append(_describe(member.id, member.role, None) | {"state": state})
+        return sorted(workers, key=lambda worker: worker["id"])
+
+    async def _keep(self, address: str) -> None:
+        """A live link is never cut for leaving the membership: its streams go on to their end."""
+        while any(member.address == address for member in self._members):
+            with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):
+                async with internal_channel(address) as channel:
+                    await self._attach(address, DecodeStub(channel).Attach())
+            await asyncio.sleep(_RECONNECT_S)
+        del self._keepers[address]
+
+    async def _attach(self, address: str, call: Any) -> None:
+        async with asyncio.timeout(self._timeout_s):
+            first = await call.read()
+        if not isinstance(first, AttachResponse):
+            return
+        if first.info.fingerprint["tokenizer"] != self._tokenizer_digest:
+            if address not in self._mismatched:
+                logger.error("%s is not used: its tokenizer is not this router's", first.info.id)
+            self._mismatched.add(address)
+            return
+        self._mismatched.discard(address)
+        link = Link(address, call, first)
+        self._warn_of_mismatch(link)
+        self.links[address] = link
+        self.vocab_size = min(other.info.vocab_size for other in self.links.values())
+        generators = [other for other in self.links.values() if other.info.role != "prefill"]
+        self.max_model_len = max(other.info.max_model_len for other in generators or [link])
+        self._note_change()
+        try:
+            await link.run(self._timeout_s)
+        except (grpc.aio.AioRpcError, TimeoutError):
+            logger.warning("lost %s", link.info.id)
+        finally:
+            del self.links[address]
+            self._note_change()
+
+    def _note_change(self) -> None:
+        if self._members and all(member.address in self.links for member in self._members):
+            self._was_complete = True
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _warn_of_mismatch(self, link: Link) -> None:
+        if other := next((o for o in self.links.values() if o.root != link.root), None):
+            ours, theirs = link.info.fingerprint, other.info.fingerprint
+            names = ", ".join(sorted(name for name in ours if ours[name] != theirs.get(name)))
+            logger.warning(
+                "%s and %s cannot share blocks: they differ in %s",
+                link.info.id,
+                other.info.id,
+                names,
+            )
+
+
+def _describe(worker_id: str, role: str, link: Link | None) -> dict[str, Any]:
+    report = link.report if link else AttachResponse().report
+    return {
+        "id": worker_id,
+        "role": role or None,
+        "state": "ready",
+        "pid": link.info.pid if link else None,
+        "transport": report.transport or None,
+        "running": report.running,
+        "waiting": report.waiting,
+        "blocks": {
+            name: getattr(report.blocks, name) for name in ("total", "free", "cached", "in_use")
+        },
+    }

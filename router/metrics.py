@@ -1,0 +1,130 @@
+"""Prometheus metrics: what this router sees of requests, and what workers report to it."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from splitserve.outputs import Chunk
+from splitserve.router.fleet import Fleet
+
+_SECONDS = (*(m * 10.0**e for e in range(-3, 2) for m in (1, 1.5, 2, 3, 5, 7.5)), 120)
+_WORKER_COUNTERS = {
+    "preemptions": "Sequences sent back to the queue to free blocks.",
+    "transfers": "Hand-offs that this worker pulled.",
+    "transfer_failures": "Hand-offs given up for local prefill.",
+    "transfer_bytes": "KV bytes pulled.",
+    "transfer_seconds": "Time spent reading KV from peers.",
+    "steps": "Engine steps.",
+    "step_tokens": "Tokens computed.",
+}
+_STEP_PHASES = ("prepare", "forward", "sample", "update", "send")
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(_Workers(fleet))
+        ProcessCollector(registry=registry)
+
+        def seconds(name: str, text: str) -> Histogram:
+            buckets = [round(bound, 6) for bound in _SECONDS]
+            name = f"splitserve_{name}_seconds"
+            return Histogram(name, text, ["shape"], buckets=buckets, registry=registry)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"splitserve_{name}", text, ["shape", *labels], registry=registry)
+
+        self.ttft = seconds("ttft", "Time to the first token.")
+        self.tpot = seconds("tpot", "A request's mean time for each token after the first.")
+        self.gap = seconds("token_gap", "Time between a stream's chunks.")
+        self.queue = seconds("queue", "Time spent waiting for workers to admit the request.")
+        self.requests = counter("requests", "Requests that ended.", "outcome")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that hit the prefix cache.")
+        self.transferred_tokens = counter("transferred_tokens", "Prompt tokens handed off.")
+        self.output_tokens = counter("output_tokens", "Output tokens of finished requests.")
+        self.active = Gauge("splitserve_active_requests", "Open requests.", registry=registry)
+
+    def begin(self, shape: str, arrived_s: float) -> "RequestTimer":
+        return RequestTimer(self, shape, arrived_s)
+
+
+class RequestTimer:
+    """Latencies are those of a request's first answer."""
+
+    def __init__(self, metrics: Metrics, shape: str, arrived_s: float) -> None:
+        self._metrics = metrics
+        self._shape = shape
+        self._gap = metrics.gap.labels(shape)
+        self._first_s = self._last_s = arrived_s
+        self._tokens = 0
+        self._ended = False
+        metrics.active.inc()
+
+    def saw(self, chunk: Chunk) -> None:
+        if chunk.index:
+            return
+        now_s = time.monotonic()
+        if self._tokens:
+            self._gap.observe(now_s - self._last_s)
+        else:
+            self._metrics.ttft.labels(self._shape).observe(now_s - self._last_s)
+            self._first_s = now_s
+        self._last_s = now_s
+        self._tokens += len(chunk.token_ids)
+
+    def finish(self, last: Chunk) -> None:
+        metrics, shape = self._metrics, self._shape
+        assert last.usage and last.route and last.finish_reason
+        if self._tokens > 1:
+            metrics.tpot.labels(shape).observe((self._last_s - self._first_s) / (self._tokens - 1))
+        metrics.queue.labels(shape).observe(last.route.queue_ms / 1e3)
+        metrics.prompt_tokens.labels(shape).inc(last.usage.prompt_tokens)
+        metrics.cached_tokens.labels(shape).inc(last.usage.cached_tokens)
+        metrics.output_tokens.labels(shape).inc(last.usage.completion_tokens)
+        metrics.transferred_tokens.labels(shape).inc(last.route.transferred_tokens)
+        self.end(last.finish_reason)
+
+    def end(self, outcome: str) -> None:
+        """Only the first outcome counts."""
+        if not self._ended:
+            self._ended = True
+            self._metrics.active.dec()
+            self._metrics.requests.labels(self._shape, outcome).inc()
+
+
+class _Workers(Collector):
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, text: str, *more: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"splitserve_worker_{name}", text, labels=[*labels, *more])
+
+        def counter(name: str, text: str, *more: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"splitserve_worker_{name}", text, labels=[*labels, *more])
+
+        labels = ["worker", "role"]
+        ready = gauge("ready", "1 while the router can use the worker.")
+        running = gauge("running_requests", "Requests that hold blocks.")
+        waiting = gauge("waiting_requests", "Requests in the queue.")
+        blocks = gauge("kv_blocks", "KV blocks in the pool.", "state")
+        for worker in self._fleet.status():
+            who = [worker["id"], worker["role"] or ""]
+            ready.add_metric(who, worker["state"] == "ready")
+            running.add_metric(who, worker["running"])
+            waiting.add_metric(who, worker["waiting"])
+            for state in ("free", "cached", "in_use"):
+                blocks.add_metric([*who, state], worker["blocks"][state])
+        counters = {name: counter(name, text) for name, text in _WORKER_COUNTERS.items()}
+        phases = counter("step_seconds", "Time in each phase of a step.", "phase")
+        for link in self._fleet.links.values():
+            who, totals = [link.info.id, link.info.role], link.report.counters
+            for name, family in counters.items():
+                family.add_metric(who, totals.get(name, 0))
+            for phase in _STEP_PHASES:
+                phases.add_metric([*who, phase], totals.get(f"step_{phase}_seconds", 0))
+        yield from (ready, running, waiting, blocks, *counters.values(), phases)

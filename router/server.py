@@ -1,0 +1,71 @@
+"""Assembles a router."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+
+import uvicorn
+
+from splitserve.checkpoint import fetch_description
+from splitserve.config import Config
+from splitserve.directory.lookup import Directory
+from splitserve.network import grpc_server, listen
+from splitserve.router.core import Router
+from splitserve.router.fleet import Fleet
+from splitserve.router.grpc_front import GrpcFront
+from splitserve.router.http_front import http_app
+from splitserve.router.tokenizer import Tokenizer
+from splitserve.v1.controller_pb2 import Member
+
+_SHUTDOWN_GRACE_S = 3
+
+
+@dataclass(frozen=True)
+class RunningRouter:
+    router: Router
+    grpc_port: int
+    http_port: int
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the process has other things to stop as well, and handles its own signals
+
+
+@contextlib.asynccontextmanager
+async def running_router(config: Config) -> AsyncIterator[RunningRouter]:
+    async with contextlib.AsyncExitStack() as stack:
+        http_socket = stack.enter_context(listen(config.host, config.http_port, "--http-port"))
+        server, grpc_port = grpc_server(config.host, config.grpc_port, "--grpc-port", public=True)
+        tokenizer = Tokenizer(fetch_description(config.model, config.revision))
+        directory = Directory(config.redis_url) if config.redis_url else None
+        if directory:
+            stack.push_async_callback(directory.close)
+        fleet = Fleet(tokenizer.digest, config.peer_timeout_s)
+        stack.push_async_callback(fleet.close)
+        if config.worker_addresses:
+            addresses = dict.fromkeys(part.strip() for part in config.worker_addresses.split(","))
+            fleet.set_members([Member(id=address, address=address) for address in addresses])
+        else:
+            stack.callback(asyncio.create_task(fleet.follow(config.controller_address)).cancel)
+
+        router = Router(config, tokenizer, fleet, directory)
+        stack.callback(asyncio.create_task(GrpcFront(router, server).publish_health()).cancel)
+        await server.start()
+        options = uvicorn.Config(
+            http_app(router),
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
+            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+        )
+        http = _HttpServer(options)
+        serving = asyncio.create_task(http.serve([http_socket]))
+        try:
+            yield RunningRouter(router, grpc_port, http_socket.getsockname()[1])
+        finally:
+            http.should_exit = True
+            await asyncio.gather(serving, server.stop(_SHUTDOWN_GRACE_S))

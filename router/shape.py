@@ -1,0 +1,26 @@
+"""Names the kind of load that a request is."""
+
+from typing import Literal
+
+Shape = Literal["short", "long_input", "long_output", "long_conversation", "structured_or_parallel"]
+LONG_OUTPUT_TOKENS = 256
+_LONG_CONVERSATION_REPLIES = 3
+
+
+def classify(
+    *,
+    prompt_tokens: int,
+    max_tokens: int | None,
+    past_replies: int,
+    choices: int,
+    long_input_tokens: int,
+) -> Shape:
+    """A request that gives no `max_tokens` says nothing of its output."""
+    long_input = prompt_tokens >= long_input_tokens
+    if choices > 1:
+        return "structured_or_parallel"
+    if past_replies >= _LONG_CONVERSATION_REPLIES or (past_replies and long_input):
+        return "long_conversation"
+    if max_tokens and max_tokens >= LONG_OUTPUT_TOKENS and max_tokens > prompt_tokens:
+        return "long_output"
+    return "long_input" if long_input else "short"

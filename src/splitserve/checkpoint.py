@@ -1,0 +1,82 @@
+"""Finds a model's files: in a folder, in the hub cache, or by downloading them."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from splitserve.errors import StartupError
+from splitserve.model_spec import weight_files
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+
+
+def fetch_description(model: str, revision: str | None) -> Path:
+    """A folder with everything but the weights, which is enough to refuse a model."""
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or model.startswith(("/", ".", "~")):
+            raise StartupError(f"model {model!r} is not a folder")
+        folder = _snapshot(model, revision, _SMALL_FILES, _is_described)
+    if not (folder / "config.json").exists():
+        raise StartupError(f"model {model!r} has no config.json")
+    if not _is_described(folder):
+        raise StartupError(f"model {model!r} has no tokenizer.json")
+    return folder
+
+
+def fetch_checkpoint(model: str, revision: str | None) -> Path:
+    folder = fetch_description(model, revision)
+    if Path(model).expanduser().is_dir():
+        return folder
+    files = weight_files(folder)
+    # A snapshot's folder is named for its commit, so the weights match the description.
+    return _snapshot(model, folder.name, files, lambda at: all((at / f).exists() for f in files))
+
+
+def tokenizer_digest(folder: Path) -> str:
+    file = next(folder / name for name in _TOKENIZER_FILES if (folder / name).exists())
+    return hashlib.sha256(file.read_bytes()).hexdigest()
+
+
+def _is_described(folder: Path) -> bool:
+    return (folder / "config.json").exists() and any(
+        (folder / name).exists() for name in _TOKENIZER_FILES
+    )
+
+
+def _snapshot(
+    model: str, revision: str | None, files: list[str], is_complete: Callable[[Path], bool]
+) -> Path:
+    """The hub is asked only for what the cache lacks."""
+
+    def download(offline: bool) -> Path:
+        return Path(
+            snapshot_download(
+                model,
+                revision=revision,
+                allow_patterns=files,
+                ignore_patterns=["*/*"],
+                local_files_only=offline,
+            )
+        )
+
+    try:
+        try:
+            if is_complete(cached := download(offline=True)):
+                return cached
+        except OSError:
+            pass
+        return download(offline=False)
+    except errors.GatedRepoError:
+        cause = "it is gated: accept its terms on the hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "no such folder or hub repository (a private one needs HF_TOKEN)"
+    except Exception as error:  # the hub client passes on its HTTP library's own errors
+        first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = f"it is not a folder, and the hub did not serve it ({first_line})"
+    raise StartupError(f"cannot load model {model!r}: {cause}")

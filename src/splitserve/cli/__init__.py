@@ -1,0 +1,46 @@
+"""The `splitserve` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from splitserve.cli import asking, serving
+from splitserve.errors import SplitserveError
+from splitserve.logs import configure_logging
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    *(serving.up, asking.generate, asking.chat, asking.status),
+    *(serving.router, serving.controller, serving.worker),
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version("splitserve"))
+        raise typer.Exit
+
+
+@app.callback()
+def _splitserve(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve language models with prefill and decode on separate workers."""
+
+
+def main() -> None:
+    configure_logging()
+    try:
+        app(prog_name="splitserve")
+    except SplitserveError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,46 @@
+"""Gives a command a flag for each setting, so that flags cannot drift from the configuration."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from splitserve.config import Config, load_config
+
+
+def with_config(command: Callable[..., None]) -> Callable[..., None]:
+    """The command's first parameter becomes `--config` and the flags, and receives a Config."""
+
+    @functools.wraps(command)
+    def run(config_file: Path | None, **values: Any) -> None:
+        flags = {name: values.pop(name) for name in Config.model_fields}
+        command(load_config(flags, config_file), **values)
+
+    file_option = typer.Option("--config", help="A YAML file of settings.")
+    options: dict[str, Any] = {"config_file": Annotated[Path | None, file_option]}
+    for name, field in Config.model_fields.items():
+        # Taken as text: Config parses it, as it does a variable's.
+        options[name] = Annotated[str | None, _option(name, field)]
+    keyword = inspect.Parameter.KEYWORD_ONLY
+    parameters = [
+        inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in options.items()
+    ]
+    own = list(inspect.signature(command).parameters.values())[1:]
+    parameters = [parameter.replace(kind=keyword) for parameter in own] + parameters
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
+
+
+def _option(name: str, field: FieldInfo) -> Any:
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    default = "" if field.default is None else f" Default: {field.default}."
+    return typer.Option(
+        f"--{name.replace('_', '-')}",
+        help=f"{field.description}{default}",
+        metavar="|".join(choices) or "VALUE",
+    )

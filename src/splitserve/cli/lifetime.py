@@ -1,0 +1,59 @@
+"""Runs a server in the foreground until it is told to stop."""
+
+import asyncio
+import contextlib
+import signal
+import sys
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any
+
+import uvloop
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+@contextlib.contextmanager
+def stoppable() -> Iterator[None]:
+    """The first stop signal unwinds the block; later ones cannot cut the clean-up short."""
+
+    def interrupt() -> None:
+        raise KeyboardInterrupt
+
+    _on_stop(interrupt)
+    with contextlib.suppress(KeyboardInterrupt):
+        yield
+
+
+def run_until_stopped(main: Coroutine[Any, Any, None]) -> None:
+    """Inside an event loop a stop signal must cancel, not interrupt."""
+
+    async def run() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.create_task(main)
+        _on_stop(lambda: loop.call_soon_threadsafe(task.cancel))
+        try:
+            with contextlib.suppress(asyncio.CancelledError):
+                await task
+        finally:
+            _ignore_stops()
+
+    uvloop.run(run())
+
+
+def without_torch() -> None:
+    """transformers imports torch if it can, which costs seconds and hundreds of megabytes."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+
+
+def _on_stop(action: Callable[[], object]) -> None:
+    def handle(*_: object) -> None:
+        _ignore_stops()
+        action()
+
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, handle)
+
+
+def _ignore_stops() -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,106 @@
+"""The commands that run the cluster, or one part of it."""
+
+import asyncio
+import contextlib
+import enum
+import gc
+import socket
+from typing import Annotated
+
+import typer
+
+from splitserve.cli.flags import with_config
+from splitserve.cli.lifetime import run_until_stopped, stoppable, without_torch
+from splitserve.cli.progress import StartupProgress
+from splitserve.config import Config
+from splitserve.errors import StartupError
+
+
+class WorkerRole(enum.StrEnum):
+    prefill = "prefill"
+    decode = "decode"
+    colocated = "colocated"
+
+
+@with_config
+def up(
+    config: Config,
+    sample: Annotated[
+        bool, typer.Option("--sample", help="Once ready, stream one answer with a hand-off.")
+    ] = False,
+) -> None:
+    """Run a whole cluster on this machine, until Ctrl-C."""
+    without_torch()
+    with stoppable(), contextlib.closing(StartupProgress()) as progress:
+        from splitserve.cli.sample import show_sample
+        from splitserve.control.local import local_cluster
+
+        with local_cluster(config, progress) as cluster:
+
+            async def on_ready() -> None:
+                progress.note(f"Ready: gRPC on {cluster.grpc_address}, HTTP on {cluster.http_url}")
+                if sample:
+                    await asyncio.to_thread(show_sample, cluster.grpc_address)
+
+            run_until_stopped(cluster.serve(on_ready))
+
+
+@with_config
+def router(config: Config) -> None:
+    """Run one router, on the controller's workers or on --worker-addresses."""
+    without_torch()
+
+    async def serve() -> None:
+        from splitserve.router.server import running_router
+
+        async with running_router(config) as running:
+            print(f"gRPC on port {running.grpc_port}, HTTP on {running.http_port}", flush=True)
+            gc.freeze()  # or each full collection walks all that was imported, stalling streams
+            await asyncio.Future()
+
+    run_until_stopped(serve())
+
+
+@with_config
+def controller(config: Config) -> None:
+    """Keep the workers alive on Ray. On a joined cluster they outlive this command."""
+    from splitserve.control.children import no_descendant_left
+    from splitserve.control.ray_runtime import ray_runtime
+
+    with (
+        stoppable(),
+        contextlib.closing(StartupProgress()) as progress,
+        no_descendant_left(),
+        ray_runtime(config.ray_address, "splitserve"),
+    ):
+        from splitserve.control.controller import Controller  # only now may Ray be imported
+
+        run_until_stopped(Controller(config, progress.phase).run())
+
+
+@with_config
+def worker(
+    config: Config,
+    role: Annotated[WorkerRole, typer.Option(help="Its profile.")] = WorkerRole.colocated,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
+    name: Annotated[str, typer.Option(help="Its id in routes. Default: role, host, port.")] = "",
+) -> None:
+    """Run one worker without Ray, for a router's --worker-addresses."""
+    if config.host in ("0.0.0.0", "::"):
+        raise StartupError("a worker tells peers its --host, so that must be one address")
+    with stoppable():
+        from splitserve.network import check_port
+        from splitserve.worker.assignment import Assignment
+        from splitserve.worker.server import serve_worker
+
+        port = check_port(config.host, port, "--port")
+        name = name or f"{role}-{socket.gethostname()}-{port}"
+        assignment = Assignment(id=name, role=role.value, host=config.host, port=port)
+
+        def report(phase: str) -> None:
+            print(f"{name}: {phase}", flush=True)
+
+        def on_ready(address: str) -> None:
+            report(f"ready on {address}")
+
+        run_until_stopped(serve_worker(config, assignment, report, on_ready))

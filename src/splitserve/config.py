@@ -1,0 +1,174 @@
+"""The one typed configuration, from flags, `SPLITSERVE_*` variables and a YAML file."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from splitserve.errors import StartupError
+
+Role = Literal["prefill", "decode", "colocated"]
+FILE_VERSION = 1
+ENV_PREFIX = "SPLITSERVE_"
+# What Kubernetes puts in every pod's environment for a Service named splitserve or splitserve-*.
+_SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)|_PORT=(tcp|udp)://")
+
+Port = Annotated[int, Field(ge=0, le=65535)]
+Count = Annotated[int, Field(ge=0)]
+Positive = Annotated[int, Field(ge=1)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
+
+
+def _setting(default: Any, description: str) -> Any:
+    return Field(default, description=description)
+
+
+class Config(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+    )
+
+    model: str = _setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder.")
+    revision: str | None = _setting(None, "The hub branch, tag or commit.")
+    served_model_name: str | None = _setting(None, "The name clients use. Default: the model.")
+
+    prefill: Count = _setting(1, "Prefill workers.")
+    decode: Count = _setting(1, "Decode workers.")
+    colocated: Count = _setting(0, "Workers that do both.")
+    handoff: Literal["auto", "always", "never"] = _setting(
+        "auto", "When a prefill worker computes the prompt."
+    )
+    handoff_min_tokens: Positive = _setting(256, "Under auto, fewer uncached tokens stay local.")
+    transport: Literal["auto", "ucx", "grpc"] = _setting(
+        "auto", "What moves KV blocks. auto is UCX wherever NIXL is installed."
+    )
+    peer_timeout_s: Annotated[float, Field(ge=1)] = _setting(
+        10.0, "How long a worker may be silent, a read may take, and a lease may lie unclaimed."
+    )
+
+    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto is a GPU if there is one.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
+        "auto", "Of weights and KV. auto is the checkpoint's."
+    )
+    block_size: int = _setting(16, "Tokens in a KV block: a power of two up to 256.")
+    kv_blocks: Positive | None = _setting(None, "Blocks in each pool. Default: from free memory.")
+    max_model_len: Annotated[int, Field(ge=2)] | None = _setting(
+        None, "Prompt plus output tokens. Default: the model's limit, or the pool's if lower."
+    )
+    max_num_seqs: Positive | None = _setting(None, "Sequences in a batch. Default: by role.")
+    max_num_batched_tokens: Positive | None = _setting(None, "Tokens a step. Default: by role.")
+    gpu_memory_utilization: Fraction = _setting(0.9, "The part of a GPU's memory to use.")
+    cpu_memory_utilization: Fraction = _setting(0.25, "The part of free memory for CPU pools.")
+
+    host: str = _setting("127.0.0.1", "The address to listen on.")
+    grpc_port: Port = _setting(50051, "The router's gRPC port. 0 picks a free one.")
+    http_port: Port = _setting(8000, "The router's HTTP port. 0 picks a free one.")
+    admin_token: str | None = _setting(None, "Opens /admin/status beyond loopback.")
+    redis_url: str | None = _setting(None, "The prefix directory. Default: up starts its own.")
+    ray_address: str | None = _setting(None, "A Ray cluster to join. Default: start a private one.")
+    controller_address: str = _setting("127.0.0.1:50052", "Where the controller listens.")
+    worker_addresses: str | None = _setting(
+        None, "host:port,... of workers for a router that has no controller."
+    )
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model
+
+    def to_environment(self) -> dict[str, str]:
+        values = self.model_dump(exclude_defaults=True)
+        return {ENV_PREFIX + key.upper(): str(value) for key, value in values.items()}
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_booleans(cls, value: object) -> object:
+        if isinstance(value, bool):  # YAML reads yes, no, on and off as booleans, which pass as 1
+            raise ValueError("no setting takes a boolean")
+        return value
+
+    @field_validator("block_size")
+    @classmethod
+    def _power_of_two(cls, value: int) -> int:
+        if not 1 <= value <= 256 or value & (value - 1):
+            raise ValueError("must be a power of two from 1 to 256")
+        return value
+
+    @field_validator("redis_url")
+    @classmethod
+    def _redis_scheme(cls, value: str | None) -> str | None:
+        if value and not value.startswith(("redis://", "rediss://", "unix://")):
+            raise ValueError("must start with redis://, rediss:// or unix://")
+        return value
+
+    @field_validator("controller_address", "worker_addresses")
+    @classmethod
+    def _host_and_port(cls, value: str | None) -> str | None:
+        if value and not all(re.fullmatch(r"\s*\S+:\d+\s*", part) for part in value.split(",")):
+            raise ValueError("must be host:port")
+        return value
+
+    @model_validator(mode="after")
+    def _can_generate(self) -> Self:
+        if self.decode + self.colocated == 0:
+            raise ValueError("decode and colocated are both 0: the cluster needs one of them")
+        return self
+
+
+def load_config(
+    flags: Mapping[str, object], file: Path | None = None, environ: Mapping[str, str] = os.environ
+) -> Config:
+    """Flags win over variables, and variables over the file."""
+    values = _from_file(file) if file else {}
+    for name, value in environ.items():
+        if name.startswith(ENV_PREFIX) and not _SERVICE_LINK.search(f"{name}={value}"):
+            _check_known(name, _variable_names(), "variable")
+            if value:
+                values[name.removeprefix(ENV_PREFIX).lower()] = value
+    values.update({key: value for key, value in flags.items() if value is not None})
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        message = first["msg"].removeprefix("Value error, ")
+        if first["loc"]:
+            secret = first["loc"][0] in ("redis_url", "admin_token")
+            message = f"{first['loc'][0]}: {message}" + f" (got {first['input']!r})" * (not secret)
+        raise StartupError(message) from None
+
+
+def _variable_names() -> set[str]:
+    return {ENV_PREFIX + key.upper() for key in Config.model_fields}
+
+
+def _from_file(file: Path) -> dict[str, object]:
+    try:
+        text = file.read_bytes()
+        content = yaml.safe_load(text)
+    except (OSError, yaml.YAMLError) as error:
+        raise StartupError(f"cannot read {file}: {' '.join(str(error).split())}") from None
+    if content is None:
+        return {}
+    if not isinstance(content, dict):
+        raise StartupError(f"{file} must hold lines of the form `key: value`")
+    document: Any = yaml.compose(text)  # unlike `content`, it keeps a repeated key
+    written = [str(key.value).replace("-", "_") for key, _ in document.value]
+    if twice := next((key for key in written if written.count(key) > 1), None):
+        raise StartupError(f"{file} sets {twice} twice")
+    values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    if (version := values.pop("version", FILE_VERSION)) not in (FILE_VERSION, str(FILE_VERSION)):
+        raise StartupError(f"{file} has version {version}; this release reads {FILE_VERSION}")
+    for key in values:
+        _check_known(key, Config.model_fields, f"key in {file}")
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _check_known(name: str, known: Iterable[str], kind: str) -> None:
+    if name not in known:
+        by_case = {candidate.lower(): candidate for candidate in known}
+        (nearest,) = difflib.get_close_matches(name.lower(), by_case, n=1, cutoff=0)
+        raise StartupError(f"unknown {kind}: {name}; did you mean {by_case[nearest]}?")

@@ -1,0 +1,1 @@
+"""Keeps workers alive on Ray, and runs a whole cluster on one machine."""

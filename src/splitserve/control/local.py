@@ -1,0 +1,120 @@
+"""Runs a whole cluster on this machine: Redis, Ray, the controller and a router."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
+from subprocess import Popen
+from typing import Protocol
+
+import httpx
+
+from splitserve.checkpoint import fetch_checkpoint, fetch_description
+from splitserve.config import ENV_PREFIX, Config
+from splitserve.control.children import child, no_descendant_left
+from splitserve.control.ray_runtime import ray_runtime
+from splitserve.errors import StartupError
+from splitserve.model_spec import load_spec
+from splitserve.network import check_port, join_address, listen, reachable_host
+
+_LOOPBACK = "127.0.0.1"
+
+
+class Progress(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def phase(self, part: str, phase: str) -> None: ...
+
+
+@contextlib.contextmanager
+def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"]:
+    with listen(config.host, config.http_port, "--http-port") as http:
+        grpc_port = check_port(config.host, config.grpc_port, "--grpc-port")
+        settled = {"http_port": http.getsockname()[1], "grpc_port": grpc_port}
+    settled |= {"served_model_name": config.model_name, "worker_addresses": None}
+    settled["controller_address"] = join_address(_LOOPBACK, check_port(_LOOPBACK, 0, ""))
+
+    progress.note(f"Fetching {config.model}")
+    load_spec(fetch_description(config.model, config.revision)).context_tokens(config.max_model_len)
+    if not config.ray_address:  # on a joined cluster, each worker fetches for its own machine
+        settled["model"] = str(fetch_checkpoint(config.model, config.revision).resolve())
+
+    with no_descendant_left(), contextlib.ExitStack() as stack:
+        settled["redis_url"] = config.redis_url or _start_redis(config, stack, progress)
+        config = config.model_copy(update=settled)
+        progress.phase("ray", "starting")
+        stack.enter_context(ray_runtime(config.ray_address, f"splitserve-{uuid.uuid4().hex}"))
+        progress.phase("ray", "ready")
+        from splitserve.control.controller import Controller  # only now may Ray be imported
+
+        controller = Controller(config, progress.phase)
+        stack.callback(controller.stop_workers)
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
+        command = [sys.executable, "-P", "-m", "splitserve", "router"]
+        router = stack.enter_context(child(command, environment | config.to_environment()))
+        yield LocalCluster(config, controller.run, router, progress)
+
+
+class LocalCluster:
+    def __init__(
+        self,
+        config: Config,
+        control: Callable[[], Awaitable[None]],
+        router: Popen[bytes],
+        progress: Progress,
+    ) -> None:
+        host = reachable_host(config.host)
+        self.grpc_address = join_address(host, config.grpc_port)
+        self.http_url = f"http://{join_address(host, config.http_port)}"
+        self._control = control
+        self._router = router
+        self._progress = progress
+
+    async def serve(self, on_ready: Callable[[], Awaitable[None]]) -> None:
+        """Until cancelled, or until a part fails that cannot be replaced."""
+        tasks = [asyncio.ensure_future(job) for job in (self._control(), self._watch(on_ready))]
+        try:
+            await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+
+    async def _watch(self, on_ready: Callable[[], Awaitable[None]]) -> None:
+        self._progress.phase("router", "starting")
+        async with httpx.AsyncClient(trust_env=False, verify=False) as http:
+            while self._router.poll() is None:
+                with contextlib.suppress(httpx.TransportError):
+                    if (await http.get(f"{self.http_url}/readyz")).is_success:
+                        self._progress.phase("router", "ready")
+                        await on_ready()
+                        break
+                await asyncio.sleep(0.1)
+        while self._router.poll() is None:  # noqa: ASYNC110
+            await asyncio.sleep(0.5)
+        raise StartupError(f"the router ended with status {self._router.returncode}")
+
+
+def _start_redis(config: Config, stack: contextlib.ExitStack, progress: Progress) -> str | None:
+    program = shutil.which("redis-server")
+    if config.ray_address or not program:
+        cause = "--ray-address needs --redis-url" if program else "redis-server is not on PATH"
+        progress.note(f"No Redis ({cause}): routing on the prefixes that the router remembers")
+        return None
+    # A socket in a private folder: no port to collide on, and no other user can reach it.
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="splitserve-", dir="/tmp"))
+    socket = Path(folder, "redis.sock")
+    options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", folder]
+    process = stack.enter_context(child([program, *options]))
+    while not socket.exists():
+        if process.poll() is not None:
+            raise StartupError(f"{program} ended with status {process.returncode}")
+        time.sleep(0.01)
+    progress.phase("redis", "ready")
+    return f"unix://{socket}"

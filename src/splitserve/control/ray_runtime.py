@@ -1,0 +1,69 @@
+"""Joins a Ray cluster, or starts a private one that talks to loopback only."""
+
+import contextlib
+import logging
+import os
+import signal
+import site
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from splitserve.errors import StartupError
+
+_OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum; nothing large travels through Ray
+
+
+@contextlib.contextmanager
+def ray_runtime(address: str | None, namespace: str) -> Iterator[None]:
+    """Ray reads these variables as it is imported, so nothing may import it before."""
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    if not address:
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # 0 binds loopback, on Linux too
+    import ray
+
+    on_terminate = signal.getsignal(signal.SIGTERM)
+    with contextlib.ExitStack() as stack:
+        if address:
+            stack.callback(ray.shutdown)
+            try:
+                ray.init(address, namespace=namespace, logging_level=logging.ERROR)
+            except (ConnectionError, ValueError, RuntimeError) as error:
+                cause = str(error).partition("\n")[0]
+                raise StartupError(f"cannot join Ray at {address}: {cause}") from None
+        else:
+            # Under /tmp rather than TMPDIR: Ray's socket paths must fit in 107 bytes.
+            home = stack.enter_context(
+                tempfile.TemporaryDirectory(
+                    prefix="splitserve-", dir="/tmp", ignore_cleanup_errors=True
+                )
+            )
+            # Without this file in its HOME, Ray's head asks cloud metadata servers where it is.
+            Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+            stack.callback(ray.shutdown)
+            with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+                ray.init(
+                    "local",
+                    namespace=namespace,
+                    num_cpus=0,  # workers claim cores themselves; this starts no idle processes
+                    include_dashboard=False,
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    logging_level=logging.ERROR,
+                    _temp_dir=home,
+                )
+        signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in place
+        yield
+
+
+@contextlib.contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,1 @@
+"""The prefix directory in Redis. It holds hints only: losing it costs hit rate."""

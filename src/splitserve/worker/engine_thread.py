@@ -1,0 +1,109 @@
+"""Runs the engine on a thread of its own, so that streams and transfers move during a step."""
+
+import asyncio
+import functools
+import queue
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from typing import ParamSpec
+
+from splitserve.engine.engine import Engine, StepTimes, clock_ms
+from splitserve.engine.sequence import Event, Reserved, Sequence
+
+Arguments = ParamSpec("Arguments")
+
+
+class EngineThread:
+    """Its methods belong to the event loop. Only the thread touches `scheduler`, through `call`."""
+
+    def __init__(
+        self, engine: Engine, on_cache_change: Callable[[dict[bytes, bool]], None]
+    ) -> None:
+        self.scheduler = engine.scheduler
+        self.ledger = engine.scheduler.pool.ledger()  # this and the counts: as of the last step
+        self.running = 0
+        self.counters: defaultdict[str, float] = defaultdict(float)
+        self._engine = engine
+        self._on_cache_change = on_cache_change
+        self._listeners: dict[Sequence, Callable[[Event], None]] = {}
+        self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+
+    @property
+    def waiting(self) -> int:
+        return max(len(self._listeners) - self.running, 0)
+
+    def submit(self, sequence: Sequence, listener: Callable[[Event], None]) -> None:
+        self._listeners[sequence] = listener
+        self.call(self.scheduler.add, sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """End a sequence, finished or not. Every `submit` needs one."""
+        if self._listeners.pop(sequence, None):
+            self.call(self.scheduler.finish, sequence)
+
+    def call(
+        self,
+        function: Callable[Arguments, object],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> None:
+        """Run a function on the engine's thread, between two steps."""
+        self._calls.put(functools.partial(function, *args, **kwargs))
+
+    async def stop(self) -> None:
+        self._calls.put(None)
+        await asyncio.wait([self.ended])
+
+    def _run(self) -> None:
+        try:
+            busy = False
+            while self._run_calls(wait=not busy):
+                # What admission decides must not wait for the step that follows it.
+                times = self._engine.step(on_scheduled=self._publish)
+                self._publish(times)
+                busy = times is not None
+            self._engine.runner.close()
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self.ended.set_exception, error)
+        else:
+            self._loop.call_soon_threadsafe(self.ended.set_result, None)
+
+    def _run_calls(self, wait: bool) -> bool:
+        while wait or not self._calls.empty():
+            if (function := self._calls.get()) is None:
+                return False
+            function()
+            wait = False
+        return True
+
+    def _publish(self, times: StepTimes | None = None) -> None:
+        scheduler = self.scheduler
+        self.ledger, self.running = scheduler.pool.ledger(), len(scheduler.running)
+        events, changes = scheduler.take_events(), scheduler.pool.take_changes()
+        if events or changes or times:
+            self._loop.call_soon_threadsafe(self._deliver, events, changes, times)
+
+    def _deliver(
+        self, events: list[Event], changes: dict[bytes, bool], times: StepTimes | None
+    ) -> None:
+        began_ms = clock_ms()
+        if changes:
+            self._on_cache_change(changes)
+        for event in events:
+            if listener := self._listeners.get(event.sequence):
+                listener(event)
+            elif isinstance(event, Reserved):
+                self.call(self.scheduler.release_fill, event)
+        if times:
+            counters = self.counters
+            counters["steps"] += 1
+            counters["step_tokens"] += times.tokens
+            counters["step_prepare_seconds"] += times.prepare_ms / 1e3
+            counters["step_forward_seconds"] += times.forward_ms / 1e3
+            counters["step_sample_seconds"] += times.sample_ms / 1e3
+            counters["step_update_seconds"] += times.update_ms / 1e3
+            counters["step_send_seconds"] += (clock_ms() - began_ms) / 1e3

@@ -1,0 +1,151 @@
+"""Turns the configuration into a warm engine."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from splitserve.block_hash import chain_root
+from splitserve.checkpoint import fetch_checkpoint, tokenizer_digest
+from splitserve.config import Config, Role
+from splitserve.decode_worker.profile import DECODE_PROFILES
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.engine import Engine
+from splitserve.engine.models.weights import SafetensorsWeights
+from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.engine.scheduler import Profile, Scheduler
+from splitserve.errors import StartupError
+from splitserve.model_spec import load_spec
+from splitserve.prefill_worker.profile import PREFILL_PROFILES
+from splitserve.worker.assignment import Assignment
+from splitserve.worker.cores import claim_cores
+
+logger = logging.getLogger(__name__)
+PROTOCOL = "1"
+_COLOCATED_PROFILES = {
+    "cpu": Profile(max_num_seqs=64, max_num_batched_tokens=512, max_prefill_beside_decode=256),
+    "cuda": Profile(max_num_seqs=256, max_num_batched_tokens=8192, max_prefill_beside_decode=2048),
+}
+_PROFILES: dict[Role, dict[str, Profile]] = {
+    "prefill": PREFILL_PROFILES,
+    "decode": DECODE_PROFILES,
+    "colocated": _COLOCATED_PROFILES,
+}
+
+
+@dataclass(frozen=True)
+class Loaded:
+    engine: Engine
+    pool: torch.Tensor
+    fingerprint: dict[str, str]
+    vocab_size: int
+    max_model_len: int
+
+
+def load_engine(config: Config, assignment: Assignment, report: Callable[[str], None]) -> Loaded:
+    device = _device(config)
+    report("loading weights")
+    folder = fetch_checkpoint(config.model, config.revision)
+    spec = load_spec(folder)
+    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    if dtype not in ("float32", "bfloat16", "float16"):
+        raise StartupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
+    # Sized for every role, so that a role can change with the pool left in place.
+    profiles = {role: _profile(config, role, device) for role in _PROFILES}
+    memory = config.gpu_memory_utilization if device == "cuda" else config.cpu_memory_utilization
+    options = RunnerOptions(
+        dtype=getattr(torch, dtype),
+        block_size=config.block_size,
+        max_model_len=spec.context_tokens(config.max_model_len),
+        max_num_seqs=max(p.max_num_seqs for p in profiles.values()),
+        max_num_batched_tokens=max(p.max_num_batched_tokens for p in profiles.values()),
+        threads=claim_cores(assignment.cores, assignment.neighbours),
+        memory_fraction=memory / assignment.neighbours,
+    )
+    torch.set_num_threads(options.threads)
+    weights = SafetensorsWeights(folder)
+    try:
+        runner = _runner_type(device)(spec, weights, options)
+        weights.refuse_unread()
+        report("warming up")
+        block_bytes = spec.kv_values_per_token * config.block_size * options.dtype.itemsize
+        blocks = _pool_blocks(config, options, runner.spare_bytes() // block_bytes, device)
+        pool = runner.allocate_pool(blocks)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        raise StartupError(f"out of memory: {str(error).partition('. ')[2][:160]}") from error
+
+    architecture = dataclasses.asdict(spec)
+    fingerprint = {
+        "protocol": PROTOCOL,
+        "weights": weights.digest(),
+        "tokenizer": tokenizer_digest(folder),
+        "rope": json.dumps(architecture["rope"], sort_keys=True),
+        "norm_eps": str(spec.norm_eps),
+        "heads": f"{spec.heads}/{spec.kv_heads}x{spec.head_dim}",
+        "dtype": dtype,
+        "layout": runner.layout,
+        "block_size": str(config.block_size),
+    }
+    profile, root = profiles[assignment.role], chain_root(fingerprint)
+    engine = Engine(runner, Scheduler(BlockPool(blocks), profile, config.block_size, root))
+    max_model_len = min(options.max_model_len, blocks * config.block_size)
+    if max_model_len < options.max_model_len:
+        logger.warning("%s: the pool limits max_model_len to %d", assignment.id, max_model_len)
+    return Loaded(engine, pool, fingerprint, spec.vocab_size, max_model_len)
+
+
+def _device(config: Config) -> str:
+    if config.device != "cpu" and torch.cuda.is_available():
+        return "cuda"
+    if config.device == "cuda":
+        raise StartupError("device is cuda, but torch finds no GPU")
+    return "cpu"
+
+
+def _runner_type(device: str) -> type[Runner]:
+    # Imported on demand: each needs a compiler that the other's machine may lack.
+    if device == "cuda":
+        from splitserve.engine.kernels.cuda.runner import CudaRunner
+
+        return CudaRunner
+    from splitserve.engine.kernels.cpu.runner import CpuRunner
+
+    return CpuRunner
+
+
+def _profile(config: Config, role: Role, device: str) -> Profile:
+    default = _PROFILES[role][device]
+    tokens = config.max_num_batched_tokens or default.max_num_batched_tokens
+    beside_decode = default.max_prefill_beside_decode
+    if role != "decode":  # keeping prefill small is the decode role's point
+        beside_decode = config.max_num_batched_tokens or beside_decode
+    return Profile(
+        max_num_seqs=config.max_num_seqs or default.max_num_seqs,
+        max_num_batched_tokens=tokens,
+        max_prefill_beside_decode=min(beside_decode, tokens),
+    )
+
+
+def _pool_blocks(config: Config, options: RunnerOptions, affordable: int, device: str) -> int:
+    size = config.block_size
+    more_memory = f"raise --{'gpu' if device == 'cuda' else 'cpu'}-memory-utilization"
+    if config.kv_blocks and config.kv_blocks > affordable:
+        raise StartupError(
+            f"kv_blocks is {config.kv_blocks:,}, but memory holds {max(affordable, 0):,}: "
+            f"lower it or {more_memory}"
+        )
+    # Twice what the largest batch can use leaves as much again for the prefix cache.
+    useful = 2 * options.max_num_seqs * -(-options.max_model_len // size)
+    blocks = config.kv_blocks or max(affordable if device == "cuda" else min(affordable, useful), 0)
+    needed = -(-config.max_model_len // size) if config.max_model_len else 2
+    if blocks < needed:
+        fix = "raise --kv-blocks" if config.kv_blocks else more_memory
+        fix += " or lower --max-model-len" * bool(config.max_model_len)
+        raise StartupError(
+            f"the KV pool is too small: it has {blocks:,} blocks of {size} tokens, "
+            f"and one request may need {needed:,}; {fix}"
+        )
+    return blocks

@@ -1,0 +1,106 @@
+"""Assembles a worker. Every worker serves both roles' services; the role sets its profile."""
+
+import asyncio
+import logging
+import os
+import uuid
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import grpc
+import torch
+
+from splitserve.config import Config
+from splitserve.decode_worker.service import DecodeService
+from splitserve.directory.publisher import Publisher
+from splitserve.errors import StartupError
+from splitserve.kv_transfer.grpc_transport import GrpcTransport
+from splitserve.kv_transfer.transport import Transport
+from splitserve.kv_transfer.ucx import UcxTransport
+from splitserve.network import grpc_server, is_loopback, join_address
+from splitserve.prefill_worker.service import PrefillService
+from splitserve.v1.decode_pb2 import WorkerInfo
+from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
+from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
+from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
+from splitserve.worker.assignment import Assignment
+from splitserve.worker.engine_thread import EngineThread
+from splitserve.worker.host import Host
+from splitserve.worker.loading import load_engine
+
+logger = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def running_worker(
+    config: Config, assignment: Assignment, report: Callable[[str], None]
+) -> AsyncIterator[tuple[Host, str]]:
+    """A warm worker and its address. `host.engine.ended` raises if its engine fails."""
+    boot_id = uuid.uuid4().hex
+    server, port = grpc_server(assignment.host, assignment.port, "--port")
+    address = join_address(assignment.host, port)
+    loaded = load_engine(config, assignment, report)
+    async with AsyncExitStack() as stack:
+        if is_loopback(assignment.host):
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        transport = _transport(config, loaded.pool, boot_id, server, address)
+        stack.push_async_callback(transport.close)
+        publisher = Publisher(config.redis_url, boot_id) if config.redis_url else None
+        if publisher:
+            stack.push_async_callback(publisher.close)
+        engine = EngineThread(loaded.engine, publisher.update if publisher else lambda _: None)
+        stack.push_async_callback(engine.stop)
+        host = Host(
+            info=WorkerInfo(
+                id=assignment.id,
+                boot_id=boot_id,
+                role=assignment.role,
+                pid=os.getpid(),
+                fingerprint=loaded.fingerprint,
+                max_model_len=loaded.max_model_len,
+                vocab_size=loaded.vocab_size,
+            ),
+            engine=engine,
+            transport=transport,
+            block_size=config.block_size,
+            block_bytes=loaded.pool[0].nbytes,
+            peer_timeout_s=config.peer_timeout_s,
+        )
+        decode = DecodeService(host)
+        stack.push_async_callback(decode.channels.close)
+        add_DecodeServicer_to_server(decode, server)
+        add_PrefillServicer_to_server(PrefillService(host), server)
+        await server.start()
+        stack.push_async_callback(server.stop, None)
+        yield host, address
+
+
+async def serve_worker(
+    config: Config,
+    assignment: Assignment,
+    report: Callable[[str], None],
+    on_ready: Callable[[str], None],
+) -> None:
+    """Serve until cancelled, or until the engine fails."""
+    async with running_worker(config, assignment, report) as (host, address):
+        on_ready(address)
+        await asyncio.shield(host.engine.ended)
+
+
+def _transport(
+    config: Config, pool: torch.Tensor, boot_id: str, server: grpc.aio.Server, address: str
+) -> Transport:
+    if config.transport != "grpc":
+        try:
+            return UcxTransport(pool, boot_id)
+        except ImportError as error:
+            if config.transport == "ucx":
+                raise StartupError(f"transport is ucx, but NIXL does not load: {error}") from error
+            logger.warning("NIXL does not load (%s), so KV blocks move over gRPC", error)
+        except Exception as error:
+            raise StartupError(
+                f"UCX cannot start ({error}): check the UCX_* variables, or set --transport grpc"
+            ) from error
+    transport = GrpcTransport(pool, boot_id, address, config.peer_timeout_s)
+    add_BlockSourceServicer_to_server(transport, server)
+    return transport
