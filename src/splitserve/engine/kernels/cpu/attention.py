@@ -17,7 +17,7 @@ from splitserve.engine.kernels.cpu.host import (
 )
 from splitserve.engine.kernels.cpu.jit import kernel
 from splitserve.engine.kernels.cpu.kv_store import key_plane, plane_bytes
-from splitserve.engine.kernels.cpu.program import Model, Op, Step
+from splitserve.engine.kernels.cpu.program import Model, Op, Step, first_row
 from splitserve.engine.kernels.cpu.simd import (
     LOG2_E,
     ceil_div,
@@ -28,10 +28,10 @@ from splitserve.engine.kernels.cpu.simd import (
     lane_sum,
     load,
     maximum,
-    prefetch,
     splat,
     store,
 )
+from splitserve.engine.kernels.cpu.sync import peek
 from splitserve.engine.kernels.cpu.tile import Ahead, Left, Product, Right, multiply
 
 SPAN = 256  # keys; a multiple of every block size
@@ -67,6 +67,8 @@ def attend(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
     """One KV head, for one run of a sequence's tokens."""
     head, run = divmod(task, len(step.query_runs))
     token, tokens, table = step.query_runs[run, 0], step.query_runs[run, 1], step.query_runs[run, 2]
+    if token + tokens <= first_row(op, step):
+        return
     group, dim, position = model.group, model.head_dim, step.positions[token]
     queries = op.source + (head * len(step.positions) + token) * group * op.source_row_bytes
     rows, states, state_bytes = tokens * group, scratch + _STATES, _state_bytes(dim)
@@ -104,7 +106,7 @@ def attend(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
 def _locate(
     model: Model, blocks: np.ndarray, head: int, layer: int, keys: int, scratch: int
 ) -> None:
-    """List where the span's vectors are, and start reading them."""
+    """List where the span's vectors are, and bring them into the cache."""
     key_starts, value_starts = int64s(scratch + _KEYS), int64s(scratch + _VALUES)
     unit_bytes = pairing(model.kv_form) * value_bytes(model.kv_form)
     vectors = 0
@@ -116,8 +118,10 @@ def _locate(
         for column in range(TILE_VECTORS):
             start = plane + plane_bytes(model) + column * LANES * unit_bytes
             value_starts[block * TILE_VECTORS + column] = start
+        # Reading a block in order is faster than the products' strides, and than prefetches,
+        # most of which the CPU drops when they come in a burst.
         for line in range(0, 2 * plane_bytes(model), LINE_BYTES):
-            prefetch(plane + line)
+            peek(plane + line)
     for spare in range(vectors, ceil_div(vectors, TILE_VECTORS) * TILE_VECTORS):
         key_starts[spare] = key_starts[0]
 

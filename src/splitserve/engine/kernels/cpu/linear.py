@@ -15,7 +15,15 @@ from splitserve.engine.kernels.cpu.formats import (
 )
 from splitserve.engine.kernels.cpu.host import LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
 from splitserve.engine.kernels.cpu.jit import kernel
-from splitserve.engine.kernels.cpu.program import ADD_LINEAR, GATED_LINEAR, Model, Op, Step
+from splitserve.engine.kernels.cpu.program import (
+    ADD_LINEAR,
+    GATED_LINEAR,
+    Model,
+    Op,
+    Step,
+    first_row,
+    row_count,
+)
 from splitserve.engine.kernels.cpu.simd import (
     LOG2_E,
     Vector,
@@ -76,8 +84,8 @@ def _panel_bytes(op: Op) -> int:
 
 
 @kernel
-def linear_tasks(op: Op, rows: int) -> int:
-    return ceil_div(rows, TASK_ROWS) * op.panels
+def linear_tasks(op: Op, step: Step) -> int:
+    return ceil_div(row_count(op, step), TASK_ROWS) * op.panels
 
 
 @kernel
@@ -86,13 +94,14 @@ def task_weights(op: Op, task: int) -> int:
 
 
 @kernel
-def linear(op: Op, all_rows: int, task: int, next_weights: int, scratch: int) -> None:
+def linear(op: Op, step: Step, task: int, next_weights: int, scratch: int) -> None:
     """One panel times one share of the rows. The thread will read `next_weights` after it."""
     share, panel = divmod(task, op.panels)
+    all_rows = row_count(op, step)
     shares = ceil_div(all_rows, TASK_ROWS)
     share_rows = ceil_div(all_rows, shares * TILE_ROWS) * TILE_ROWS
-    first = share * share_rows
-    rows = min(share_rows, all_rows - first)
+    first = first_row(op, step) + share * share_rows
+    rows = min(share_rows, all_rows - share * share_rows)
     source = op.source + first * op.source_row_bytes
     target = op.target + first * op.target_row_bytes
     sums, row_bytes = target + panel * TILE_COLUMNS * 4, op.target_row_bytes
@@ -119,11 +128,13 @@ def linear(op: Op, all_rows: int, task: int, next_weights: int, scratch: int) ->
             multiply(product, left, right, Ahead(upcoming + tile * steps * pace, pace))
             row += count
 
-    for row in range(rows):
-        if op.bias:
+    if op.bias:
+        for row in range(rows):
             _add_bias(sums + row * row_bytes, op.bias + panel * TILE_COLUMNS * 4)
-        if op.kind == GATED_LINEAR:
-            _gate(op, sums + row * row_bytes, target + row * op.target_row_bytes, panel)
+    if op.kind == GATED_LINEAR:
+        form = input_format(op.form)
+        for row in range(rows):
+            _gate(sums + row * row_bytes, form, target + row * op.target_row_bytes, panel)
 
 
 @kernel
@@ -133,11 +144,11 @@ def _add_bias(sums: int, bias: int) -> None:
 
 
 @kernel
-def _gate(op: Op, sums: int, target: int, panel: int) -> None:
+def _gate(sums: int, form: int, target: int, panel: int) -> None:
     """A gated panel holds some gates in its first half, and their ups in its second."""
     half = TILE_COLUMNS // 2
     for i in range(0, half, LANES):
         gate = load(sums, i)
         decay = exp2(maximum(gate, splat(-87.0)) * splat(-LOG2_E))
         gated = gate / (splat(1.0) + decay) * load(sums, half + i)
-        store_as(input_format(op.form), target, panel * half + i, gated, LANES)
+        store_as(form, target, panel * half + i, gated, LANES)

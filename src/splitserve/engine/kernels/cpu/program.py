@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.engine.kernels.cpu.jit import kernel
+
 EMBED, NORM, STORE_KV, ATTEND, SAMPLE, LINEAR, ADD_LINEAR, GATED_LINEAR = range(8)
 
 
@@ -25,6 +27,7 @@ class Op(NamedTuple):
     q_norm: int = 0
     k_norm: int = 0
     layer: int = 0
+    trailing: int = 0  # whether it follows the last KV store, so that only samples need it
     next_linear: int = 0  # the op whose weights are read after this one's
 
 
@@ -60,6 +63,7 @@ class Step(NamedTuple):
     noise_keys: NDArray[np.int64]
     banned: NDArray[np.int32]
     samples: NDArray[np.int32]
+    first_sampled: int  # the least of `sample_rows`, or the number of tokens if there are none
 
 
 EMPTY_STEP = Step(
@@ -75,4 +79,15 @@ EMPTY_STEP = Step(
     noise_keys=np.empty(0, np.int64),
     banned=np.empty((0, 2), np.int32),
     samples=np.empty(0, np.int32),
+    first_sampled=0,
 )
+
+
+@kernel
+def first_row(op: Op, step: Step) -> int:
+    return step.first_sampled if op.trailing and not op.sampled else 0
+
+
+@kernel
+def row_count(op: Op, step: Step) -> int:
+    return len(step.sample_rows) if op.sampled else len(step.token_ids) - first_row(op, step)

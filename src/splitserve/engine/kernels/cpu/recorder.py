@@ -108,6 +108,8 @@ class Recorder:
         """End the recording with a draw from `logits`, and give the table."""
         self._record(program.SAMPLE, logits, Rows(0, 0), sampled=True)
         table = np.array(self._ops, OP_RECORD)
+        last_store = np.flatnonzero(table["kind"] == program.STORE_KV)[-1]
+        table["trailing"][last_store + 1 :] = True
         linears = np.flatnonzero(table["kind"] >= program.LINEAR)
         following = np.searchsorted(linears, np.arange(len(table)), side="right")
         table["next_linear"] = linears[following % len(linears)]

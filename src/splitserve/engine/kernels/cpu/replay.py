@@ -24,6 +24,8 @@ from splitserve.engine.kernels.cpu.program import (
     Model,
     Op,
     Step,
+    first_row,
+    row_count,
 )
 from splitserve.engine.kernels.cpu.sampler import sample
 from splitserve.engine.kernels.cpu.simd import ceil_div
@@ -51,9 +53,8 @@ def replay(
     threads = counters.shape[1] - 1
     for index in range(len(ops)):
         op, following = ops[index], ops[ops[index].next_linear]
-        rows = _rows(op, step)
         tasks, done = _tasks(op, model, step), 0
-        my_next = ceil_div(linear_tasks(following, _rows(following, step)) * thread, threads)
+        my_next = ceil_div(linear_tasks(following, step) * thread, threads)
         for turn in range(threads):
             share = (thread + turn) % threads
             first, end = ceil_div(tasks * share, threads), ceil_div(tasks * (share + 1), threads)
@@ -66,7 +67,7 @@ def replay(
                     upcoming = task_weights(following, my_next)
                     if turn == 0 and task + 1 < end:
                         upcoming = task_weights(op, task + 1)
-                    linear(op, rows, task, upcoming, scratch)
+                    linear(op, step, task, upcoming, scratch)
                 else:
                     _run(op, model, step, task, scratch)
                 done += 1
@@ -79,17 +80,12 @@ def replay(
 
 
 @kernel
-def _rows(op: Op, step: Step) -> int:
-    return len(step.sample_rows) if op.sampled else len(step.token_ids)
-
-
-@kernel
 def _tasks(op: Op, model: Model, step: Step) -> int:
     if op.kind >= LINEAR:
-        return linear_tasks(op, _rows(op, step))
+        return linear_tasks(op, step)
     if op.kind == ATTEND:
         return model.kv_heads * len(step.query_runs)
-    return ceil_div(_rows(op, step), 1 if op.kind == SAMPLE else _TASK_TOKENS)
+    return ceil_div(row_count(op, step), 1 if op.kind == SAMPLE else _TASK_TOKENS)
 
 
 @kernel
@@ -100,7 +96,10 @@ def _run(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
         logits = op.source + task * op.source_row_bytes
         step.samples[task] = sample(logits, model.vocab_size, step, task, scratch)
     else:
-        for row in range(task * _TASK_TOKENS, min((task + 1) * _TASK_TOKENS, _rows(op, step))):
+        start = first_row(op, step) + task * _TASK_TOKENS
+        for row in range(
+            start, start + min(_TASK_TOKENS, row_count(op, step) - task * _TASK_TOKENS)
+        ):
             if op.kind == EMBED:
                 embed(op, model, step.token_ids[row], row)
             elif op.kind == NORM:

@@ -25,8 +25,6 @@ from splitserve.engine.models.weights import Weights
 from splitserve.engine.runner import RunnerOptions, StepResult
 from splitserve.model_spec import ModelSpec
 
-_STEP_DTYPES = [array.dtype for array in EMPTY_STEP]
-
 
 class CpuRunner:
     """Records `Decoder.forward` once, and replays it for each step in one call without the GIL."""
@@ -121,7 +119,7 @@ def _make_step(batch: Batch, group: int) -> Step:
         for first in range(start, end, limit)
     ]
     sampling = batch.sampling
-    step = Step(
+    return Step(
         token_ids=batch.token_ids,
         positions=batch.positions,
         slots=batch.slots,
@@ -134,6 +132,5 @@ def _make_step(batch: Batch, group: int) -> Step:
         noise_keys=sampling.noise_keys,
         banned=sampling.banned,
         samples=np.empty(len(batch.sample_rows), np.int32),
+        first_sampled=min(batch.sample_rows.tolist(), default=len(batch.token_ids)),
     )
-    # Any other array type would make Numba compile everything again.
-    return Step._make(map(np.ascontiguousarray, step, _STEP_DTYPES))
