@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
 run: .venv/ready ## Start a local cluster, stream a sample answer, and keep serving
 	-@scripts/install-tools redis-server
-	@exec splitserve up --sample $(ARGS)
+	@exec $(BIN)/splitserve up --sample $(ARGS)
 
 test: .venv/ready ## Run the tests
 	@scripts/install-tools redis-server
@@ -20,7 +20,7 @@ lint: .venv/ready ## Check style, types, import rules, the protos and their stub
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p splitserve
 	$(BIN)/lint-imports
-	cd . && buf lint
+	env buf lint
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s stubs STUBS="$$fresh" && \
 		diff -r -x __pycache__ -x __init__.py "$$fresh/splitserve/v1" src/splitserve/v1
 

@@ -1,5 +1,6 @@
 """Learns from UCX's log which transport it chose, since NIXL has no call that tells."""
 
+import ctypes
 import functools
 import logging
 import os
@@ -16,12 +17,16 @@ _RDMA = ("rc_mlx5", "dc_mlx5", "rc_verbs", "srd")
 class UcxLog:
     def __init__(self, on_gpu: bool) -> None:
         self._file = _redirect_log()
+        self._libc = ctypes.CDLL(None)
         self._fastest_first = ("cuda_ipc", *_RDMA, "tcp") if on_gpu else (*_RDMA, "cma", "tcp")
         self._transport: str | None = None
 
     def transport(self) -> str | None:
         """The fastest lane of the newest endpoint. Also passes UCX's warnings on."""
-        for line in self._file.read().decode(errors="replace").splitlines() if self._file else ():
+        if not self._file:
+            return None
+        self._libc.fflush(None)  # UCX writes through a buffered C stream
+        for line in self._file.read().decode(errors="replace").splitlines():
             if " cfg#" in line:
                 lanes = _LANE.findall(line)
                 self._transport = next((t for t in self._fastest_first if t in lanes), None)

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import site
 import tempfile
@@ -20,6 +21,7 @@ def ray_runtime(address: str | None, namespace: str) -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # 0 binds loopback, on Linux too
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Ray would put workers behind all else
     import ray
 
     on_terminate = signal.getsignal(signal.SIGTERM)
@@ -40,6 +42,8 @@ def ray_runtime(address: str | None, namespace: str) -> Iterator[None]:
             )
             # Without this file in its HOME, Ray's head asks cloud metadata servers where it is.
             Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+            Path(home, ".ray").mkdir()
+            Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
             stack.callback(ray.shutdown)
             with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                 ray.init(

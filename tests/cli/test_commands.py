@@ -1,0 +1,94 @@
+import os
+import signal
+import socket
+
+import httpx
+import pytest
+
+from splitserve.client import AsyncClient
+from splitserve.network import check_port
+from support.checkpoints import assert_greedy
+from support.clusters import GREEDY, random_prompt
+from support.processes import FREE_PORTS, Server, run, still_running
+from support.waiting import until
+
+
+def assert_one_line(result, *words):
+    assert result.returncode != 0
+    (line,) = result.stderr.splitlines()
+    assert all(str(word) in line for word in words), line
+
+
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
+def test_a_busy_port(tiny, flag):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert_one_line(run("up", "--model", tiny, *FREE_PORTS, flag, port), port, flag, "in use")
+
+
+@pytest.mark.parametrize("model", ["nobody/no-such-model", "./no-such-folder", "not a name"])
+def test_a_wrong_model_name(model):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert_one_line(run("up", "--model", model, *FREE_PORTS, env=offline), model)
+
+
+def test_a_pool_that_is_too_small(tiny):
+    result = run("up", "--model", tiny, "--kv-blocks", 2, "--max-model-len", 100, *FREE_PORTS)
+    assert_one_line(result, "pool is too small", "--kv-blocks")
+
+
+def test_a_misspelt_flag_suggests_the_nearest():
+    assert "--kv-blocks" in run("up", "--kv-block", 3).stderr.splitlines()[-1]
+
+
+def test_clients_with_no_cluster():
+    address = f"127.0.0.1:{check_port('127.0.0.1', 0, '')}"
+    assert_one_line(run("generate", "Hi", "--address", address), address, "unavailable")
+    assert_one_line(run("status", "--url", address), address)
+
+
+def test_ctrl_c_during_start_up_leaves_no_process(tiny):
+    with Server("up", "--model", tiny, *FREE_PORTS) as up:
+        up.wait_for("decode-0: starting")
+        family = up.family()
+        os.killpg(up.process.pid, signal.SIGINT)
+        assert up.process.wait(60) == 0
+        assert still_running(family) == []
+
+
+async def test_more_workers_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_path):
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        up = Server("up", "--model", tiny, *FREE_PORTS, env=os.environ | {"PATH": str(tmp_path)})
+    finally:
+        os.sched_setaffinity(0, cores)
+    with up:
+        up.wait_until_up()
+        assert up.output.count("redis-server is not on PATH") == 1
+        async with AsyncClient(up.address) as client:
+            reply = await client.generate(random_prompt(300, 0), max_tokens=4, **GREEDY)
+        assert reply.route.transferred_tokens == 288
+        family = up.family()
+        up.process.kill()
+        await until(lambda: not still_running(family), 120)
+
+
+async def test_the_parts_run_one_by_one(tiny):
+    model, controller = ["--model", tiny], f"127.0.0.1:{check_port('127.0.0.1', 0, '')}"
+    watched = [*model, "--controller-address", controller]
+    with (
+        Server("controller", *watched, "--prefill", 0) as _,
+        Server("router", *watched, *FREE_PORTS) as managed,
+        Server("worker", *model, "--name", "solo") as worker,
+    ):
+        address = worker.wait_for(r"ready on (\S+)\n")[1]
+        with Server("router", *model, *FREE_PORTS, "--worker-addresses", address) as static:
+            for router, name in ((managed, "decode-0"), (static, "solo")):
+                grpc_port, http_port = router.wait_for(r"port (\d+), HTTP on (\d+)\n").groups()
+                ready = f"http://127.0.0.1:{http_port}/readyz"
+                await until(lambda url=ready: httpx.get(url).is_success, 300)
+                async with AsyncClient(f"127.0.0.1:{grpc_port}") as client:
+                    reply = await client.generate([1, 2, 3], max_tokens=4, **GREEDY)
+                assert reply.route.decode_worker == name
+                assert_greedy(tiny, [1, 2, 3], reply.token_ids)

@@ -1,0 +1,24 @@
+import os
+
+import hypothesis
+import pytest
+
+from support.checkpoints import write_checkpoint
+from support.redis_server import RedisServer
+
+os.environ["UCX_NET_DEVICES"] = "lo"
+for name in [name for name in os.environ if name.startswith("SPLITSERVE_")]:
+    del os.environ[name]
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return str(write_checkpoint(tmp_path_factory.mktemp("tiny")))
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server

@@ -1,0 +1,152 @@
+"""Router, prefill, transport and decode together give the tokens of transformers."""
+
+import asyncio
+import itertools
+import sys
+
+import pytest
+import torch
+
+from support.checkpoints import VARIANTS, write_checkpoint
+from support.clusters import GREEDY, cluster_of, random_prompt
+from support.waiting import until
+
+
+def whole_blocks(tokens):
+    return (tokens - 1) // 16 * 16
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+async def test_every_family_alone_and_batched_cold_and_warm(tmp_path, variant):
+    stored = {"qwen2": torch.bfloat16, "mistral": torch.float16}.get(variant, torch.float32)
+    async with cluster_of(write_checkpoint(tmp_path, variant, stored), kv_blocks=128) as cluster:
+        for cold in (True, False):
+            alone = await cluster.same(random_prompt(300, 0), 12)
+            lengths = [17, 40, 100, 150]
+            batch = await asyncio.gather(*(cluster.same(random_prompt(n, n), 12) for n in lengths))
+            for reply in (alone, *batch):
+                blocks = whole_blocks(reply.usage.prompt_tokens)
+                assert reply.route.transferred_tokens == blocks * cold
+                assert reply.usage.cached_tokens == blocks * (not cold)
+                assert reply.route.prefill_worker == ("prefill-0" if cold else None)
+        assert cluster.hosts["decode-0"].transport.describe().startswith("ucx/")
+
+
+@pytest.mark.parametrize("transport", ["ucx", "grpc"])
+async def test_lengths_around_every_limit_with_each_worker_cold_partly_or_fully_warm(
+    tiny, transport
+):
+    async with cluster_of(tiny, transport=transport, max_model_len=128, kv_blocks=8) as cluster:
+        direct = {name: await cluster.add_router(name) for name in list(cluster.hosts)}
+        lengths = [1, 15, 16, 17, 32, 33, 47, 48, 49, 64, 65, 97, 112, 113, 126, 127]
+        for case in itertools.product(lengths, [0, 0.5, 1], [0, 0.5, 1]):
+            length, prompt, held = case[0], random_prompt(case[0], str(case)), {}
+            for name, warmth in zip(direct, case[1:], strict=True):
+                held[name] = min(int(length * warmth) // 16 * 16, whole_blocks(length))
+                if warm := prompt[: int(length * warmth)]:
+                    await direct[name].client.generate(warm, max_tokens=1)
+            reply = await cluster.same(prompt, min(3, 128 - length))
+            missing = whole_blocks(length) - held["decode-0"]
+            assert reply.route.transferred_tokens == missing, case
+            assert reply.usage.cached_tokens == held["prefill-0" if missing else "decode-0"], case
+        assert cluster.hosts["decode-0"].counters["transfer_failures"] == 0
+        await cluster.clean()
+
+
+@pytest.mark.parametrize("block_size", [1, 64])
+async def test_other_block_sizes(tiny, block_size):
+    async with cluster_of(tiny, block_size=block_size, kv_blocks=256) as cluster:
+        reply = await cluster.same(random_prompt(130, 0))
+        assert reply.route.transferred_tokens == 129 // block_size * block_size
+
+
+async def test_a_pool_of_seven_blocks_with_prompts_of_four_and_three(tiny):
+    async with cluster_of(tiny, kv_blocks=7) as cluster:
+        await asyncio.gather(
+            cluster.same(random_prompt(64, 1), 48), cluster.same(random_prompt(48, 2), 64)
+        )
+        await cluster.clean()
+
+
+async def test_outputs_that_total_four_times_the_pool(tiny):
+    async with cluster_of(tiny, kv_blocks=16) as cluster:
+        await asyncio.gather(*(cluster.same(random_prompt(20, i), 128) for i in range(8)))
+        assert cluster.hosts["decode-0"].engine.scheduler.preemptions > 0
+        await cluster.clean()
+
+
+async def test_a_seeded_request_is_the_same_alone_handed_off_and_preempted(tiny):
+    sampling = {"max_tokens": 120, "seed": 5, "top_p": 0.95, "top_k": 50, "ignore_eos": True}
+    prompt = random_prompt(40, 0)
+    async with cluster_of(tiny, ["colocated-0"]) as cluster:
+        alone = await cluster.front.client.generate(prompt, **sampling)
+        other = await cluster.front.client.generate(prompt, **sampling | {"seed": 6})
+    assert alone.token_ids != other.token_ids
+    async with cluster_of(tiny, kv_blocks=12) as cluster:
+        crowd = [cluster.front.client.generate(prompt, **sampling) for _ in range(4)]
+        replies = await asyncio.gather(*crowd)
+        assert any(reply.route.prefill_worker for reply in replies)
+        assert cluster.hosts["decode-0"].engine.scheduler.preemptions > 0
+    assert [reply.token_ids for reply in replies] == [alone.token_ids] * 4
+
+
+async def test_blocks_are_pulled_while_prefill_goes_on(tiny, monkeypatch):
+    async with cluster_of(tiny) as cluster:
+        decode, prefill = cluster.hosts["decode-0"], cluster.hosts["prefill-0"]
+        runner, loop = prefill.engine._engine.runner, asyncio.get_running_loop()
+        launch, steps = runner.launch, itertools.count()
+
+        def launch_once_the_last_chunk_has_moved(batch):
+            wanted = next(steps) * 3 * decode.block_bytes
+            moved = until(lambda: decode.counters["transfer_bytes"] == wanted, timeout_s=20)
+            asyncio.run_coroutine_threadsafe(moved, loop).result()
+            return launch(batch)
+
+        monkeypatch.setattr(runner, "launch", launch_once_the_last_chunk_has_moved)
+        reply = await cluster.same(random_prompt(4 * 48 + 1, 0))
+        assert (reply.route.transferred_tokens, next(steps)) == (4 * 48, 4)
+
+
+async def test_equal_second_blocks_after_different_first_ones_are_not_reused(tiny):
+    async with cluster_of(tiny) as cluster:
+        rest = random_prompt(20, 0)
+        await cluster.same(random_prompt(16, 1) + rest)
+        assert (await cluster.same(random_prompt(16, 2) + rest)).usage.cached_tokens == 0
+
+
+async def test_parallel_answers_share_one_prefill_and_one_transfer(tiny):
+    async with cluster_of(tiny) as cluster:
+        client, prompt = cluster.front.client, random_prompt(97, 0)
+        reply = await client.generate(prompt, n=4, max_tokens=8, seed=1, ignore_eos=True)
+        assert len({tuple(choice.token_ids) for choice in reply.choices}) == 4
+        assert (reply.route.shape, reply.usage.completion_tokens) == ("structured_or_parallel", 32)
+        assert cluster.hosts["decode-0"].counters["transfers"] == 1
+        assert cluster.hosts["decode-0"].engine.counters["step_tokens"] == 32
+
+
+async def test_short_prompts_skip_the_handoff(tiny):
+    async with cluster_of(tiny, handoff="auto") as cluster:
+        short, long = [(await cluster.same(random_prompt(n, n))).route for n in (255, 256)]
+    assert (short.shape, short.prefill_worker, short.transfer_ms) == ("short", None, 0)
+    assert (long.shape, long.prefill_worker) == ("long_input", "prefill-0")
+    assert long.transfer_ms > 0 and long.prefill_ms > 0
+
+
+async def test_without_nixl_blocks_move_over_grpc_and_the_status_says_so(tiny, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nixl_cu12", None)
+    async with cluster_of(tiny) as cluster:
+        assert (await cluster.same(random_prompt(100, 0))).route.transferred_tokens == 96
+        status = (await cluster.front.http.get("/admin/status")).json()
+        assert [worker["transport"] for worker in status["workers"]] == ["grpc", "grpc"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+async def test_in_16_bits_a_handoff_changes_no_token(tiny, dtype):
+    async with cluster_of(tiny, ["prefill-0", "decode-0", "colocated-0"], dtype=dtype) as cluster:
+        fronts = [
+            await cluster.add_router(*names)
+            for names in (["prefill-0", "decode-0"], ["colocated-0"])
+        ]
+        prompt = random_prompt(100, 0)
+        split, whole = [await f.client.generate(prompt, max_tokens=40, **GREEDY) for f in fronts]
+    assert split.route.prefill_worker and split.token_ids == whole.token_ids

@@ -1,0 +1,113 @@
+"""Workers and a router in the test's own event loop, joined by real gRPC and UCX."""
+
+import contextlib
+import itertools
+import random
+import threading
+from dataclasses import dataclass, field
+
+import httpx
+
+from splitserve.client import AsyncClient
+from splitserve.config import Config
+from splitserve.router.server import running_router
+from splitserve.worker.assignment import Assignment
+from splitserve.worker.server import running_worker
+from support.checkpoints import assert_greedy
+from support.waiting import until
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+DEFAULTS = {"dtype": "float32", "handoff": "always", "kv_blocks": 64, "max_num_batched_tokens": 48}
+DEFAULTS |= {"grpc_port": 0, "http_port": 0, "served_model_name": "tiny", "device": "cpu"}
+
+
+def random_prompt(length, seed):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+class Brake:
+    """Holds a worker's engine still after some steps, so that a test need not race it."""
+
+    def __init__(self, host, after_steps):
+        runner, steps, released = host.engine._engine.runner, itertools.count(), threading.Event()
+        launch, self.release = runner.launch, released.set
+
+        def braked(batch):
+            assert next(steps) < after_steps or released.wait(60)
+            return launch(batch)
+
+        runner.launch = braked
+
+
+@dataclass
+class Front:
+    router: object
+    address: str
+    client: AsyncClient
+    http: httpx.AsyncClient
+
+
+@dataclass
+class Cluster:
+    config: Config
+    stack: contextlib.AsyncExitStack
+    hosts: dict = field(default_factory=dict)
+    addresses: dict = field(default_factory=dict)
+    _worker_stacks: dict = field(default_factory=dict)
+
+    async def add_worker(self, name, port=0, **settings):
+        assignment = Assignment(id=name, role=name.partition("-")[0], port=port, neighbours=64)
+        stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
+        config = self.config.model_copy(update=settings)
+        worker = running_worker(config, assignment, lambda _: None)
+        self.hosts[name], self.addresses[name] = await stack.enter_async_context(worker)
+        self._worker_stacks[name] = stack
+
+    async def stop_worker(self, name):
+        del self.hosts[name]
+        await self._worker_stacks.pop(name).aclose()
+
+    async def add_router(self, *names, **settings):
+        """A router that knows only the named workers, or all of them."""
+        addresses = ",".join(self.addresses[name] for name in names or self.hosts)
+        config = self.config.model_copy(update=settings | {"worker_addresses": addresses})
+        running = await self.stack.enter_async_context(running_router(config))
+        await until(lambda: running.router.fleet.ready)
+        address = f"127.0.0.1:{running.grpc_port}"
+        http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{running.http_port}", timeout=60)
+        return Front(
+            running.router,
+            address,
+            await self.stack.enter_async_context(AsyncClient(address)),
+            await self.stack.enter_async_context(http),
+        )
+
+    async def same(self, prompt, max_tokens=6, front=None):
+        """Generate, and check the tokens against transformers."""
+        client = (front or self.front).client
+        reply = await client.generate(prompt, max_tokens=max_tokens, **GREEDY)
+        assert len(reply.token_ids) == max_tokens
+        assert_greedy(self.config.model, prompt, reply.token_ids)
+        return reply
+
+    async def idle(self):
+        engines = [host.engine for host in self.hosts.values()]
+        await until(lambda: not any(e.running or e.waiting or e.ledger.in_use for e in engines))
+
+    async def clean(self):
+        """Nothing is held, and the longest possible request succeeds."""
+        await self.idle()
+        links = self.front.router.fleet.links.values()
+        assert not any(link.charged_tokens or link.charged_requests for link in links)
+        await self.same(random_prompt(self.front.router.fleet.max_model_len - 1, "all"), 1)
+
+
+@contextlib.asynccontextmanager
+async def cluster_of(model, workers=("prefill-0", "decode-0"), **settings):
+    async with contextlib.AsyncExitStack() as stack:
+        cluster = Cluster(Config(model=str(model), **DEFAULTS | settings), stack)
+        for name in workers:
+            await cluster.add_worker(name)
+        if workers:
+            cluster.front = await cluster.add_router()
+        yield cluster

@@ -1,0 +1,67 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from splitserve.config import Config, load_config
+from splitserve.errors import StartupError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text="", flags=None, **environ):
+        file = tmp_path / "settings.yaml"
+        file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return load_config(flags or {}, file, environ)
+
+    return load
+
+
+def test_flags_win_over_variables_and_variables_over_the_file(load):
+    text = "version: 1\nprefill: 5\ndecode: 5\nkv-blocks: 5\nrevision: 2024\nmax_model_len:\n"
+    config = load(text, {"prefill": "2"}, SPLITSERVE_PREFILL="3", SPLITSERVE_DECODE="3")
+    assert (config.prefill, config.decode, config.kv_blocks, config.revision) == (2, 3, 5, "2024")
+
+
+def test_a_configuration_survives_the_environment(load):
+    config = Config(dtype="float32", kv_blocks=9, peer_timeout_s=1.5, admin_token="a b", prefill=0)
+    assert load(**config.to_environment()) == config
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows(load, encoding):
+    assert load("model: café\r\ndecode: 2\r\n".encode(encoding)) == Config(model="café", decode=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "environ", "message"),
+    [
+        ("kv_block: 3", {}, "unknown key .* kv_block; did you mean kv_blocks"),
+        ("", {"SPLITSERVE_MODLE": "x"}, "did you mean SPLITSERVE_MODEL"),
+        ("decode: 1\ndecode: 2", {}, "sets decode twice"),
+        ("version: 2", {}, "version 2; this release reads 1"),
+        ("- decode", {}, "key: value"),
+        ("decode: [", {}, "cannot read .* line 1"),
+        ("decode: yes", {}, "decode: .*boolean"),
+        ("decode: 0", {}, "decode and colocated are both 0"),
+        ("block_size: 24", {}, "block_size: must be a power of two"),
+        ("dtype: int4", {}, "dtype: .*'float32'"),
+        ("", {"SPLITSERVE_HTTP_PORT": "70000"}, "http_port: .*65535"),
+        ("redis_url: user:hunter2@host", {}, "redis_url: must start with redis://.*unix://$"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(load, text, environ, message):
+    with pytest.raises(StartupError, match=message) as refusal:
+        load(text, **environ)
+    assert "\n" not in str(refusal.value)
+
+
+def test_the_variables_that_kubernetes_adds_for_a_service_are_not_settings(load):
+    added = {"SPLITSERVE_SERVICE_HOST": "host", "SPLITSERVE_HTTP_PORT": "tcp://host:80"}
+    assert load(**added, SPLITSERVE_PORT_80_TCP_ADDR="host") == Config()
+
+
+def test_the_reference_lists_exactly_the_settings():
+    page = (Path(__file__).parents[1] / "docs" / "configuration.md").read_text()
+    settings = page.partition("## Settings")[2].partition("\n## ")[0]
+    assert re.findall(r"^\| `(\w+)` \|", settings, re.MULTILINE) == list(Config.model_fields)

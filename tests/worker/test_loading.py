@@ -1,0 +1,120 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from splitserve.config import Config
+from splitserve.errors import StartupError
+from splitserve.worker.assignment import Assignment
+from splitserve.worker.cores import split_cores
+from splitserve.worker.loading import load_engine
+from support.checkpoints import reference_model, write_checkpoint
+
+
+def load(folder, role="decode", **settings):
+    config = Config(model=str(folder), device="cpu", **settings)
+    loaded = load_engine(config, Assignment(id="w", role=role, neighbours=64), lambda _: None)
+    loaded.engine.runner.close()
+    return loaded
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def edit_weights(folder, change):
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config 'awq'"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"intermediate_size": 128}, "gate_proj.weight is"),
+        ({"num_hidden_layers": 1}, "model.layers.1"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"tie_word_embeddings": True}, "tie_word_embeddings"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+    ],
+)
+def test_what_cannot_run_exactly_is_refused_by_name(folder, changes, named):
+    edit_config(folder, **changes)
+    with pytest.raises(StartupError, match=named):
+        load(folder)
+
+
+def test_a_sliding_window_is_served_only_within_the_window(tmp_path):
+    write_checkpoint(tmp_path, "mistral", sliding_window=128)
+    with pytest.raises(StartupError, match=r"sliding_window.*--max-model-len to 128"):
+        load(tmp_path)
+    assert load(tmp_path, max_model_len=128).max_model_len == 128
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_torn_or_missing_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:200])
+    with pytest.raises(StartupError, match=name):
+        load(folder)
+    (folder / name).unlink()
+    with pytest.raises(StartupError, match=name):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"kv_blocks": 4, "max_model_len": 65}, "too small: it has 4 blocks.* need 5"),
+        ({"kv_blocks": 1}, "too small"),
+        ({"cpu_memory_utilization": 1e-9}, "too small.*--cpu-memory-utilization"),
+        ({"kv_blocks": 10**12}, "memory holds"),
+        ({"max_model_len": 513}, "the model's limit is 512"),
+    ],
+)
+def test_a_pool_or_context_that_cannot_work_is_refused(tiny, settings, message):
+    with pytest.raises(StartupError, match=message):
+        load(tiny, **settings)
+
+
+def test_a_small_pool_lowers_the_default_context(tiny):
+    assert load(tiny, kv_blocks=7).max_model_len == 7 * 16
+    assert load(tiny).max_model_len == 512
+
+
+def test_the_fingerprint_sees_one_changed_weight_and_nothing_harmless(tiny, folder, tmp_path):
+    original = load(tiny).fingerprint
+    sharded = shutil.copytree(tiny, tmp_path / "sharded", ignore=shutil.ignore_patterns("model.*"))
+    reference_model(tiny).save_pretrained(sharded, max_shard_size="50KB")
+    assert (sharded / "model.safetensors.index.json").exists()
+    assert load(sharded, role="prefill", kv_blocks=9, max_num_seqs=3).fingerprint == original
+
+    edit_weights(folder, lambda t: t["model.layers.1.mlp.up_proj.weight"][70, 33].add_(1))
+    changed = load(folder).fingerprint
+    assert [name for name in original if original[name] != changed[name]] == ["weights"]
+
+
+def test_integer_weights_are_refused(folder):
+    edit_weights(folder, lambda t: t.update({"lm_head.weight": t["lm_head.weight"].to(torch.int8)}))
+    with pytest.raises(StartupError, match="quantised"):
+        load(folder)
+
+
+def test_workers_get_disjoint_cores_where_there_are_enough():
+    assert split_cores([0, 1, 4, 5, 6], 2) == [(0, 1, 4), (5, 6)]
+    assert split_cores([2, 3], 2) == [(2,), (3,)]
+    assert split_cores([0, 1], 3) == [(), (), ()]
