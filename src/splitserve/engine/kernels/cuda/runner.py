@@ -23,7 +23,7 @@ HEADROOM_BYTES = 512 << 20  # taken after sizing: graphs, transfers, fragmentati
 
 
 class CudaRunner:
-    layout = "block,kv_head,layer,kv,token,dim"
+    layout = "K[token][dim] V[token][dim]"
     overlaps = True
 
     def __init__(self, spec: ModelSpec, weights: Weights, options: RunnerOptions) -> None:
