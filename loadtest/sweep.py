@@ -1,0 +1,80 @@
+"""Finds the highest rate at which nine requests in ten meet their SLOs."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from splitserve.errors import SplitserveError
+from splitserve.loadtest.driver import Pacing, Watch, drive
+from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.record import Record
+from splitserve.loadtest.summary import Slo, Summary, summarize
+from splitserve.loadtest.targets.target import Target
+
+ATTAINMENT = 0.9
+
+
+@dataclass(frozen=True, slots=True)
+class Point:
+    rate_per_s: float
+    summary: Summary
+    records: list[Record]
+
+    @property
+    def passed(self) -> bool:
+        return self.summary.attainment >= ATTAINMENT
+
+
+@dataclass(frozen=True, slots=True)
+class Sweep:
+    points: list[Point]  # in the order they ran
+
+    @property
+    def best_rate_per_s(self) -> float | None:
+        return max((point.rate_per_s for point in self.points if point.passed), default=None)
+
+    @property
+    def failing_rate_per_s(self) -> float | None:
+        return min((point.rate_per_s for point in self.points if not point.passed), default=None)
+
+
+async def sweep(
+    target: Target,
+    workload: Callable[[float], Iterable[PlannedRequest]],
+    slo: Slo,
+    *,
+    start_rate_per_s: float = 1.0,
+    tolerance: float = 0.1,
+    max_points: int = 10,
+    warmup_s: float = 0.0,
+    pacing: Pacing | None = None,
+    watch: Watch | None = None,
+) -> Sweep:
+    """`workload` is called once for each rate, and must give fresh prompts each time."""
+    watch = watch or Watch()
+    points: list[Point] = []
+    rate: float | None = start_rate_per_s
+    while rate and len(points) < max_points and not watch.stop.is_set():
+        watch.on_start(f"{rate:.3g}/s")
+        records = await drive(target, workload(rate), pacing, watch)
+        if watch.stop.is_set():
+            break  # a point that was cut short has lost its slowest requests
+        summary = summarize(records, slo, warmup_s)
+        if not summary.requests:
+            if points:
+                break
+            raise SplitserveError(
+                f"no request falls after the warm-up at {rate:g}/s; raise the rate or the duration"
+            )
+        points.append(Point(rate, summary, records))
+        rate = next_rate(points, tolerance)
+    return Sweep(points)
+
+
+def next_rate(points: Sequence[Point], tolerance: float) -> float | None:
+    """Double or halve until the limit is bracketed, then bisect on a log scale."""
+    so_far = Sweep(list(points))
+    passing, failing = so_far.best_rate_per_s, so_far.failing_rate_per_s
+    if passing and failing:
+        return math.sqrt(passing * failing) if failing > passing * (1 + tolerance) else None
+    return points[-1].rate_per_s * (2 if passing else 0.5)

@@ -1,0 +1,77 @@
+"""Opens the target that a URL names."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Sequence
+from urllib.parse import SplitResult, urlsplit
+
+import aiohttp
+import grpc
+
+from splitserve.errors import SplitserveError, UnavailableError
+from splitserve.loadtest.targets.grpc_target import GrpcTarget
+from splitserve.loadtest.targets.inspection import Inspector
+from splitserve.loadtest.targets.openai_target import OpenAITarget
+from splitserve.loadtest.targets.target import ServerInfo, Target, authorization
+
+_CONNECT_TIMEOUT_S = 10
+
+
+@contextlib.asynccontextmanager
+async def open_target(
+    url: str,
+    *,
+    model: str | None = None,
+    api_keys: Sequence[str] = (),
+    status_url: str | None = None,
+    admin_token: str = "",
+) -> AsyncIterator[Target]:
+    """Tenants take the keys in turn. `status_url` is the HTTP side of a gRPC target."""
+    parts = _parse(url, ("http", "https", "grpc"))
+    if not all(key.isascii() and key.isprintable() for key in (*api_keys, admin_token)):
+        raise SplitserveError("an API key or the admin token has a character that is not ASCII")
+    # A connection for each request: an idle one holds a thread of llama.cpp's, and a server
+    # that closes one just as it is reused would be charged an error.
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)
+    async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
+        headers = authorization(api_keys, 0)
+        if parts.scheme != "grpc":
+            root = _root(parts)
+            inspector = Inspector(http, root, headers, admin_token)
+            info = await inspector.describe(root, model)
+            yield OpenAITarget(http, root, api_keys, inspector, info)
+            return
+        info, http_side = ServerInfo(f"grpc://{parts.netloc}", model), None
+        if status_url:
+            root = _root(_parse(status_url, ("http", "https")))
+            http_side = Inspector(http, root, headers, admin_token)
+            info = await http_side.describe(info.url, model)
+        async with grpc.aio.insecure_channel(parts.netloc) as channel:
+            await _connect(channel, info.url)
+            yield GrpcTarget(channel, api_keys, http_side, info)
+
+
+def _parse(url: str, schemes: tuple[str, ...]) -> SplitResult:
+    if "@" in url or "?" in url:
+        raise SplitserveError("a URL is stored in results, so it takes no credentials or query")
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in schemes and parts.hostname and (parts.port or parts.scheme != "grpc"):
+            return parts
+    forms = " or ".join(f"{scheme}://host:port" for scheme in schemes)
+    raise SplitserveError(f"cannot use the URL {url!r}; write {forms}")
+
+
+def _root(parts: SplitResult) -> str:
+    return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+async def _connect(channel: grpc.aio.Channel, url: str) -> None:
+    states = grpc.ChannelConnectivity
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            while (state := channel.get_state(try_to_connect=True)) != states.TRANSIENT_FAILURE:
+                if state == states.READY:
+                    return
+                await channel.wait_for_state_change(state)
+    raise UnavailableError(f"no server answers gRPC at {url}")

@@ -1,0 +1,81 @@
+"""Asks a server's HTTP side for its model, its workers and its memory."""
+
+import contextlib
+from typing import Any
+
+import aiohttp
+import orjson
+from prometheus_client.parser import text_string_to_metric_families
+
+from splitserve.errors import SplitserveError, UnavailableError
+from splitserve.loadtest.targets.target import ServerInfo
+
+_TIMEOUT = aiohttp.ClientTimeout(total=10)
+_WORKER_FIELDS = ("id", "role", "state", "transport", "blocks")
+_MB = 1e6
+
+
+class Inspector:
+    def __init__(
+        self, http: aiohttp.ClientSession, root: str, headers: dict[str, str], admin_token: str
+    ) -> None:
+        self._http = http
+        self._root = root
+        self._headers = headers
+        self._admin_headers = {"authorization": f"Bearer {admin_token}"} if admin_token else {}
+        self.is_splitserve = False
+
+    async def describe(self, url: str, model: str | None) -> ServerInfo:
+        cards = await self._model_cards(required=model is None)
+        card = next((card for card in cards if model in (None, card["id"])), {})
+        info = ServerInfo(url, model or card["id"], model_card=card)
+        meta = card.get("meta")  # llama.cpp's place for the context of one slot
+        limit = card.get("max_model_len") or (isinstance(meta, dict) and meta.get("n_ctx"))
+        info.max_model_len = limit if type(limit) is int and limit > 0 else None
+        self.is_splitserve = card.get("owned_by") == "splitserve"
+        if self.is_splitserve:
+            with contextlib.suppress(UnavailableError, ValueError, LookupError, TypeError):
+                _, body = await self._get("/admin/status", self._admin_headers)
+                workers = orjson.loads(body)["workers"]
+                info.workers = [{name: w[name] for name in _WORKER_FIELDS} for w in workers]
+        return info
+
+    async def gauges(self) -> dict[str, float]:
+        gauges: dict[str, float] = {}
+        if not self.is_splitserve:
+            return gauges
+        with contextlib.suppress(UnavailableError, ValueError):
+            _, body = await self._get("/metrics", self._headers)
+            for family in text_string_to_metric_families(body.decode()):
+                for name, labels, value, *_rest in family.samples:
+                    if name == "process_resident_memory_bytes":
+                        gauges["router_resident_mb"] = value / _MB
+                    elif name == "splitserve_worker_resident_bytes":
+                        gauges[f"{labels['worker']}_resident_mb"] = value / _MB
+                    elif name == "splitserve_worker_kv_blocks" and labels["state"] == "in_use":
+                        gauges["blocks_in_use"] = gauges.get("blocks_in_use", 0) + value
+        return gauges
+
+    async def _model_cards(self, required: bool) -> list[dict[str, Any]]:
+        status, body = await self._get("/v1/models", self._headers)
+        if status in (401, 403):
+            raise SplitserveError(f"{self._root} answers HTTP {status}; give a valid --api-key")
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            if cards := [c for c in orjson.loads(body)["data"] if isinstance(c["id"], str)]:
+                return cards
+        if required:
+            raise SplitserveError(
+                f"{self._root}/v1/models lists no model (HTTP {status}); "
+                "check the URL, or give --model"
+            )
+        return []
+
+    async def _get(self, path: str, headers: dict[str, str]) -> tuple[int, bytes]:
+        try:
+            async with self._http.get(
+                self._root + path, headers=headers, timeout=_TIMEOUT, allow_redirects=False
+            ) as response:
+                return response.status, await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = " ".join(str(error).split())[:160] or "no answer in time"
+            raise UnavailableError(f"no server answers HTTP at {self._root}: {cause}") from None
