@@ -6,7 +6,7 @@ import torch
 from llvmlite import ir
 from numba import float32, int64, void
 
-from splitserve.engine.kernels.cpu.host import HAS_BF16_DOT, LANES
+from splitserve.engine.kernels.cpu.host import HAS_BF16_DOT, HAS_FLOAT16, LANES
 from splitserve.engine.kernels.cpu.jit import Builder, Value, kernel, primitive
 from splitserve.engine.kernels.cpu.simd import (
     FLOAT,
@@ -20,11 +20,12 @@ from splitserve.engine.kernels.cpu.simd import (
     pointer,
     vector,
 )
+from splitserve.errors import StartupError
 
 # BF16_PAIRS interleaves two steps of a product's depth, for the CPU's bfloat16 dot product,
 # whose other input is bfloat16 too. The others are widened, and multiplied in float32.
 F32, F16, BF16, BF16_PAIRS = range(4)
-FORMATS = (F32, F16, BF16, BF16_PAIRS) if HAS_BF16_DOT else (F32, F16, BF16)
+FORMATS = [F32, BF16] + [F16] * HAS_FLOAT16 + [BF16_PAIRS] * HAS_BF16_DOT
 PLAIN_FORMATS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
 
 BFLOAT = type("BFloatType", (ir.Type,), {"_to_string": lambda _: "bfloat"})()
@@ -33,6 +34,8 @@ _SHORTS, _HALVES = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES
 
 def native_format(dtype: torch.dtype) -> int:
     """The fastest format for arithmetic that may round its inputs to `dtype`."""
+    if PLAIN_FORMATS[dtype] not in FORMATS:
+        raise StartupError("this CPU has no float16 instructions; use --dtype bfloat16 or float32")
     return BF16_PAIRS if dtype == torch.bfloat16 and HAS_BF16_DOT else PLAIN_FORMATS[dtype]
 
 

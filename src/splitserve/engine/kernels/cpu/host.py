@@ -1,12 +1,15 @@
 """What the kernels take from the CPU that Numba compiles for."""
 
+import platform
+
 from numba import config
 from numba.core.codegen import get_host_cpu_features
 
 FEATURES: str = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 _ENABLED = {flag[1:] for flag in FEATURES.split(",") if flag.startswith("+")}
 
-IS_X86 = "sse2" in _ENABLED
+IS_X86 = platform.machine() == "x86_64"
+HAS_FLOAT16 = "f16c" in _ENABLED or not IS_X86  # conversions, not arithmetic
 HAS_BF16_DOT = "avx512bf16" in _ENABLED
 LANES = 16 if "avx512f" in _ENABLED else 8 if "avx" in _ENABLED else 4  # float32s in a vector
 LINE_BYTES = 64

@@ -42,7 +42,8 @@ from splitserve.engine.kernels.cpu.simd import (
 from splitserve.engine.kernels.cpu.tile import Ahead, Left, Product, Right, multiply
 
 TASK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache from panel to panel
-SLICE_STEPS = 512  # of a panel, multiplied with every row while the next slice is prefetched
+SLICE_BYTES = 24 << 10  # of a panel, multiplied with every row while the next is prefetched
+_STREAM_AHEAD_BYTES = 6144  # weights that one tile alone reads are prefetched just in time
 _OFFSETS_BYTES = 64
 SCRATCH_BYTES = _OFFSETS_BYTES + TASK_ROWS * TILE_COLUMNS * 4
 
@@ -113,12 +114,14 @@ def linear(op: Op, step: Step, task: int, next_weights: int, scratch: int) -> No
     for column in range(TILE_VECTORS):
         int64s(scratch)[column] = column * vector_bytes
     tiles = ceil_div(rows, TILE_ROWS)
-    slice_steps = ceil_div(op.steps, ceil_div(op.steps, SLICE_STEPS))
+    slice_steps = ceil_div(op.steps, ceil_div(_panel_bytes(op), SLICE_BYTES))
     pace = ceil_div(step_bytes, tiles)  # spreads the next slice's reads over all of the tiles
     for start in range(0, op.steps, slice_steps):
         steps = min(slice_steps, op.steps - start)
         right = Right(op.form, weights + start * step_bytes, scratch, step_bytes, steps, steps)
         upcoming = right.address + steps * step_bytes if start + steps < op.steps else next_weights
+        if tiles == 1:
+            upcoming = right.address + _STREAM_AHEAD_BYTES
         adds = int(start > 0 or op.kind == ADD_LINEAR)
         row = 0
         for tile in range(tiles):

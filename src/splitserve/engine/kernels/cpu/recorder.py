@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from splitserve.engine.kernels.cpu import program
 from splitserve.engine.kernels.cpu.formats import (
     F32,
+    FORMATS,
     PLAIN_FORMATS,
     input_format,
     native_format,
@@ -58,8 +59,8 @@ class Recorder:
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Packed:
         dtype, form = self.options.dtype, self._form
-        if dtype == torch.float32:  # 16-bit weights widen exactly, so they stay as they are
-            dtype, form = weight.dtype, PLAIN_FORMATS[weight.dtype]
+        if dtype == torch.float32 and PLAIN_FORMATS[weight.dtype] in FORMATS:
+            dtype, form = weight.dtype, PLAIN_FORMATS[weight.dtype]  # 16 bits widen exactly
         pair = pairing(form)
         panels = _padded_matrix(weight, TILE_COLUMNS, pair).unflatten(0, (-1, TILE_COLUMNS))
         panels = panels.unflatten(2, (-1, pair)).transpose(1, 2)  # [panel, step, column, pair]
