@@ -22,13 +22,15 @@ Context = grpc.aio.ServicerContext[pb.AttachRequest, pb.AttachResponse]
 class DecodeService(DecodeServicer):
     def __init__(self, host: Host) -> None:
         self._host = host
+        self._sessions: set[_Session] = set()
         self.channels: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
 
     async def Attach(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AttachRequest], context: Context
     ) -> None:
         session = _Session(self._host, self.channels)
-        tasks = [asyncio.create_task(job) for job in (session.send(context), session.report())]
+        self._sessions.add(session)
+        tasks = [asyncio.create_task(job) for job in (session.send(context), self._report(session))]
         try:
             async for request in requests:
                 for job in request.jobs:
@@ -36,11 +38,19 @@ class DecodeService(DecodeServicer):
                 for job_id in request.cancelled:
                     session.end(job_id)
         finally:
+            self._sessions.remove(session)
             for task in tasks:
                 task.cancel()
             for job_id in list(session.jobs):
                 session.end(job_id)
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _report(self, session: "_Session") -> None:
+        while True:
+            await asyncio.sleep(_REPORT_INTERVAL_S)
+            report = self._host.report()
+            report.foreign_jobs = sum(len(other.jobs) for other in self._sessions - {session})
+            session.report(report)
 
 
 @dataclass(slots=True)
@@ -94,11 +104,9 @@ class _Session:
             await self._has_news.wait()
             self._has_news.clear()
 
-    async def report(self) -> None:
-        while True:
-            await asyncio.sleep(_REPORT_INTERVAL_S)
-            self._outgoing.report.CopyFrom(self._host.report())
-            self._has_news.set()
+    def report(self, report: pb.WorkerReport) -> None:
+        self._outgoing.report.CopyFrom(report)
+        self._has_news.set()
 
     def _on_event(self, running: _Running, event: Event) -> None:
         if isinstance(event, Token):

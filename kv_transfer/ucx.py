@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from splitserve.environment import temporary_environment
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.kv_transfer.ucx_log import UcxLog
@@ -26,17 +27,15 @@ class UcxTransport:
     """Raises ImportError where NIXL is not installed."""
 
     def __init__(self, pool: torch.Tensor, boot_id: str) -> None:
-        self._log = UcxLog(on_gpu=pool.is_cuda)  # UCX reads its log settings as it loads
-        from nixl_cu12 import _bindings  # type: ignore[attr-defined]
-
-        self._nixl: Any = _bindings
+        self._log = UcxLog(on_gpu=pool.is_cuda)
         self._pool = pool
         self._block_bytes = pool[0].nbytes
         self._local = UcxEndpoint(base_address=pool.data_ptr(), gpu_index=pool.device.index)
         # The agent takes no lock, and a read on one host copies inside the call that posts it.
         self._thread = ThreadPoolExecutor(1, "ucx")
         self._peers: Connections[asyncio.Future[bytes]] = Connections(self._disconnect)
-        self._thread.submit(self._start_agent, boot_id).result()
+        with temporary_environment(self._log.environment):
+            self._thread.submit(self._start_agent, boot_id).result()
         self.endpoint = PoolEndpoint(boot_id=boot_id, ucx=self._local)
 
     def describe(self) -> str:
@@ -85,6 +84,9 @@ class UcxTransport:
             await self._call(self._agent.invalidateRemoteMD, await peer)
 
     def _start_agent(self, boot_id: str) -> None:
+        from nixl_cu12 import _bindings  # type: ignore[attr-defined]
+
+        self._nixl: Any = _bindings
         if self._pool.is_cuda:
             torch.cuda.set_device(self._pool.device)  # UCX looks for the thread's context
         options = self._nixl.nixlAgentConfig()

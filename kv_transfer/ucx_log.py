@@ -16,15 +16,19 @@ _RDMA = ("rc_mlx5", "dc_mlx5", "rc_verbs", "srd")
 
 class UcxLog:
     def __init__(self, on_gpu: bool) -> None:
-        self._file = _redirect_log()
+        self._file = _log_file()
+        self.environment = {  # for UCX to find as it loads
+            "UCX_LOG_LEVEL": "info",
+            "UCX_LOG_FILE": f"/proc/self/fd/{self._file.fileno()}",
+        }
+        if self.environment.keys() & os.environ.keys():  # the operator wants the log
+            self.environment = {}
         self._libc = ctypes.CDLL(None)
         self._fastest_first = ("cuda_ipc", *_RDMA, "tcp") if on_gpu else (*_RDMA, "cma", "tcp")
         self._transport: str | None = None
 
     def transport(self) -> str | None:
         """The fastest lane of the newest endpoint. Also passes UCX's warnings on."""
-        if not self._file:
-            return None
         self._libc.fflush(None)  # UCX writes through a buffered C stream
         for line in self._file.read().decode(errors="replace").splitlines():
             if " cfg#" in line:
@@ -36,9 +40,5 @@ class UcxLog:
 
 
 @functools.cache
-def _redirect_log() -> BinaryIO | None:
-    if "UCX_LOG_FILE" in os.environ or "UCX_LOG_LEVEL" in os.environ:
-        return None  # the operator wants the log for themselves
-    file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115  # UCX holds it for good
-    os.environ.update(UCX_LOG_LEVEL="info", UCX_LOG_FILE=f"/proc/self/fd/{file.fileno()}")
-    return file
+def _log_file() -> BinaryIO:
+    return tempfile.TemporaryFile(buffering=0)  # UCX opens it once a process, and for good

@@ -13,22 +13,20 @@ from splitserve.router.placement import Candidate, place
 from splitserve.router.shape import LONG_OUTPUT_TOKENS
 
 _WORKER_WAIT_S = 60  # for a request that was accepted: long enough to replace a small worker
+_FOREIGN_JOB_TOKENS = LONG_OUTPUT_TOKENS // 2  # what another router's job is taken to have left
 
 
 class Charge:
     """Work that a worker is expected to do, counted from the moment it is chosen."""
 
-    def __init__(self, link: Link, tokens: int, requests: int) -> None:
+    def __init__(self, link: Link, tokens: int) -> None:
         self.link = link
-        self._tokens, self._requests = tokens, requests
-        link.placed += requests
+        self._tokens = tokens
         link.charged_tokens += tokens
-        link.charged_requests += requests
 
     def settle(self) -> None:
         self.link.charged_tokens -= self._tokens
-        self.link.charged_requests -= self._requests
-        self._tokens = self._requests = 0
+        self._tokens = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +62,8 @@ class Dispatcher:
 
     def book_beside(self, first: Booking, output_tokens: int) -> Booking:
         """For another answer to a prompt whose blocks that decode worker already holds."""
-        output = Charge(first.decode, min(output_tokens, LONG_OUTPUT_TOKENS), 1)
-        return Booking(Charge(first.decode, 0, 0), output, first.reason)
+        output = Charge(first.decode, min(output_tokens, LONG_OUTPUT_TOKENS))
+        return Booking(Charge(first.decode, 0), output, first.reason)
 
     def _fitting(self, tokens: int) -> list[Link]:
         links = self._fleet.links.values()
@@ -87,8 +85,7 @@ class Dispatcher:
                 role=link.info.role,
                 root=link.root,
                 uncached_tokens=len(token_ids) - held[link] * link.block_size,
-                backlog_tokens=link.charged_tokens
-                + link.foreign_requests * LONG_OUTPUT_TOKENS // 2,
+                backlog_tokens=link.charged_tokens + link.report.foreign_jobs * _FOREIGN_JOB_TOKENS,
                 placed=link.placed,
             ): link
             for link in links
@@ -99,11 +96,12 @@ class Dispatcher:
         placement = place(list(candidates), self._config.handoff, self._config.handoff_min_tokens)
         computer = placement.prefill or placement.decode
         for chosen in {computer, placement.decode}:
+            candidates[chosen].placed += 1
             candidates[chosen].memory.remember(chains[chosen.root])
         return Booking(
-            Charge(candidates[computer], computer.uncached_tokens, int(bool(placement.prefill))),
+            Charge(candidates[computer], computer.uncached_tokens),
             # max_tokens is often far above what is produced, so only so much of it counts.
-            Charge(candidates[placement.decode], min(output_tokens, LONG_OUTPUT_TOKENS), 1),
+            Charge(candidates[placement.decode], min(output_tokens, LONG_OUTPUT_TOKENS)),
             placement.reason,
         )
 

@@ -28,8 +28,6 @@ class Link:
         self.alive = True
         self.placed = 0
         self.charged_tokens = 0  # the work that this router has placed here and not seen done
-        self.charged_requests = 0
-        self.foreign_requests = 0  # those of other routers, as of the last report
         self._call = call
         self._receivers: dict[int, Receiver] = {}
         self._job_ids = itertools.count()
@@ -76,8 +74,7 @@ class Link:
     def _deliver(self, response: pb.AttachResponse) -> None:
         receivers = self._receivers
         if response.HasField("report"):
-            self.report = report = response.report
-            self.foreign_requests = max(report.running + report.waiting - self.charged_requests, 0)
+            self.report = response.report
         for start in response.starts:
             if receiver := receivers.get(start.job_id):
                 receiver.on_start(start)

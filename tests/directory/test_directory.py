@@ -67,6 +67,8 @@ async def test_a_router_finds_a_prefix_that_it_never_placed(tiny, redis_server):
             await holds(
                 directory, [4], extend_hashes([], link.root, prompt, 16), [link.info.boot_id]
             )
+        links = cluster.front.router.fleet.links.values()
+        await until(lambda: not any(link.report.foreign_jobs for link in links))
         for name in reversed(DECODERS):
             reply = await cluster.same(random_prompt(70, name))
             assert (reply.route.decode_worker, reply.usage.cached_tokens) == (name, 64)
@@ -89,7 +91,7 @@ async def test_one_system_prompt_does_not_make_one_worker_hot(tiny, redis_server
         brakes = [Brake(host, after_steps=0) for host in cluster.hosts.values()]
         burst = asyncio.gather(*(client.generate([*system, i], max_tokens=20) for i in range(60)))
         links = cluster.front.router.fleet.links.values()
-        await until(lambda: sum(link.charged_requests for link in links) == 60)
+        await until(lambda: sum(link.placed for link in links) == 61)
         for brake in brakes:
             brake.release()
         used = collections.Counter(reply.route.decode_worker for reply in await burst)

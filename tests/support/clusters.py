@@ -98,7 +98,7 @@ class Cluster:
         """Nothing is held, and the longest possible request succeeds."""
         await self.idle()
         links = self.front.router.fleet.links.values()
-        assert not any(link.charged_tokens or link.charged_requests for link in links)
+        assert not any(link.charged_tokens for link in links)
         await self.same(random_prompt(self.front.router.fleet.max_model_len - 1, "all"), 1)
 
 

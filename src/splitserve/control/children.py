@@ -17,7 +17,7 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 
 @contextlib.contextmanager
 def child(
-    command: Sequence[str], environment: Mapping[str, str] | None = None
+    command: Sequence[str], environment: Mapping[str, str] | None = None, grace_s: float = _GRACE_S
 ) -> Iterator[subprocess.Popen[bytes]]:
     """In a session of its own, so that Ctrl-C reaches only the parent, which stops it in order."""
     process = subprocess.Popen(
@@ -33,7 +33,7 @@ def child(
     finally:
         process.terminate()
         try:
-            process.wait(_GRACE_S)
+            process.wait(grace_s)
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()

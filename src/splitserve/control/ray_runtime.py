@@ -7,9 +7,10 @@ import secrets
 import signal
 import site
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
+from splitserve.environment import temporary_environment
 from splitserve.errors import StartupError
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum; nothing large travels through Ray
@@ -42,10 +43,12 @@ def ray_runtime(address: str | None, namespace: str) -> Iterator[None]:
             )
             # Without this file in its HOME, Ray's head asks cloud metadata servers where it is.
             Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-            Path(home, ".ray").mkdir()
-            Path(home, ".ray", "auth_token").write_text(secrets.token_hex(32))
+            token = Path(home, ".ray", "auth_token")  # or Ray makes one, and prints where
+            token.parent.mkdir(0o700)
+            token.touch(0o600)
+            token.write_text(secrets.token_hex(32))
             stack.callback(ray.shutdown)
-            with _environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
+            with temporary_environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()}):
                 ray.init(
                     "local",
                     namespace=namespace,
@@ -57,17 +60,3 @@ def ray_runtime(address: str | None, namespace: str) -> Iterator[None]:
                 )
         signal.signal(signal.SIGTERM, on_terminate)  # Ray puts its own in place
         yield
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -283,9 +283,14 @@ class WorkerReport(_message.Message):
     WAITING_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
+    RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
+    FOREIGN_JOBS_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     running: _builtins.int
     waiting: _builtins.int
+    resident_bytes: _builtins.int
+    foreign_jobs: _builtins.int
+    """Jobs that came from other routers."""
     @_builtins.property
     def blocks(self) -> Global___BlockCounts: ...
     @_builtins.property
@@ -300,10 +305,12 @@ class WorkerReport(_message.Message):
         waiting: _builtins.int = ...,
         blocks: Global___BlockCounts | None = ...,
         counters: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        resident_bytes: _builtins.int = ...,
+        foreign_jobs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "counters", b"counters", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "counters", b"counters", "foreign_jobs", b"foreign_jobs", "resident_bytes", b"resident_bytes", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

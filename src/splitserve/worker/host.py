@@ -4,9 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
+import psutil
+
 from splitserve.kv_transfer.transport import Transport
 from splitserve.v1.decode_pb2 import BlockCounts, WorkerInfo, WorkerReport
 from splitserve.worker.engine_thread import EngineThread
+
+_PROCESS = psutil.Process()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +37,7 @@ class Host:
             transport=self.transport.describe(),
             running=self.engine.running,
             waiting=self.engine.waiting,
+            resident_bytes=_PROCESS.memory_info().rss,
             blocks=BlockCounts(**asdict(self.engine.ledger)),
             counters={**self.counters, **self.engine.counters, **preemptions},
         )

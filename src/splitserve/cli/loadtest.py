@@ -1,0 +1,70 @@
+"""The command that measures a server under load."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+_KINDS = "short, long_input, long_output, long_conversation, structured_or_parallel, shared_prefix"
+
+
+def loadtest(
+    urls: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="URL [URL_B]",
+            help="grpc://host:port or an OpenAI-compatible base URL. Two are compared.",
+        ),
+    ] = None,
+    workload: Annotated[
+        str | None, Option(help=f"A weighted mix of {_KINDS}. Default: short:3,long_input:1.")
+    ] = None,
+    trace: Annotated[Path | None, Option(help="Replay this Mooncake or Azure trace.")] = None,
+    rate: Annotated[
+        float | None, Option(help="Mean requests a second. Default: 1, or the trace's own.")
+    ] = None,
+    bursty: Annotated[bool, Option("--bursty", help="Arrive in clumps, not as Poisson.")] = False,
+    concurrency: Annotated[int | None, Option(help="Keep this many open, with no rate.")] = None,
+    duration: Annotated[
+        float | None, Option(help="Seconds of sending. Default: 60, a soak 1,800, a whole trace.")
+    ] = None,
+    warmup: Annotated[
+        float | None, Option(help="The first seconds, left out. Default: a tenth of the run.")
+    ] = None,
+    seed: Annotated[int, Option(help="Decides arrivals and lengths.")] = 0,
+    tenants: Annotated[int, Option(help="Spread the requests over this many.")] = 1,
+    length_scale: Annotated[float, Option(help="Multiply prompt and output lengths.")] = 1.0,
+    jitter: Annotated[float, Option(help="Spread a trace's clumps over so many seconds.")] = 0.0,
+    clip_to: Annotated[int | None, Option(help="Cut longer requests to so many tokens.")] = None,
+    slo_ttft_ms: Annotated[float | None, Option(help="Limit on time to first token.")] = None,
+    slo_tpot_ms: Annotated[float | None, Option(help="Limit on time per later token.")] = None,
+    sweep: Annotated[
+        bool, Option("--sweep", help="Find the highest rate at which 90% meet the SLOs.")
+    ] = False,
+    soak: Annotated[bool, Option("--soak", help="Run long, and flag upward trends.")] = False,
+    rounds: Annotated[int | None, Option(help="Runs on each of two URLs. Default: 5.")] = None,
+    interval: Annotated[float | None, Option(help="A soak's, in seconds. Default: 60.")] = None,
+    baseline: Annotated[Path | None, Option(help="Fail if worse than these results.")] = None,
+    tolerance: Annotated[
+        float | None, Option(help="How much worse than the baseline may be. Default: 0.1.")
+    ] = None,
+    json_path: Annotated[Path | None, Option("--json", help="Save the results.")] = None,
+    html_path: Annotated[Path | None, Option("--html", help="Save a report with plots.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Describe the load; send nothing.")] = False,
+    model: Annotated[str | None, Option(help="Default: the first in /v1/models.")] = None,
+    api_keys: Annotated[
+        list[str] | None,
+        Option("--api-key", envvar="LOADTEST_API_KEY", help="Repeat it for a key per tenant."),
+    ] = None,
+    status_url: Annotated[
+        str | None, Option(help="A gRPC router's HTTP URL, for its configuration and memory.")
+    ] = None,
+    timeout: Annotated[float, Option(help="Seconds that one request may take.")] = 600.0,
+) -> None:
+    """Measure a server's latency, throughput and goodput under load."""
+    flags = locals() | {"urls": urls or [], "api_keys": api_keys or []}
+
+    from splitserve.loadtest.command import run_command
+    from splitserve.loadtest.options import Options
+
+    raise Exit(run_command(Options(**flags)))
