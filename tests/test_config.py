@@ -44,6 +44,8 @@ def test_a_file_saved_on_windows(load, encoding):
         ("decode: [", {}, "cannot read .* line 1"),
         ("decode: yes", {}, "decode: .*boolean"),
         ("decode: 0", {}, "decode and colocated are both 0"),
+        ("kv_blocks: 4\nmax_model_len: 65", {}, "pool is too small: kv_blocks is 4.* need 5"),
+        ("kv_blocks: 1", {}, "pool is too small"),
         ("block_size: 24", {}, "block_size: must be a power of two"),
         ("dtype: int4", {}, "dtype: .*'float32'"),
         ("", {"SPLITSERVE_HTTP_PORT": "70000"}, "http_port: .*65535"),

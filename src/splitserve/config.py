@@ -77,6 +77,11 @@ class Config(BaseModel):
     )
 
     @property
+    def min_kv_blocks(self) -> int:
+        """The smallest pool in which the longest request fits."""
+        return -(-self.max_model_len // self.block_size) if self.max_model_len else 2
+
+    @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
 
@@ -116,6 +121,11 @@ class Config(BaseModel):
     def _can_generate(self) -> Self:
         if self.decode + self.colocated == 0:
             raise ValueError("decode and colocated are both 0: the cluster needs one of them")
+        if self.kv_blocks and self.kv_blocks < self.min_kv_blocks:
+            raise ValueError(
+                f"the KV pool is too small: kv_blocks is {self.kv_blocks:,}, and one request may "
+                f"need {self.min_kv_blocks:,}; raise --kv-blocks or lower --max-model-len"
+            )
         return self
 
 

@@ -32,9 +32,12 @@ def test_a_wrong_model_name(model):
     assert_one_line(run("up", "--model", model, *FREE_PORTS, env=offline), model)
 
 
-def test_a_pool_that_is_too_small(tiny):
-    result = run("up", "--model", tiny, "--kv-blocks", 2, "--max-model-len", 100, *FREE_PORTS)
-    assert_one_line(result, "pool is too small", "--kv-blocks")
+@pytest.mark.parametrize(
+    ("flag", "value"), [("--kv-blocks", 2), ("--cpu-memory-utilization", 1e-9)]
+)
+def test_a_pool_that_is_too_small(tiny, flag, value):
+    settings = ["--model", tiny, "--device", "cpu", "--max-model-len", 100, flag, value]
+    assert_one_line(run("up", *settings, *FREE_PORTS), "pool is too small", flag)
 
 
 def test_a_misspelt_flag_suggests_the_nearest():

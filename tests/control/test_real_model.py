@@ -75,7 +75,7 @@ def test_grpcurl_streams_an_answer_by_reflection(up):
     output = subprocess.check_output([*command, "splitserve.v1.Inference/Generate"], text=True)
     responses = json.loads(f"[{output.replace('}' + chr(10) + '{', '},{')}]")
     assert "Paris" in "".join(response.get("text", "") for response in responses)
-    assert responses[-1].keys() >= {"finishReason", "usage", "route"}
+    assert "stop" in responses[-1].values() and responses[-1].keys() >= {"usage", "route"}
 
 
 def test_emoji_and_cjk_arrive_whole(up, tokenizer):

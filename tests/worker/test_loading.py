@@ -79,8 +79,6 @@ def test_a_torn_or_missing_file_is_named(folder, name):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"kv_blocks": 4, "max_model_len": 65}, "too small: it has 4 blocks.* need 5"),
-        ({"kv_blocks": 1}, "too small"),
         ({"cpu_memory_utilization": 1e-9}, "too small.*--cpu-memory-utilization"),
         ({"kv_blocks": 10**12}, "memory holds"),
         ({"max_model_len": 513}, "the model's limit is 512"),

@@ -130,22 +130,14 @@ def _profile(config: Config, role: Role, device: str) -> Profile:
 
 
 def _pool_blocks(config: Config, options: RunnerOptions, affordable: int, device: str) -> int:
-    size = config.block_size
-    more_memory = f"raise --{'gpu' if device == 'cuda' else 'cpu'}-memory-utilization"
-    if config.kv_blocks and config.kv_blocks > affordable:
+    needed = config.kv_blocks or config.min_kv_blocks
+    if affordable < needed:
+        lower = "--kv-blocks" if config.kv_blocks else "--max-model-len"
         raise StartupError(
-            f"kv_blocks is {config.kv_blocks:,}, but memory holds {max(affordable, 0):,}: "
-            f"lower it or {more_memory}"
+            f"the KV pool is too small: memory holds {max(affordable, 0):,} blocks, and it needs "
+            f"{needed:,}; raise --{'gpu' if device == 'cuda' else 'cpu'}-memory-utilization "
+            f"or lower {lower}"
         )
     # Twice what the largest batch can use leaves as much again for the prefix cache.
-    useful = 2 * options.max_num_seqs * -(-options.max_model_len // size)
-    blocks = config.kv_blocks or max(affordable if device == "cuda" else min(affordable, useful), 0)
-    needed = -(-config.max_model_len // size) if config.max_model_len else 2
-    if blocks < needed:
-        fix = "raise --kv-blocks" if config.kv_blocks else more_memory
-        fix += " or lower --max-model-len" * bool(config.max_model_len)
-        raise StartupError(
-            f"the KV pool is too small: it has {blocks:,} blocks of {size} tokens, "
-            f"and one request may need {needed:,}; {fix}"
-        )
-    return blocks
+    useful = 2 * options.max_num_seqs * -(-options.max_model_len // config.block_size)
+    return config.kv_blocks or min(affordable, useful)
