@@ -11,7 +11,7 @@ from splitserve.errors import SplitserveError, UnavailableError
 from splitserve.loadtest.targets.target import ServerInfo
 
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
-_WORKER_FIELDS = ("id", "role", "state", "transport", "blocks")
+_WORKER_FIELDS = ("id", "role", "state", "pid", "transport", "blocks")
 _MB = 1e6
 
 

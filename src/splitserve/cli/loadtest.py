@@ -1,7 +1,7 @@
 """The command that measures a server under load."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -62,7 +62,7 @@ def loadtest(
     timeout: Annotated[float, Option(help="Seconds that one request may take.")] = 600.0,
 ) -> None:
     """Measure a server's latency, throughput and goodput under load."""
-    flags = locals() | {"urls": urls or [], "api_keys": api_keys or []}
+    flags: dict[str, Any] = locals() | {"urls": urls or [], "api_keys": api_keys or []}
 
     from splitserve.loadtest.command import run_command
     from splitserve.loadtest.options import Options

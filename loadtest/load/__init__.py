@@ -1,0 +1,1 @@
+"""Seeded workloads and replayed traces, from their description to planned requests."""

@@ -1,0 +1,95 @@
+"""Seeded arrivals, and mixes of the kinds of request."""
+
+import math
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from splitserve.errors import SplitserveError
+from splitserve.loadtest.load.outline import Outline, Piece, TurnOutline
+
+_BURSTY_VARIATION = 3.0  # the gaps' standard deviation over their mean; Poisson's is 1
+_SYSTEM_PROMPTS_PER_TENANT = 4
+_MEAN_THINK_S = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Kind:
+    """Prompt and output lengths are means; each request's lie within half of them."""
+
+    prompt_tokens: int
+    output_tokens: int
+    shared_tokens: int = 0
+    turns: int = 1
+    choices: int = 1
+
+
+KINDS = {
+    "short": Kind(32, 64),
+    "long_input": Kind(1536, 16),
+    "long_output": Kind(64, 512),
+    "long_conversation": Kind(48, 64, turns=6),
+    "structured_or_parallel": Kind(128, 64, choices=4),
+    "shared_prefix": Kind(32, 64, shared_tokens=1024),
+}
+
+
+def parse_mix(text: str) -> dict[str, float]:
+    """`short:3,long_input` as shares that sum to 1."""
+    weights: dict[str, float] = {}
+    for part in text.split(","):
+        name, _, weight_text = (word.strip() for word in part.partition(":"))
+        if name not in KINDS:
+            raise SplitserveError(f"--workload has no kind {name!r}; use {', '.join(KINDS)}")
+        try:
+            weight = float(weight_text or 1)
+        except ValueError:
+            weight = math.nan
+        if not 0 < weight < 1e9:
+            raise SplitserveError(f"--workload: the weight in {part!r} must be a number above 0")
+        weights[name] = weights.get(name, 0) + weight
+    return {name: weights[name] / sum(weights.values()) for name in sorted(weights)}
+
+
+def arrivals(rate_per_s: float, seed: int, bursty: bool = False) -> Iterator[float]:
+    """Endless send times. One seed gives the same pattern at every rate, only stretched."""
+    rng, time_s = random.Random(f"arrivals/{seed}"), 0.0
+    shape = _BURSTY_VARIATION**-2 if bursty else 1.0
+    while True:
+        time_s += rng.gammavariate(shape, 1 / shape) / rate_per_s
+        yield time_s
+
+
+def mixed(
+    mix: Mapping[str, float], times_s: Iterable[float], seed: int, tenants: int, length_scale: float
+) -> Iterator[Outline]:
+    rng = random.Random(f"requests/{seed}")
+
+    def around(tokens: int) -> int:
+        return max(1, round(tokens * length_scale * rng.uniform(0.5, 1.5)))
+
+    for number, send_s in enumerate(times_s):
+        (label,) = rng.choices(list(mix), list(mix.values()))
+        kind, tenant = KINDS[label], int(rng.random() * tenants)
+        pieces = [Piece(f"request/{number}", around(kind.prompt_tokens))]
+        if kind.shared_tokens:
+            name = f"system/{tenant}/{rng.randrange(_SYSTEM_PROMPTS_PER_TENANT)}"
+            pieces.insert(0, Piece(name, round(kind.shared_tokens * length_scale)))
+        turns = [
+            TurnOutline(
+                rng.expovariate(1 / _MEAN_THINK_S),
+                around(kind.prompt_tokens),
+                around(kind.output_tokens),
+            )
+            for _ in range(kind.turns - 1)
+        ]
+        yield Outline(
+            send_s=send_s,
+            pieces=tuple(pieces),
+            output_tokens=around(kind.output_tokens),
+            label=label,
+            tenant=tenant,
+            choices=kind.choices,
+            chat=bool(turns),
+            next_turns=tuple(turns),
+        )

@@ -1,0 +1,83 @@
+"""A load's description, which results store, and the requests that it stands for."""
+
+import hashlib
+import itertools
+import secrets
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass, replace
+
+from splitserve.errors import SplitserveError
+from splitserve.loadtest.load.outline import Outline
+from splitserve.loadtest.load.replay import replayed, send_times_s
+from splitserve.loadtest.load.synthetic import arrivals, mixed
+from splitserve.loadtest.load.trace_file import TraceRequest
+from splitserve.loadtest.plan import PlannedRequest
+
+PREVIEW_REQUESTS = 50_000
+_ENDLESS_PREVIEW_REQUESTS = 2_000
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Load:
+    """Two runs with equal loads send the same lengths at the same times."""
+
+    mix: dict[str, float] | None = None
+    trace_digest: str | None = None
+    rate_per_s: float | None = None  # None: a trace's own pace, or fixed concurrency
+    bursty: bool = False
+    concurrency: int | None = None
+    duration_s: float
+    warmup_s: float = 0.0
+    seed: int = 0
+    tenants: int = 1
+    length_scale: float = 1.0
+    jitter_s: float = 0.0
+    clip_to_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    load: Load
+    trace: Sequence[TraceRequest] = ()
+
+    def at_rate(self, rate_per_s: float) -> "Workload":
+        return replace(self, load=replace(self.load, rate_per_s=rate_per_s))
+
+    def requests(self, salt: str | None = None) -> Iterator[PlannedRequest]:
+        """Without a salt, the prompts are ones that no server has seen."""
+        salt = salt or secrets.token_hex(8)
+        return (outline.fill(salt) for outline in self.outlines())
+
+    def outlines(self) -> Iterator[Outline]:
+        load = self.load
+        if load.mix:
+            times_s = arrivals(load.rate_per_s or 1, load.seed, load.bursty)
+            outlines = mixed(load.mix, times_s, load.seed, load.tenants, load.length_scale)
+        else:
+            trace_times_s = send_times_s(self.trace, load.rate_per_s, load.jitter_s, load.seed)
+            outlines = replayed(self.trace, trace_times_s, load.tenants, load.length_scale)
+        if not load.concurrency:
+            outlines = itertools.takewhile(lambda o: o.send_s < load.duration_s, outlines)
+        if limit := load.clip_to_tokens:
+            outlines = (outline.clip(limit) for outline in outlines)
+        return outlines
+
+    def preview(self) -> list[Outline]:
+        """The whole load, or its beginning where it is very long or has no set number."""
+        endless = self.load.concurrency and self.load.mix
+        limit = _ENDLESS_PREVIEW_REQUESTS if endless else PREVIEW_REQUESTS
+        return list(itertools.islice(self.outlines(), limit))
+
+    def check_fits(self, max_model_len: int, url: str) -> None:
+        lengths = [outline.context_tokens for outline in self.preview()]
+        if over := sum(length > max_model_len for length in lengths):
+            raise SplitserveError(
+                f"{over:,} of {len(lengths):,} requests need up to {max(lengths):,} tokens; "
+                f"max_model_len at {url} is {max_model_len:,}; "
+                f"give --clip-to {max_model_len} or a smaller --length-scale"
+            )
+
+
+def trace_digest(trace: Sequence[TraceRequest]) -> str:
+    """Of what was read, so that saving the file another way does not change it."""
+    return hashlib.sha256(repr(list(map(astuple, trace))).encode()).hexdigest()[:16]

@@ -1,0 +1,108 @@
+"""States the load, the server and the machine, so that a figure never travels without them."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from splitserve.loadtest.load.outline import Outline
+from splitserve.loadtest.load.workload import PREVIEW_REQUESTS, Load, Workload
+from splitserve.loadtest.report.tables import Table, number, share
+from splitserve.loadtest.results import Results
+from splitserve.loadtest.summary import percentiles
+from splitserve.loadtest.targets.target import ServerInfo
+
+Rows = list[tuple[str, str]]
+_UNTOLD = "not told"
+
+
+def setting_tables(results: Results) -> list[Table]:
+    machine, slo = results.machine, results.slo
+    limits = {"TTFT": slo.ttft_ms, "TPOT": slo.tpot_ms}
+    limits |= {f"TTFT of {label}": ms for label, ms in slo.ttft_ms_by_label.items()}
+    slos = ", ".join(f"{name} {number(ms)} ms" for name, ms in limits.items() if ms)
+    load = _load_rows(results.load, results.mode == "sweep")
+    load.append(("SLOs", slos or "none, so every request that succeeds is good"))
+    names = ["Server"] if len(results.servers) == 1 else ["Server A", "Server B"]
+    hardware = [
+        ("hardware", f"{machine.cpu}, {machine.cores} cores, {machine.memory_bytes / 1e9:.1f} GB"),
+        ("software", f"{machine.system}, Python {machine.python}, splitserve {machine.splitserve}"),
+    ]
+    return [
+        Table("Load", (), load),
+        *(Table(n, (), _server_rows(s)) for n, s in zip(names, results.servers, strict=True)),
+        Table("The machine that generated the load", (), hardware),
+    ]
+
+
+def plan_table(workload: Workload) -> Table:
+    load, outlines = workload.load, workload.preview()
+    partial = len(outlines) == PREVIEW_REQUESTS or (load.concurrency and load.mix)
+    count = f"{'described by the first ' if partial else ''}{len(outlines):,}"
+    if turns := sum(len(outline.next_turns) for outline in outlines):
+        count += f", and {turns:,} later turns"
+    rows = [*_load_rows(load, swept=False), ("planned", count)]
+    if outlines:
+        if not load.concurrency:
+            rows.append(("last sent at", f"{outlines[-1].send_s:,.3f} s"))
+        rows += [
+            ("prompt tokens", _spread([outline.prompt_tokens for outline in outlines])),
+            ("output tokens", _spread([o.output_tokens * o.choices for o in outlines])),
+            ("longest context", f"{max(outline.context_tokens for outline in outlines):,} tokens"),
+            ("shared prefixes", f"{share(_shared(outlines))} of prompt tokens"),
+            ("clipped", f"{sum(outline.clipped for outline in outlines):,} requests"),
+        ]
+    return Table("Planned load", (), rows)
+
+
+def _load_rows(load: Load, swept: bool) -> Rows:
+    kinds = ", ".join(f"{part:.0%} {kind}" for kind, part in (load.mix or {}).items())
+    arrivals = "the trace's" if load.trace_digest else "bursty" if load.bursty else "Poisson"
+    if load.concurrency:
+        arrivals = f"{load.concurrency:,} at a time"
+    elif load.rate_per_s:
+        arrivals += f", {'swept from' if swept else 'at'} {load.rate_per_s:g}/s"
+    if load.jitter_s:
+        arrivals += f", with {load.jitter_s:g} s of jitter"
+    requests = kinds or f"trace {load.trace_digest}"
+    if load.length_scale != 1:
+        requests += f", lengths times {load.length_scale:g}"
+    if load.clip_to_tokens:
+        requests += f", clipped to {load.clip_to_tokens:,} tokens"
+    if load.tenants > 1:
+        requests += f", from {load.tenants:,} tenants"
+    return [
+        ("requests", f"{requests}; seed {load.seed}"),
+        ("arrivals", arrivals),
+        ("duration", f"{load.duration_s:g} s, of which {load.warmup_s:g} s are warm-up"),
+    ]
+
+
+def _server_rows(server: ServerInfo) -> Rows:
+    rows = [
+        ("URL", server.url),
+        ("model", server.model or _UNTOLD),
+        ("context", f"{server.max_model_len:,} tokens" if server.max_model_len else _UNTOLD),
+    ]
+    if owner := server.model_card.get("owned_by"):
+        rows.append(("served by", str(owner)))
+    kinds = Counter(
+        f"{w['role']} ({w['state']}, {w['blocks']['total']:,} blocks, {w['transport']})"
+        for w in server.workers
+    )
+    return rows + [("workers", f"{count} {kind}") for kind, count in kinds.items()]
+
+
+def _spread(tokens: Sequence[int]) -> str:
+    ranks = percentiles(tokens)
+    assert ranks
+    return f"{sum(tokens):,} in all; P50 {ranks.p50:,.0f}, P99 {ranks.p99:,.0f}"
+
+
+def _shared(outlines: Sequence[Outline]) -> float:
+    """The hit rate of an endless cache that has no block boundaries."""
+    seen: dict[str, int] = {}
+    shared_tokens = 0
+    for outline in outlines:
+        for piece in outline.pieces:
+            shared_tokens += min(piece.tokens, seen.get(piece.name, 0))
+            seen[piece.name] = max(piece.tokens, seen.get(piece.name, 0))
+    return shared_tokens / sum(outline.prompt_tokens for outline in outlines)

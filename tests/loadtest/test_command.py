@@ -1,0 +1,109 @@
+import asyncio
+import json
+import re
+import signal
+import socket
+
+import pytest
+from typer.testing import CliRunner
+
+from splitserve.cli import app
+from splitserve.errors import SplitserveError
+from support.processes import COMMAND
+from support.waiting import until
+
+BRIEF = ["--rate", 100, "--duration", 0.2, "--length-scale", 0.1]
+
+
+async def start(*arguments):
+    pipe, command = asyncio.subprocess.PIPE, [*COMMAND, "loadtest", *map(str, arguments)]
+    return await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe)
+
+
+async def finish(process):
+    output = b"".join(await process.communicate()).decode()
+    assert "Traceback" not in output, output
+    return process.returncode, output
+
+
+def refusal(*arguments):
+    error = CliRunner().invoke(app, ["loadtest", *map(str, arguments)]).exception
+    assert isinstance(error, SplitserveError) and "\n" not in str(error), error
+    return str(error)
+
+
+async def test_saved_results_can_fail_a_later_run(mock, tmp_path):
+    saved, page = tmp_path / "saved.json", tmp_path / "page.html"
+    mock.card["id"] = "<script>mock"
+    outputs = ["--json", saved, "--html", page, "--api-key", "hush-hush"]
+    status, output = await finish(await start(mock.url, *BRIEF, *outputs))
+    assert status == 0 and "goodput" in output and "generated the load" in output
+    assert "hush-hush" not in output + saved.read_text() + page.read_text()
+    assert "<svg" in page.read_text()
+    assert not re.search(r'<script|src=|href="(?!data:)|url\(', page.read_text())
+
+    async def failing(body):
+        if len(mock.bodies) % 2:
+            yield {"error": "no room"}
+        async for event in mock.whole(body):
+            yield event
+
+    mock.script = failing
+    status, output = await finish(await start(mock.url, *BRIEF, "--baseline", saved))
+    assert status == 1 and re.search("FAILED against the baseline: .*error_rate", output)
+
+    again = [mock.url, *BRIEF, "--baseline", saved]
+    assert "seed is 0 there and 1 here" in refusal(*again, "--seed", 1)
+    assert "would overwrite" in refusal(*again, "--json", saved)
+    content = json.loads(saved.read_text())
+    for change, message in [
+        ({"version": 2}, "reads version 1"),
+        ({"interrupted": True}, "interrupted"),
+        ({"runs": []}, "no request succeeded"),
+        ({"runs": 3}, "runs"),
+    ]:
+        saved.write_text(json.dumps(content | change))
+        assert message in refusal(*again)
+
+
+async def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
+    saved = tmp_path / "saved.json"
+    flags = ["--concurrency", 1, "--duration", 600, "--warmup", 0, "--json", saved]
+    process = await start(mock.url, *flags)
+    try:
+        await until(lambda: len(mock.bodies) > 3)
+    finally:
+        process.send_signal(signal.SIGINT)
+    status, output = await finish(process)
+    results = json.loads(saved.read_text())
+    assert status == 130 and "Interrupted" in output
+    assert results["interrupted"] and results["runs"][0]["summary"]["requests"] >= 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--rate", "nan"], "--rate is nan"),
+        (["--rate", 0], "--rate is 0"),
+        (["--workload", "shrot"], "no kind 'shrot'"),
+        (["--workload", "short:x"], "weight"),
+        (["--concurrency", 2, "--rate", 1], "takes no --rate"),
+        (["--sweep"], "--slo-ttft-ms"),
+        (["--warmup", 60], "--warmup"),
+        (["--trace", "absent.csv"], "cannot read the trace"),
+        (["--json", "absent/results.json"], "cannot write --json"),
+        (["--html", "."], "cannot write --html"),
+    ],
+)
+def test_bad_input_gets_one_line_before_anything_is_sent(flags, message):
+    assert message in refusal("--dry-run", *flags)
+
+
+@pytest.mark.parametrize("scheme", ["http", "grpc"])
+async def test_a_server_that_is_down_gets_one_line(scheme):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        status, output = await finish(
+            await start(f"{scheme}://127.0.0.1:{unheard.getsockname()[1]}")
+        )
+    assert status == 1 and re.fullmatch("error: no server answers .*\n", output)
