@@ -118,8 +118,7 @@ def _locate(
         for column in range(TILE_VECTORS):
             start = plane + plane_bytes(model) + column * LANES * unit_bytes
             value_starts[block * TILE_VECTORS + column] = start
-        # Reading a block in order is faster than the products' strides, and than prefetches,
-        # most of which the CPU drops when they come in a burst.
+        # Loads in address order measure faster than a burst of prefetches.
         for line in range(0, 2 * plane_bytes(model), LINE_BYTES):
             peek(plane + line)
     for spare in range(vectors, ceil_div(vectors, TILE_VECTORS) * TILE_VECTORS):

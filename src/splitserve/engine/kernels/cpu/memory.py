@@ -1,6 +1,8 @@
 """Memory for the kernels, and how much of it is left."""
 
 import contextlib
+import ctypes
+import gc
 import math
 import mmap
 from pathlib import Path
@@ -39,6 +41,13 @@ class Arena:
         tensor = self._free[:size_bytes].view(dtype).view(shape)
         self._free = self._free[size_bytes + -size_bytes % 128 :]
         return tensor
+
+
+def trim_heap() -> None:
+    """Give back what packing and compiling left behind, which glibc would keep resident."""
+    gc.collect()
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_bytes(

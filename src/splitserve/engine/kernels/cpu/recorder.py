@@ -62,9 +62,10 @@ class Recorder:
         if dtype == torch.float32 and PLAIN_FORMATS[weight.dtype] in FORMATS:
             dtype, form = weight.dtype, PLAIN_FORMATS[weight.dtype]  # 16 bits widen exactly
         pair = pairing(form)
-        panels = _padded_matrix(weight, TILE_COLUMNS, pair).unflatten(0, (-1, TILE_COLUMNS))
-        panels = panels.unflatten(2, (-1, pair)).transpose(1, 2)  # [panel, step, column, pair]
-        stored = self.arena.zeros(*panels.shape, dtype=dtype).copy_(panels)
+        rows = _padded_matrix(weight, TILE_COLUMNS, pair).to(dtype).contiguous()
+        steps = rows.view(torch.int32) if pair == 2 else rows
+        panels = steps.unflatten(0, (-1, TILE_COLUMNS)).transpose(1, 2)  # [panel, step, column]
+        stored = self.arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels)
         bias_address = 0 if bias is None else self.vector(bias).address
         return Packed(stored.data_ptr(), form, stored.shape[0], stored.shape[1], bias_address)
 

@@ -15,7 +15,7 @@ from splitserve.engine.batch import Batch
 from splitserve.engine.kernels.cpu import attention, linear
 from splitserve.engine.kernels.cpu.formats import pairing
 from splitserve.engine.kernels.cpu.host import LANES
-from splitserve.engine.kernels.cpu.memory import free_bytes, map_zeros
+from splitserve.engine.kernels.cpu.memory import free_bytes, map_zeros, trim_heap
 from splitserve.engine.kernels.cpu.program import EMPTY_STEP, Model, Step
 from splitserve.engine.kernels.cpu.recorder import Recorder
 from splitserve.engine.kernels.cpu.replay import new_counters, replay
@@ -79,6 +79,7 @@ class CpuRunner:
         self._pool = map_zeros(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
         self._model = model._replace(pool=self._pool.data_ptr())
         self._run(EMPTY_STEP)  # compiles the kernels, or loads them
+        trim_heap()
         return self._pool
 
     def launch(self, batch: Batch) -> Callable[[], StepResult]:
