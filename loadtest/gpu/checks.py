@@ -1,5 +1,6 @@
 """Every check that the command runs on the GPU."""
 
+import itertools
 import multiprocessing
 import os
 import warnings
@@ -11,9 +12,15 @@ import torch
 
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.runner import CudaRunner
-from splitserve.loadtest.gpu.engine_checks import FAMILIES, check_family
-from splitserve.loadtest.gpu.kernel_checks import check_attention, check_forward, check_sampler
+from splitserve.loadtest.gpu.engine_checks import FAMILIES, NEAR_TIES, check_family
+from splitserve.loadtest.gpu.kernel_checks import (
+    TOLERANCES,
+    check_attention,
+    check_forward,
+    check_sampler,
+)
 
+PROMPT_LENGTHS = [1100, 1, 15, 16, 17, 33, 300]
 # Sequences as (new tokens, context length).
 MIXED = [(1, 1), (1, 700), (3, 64), (16, 2049), (200, 200), (130, 1000)]
 BATCHES = [MIXED, [(1, 9000)], [(40, 5000)], [(900, 1300)], [(1, 7 * n + 1) for n in range(200)]]
@@ -34,40 +41,36 @@ def run_checks(card: Card) -> Iterator[tuple[str, BaseException | None]]:
     """Each check's name and failure. They run in several processes, because compiling is slow."""
     workers = min(os.cpu_count() or 1, max(1, torch.cuda.mem_get_info()[0] // (6 << 30)))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _quieten) as pool:
-        futures = {name: pool.submit(check) for name, check in _checks(card)}
+        futures = {name: pool.submit(check) for name, check in _checks(card).items()}
         for name, future in futures.items():
             yield name, future.exception()
 
 
-def _checks(card: Card) -> Iterator[tuple[str, Callable[[], None]]]:
-    for family in FAMILIES:
+def _checks(card: Card) -> dict[str, Callable[[], None]]:
+    checks: dict[str, Callable[[], None]] = {}
+    for family, dtype in itertools.product(FAMILIES, NEAR_TIES):
         # The budget chunks the first prompt, and lets steps run both in graphs and outside.
-        lengths = [1100, 1, 15, 16, 17, 33, 300]
-        yield (
-            f"{family} against transformers",
-            partial(check_family, CudaRunner, family, lengths, max_tokens=40, budget=600),
+        checks[f"{family} against transformers, {dtype}"] = partial(
+            check_family, CudaRunner, family, PROMPT_LENGTHS, max_tokens=40, budget=600, dtype=dtype
         )
-    yield (
-        "attention at 131,072 tokens, past 2^31 values into the pool",
-        partial(
-            check_attention, card, torch.bfloat16, [*BATCHES, [(1, 131_072)]], pool_offset=2**31
-        ),
+    checks["attention at 131,072 tokens, past 2^31 values into the pool"] = partial(
+        check_attention, card, torch.bfloat16, [*BATCHES, [(1, 131_072)]], pool_offset=2**31
     )
     for dtype, heads, kv_heads, head_dim, block_size in ATTENTION_SHAPES:
-        name = f"attention, {dtype}, {heads}/{kv_heads} heads of {head_dim}, blocks of {block_size}"
+        name = f"attention, {heads}/{kv_heads} heads of {head_dim}, blocks of {block_size}, {dtype}"
         shape = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
-        yield name, partial(check_attention, card, dtype, BATCHES, block_size, **shape)
-    for dtype in (torch.bfloat16, torch.float16, torch.float32):
-        yield (
-            f"forward pass, {dtype}",
-            partial(
-                check_forward, card, dtype, MIXED, hidden_size=4096, qk_norm=True, qkv_bias=True
-            ),
+        checks[name] = partial(check_attention, card, dtype, BATCHES, block_size, **shape)
+    for dtype in TOLERANCES:
+        checks[f"forward pass, {dtype}"] = partial(
+            check_forward, card, dtype, MIXED, hidden_size=4096, qk_norm=True, qkv_bias=True
         )
-        yield (
-            f"sampler, {dtype}",
-            partial(check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]),
+        checks[f"forward pass of five tokens, {dtype}"] = partial(
+            check_forward, card, dtype, MIXED[:3], hidden_size=2000, out_bias=True
         )
+        checks[f"sampler, {dtype}"] = partial(
+            check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]
+        )
+    return checks
 
 
 def _quieten() -> None:

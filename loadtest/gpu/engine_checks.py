@@ -22,6 +22,9 @@ from splitserve.model_spec import ModelSpec, load_spec
 
 RunnerType = Callable[[ModelSpec, Weights, RunnerOptions], Runner]
 
+# How far below the best float32 logit a chosen token's may be.
+NEAR_TIES = {torch.float32: 1e-4, torch.float16: 0.05}
+
 _SHAPE = {
     "vocab_size": 259,
     "hidden_size": 64,
@@ -48,8 +51,9 @@ def check_family(
     max_tokens: int,
     budget: int,
     block_size: int = 16,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Greedy float32 tokens, from a pool that holds the prompts but not all of their outputs."""
+    """Greedy tokens, from a pool that holds the prompts but not all of their outputs."""
     blocks = sum(-(-length // block_size) for length in prompt_lengths)
     profile = Profile(
         max_num_seqs=len(prompt_lengths),
@@ -57,7 +61,7 @@ def check_family(
         max_prefill_beside_decode=budget,
     )
     options = RunnerOptions(
-        dtype=torch.float32,
+        dtype=dtype,
         block_size=block_size,
         max_model_len=max(prompt_lengths) + max_tokens,
         max_num_seqs=profile.max_num_seqs,
@@ -85,7 +89,7 @@ def check_family(
             logits = model(torch.tensor([sequence.tokens[:-1]])).logits[0]
         logits, output = logits[-max_tokens:], sequence.tokens[sequence.prompt_tokens :]
         shortfall = logits.max(dim=1).values - logits[range(len(output)), output]
-        if len(output) != max_tokens or not shortfall.max() < 1e-4:
+        if len(output) != max_tokens or not shortfall.max() < NEAR_TIES[dtype]:
             raise CheckError(f"got {output}; transformers gives {logits.argmax(1).tolist()}")
 
 

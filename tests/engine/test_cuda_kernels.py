@@ -14,6 +14,7 @@ from splitserve.engine.batch import Sampling
 from splitserve.engine.kernels.cuda import sampler
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.model import DeviceModel
+from splitserve.engine.kernels.cuda.thin_linear import thin_linear
 from splitserve.engine.runner import StepResult
 from splitserve.loadtest.gpu.engine_checks import check_family
 from splitserve.loadtest.gpu.kernel_checks import check_attention, check_forward, check_sampler
@@ -104,6 +105,26 @@ def test_a_padded_step_gives_the_logits_of_the_reference(interpreted, dtype):
     interpreted(check_forward, CARD, dtype, [(1, 20), (10, 10)], **shape)
 
 
+def thin_products(outputs, inputs):
+    """(got, wanted) for each form of the layer."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(3, inputs).half(), (torch.randn(2 * outputs, inputs) / 10).half()
+    residual = torch.randn(3, 2 * outputs).half()
+    product = x.float() @ weight.float().T
+    gate, up = product.chunk(2, dim=1)
+    return [
+        (thin_linear(x, weight, CARD), product),
+        (thin_linear(x, weight, CARD, add_to=residual.clone()), residual + product),
+        (thin_linear(x, weight, CARD, gated=True), gate * gate.sigmoid() * up),
+    ]
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(32, 64), (21, 200)])
+def test_the_layer_for_few_tokens_multiplies_adds_and_gates(interpreted, outputs, inputs):
+    for got, wanted in interpreted(thin_products, outputs, inputs):
+        torch.testing.assert_close(got.float(), wanted, rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.parametrize(
     ("dtype", "vocab_size", "temperatures"),
     [(torch.float32, 259, [0, 1e-45, 0.7, 3]), (torch.float16, 9000, [0, 1])],
@@ -128,10 +149,9 @@ def test_broken_logits_still_give_a_token_of_the_vocabulary(interpreted):
     assert set(interpreted(draw_from_broken_logits)) <= {0, 1, 2}
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.float32), ("qwen3", torch.float16)])
 def test_overlapped_chunked_and_preempted_steps_give_the_tokens_of_transformers(
-    interpreted, family
+    interpreted, family, dtype
 ):
-    interpreted(
-        check_family, InterpretedRunner, family, [11, 3], max_tokens=5, budget=8, block_size=4
-    )
+    sizes = {"max_tokens": 5, "budget": 8, "block_size": 4}
+    interpreted(check_family, InterpretedRunner, family, [11, 3], dtype=dtype, **sizes)

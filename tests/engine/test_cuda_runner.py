@@ -32,7 +32,8 @@ def cuda(monkeypatch):
     cuda.memory_reserved.return_value = 16 * GIB
     monkeypatch.setattr(torch, "cuda", cuda)
     monkeypatch.setattr(Card, "current", lambda: CARD)
-    monkeypatch.setattr(triton.JITFunction, "run", mock.Mock())
+    monkeypatch.setattr(triton.JITFunction, "run", lambda *args, **kwargs: None)
+    monkeypatch.setattr("splitserve.engine.kernels.cuda.padding.GRAPH_TOKENS", 32)
     return cuda
 
 
@@ -40,14 +41,18 @@ def cuda(monkeypatch):
 def runner(cuda):
     spec = small_spec(heads=4, kv_heads=1, head_dim=16, intermediate_size=16)
     options = dataclasses.replace(
-        server_options(torch.float32), max_num_batched_tokens=1024, memory_fraction=0.5
+        server_options(torch.float32),
+        max_model_len=4096,
+        max_num_seqs=8,
+        max_num_batched_tokens=64,
+        memory_fraction=0.5,
     )
     return CudaRunner(spec, RandomWeights(CARD.device, torch.float32), options)
 
 
 @pytest.mark.parametrize(
     ("sequences", "replays"),
-    [([(1, 9)], 1), ([(1, 9)] * 255 + [(16, 2048)], 1), ([(512, 512)], 1), ([(513, 513)], 0)],
+    [([(1, 9)], 1), ([(1, 9)] * 7 + [(16, 2048)], 1), ([(32, 32)], 1), ([(33, 33)], 0)],
 )
 def test_small_steps_replay_a_graph_and_large_ones_do_not(cuda, runner, sequences, replays):
     runner.allocate_pool(4)

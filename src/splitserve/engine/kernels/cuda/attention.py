@@ -56,6 +56,7 @@ class PagedAttention:
             KEYS=tile.keys,
             num_warps=tile.warps,
             num_stages=tile.stages,
+            maxnreg=tile.registers,
             **self._card.early_launch,
         )
 
@@ -83,7 +84,6 @@ def _attend(
     KEYS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     program = tl.program_id(0)
     kv_head = program % KV_HEADS
     item = items + program // KV_HEADS * 8
@@ -91,6 +91,7 @@ def _attend(
     table = tables + tl.load(item + 3)
     first_key, end_key = tl.load(item + 4), tl.load(item + 5)
     split, splits = tl.load(item + 6), tl.load(item + 7)
+    await_inputs(EARLY)
     if splits == 0:
         return
 

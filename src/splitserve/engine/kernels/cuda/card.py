@@ -29,7 +29,7 @@ class Card:
 
     @property
     def early_launch(self) -> dict[str, bool]:
-        """Launch options for a kernel that begins with `await_inputs`.
+        """Launch options for a kernel that calls `await_inputs`.
 
         From sm_90 on, a kernel can be started while the one before it runs, which hides the
         launch. That is a large part of the cost of a decode step's small kernels.
@@ -39,7 +39,11 @@ class Card:
 
 @triton.jit
 def await_inputs(EARLY: tl.constexpr) -> None:
-    """Let the next kernel start, and wait for the one before to end. Touch no memory before it."""
+    """Let the next kernel start, and wait for the one before to end.
+
+    Every program calls it, and before it reads only what no kernel writes: weights, and the
+    arrays that the host staged.
+    """
     if EARLY:
         gdc_launch_dependents()
         gdc_wait()

@@ -10,6 +10,7 @@ from torch import Tensor
 from splitserve.engine.kernels.cuda import rowwise
 from splitserve.engine.kernels.cuda.attention import PagedAttention
 from splitserve.engine.kernels.cuda.card import Card
+from splitserve.engine.kernels.cuda.thin_linear import suits, thin_linear
 from splitserve.engine.kernels.cuda.tiling import Tiling
 from splitserve.engine.models.rope import rope_table
 from splitserve.engine.runner import RunnerOptions
@@ -59,7 +60,10 @@ class CudaKernels:
         return rowwise.embed(table.weight, step.token_ids, step.last_samples)
 
     def norm_linear(self, hidden: Tensor, norm: Tensor, matrix: Linear) -> Tensor:
-        return F.linear(rowwise.rms_norm(hidden, norm, self._spec.norm_eps, self._card), *matrix)
+        x = self._norm(hidden, norm)
+        if matrix.bias is None and suits(x, self._card):
+            return thin_linear(x, matrix.weight, self._card)
+        return F.linear(x, *matrix)
 
     def attend(
         self, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, layer: int, step: CudaStep
@@ -84,14 +88,21 @@ class CudaKernels:
     def add_linear(self, hidden: Tensor, x: Tensor, matrix: Linear) -> Tensor:
         if matrix.bias is not None:
             hidden += matrix.bias
+        if suits(x, self._card):
+            return thin_linear(x, matrix.weight, self._card, add_to=hidden)
         return hidden.addmm_(x, matrix.weight.T)
 
     def norm_gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
-        return rowwise.swiglu(self.norm_linear(hidden, norm, gate_up), self._card)
+        x = self._norm(hidden, norm)
+        if suits(x, self._card):
+            return thin_linear(x, gate_up.weight, self._card, gated=True)
+        return rowwise.swiglu(F.linear(x, gate_up.weight), self._card)
 
     def logits(self, hidden: Tensor, norm: Tensor, head: Linear, step: CudaStep) -> Tensor:
         logits = step.logits[: len(step.sample_rows)]
         if len(logits):
-            x = rowwise.rms_norm(hidden, norm, self._spec.norm_eps, self._card, step.sample_rows)
-            torch.mm(x, head.weight.T, out=logits)
+            torch.mm(self._norm(hidden, norm, step.sample_rows), head.weight.T, out=logits)
         return logits
+
+    def _norm(self, hidden: Tensor, weight: Tensor, rows: Tensor | None = None) -> Tensor:
+        return rowwise.rms_norm(hidden, weight, self._spec.norm_eps, self._card, rows)

@@ -57,11 +57,11 @@ def _rms_norm(
     PADDED: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     source = row if rows is None else tl.load(rows + row).to(tl.int64)
-    values = tl.load(x + source * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     gains = tl.load(weight + columns, columns < WIDTH).to(tl.float32)
+    await_inputs(EARLY)
+    values = tl.load(x + source * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + EPS)
     tl.store(out + row * WIDTH + columns, values * gains, columns < WIDTH)
 
@@ -143,7 +143,6 @@ def _rotate_and_store(
     SPAN: tl.constexpr,  # heads to a program
     EARLY: tl.constexpr,
 ) -> None:
-    await_inputs(EARLY)
     HALF: tl.constexpr = DIM // 2
     token = tl.program_id(0).to(tl.int64)
     position, block = tl.load(positions + token), tl.load(blocks + token).to(tl.int64)
@@ -151,6 +150,9 @@ def _rotate_and_store(
     dims = tl.arange(0, PADDED_HALF)[None, :]
     is_q, is_v, is_dim = heads < HEADS, heads >= HEADS + KV_HEADS, dims < HALF
     is_value = (heads < HEADS + 2 * KV_HEADS) & is_dim
+    cos = tl.load(rope + position * DIM + dims, is_dim, 0.0)
+    sin = tl.load(rope + position * DIM + HALF + dims, is_dim, 0.0)
+    await_inputs(EARLY)
     source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * DIM + dims
     first = tl.load(source, is_value, 0.0).to(tl.float32)
     second = tl.load(source + HALF, is_value, 0.0).to(tl.float32)
@@ -160,8 +162,6 @@ def _rotate_and_store(
         scale = tl.rsqrt(tl.sum(x * x + y * y, 1, keep_dims=True) / DIM + EPS)
         x *= scale * _gains(q_norm, k_norm, is_q, dims, is_dim)
         y *= scale * _gains(q_norm, k_norm, is_q, dims + HALF, is_dim)
-    cos = tl.load(rope + position * DIM + dims, is_dim, 0.0)
-    sin = tl.load(rope + position * DIM + HALF + dims, is_dim, 0.0)
     first = tl.where(is_v, first, x * cos - y * sin)
     second = tl.where(is_v, second, y * cos + x * sin)
 

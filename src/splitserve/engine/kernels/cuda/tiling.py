@@ -25,6 +25,7 @@ class Tile:
     keys: int  # read in one turn of the loop
     warps: int
     stages: int
+    registers: int | None  # a limit for each thread
     full_items: int  # as many as fill the GPU; with fewer, long contexts are split
     min_split_keys: int
 
@@ -37,28 +38,30 @@ class Tiling:
 
     @classmethod
     def choose(cls, spec: ModelSpec, value_bytes: int, card: Card) -> "Tiling":
+        """The sizes that were fastest on an H100 for heads of 128, shrunk until they fit."""
         row_bytes = padded_dim(spec.head_dim) * value_bytes
 
-        def fit(rows: int, keys: int, stages: int, per_processor: int, min_split: int) -> Tile:
+        def fit(rows: int, keys: int, min_split_keys: int) -> Tile:
             if value_bytes == 4:  # no matrix unit does true float32, so tiles live in registers
-                rows, keys, stages = min(rows, 32), 32, 2
-            # Shared memory holds the queries, and keys and values for each turn being fetched.
-            while (rows + 2 * keys * (stages // 2 + 1)) * row_bytes > 0.9 * card.shared_bytes:
+                rows, keys = min(rows, 32), 32
+            # Shared memory holds the queries, and two turns' keys and values.
+            while (rows + 4 * keys) * row_bytes > 0.9 * card.shared_bytes:
                 rows, keys = (rows // 2, keys) if rows > keys or keys == 16 else (rows, keys // 2)
+            warps = max(4, rows // 16)
+            # Two programs on a processor overlap one's softmax with the other's products.
+            paired = warps == 8 and row_bytes <= 256 and card.capability == 90
             return Tile(
                 rows=rows,
                 keys=keys,
-                warps=8 if rows * row_bytes >= 32768 else 4,
-                stages=stages,
-                full_items=max(1, per_processor * card.processors // spec.kv_heads),
-                min_split_keys=min_split,
+                warps=warps,
+                stages=3,
+                registers=128 if paired else None,
+                full_items=max(1, 2 * card.processors // spec.kv_heads),
+                min_split_keys=min_split_keys,
             )
 
-        return cls(
-            group=spec.heads // spec.kv_heads,
-            narrow=fit(16, 64, 5, 2, 128),
-            wide=fit(128, 64, 5, 1, 256),
-        )
+        group = spec.heads // spec.kv_heads
+        return cls(group=group, narrow=fit(16, 128, 128), wide=fit(128, 64, 256))
 
     @property
     def narrow_tokens(self) -> int:
