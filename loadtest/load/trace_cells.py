@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from decimal import Decimal
 
 from splitserve.errors import SplitserveError
 
@@ -65,6 +66,10 @@ def elapsed_s(column: Sequence[Cell]) -> list[float]:
 
 
 def _whole_number(cell: Cell) -> int:
+    if re.fullmatch(r"[0-9]([.,][0-9]{1,15})?[eE]\+?0?[0-9]", cell.text):
+        value = Decimal(cell.text.replace(",", "."))
+        if value == int(value):
+            return int(value)
     match = _WHOLE.fullmatch(cell.text)
     digits = match["digits"] if match else ""
     if grouped := _GROUPED.fullmatch(digits):

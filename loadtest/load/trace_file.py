@@ -73,7 +73,7 @@ def _milliseconds(column: Sequence[Cell]) -> Sequence[float]:
 
 
 def _block_ids(cell: Cell, prompt_tokens: int) -> tuple[int, ...]:
-    words = re.findall(r"[^\s,;\[\]]+", cell.text)
+    words = re.findall(r"[^\s,;'\[\]]+", re.sub(r"\.0+\b", "", cell.text))
     if not all(re.fullmatch(r"-?[0-9]{1,80}", word) for word in words):
         raise cell.error("not a list of whole numbers")
     if len(words) != (blocks := -(-prompt_tokens // BLOCK_TOKENS)):

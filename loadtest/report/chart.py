@@ -8,7 +8,7 @@ from html import escape
 from splitserve.loadtest.report.tables import number
 
 _WIDTH, _HEIGHT = 440, 270
-_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 418, 12, 226
+_LEFT, _RIGHT, _TOP, _BOTTOM = 62, 408, 18, 226
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _LOG_ABOVE_RATIO = 50
 _LOG_FLOOR = 0.01
@@ -54,10 +54,10 @@ class Chart:
             parts.append(_draw(series, _colour(index), x, y))
         if (at := self.x_mark[1]) and x.ticks[0] < at <= x.ticks[-1]:
             parts.append(_line("mark", x(at), _TOP, x(at), _BOTTOM))
-            parts.append(_text(x(at), _TOP - 3, self.x_mark[0], "middle"))
+            parts.append(_text(x(at), _TOP - 5, self.x_mark[0], "middle"))
         if (at := self.y_mark[1]) and y.ticks[0] < at <= y.ticks[-1]:
             parts.append(_line("mark", _LEFT, y(at), _RIGHT, y(at)))
-            parts.append(_text(_RIGHT - 2, y(at) - 3, self.y_mark[0], "end"))
+            parts.append(_text(_RIGHT + 4, y(at) + 4, self.y_mark[0], "start"))
         frame = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(self.title)}"'
         return f"<svg {frame}>{''.join(parts)}</svg>"
 

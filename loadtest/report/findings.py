@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Iterator
 
 from splitserve.loadtest.differences import MIN_ROUNDS
-from splitserve.loadtest.report.tables import number
+from splitserve.loadtest.report.tables import number, share
 from splitserve.loadtest.results import Results
+from splitserve.loadtest.summary import Slo
 from splitserve.loadtest.sweep import ATTAINMENT
 from splitserve.loadtest.trends import MIN_INTERVALS
 
@@ -18,6 +19,12 @@ def findings(results: Results) -> list[str]:
 
 
 def _conclusions(results: Results) -> Iterator[str]:
+    if results.mode in ("run", "soak") and (summary := results.runs[0].summary).requests:
+        goal = "succeeded" if results.slo == Slo() else "met the SLOs"
+        yield (
+            f"{share(summary.attainment)} of {summary.requests:,} requests {goal}: "
+            f"a goodput of {number(summary.goodput_per_s)}/s."
+        )
     if results.mode == "sweep" and results.runs:
         yield _sweep_conclusion(results.best_rate_per_s, results.failing_rate_per_s)
     if results.mode == "ab":

@@ -44,7 +44,8 @@ def _against_throughput(results: Results) -> list[Chart]:
         each, lines = "round", [("A, P90", "p90", whole[::2]), ("B, P90", "p90", whole[1::2])]
     else:
         each = "rate" if swept else "interval"
-        parts = whole if swept else [i.summary for i in runs[0].intervals]
+        warm = [i for i in runs[0].intervals if i.end_s > results.load.warmup_s]
+        parts = whole if swept else [interval.summary for interval in warm]
         lines = [(rank.upper(), rank, parts) for rank in ("p50", "p90", "p99")]
     charts = [
         Chart(
@@ -112,6 +113,7 @@ def _time_lines(results: Results, runs: Sequence[Run]) -> list[Chart]:
             for name in names
         ]
 
+    failed = any(interval.summary.errors for run in runs for interval in run.intervals)
     latencies = [
         chart(name, "ms", latency(f, "p50") + latency(f, "p99"), getattr(results.slo, f, None))
         for f, name in LATENCIES.items()
@@ -120,7 +122,7 @@ def _time_lines(results: Results, runs: Sequence[Run]) -> list[Chart]:
         *latencies,
         chart("TTFT of each request, when it was due", "ms", _dots(runs), results.slo.ttft_ms),
         chart("Throughput", "output tokens/s", lines("", lambda s: s.output_tokens_per_s)),
-        chart("Errors", "requests", lines("", lambda s: s.errors)),
+        chart("Errors", "requests", lines("", lambda s: s.errors) if failed else []),
         chart("Resident memory", "MB", gauges("_resident_mb")),
         chart("KV blocks in use", "blocks", gauges("blocks_in_use")),
     ]

@@ -40,12 +40,12 @@ def result_tables(results: Results) -> list[Table]:
                 f"tenant {name}": run.by_tenant[name] for name in sorted(run.by_tenant, key=int)
             }
     tables = [
-        _throughput(groups),
-        _latency(groups),
         _differences("B against A", ("A", "B", "noise"), results.differences),
         _differences(
             "Against the baseline", ("baseline", "now", "allowed"), results.against_baseline
         ),
+        _throughput(groups),
+        _latency(groups),
     ]
     return [table for table in tables if table.rows]
 

@@ -13,6 +13,7 @@ from splitserve.loadtest.targets.grpc_target import GrpcTarget
 from splitserve.loadtest.targets.inspection import Inspector
 from splitserve.loadtest.targets.openai_target import OpenAITarget
 from splitserve.loadtest.targets.target import ServerInfo, Target, authorization
+from splitserve.network import client_options
 
 _CONNECT_TIMEOUT_S = 10
 
@@ -46,7 +47,7 @@ async def open_target(
             root = _root(_parse(status_url, ("http", "https")))
             http_side = Inspector(http, root, headers, admin_token)
             info = await http_side.describe(info.url, model)
-        async with grpc.aio.insecure_channel(parts.netloc) as channel:
+        async with grpc.aio.insecure_channel(parts.netloc, client_options(parts.netloc)) as channel:
             await _connect(channel, info.url)
             yield GrpcTarget(channel, api_keys, http_side, info)
 

@@ -13,6 +13,7 @@ from splitserve.loadtest.targets.target import (
     ServerInfo,
     authorization,
     check_whole,
+    without_keys,
 )
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceStub
@@ -58,7 +59,8 @@ class GrpcTarget:
                     record.prompt_tokens = response.usage.prompt_tokens
                     record.cached_tokens = response.usage.prompt_tokens_details.cached_tokens
         except grpc.aio.AioRpcError as error:
-            raise RequestFailedError(f"{error.code().name}: {error.details()}") from None
+            cause = f"{error.code().name}: {error.details()}"
+            raise RequestFailedError(without_keys(cause, self._api_keys)) from None
         finally:
             call.cancel()
         check_whole(request, finish_reasons, record.output_tokens)

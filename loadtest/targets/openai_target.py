@@ -15,6 +15,7 @@ from splitserve.loadtest.targets.target import (
     ServerInfo,
     authorization,
     check_whole,
+    without_keys,
 )
 
 
@@ -49,6 +50,8 @@ class OpenAITarget:
                     stream.feed(data, clock())
             stream.feed(b"\n", clock())
             return stream.finish(request)
+        except RequestFailedError as error:
+            raise RequestFailedError(without_keys(str(error), self._api_keys)) from None
         except aiohttp.ClientPayloadError:
             raise RequestFailedError("the connection broke mid-stream") from None
         except (aiohttp.ClientError, ConnectionError) as error:

@@ -40,6 +40,13 @@ def authorization(api_keys: Sequence[str], tenant: int) -> dict[str, str]:
     return {"authorization": f"Bearer {api_keys[tenant % len(api_keys)]}"} if api_keys else {}
 
 
+def without_keys(message: str, api_keys: Sequence[str]) -> str:
+    """A server may quote the key that it refuses, and its message is stored in results."""
+    for key in filter(None, api_keys):
+        message = message.replace(key, "[API key]")
+    return message
+
+
 def check_whole(request: PlannedRequest, finish_reasons: Sequence[str], tokens: int) -> None:
     """A short answer would flatter the server, so it is an error."""
     if len(finish_reasons) < request.choices:

@@ -77,3 +77,13 @@ async def test_a_soak_counts_every_request_but_keeps_only_a_sample(mock, monkeyp
         plan = [PlannedRequest(0, [1], 2)] * 50
         found = await soak_module.soak(target, plan, Slo(), Pacing(concurrency=2))
     assert (found.summary.requests, found.summary.attainment, len(found.sample)) == (50, 1, 10)
+
+
+@pytest.mark.parametrize("mode", ["run", "sweep", "ab", "soak"])
+async def test_stopping_before_any_answer_still_gives_a_report(mock, mode):
+    watch = Watch()
+    watch.on_start = lambda _: watch.stop.set()
+    async with open_target(mock.url) as target:
+        experiment = Experiment(mode=mode, workload=BRIEF, slo=Slo())
+        results = await experiment.carry_out([target] * (1 + (mode == "ab")), watch)
+    assert results.interrupted and "Nothing was measured" in render_page(results)

@@ -126,3 +126,13 @@ async def test_a_url_that_cannot_be_used_is_refused(mock, form):
         async with open_target(form.format(mock.url.removeprefix("http://"))):
             pass
     assert "secret" not in str(refusal.value)
+
+
+async def test_a_key_that_the_server_quotes_is_not_recorded(mock):
+    async def script(_):
+        yield {"error": f"{mock.keys[0]} is over its quota"}
+
+    mock.script = script
+    async with open_target(mock.url, api_keys=["hush-hush"]) as target:
+        (record,) = await drive(target, [PlannedRequest(0, [1], 1)])
+    assert "quota" in record.error and "hush" not in record.error

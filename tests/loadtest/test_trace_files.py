@@ -25,6 +25,7 @@ SAVED = {
     "a title and blank rows": f"Trace of March,,\n\n{AZURE},,\n\n".replace("\n", "\r\n"),
     "thousands": AZURE.replace("1200", '"1,200"'),
     "whole decimals": AZURE.replace("1200", "1200.0"),
+    "exponents": AZURE.replace("1200", "1.200E+03"),
     "day first": dated("20.03.2024 23:59:58,25", "21.03.2024 00:00:01"),
     "month first": dated("3/20/24 11:59:58.25 PM", "3/21/24 12:00:01 AM"),
     "month names": dated("Mar 20, 2024 23:59:58.25", "21-Mar-2024 0:00:01"),
@@ -43,7 +44,7 @@ def test_an_azure_trace_reads_the_same_with(tmp_path, text, encoding):
 @pytest.mark.parametrize(
     "text",
     [
-        LINE.replace("1500", "4000") + LINE,
+        LINE.replace("1500", "4000") + LINE.replace("[0, 1]", '["0", 1.0]'),
         f"My trace\r\n{LINE.upper()}\r\n{LINE.replace('1500', '4000.0')}",
         "timestamp;input_length;output_length;hash_ids\n0;600;5;[0, 1]\n2500;600;5;[0, 1]",
     ],
