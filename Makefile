@@ -6,7 +6,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 .PHONY: run test lint stubs constraints
 
 run: .venv/ready ## Start a local cluster, stream a sample answer, and keep serving
-	-@scripts/install-tools redis-server
+	-@SUDO=false scripts/install-tools redis-server
 	@exec $(BIN)/splitserve up --sample $(ARGS)
 
 test: .venv/ready ## Run the tests

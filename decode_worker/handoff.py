@@ -40,6 +40,7 @@ class Handoff:
 
     async def _run(self, channels: Connections[grpc.aio.Channel]) -> None:
         host, peer, sequence = self._host, self._peer, self._reserved.sequence
+        began_ms = clock_ms()
         try:
             async with channels.use(peer.boot_id, lambda: internal_channel(peer.address)) as link:
                 call = PrefillStub(link).Lease()
@@ -48,7 +49,9 @@ class Handoff:
                 finally:
                     call.cancel()
         except Exception as error:  # whatever went wrong, local prefill is the way on
-            self.outcome = JobStart(handoff_error=_describe(error))
+            self.outcome = JobStart(
+                handoff_error=_describe(error), transfer_ms=clock_ms() - began_ms
+            )
             logger.warning("hand-off from %s failed: %s", peer.id, self.outcome.handoff_error)
             host.counters["transfer_failures"] += 1
             host.engine.call(host.engine.scheduler.abandon_fill, sequence)
@@ -82,8 +85,8 @@ class Handoff:
                 missing = missing[count:]
         async with asyncio.timeout(host.peer_timeout_s):
             await call.done_writing()
-            if await call.code() != grpc.StatusCode.OK:
-                raise TransferError(await call.details())
+            if (code := await call.code()) != grpc.StatusCode.OK:
+                raise TransferError(_describe_status(code, await call.details()))
         return outcome
 
     async def _read_chunk(self, chunk: LeaseResponse, blocks: list[int]) -> float:
@@ -109,9 +112,13 @@ class Handoff:
 
 def _describe(error: Exception) -> str:
     if isinstance(error, grpc.aio.AioRpcError):
-        # The details of other codes may name the peer's address, which clients must not see.
-        ours = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.ABORTED)
-        return str(error.details()) if error.code() in ours else error.code().name.lower()
+        return _describe_status(error.code(), error.details())
     if isinstance(error, TransferError):
         return str(error)
     return "timed out" if isinstance(error, TimeoutError) else type(error).__name__
+
+
+def _describe_status(code: grpc.StatusCode, details: str | None) -> str:
+    """The details of gRPC's own codes may name the peer's address, which clients must not see."""
+    ours = (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.ABORTED)
+    return str(details) if code in ours else code.name.lower()

@@ -45,7 +45,7 @@ class GrpcTransport(BlockSourceServicer):
                 async for response in stub.ReadBlocks(request, timeout=self._timeout_s):
                     del remaining[: await asyncio.to_thread(self._store, response.data, remaining)]
         except grpc.aio.AioRpcError as error:
-            raise TransferError(f"gRPC read failed: {error.details()}") from error
+            raise TransferError(f"gRPC read failed: {error.code().name.lower()}") from error
         if remaining:
             raise TransferError(f"gRPC read ended {len(remaining)} blocks short")
 

@@ -13,7 +13,7 @@ import torch
 from splitserve.environment import temporary_environment
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.kv_transfer.ucx_log import UcxLog
+from splitserve.kv_transfer.ucx_log import process_log
 from splitserve.v1.transfer_pb2 import PoolEndpoint, UcxEndpoint
 
 Result = TypeVar("Result")
@@ -27,7 +27,7 @@ class UcxTransport:
     """Raises ImportError where NIXL is not installed."""
 
     def __init__(self, pool: torch.Tensor, boot_id: str) -> None:
-        self._log = UcxLog(on_gpu=pool.is_cuda)
+        self._log = process_log()
         self._pool = pool
         self._block_bytes = pool[0].nbytes
         self._local = UcxEndpoint(base_address=pool.data_ptr(), gpu_index=pool.device.index)
@@ -39,7 +39,7 @@ class UcxTransport:
         self.endpoint = PoolEndpoint(boot_id=boot_id, ucx=self._local)
 
     def describe(self) -> str:
-        return "/".join(filter(None, ["ucx", self._log.transport()]))
+        return "/".join(filter(None, ["ucx", self._log.transport(self._pool.is_cuda)]))
 
     async def read(
         self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]

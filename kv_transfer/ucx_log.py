@@ -6,7 +6,6 @@ import logging
 import os
 import re
 import tempfile
-from typing import BinaryIO
 
 logger = logging.getLogger(__name__)
 # An endpoint's lanes are logged as "cfg#1 rma_am(tcp/lo) am(tcp/lo cma/memory)".
@@ -15,8 +14,8 @@ _RDMA = ("rc_mlx5", "dc_mlx5", "rc_verbs", "srd")
 
 
 class UcxLog:
-    def __init__(self, on_gpu: bool) -> None:
-        self._file = _log_file()
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.environment = {  # for UCX to find as it loads
             "UCX_LOG_LEVEL": "info",
             "UCX_LOG_FILE": f"/proc/self/fd/{self._file.fileno()}",
@@ -24,21 +23,20 @@ class UcxLog:
         if self.environment.keys() & os.environ.keys():  # the operator wants the log
             self.environment = {}
         self._libc = ctypes.CDLL(None)
-        self._fastest_first = ("cuda_ipc", *_RDMA, "tcp") if on_gpu else (*_RDMA, "cma", "tcp")
-        self._transport: str | None = None
+        self._lanes: list[str] = []
 
-    def transport(self) -> str | None:
+    def transport(self, on_gpu: bool) -> str | None:
         """The fastest lane of the newest endpoint. Also passes UCX's warnings on."""
         self._libc.fflush(None)  # UCX writes through a buffered C stream
         for line in self._file.read().decode(errors="replace").splitlines():
             if " cfg#" in line:
-                lanes = _LANE.findall(line)
-                self._transport = next((t for t in self._fastest_first if t in lanes), None)
+                self._lanes = _LANE.findall(line)
             elif re.search(r"UCX +(WARN|ERROR|FATAL)", line):
                 logger.warning("%s", line)
-        return self._transport
+        fastest_first = ("cuda_ipc", *_RDMA, "tcp") if on_gpu else (*_RDMA, "cma", "tcp")
+        return next((lane for lane in fastest_first if lane in self._lanes), None)
 
 
 @functools.cache
-def _log_file() -> BinaryIO:
-    return tempfile.TemporaryFile(buffering=0)  # UCX opens it once a process, and for good
+def process_log() -> UcxLog:
+    return UcxLog()  # UCX opens its file once a process, and for good

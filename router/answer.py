@@ -20,6 +20,7 @@ class Answer:
         self.booking: Booking | None = None  # of the latest attempt
         self.running = False
         self.first_start: tuple[Booking, JobStart] | None = None
+        self.cached_tokens = len(request.prompt_ids)  # that no attempt has computed
         self.losses: list[str] = []
         self._request = request
         self._index = index
@@ -73,6 +74,7 @@ class Answer:
         assert self.booking
         self.booking.prompt.settle()
         self.first_start = self.first_start or (self.booking, start)
+        self.cached_tokens = min(self.cached_tokens, start.cached_tokens)
 
     def on_token(self, token_id: int) -> None:
         request, text = self._request, self._detokenizer

@@ -101,7 +101,7 @@ def _account(request: ValidRequest, answers: list[Answer]) -> tuple[Usage, Route
     usage = Usage(
         prompt_tokens=len(request.prompt_ids),
         completion_tokens=sum(len(answer.token_ids) for answer in answers),
-        cached_tokens=start.cached_tokens,
+        cached_tokens=min(answer.cached_tokens for answer in answers),
     )
     route = Route(
         shape=request.shape,

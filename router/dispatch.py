@@ -54,7 +54,9 @@ class Dispatcher:
         try:
             async with asyncio.timeout(_WORKER_WAIT_S):
                 while not (booking := await self._try_booking(token_ids, output_tokens)):
-                    if not self._fitting(len(token_ids) + output_tokens):
+                    if self._fleet.closed:
+                        raise UnavailableError("the router is shutting down")
+                    if not self._fitting(len(token_ids), output_tokens):
                         await self._fleet.next_change()
         except TimeoutError:
             raise UnavailableError(f"no worker became ready in {_WORKER_WAIT_S} s") from None
@@ -65,12 +67,17 @@ class Dispatcher:
         output = Charge(first.decode, min(output_tokens, LONG_OUTPUT_TOKENS))
         return Booking(Charge(first.decode, 0), output, first.reason)
 
-    def _fitting(self, tokens: int) -> list[Link]:
-        links = self._fleet.links.values()
-        return [link for link in links if link.alive and link.info.max_model_len >= tokens]
+    def _fitting(self, known_tokens: int, output_tokens: int) -> list[Link]:
+        """Where another worker generates, a prefill worker needs room for the prompt alone."""
+        links = [link for link in self._fleet.links.values() if link.alive]
+        whole = [o for o in links if o.info.max_model_len >= known_tokens + output_tokens]
+        if generators := [o for o in whole if o.info.role != "prefill"]:
+            sources = [o for o in links if o.info.role == "prefill"]
+            return generators + [o for o in sources if o.info.max_model_len >= known_tokens]
+        return whole
 
     async def _try_booking(self, token_ids: list[int], output_tokens: int) -> Booking | None:
-        links = self._fitting(len(token_ids) + output_tokens)
+        links = self._fitting(len(token_ids), output_tokens)
         chains: dict[bytes, list[bytes]] = {}
         held: dict[Link, int] = {}
         for root, size in {link.root: link.block_size for link in links}.items():

@@ -24,6 +24,7 @@ class Fleet:
         self.links: dict[str, Link] = {}  # by address
         self.vocab_size = 0  # this and the next outlive the workers that they came from
         self.max_model_len = 0
+        self.closed = False
         self._tokenizer_digest = tokenizer_digest
         self._timeout_s = timeout_s
         self._members: Sequence[Member] = []
@@ -40,7 +41,7 @@ class Fleet:
     def set_members(self, members: Sequence[Member]) -> None:
         self._members = members
         for member in members:
-            if member.address and member.address not in self._keepers:
+            if member.address and member.address not in self._keepers and not self.closed:
                 self._keepers[member.address] = asyncio.create_task(self._keep(member.address))
         self._note_change()
 
@@ -57,6 +58,9 @@ class Fleet:
         await self._changed.wait()
 
     async def close(self) -> None:
+        """Open requests end with an error."""
+        self.closed = True
+        self._note_change()
         keepers = list(self._keepers.values())
         for keeper in keepers:
             keeper.cancel()
@@ -95,9 +99,6 @@ class Fleet:
         link = Link(address, call, first)
         self._warn_of_mismatch(link)
         self.links[address] = link
-        self.vocab_size = min(other.info.vocab_size for other in self.links.values())
-        generators = [other for other in self.links.values() if other.info.role != "prefill"]
-        self.max_model_len = max(other.info.max_model_len for other in generators or [link])
         self._note_change()
         try:
             await link.run(self._timeout_s)
@@ -108,6 +109,11 @@ class Fleet:
             self._note_change()
 
     def _note_change(self) -> None:
+        if workers := [link.info for link in self.links.values()]:
+            # The least, so that any worker that generates can take or resume any request.
+            generators = [info for info in workers if info.role != "prefill"] or workers
+            self.max_model_len = min(info.max_model_len for info in generators)
+            self.vocab_size = min(info.vocab_size for info in workers)
         if self._members and all(member.address in self.links for member in self._members):
             self._was_complete = True
         self._changed.set()

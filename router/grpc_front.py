@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 from splitserve.errors import InvalidRequestError, UnavailableError
 from splitserve.outputs import Chunk, usage_fields
 from splitserve.router.core import Router
-from splitserve.router.inputs import Chat, Prompt, Sampling, TokenIds, parse
+from splitserve.router.inputs import MAX_MESSAGES, Chat, Prompt, Sampling, TokenIds, parse
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
@@ -59,7 +59,8 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
         found = " and ".join(given) or "none"
         raise InvalidRequestError(f"set exactly one of prompt, messages and token_ids; got {found}")
     if request.messages:
-        messages = [{"role": m.role, "content": m.content} for m in request.messages]
+        enough = request.messages[: MAX_MESSAGES + 1]  # to be refused
+        messages = [{"role": m.role, "content": m.content} for m in enough]
         return parse(Chat, {"messages": messages})
     if request.token_ids:
         return TokenIds(ids=list(request.token_ids), field="token_ids")

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from splitserve.errors import InvalidRequestError
 
 Model = TypeVar("Model", bound=BaseModel)
+MAX_MESSAGES = 16_384
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 
 
@@ -58,7 +59,7 @@ class Message(BaseModel):
 
 
 class Chat(Strict):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
 
 
 class TokenIds(Strict):

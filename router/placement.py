@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+_MAX_RECOMPUTE = 4  # a prefill worker may compute this many times what the decode worker lacks
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Candidate:
@@ -36,8 +38,12 @@ def place(candidates: Sequence[Candidate], handoff: str, handoff_min_tokens: int
         return Placement(decode, None, f"{uncached}: a hand-off starts at {handoff_min_tokens:,}")
     if not sources:
         return Placement(decode, None, "no prefill worker with the same fingerprint is ready")
-    reason = "handoff is always" if handoff == "always" else f"{uncached} would stall decoding"
-    return Placement(decode, min(sources, key=_work), reason)
+    if handoff == "always":
+        return Placement(decode, min(sources, key=_work), "handoff is always")
+    warm = [c for c in sources if c.uncached_tokens <= _MAX_RECOMPUTE * decode.uncached_tokens]
+    if not warm:
+        return Placement(decode, None, f"{uncached}: a prefill worker would compute far more")
+    return Placement(decode, min(warm, key=_work), f"{uncached} would stall decoding")
 
 
 def _work(candidate: Candidate) -> tuple[int, int]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import uvicorn
 
-from splitserve.checkpoint import fetch_description
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
 from splitserve.network import grpc_server, listen
@@ -18,7 +17,7 @@ from splitserve.router.http_front import http_app
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.v1.controller_pb2 import Member
 
-_SHUTDOWN_GRACE_S = 3
+_FINISH_S, _SHUTDOWN_S = 2, 3  # open requests may finish, and then are told that they will not
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,10 @@ class _HttpServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def running_router(config: Config) -> AsyncIterator[RunningRouter]:
+async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[RunningRouter]:
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "--http-port"))
         server, grpc_port = grpc_server(config.host, config.grpc_port, "--grpc-port", public=True)
-        tokenizer = Tokenizer(fetch_description(config.model, config.revision))
         directory = Directory(config.redis_url) if config.redis_url else None
         if directory:
             stack.push_async_callback(directory.close)
@@ -60,7 +58,7 @@ async def running_router(config: Config) -> AsyncIterator[RunningRouter]:
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
-            timeout_graceful_shutdown=_SHUTDOWN_GRACE_S,
+            timeout_graceful_shutdown=_SHUTDOWN_S,
         )
         http = _HttpServer(options)
         serving = asyncio.create_task(http.serve([http_socket]))
@@ -68,4 +66,7 @@ async def running_router(config: Config) -> AsyncIterator[RunningRouter]:
             yield RunningRouter(router, grpc_port, http_socket.getsockname()[1])
         finally:
             http.should_exit = True
-            await asyncio.gather(serving, server.stop(_SHUTDOWN_GRACE_S))
+            stopping = asyncio.gather(serving, server.stop(_SHUTDOWN_S))
+            await asyncio.wait([stopping], timeout=_FINISH_S)
+            await fleet.close()
+            await stopping

@@ -1,7 +1,6 @@
 """Finds a model's files: in a folder, in the hub cache, or by downloading them."""
 
 import hashlib
-from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
@@ -19,7 +18,7 @@ def fetch_description(model: str, revision: str | None) -> Path:
     if not folder.is_dir():
         if folder.exists() or model.startswith(("/", ".", "~")):
             raise StartupError(f"model {model!r} is not a folder")
-        folder = _snapshot(model, revision, _SMALL_FILES, _is_described)
+        folder = _snapshot(model, revision, _SMALL_FILES)
     if not (folder / "config.json").exists():
         raise StartupError(f"model {model!r} has no config.json")
     if not _is_described(folder):
@@ -31,9 +30,8 @@ def fetch_checkpoint(model: str, revision: str | None) -> Path:
     folder = fetch_description(model, revision)
     if Path(model).expanduser().is_dir():
         return folder
-    files = weight_files(folder)
     # A snapshot's folder is named for its commit, so the weights match the description.
-    return _snapshot(model, folder.name, files, lambda at: all((at / f).exists() for f in files))
+    return _snapshot(model, folder.name, weight_files(folder))
 
 
 def tokenizer_digest(folder: Path) -> str:
@@ -47,10 +45,15 @@ def _is_described(folder: Path) -> bool:
     )
 
 
-def _snapshot(
-    model: str, revision: str | None, files: list[str], is_complete: Callable[[Path], bool]
-) -> Path:
-    """The hub is asked only for what the cache lacks."""
+def _is_whole(folder: Path) -> bool:
+    return _is_described(folder) and all((folder / name).exists() for name in weight_files(folder))
+
+
+def _snapshot(model: str, revision: str | None, files: list[str]) -> Path:
+    """The hub is asked unless the cache has the whole model. Out of reach, the cache serves.
+
+    A part, left by a tool that read only the tokenizer, may lack files that change the answers.
+    """
 
     def download(offline: bool) -> Path:
         return Path(
@@ -65,7 +68,7 @@ def _snapshot(
 
     try:
         try:
-            if is_complete(cached := download(offline=True)):
+            if _is_whole(cached := download(offline=True)):
                 return cached
         except OSError:
             pass

@@ -6,6 +6,7 @@ from typing import Self, TypedDict, Unpack
 import grpc
 
 from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError
+from splitserve.network import client_options
 from splitserve.outputs import Choice, Chunk, Completion, Route, Usage, join_chunks
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceStub
@@ -47,7 +48,7 @@ class Sampling(TypedDict, total=False):
 class Client:
     def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
         self._address = address
-        self._channel = grpc.insecure_channel(address)
+        self._channel = grpc.insecure_channel(address, client_options(address))
         self._stub = InferenceStub(self._channel)
 
     def stream(
@@ -82,7 +83,7 @@ class AsyncClient:
 
     def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
         self._address = address
-        self._channel = grpc.aio.insecure_channel(address)
+        self._channel = grpc.aio.insecure_channel(address, client_options(address))
         self._stub = InferenceStub(self._channel)
 
     async def stream(

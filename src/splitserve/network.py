@@ -23,7 +23,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 def is_loopback(host: str) -> bool:
     try:
-        return ipaddress.ip_address(host).is_loopback
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
 
@@ -62,6 +62,11 @@ def grpc_server(
         return server, server.add_insecure_port(join_address(host, port))
     except RuntimeError:
         raise StartupError(f"cannot listen on {join_address(host, port)}") from None
+
+
+def client_options(address: str) -> list[tuple[str, int]]:
+    """A proxy named in the environment cannot reach this machine's loopback."""
+    return [("grpc.enable_http_proxy", 0)] if is_loopback(address.rpartition(":")[0]) else []
 
 
 def internal_channel(address: str) -> grpc.aio.Channel:

@@ -59,6 +59,15 @@ def test_ctrl_c_during_start_up_leaves_no_process(tiny):
         assert still_running(family) == []
 
 
+def test_ctrl_c_stops_a_worker_that_is_loading(tiny, tmp_path):
+    compiling = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
+    with Server("worker", "--model", tiny, "--device", "cpu", env=compiling) as worker:
+        worker.wait_for("warming up")
+        worker.process.send_signal(signal.SIGINT)
+        assert worker.process.wait(60) == 0
+        assert "ready" not in worker.output
+
+
 async def test_more_workers_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_path):
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])

@@ -16,6 +16,8 @@ import redis
 import transformers
 
 from splitserve.client import AsyncClient, Client
+from splitserve.network import check_port
+from splitserve.worker.cores import usable_cores
 from support.checkpoints import REAL_MODEL, assert_greedy
 from support.clusters import GREEDY
 from support.processes import FREE_PORTS, Server, run, still_running
@@ -96,9 +98,19 @@ def test_the_commands_generate_chat_and_status(up):
     assert re.search(r"prefill-0 +prefill +ready +\d+ +ucx/", run("status", "--url", up.url).stdout)
 
 
+def test_a_proxy_in_the_environment_is_not_used_for_loopback(up):
+    proxied = {k: v for k, v in os.environ.items() if k.lower() != "no_proxy"}
+    proxied["http_proxy"] = f"http://127.0.0.1:{check_port('127.0.0.1', 0, '')}"
+    for command in (
+        ["generate", "Hi", "--max-tokens", 1, "--address", up.address],
+        ["status", "--url", up.url],
+    ):
+        assert run(*command, env=proxied).returncode == 0
+
+
 def test_workers_have_their_own_cores_and_publish_to_redis(up):
     pids = [worker["pid"] for worker in up.workers().values()]
-    if len(os.sched_getaffinity(0)) == 2:
+    if len(usable_cores()) >= 2:
         assert not os.sched_getaffinity(pids[0]) & os.sched_getaffinity(pids[1])
     (router,) = [process for process in up.family() if process.cmdline()[-1:] == ["router"]]
     with redis.Redis.from_url(router.environ()["SPLITSERVE_REDIS_URL"]) as client:

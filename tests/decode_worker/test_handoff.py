@@ -150,3 +150,16 @@ async def test_in_16_bits_a_handoff_changes_no_token(tiny, dtype):
         prompt = random_prompt(100, 0)
         split, whole = [await f.client.generate(prompt, max_tokens=40, **GREEDY) for f in fronts]
     assert split.route.prefill_worker and split.token_ids == whole.token_ids
+
+
+async def test_pools_of_different_sizes_are_all_used(tiny):
+    async with cluster_of(tiny, []) as cluster:
+        for name, blocks in (("prefill-0", 5), ("decode-0", 8), ("decode-1", 16)):
+            await cluster.add_worker(name, kv_blocks=blocks)
+        front = await cluster.add_router()
+        prompts = [random_prompt(70, seed) for seed in range(2)]
+        routes = [(await front.client.generate(prompt, **GREEDY)).route for prompt in prompts]
+        assert {route.decode_worker for route in routes} == {"decode-0", "decode-1"}
+        assert {route.prefill_worker for route in routes} == {"prefill-0"}
+        await cluster.stop_worker("decode-0")
+        await until(lambda: front.router.fleet.max_model_len == 256)

@@ -189,6 +189,7 @@ async def test_bad_input_is_refused_on_every_front_before_any_work(
         ({"prompt": "x", "presence_penalty": 1}, 400, "presence_penalty"),
         ({"prompt": "x", "temprature": 1}, 400, "temprature"),
         ({"messages": []}, 400, "messages"),
+        ({"messages": HELLO * 20_000}, 400, "at most 16384"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
         ({"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
     ],
@@ -269,6 +270,20 @@ async def test_leaving_a_stream_stops_its_decoding(tiny):
         brake.release()
         await cluster.idle()
         assert host.engine.counters["steps"] <= 4
+
+
+async def test_a_stopping_router_tells_its_open_requests(tiny, caplog):
+    async with cluster_of(tiny, ["colocated-0"]) as cluster:
+        host = cluster.hosts["colocated-0"]
+        brake = Brake(host, after_steps=1)
+        asked = asyncio.gather(*(post(cluster, prompt="Go", stream=s) for s in (False, True)))
+        await until(lambda: host.engine.running + host.engine.waiting == 2)
+        await cluster.front.stop()
+        brake.release()
+        whole, streamed = await asked
+        assert whole.status_code == 503
+        assert "shutting down" in whole.text and "shutting down" in streamed.text
+        assert not [record for record in caplog.records if record.exc_info]
 
 
 async def test_readiness_health_and_errors_follow_the_workers(tiny):

@@ -36,6 +36,11 @@ def test_a_cached_prefix_attracts_until_its_worker_is_busier_than_it_is_worth():
     assert chosen(worker("decode"), worker("prefill-0"), worker("prefill-1", 10))[1] == "prefill-1"
 
 
+def test_a_long_conversation_is_not_recomputed_to_spare_decode_a_short_turn():
+    assert chosen(worker("decode", 300), worker("prefill", 7000)) == ("decode", None)
+    assert chosen(worker("decode", 300), worker("prefill", 700)) == ("decode", "prefill")
+
+
 def test_idle_workers_take_turns():
     assert chosen(worker("decode-0", placed=1), worker("decode-1"))[0] == "decode-1"
 

@@ -5,13 +5,16 @@ import itertools
 import random
 import threading
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import httpx
 
 from splitserve.client import AsyncClient
 from splitserve.config import Config
 from splitserve.router.server import running_router
+from splitserve.router.tokenizer import Tokenizer
 from splitserve.worker.assignment import Assignment
+from splitserve.worker.loading import load_engine
 from splitserve.worker.server import running_worker
 from support.checkpoints import assert_greedy
 from support.waiting import until
@@ -45,6 +48,7 @@ class Front:
     address: str
     client: AsyncClient
     http: httpx.AsyncClient
+    stop: object
 
 
 @dataclass
@@ -59,7 +63,7 @@ class Cluster:
         assignment = Assignment(id=name, role=name.partition("-")[0], port=port, neighbours=64)
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         config = self.config.model_copy(update=settings)
-        worker = running_worker(config, assignment, lambda _: None)
+        worker = running_worker(config, assignment, load_engine(config, assignment, lambda _: None))
         self.hosts[name], self.addresses[name] = await stack.enter_async_context(worker)
         self._worker_stacks[name] = stack
 
@@ -71,7 +75,9 @@ class Cluster:
         """A router that knows only the named workers, or all of them."""
         addresses = ",".join(self.addresses[name] for name in names or self.hosts)
         config = self.config.model_copy(update=settings | {"worker_addresses": addresses})
-        running = await self.stack.enter_async_context(running_router(config))
+        stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
+        router = running_router(config, Tokenizer(Path(config.model)))
+        running = await stack.enter_async_context(router)
         await until(lambda: running.router.fleet.ready)
         address = f"127.0.0.1:{running.grpc_port}"
         http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{running.http_port}", timeout=60)
@@ -80,6 +86,7 @@ class Cluster:
             address,
             await self.stack.enter_async_context(AsyncClient(address)),
             await self.stack.enter_async_context(http),
+            stack.aclose,
         )
 
     async def same(self, prompt, max_tokens=6, front=None):

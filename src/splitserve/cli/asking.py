@@ -73,12 +73,15 @@ def status(
     from rich.console import Console
     from rich.table import Table
 
+    from splitserve.network import is_loopback
+
     config = load_config({"admin_token": admin_token or None})
     url = url or _local_address(config, config.http_port)
     url = url.rstrip("/") if "://" in url else f"http://{url}"
     headers = {"authorization": f"Bearer {config.admin_token}"} if config.admin_token else {}
     try:
-        response = httpx.get(f"{url}/admin/status", headers=headers)
+        use_proxy = not is_loopback(httpx.URL(url).host)
+        response = httpx.get(f"{url}/admin/status", headers=headers, trust_env=use_proxy)
         content = response.json()
         if response.is_error:
             raise SplitserveError(f"{url}: {content['error']['message']}")

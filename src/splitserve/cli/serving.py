@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import enum
 import gc
-import socket
+import secrets
 from typing import Annotated
 
 import typer
@@ -49,16 +49,20 @@ def up(
 def router(config: Config) -> None:
     """Run one router, on the controller's workers or on --worker-addresses."""
     without_torch()
-
-    async def serve() -> None:
+    with stoppable():
+        from splitserve.checkpoint import fetch_description
         from splitserve.router.server import running_router
+        from splitserve.router.tokenizer import Tokenizer
 
-        async with running_router(config) as running:
-            print(f"gRPC on port {running.grpc_port}, HTTP on {running.http_port}", flush=True)
-            gc.freeze()  # or each full collection walks all that was imported, stalling streams
-            await asyncio.Future()
+        tokenizer = Tokenizer(fetch_description(config.model, config.revision))
 
-    run_until_stopped(serve())
+        async def serve() -> None:
+            async with running_router(config, tokenizer) as running:
+                print(f"gRPC on port {running.grpc_port}, HTTP on {running.http_port}", flush=True)
+                gc.freeze()  # or each full collection walks all that was imported, stalling streams
+                await asyncio.Future()
+
+        run_until_stopped(serve())
 
 
 @with_config
@@ -83,7 +87,7 @@ def worker(
     config: Config,
     role: Annotated[WorkerRole, typer.Option(help="Its profile.")] = WorkerRole.colocated,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
-    name: Annotated[str, typer.Option(help="Its id in routes. Default: role, host, port.")] = "",
+    name: Annotated[str, typer.Option(help="Its id in routes. Default: a random one.")] = "",
 ) -> None:
     """Run one worker without Ray, for a router's --worker-addresses."""
     if config.host in ("0.0.0.0", "::"):
@@ -91,10 +95,11 @@ def worker(
     with stoppable():
         from splitserve.network import check_port
         from splitserve.worker.assignment import Assignment
+        from splitserve.worker.loading import load_engine
         from splitserve.worker.server import serve_worker
 
         port = check_port(config.host, port, "--port")
-        name = name or f"{role}-{socket.gethostname()}-{port}"
+        name = name or f"{role}-{secrets.token_hex(3)}"
         assignment = Assignment(id=name, role=role.value, host=config.host, port=port)
 
         def report(phase: str) -> None:
@@ -103,4 +108,5 @@ def worker(
         def on_ready(address: str) -> None:
             report(f"ready on {address}")
 
-        run_until_stopped(serve_worker(config, assignment, report, on_ready))
+        loaded = load_engine(config, assignment, report)
+        run_until_stopped(serve_worker(config, assignment, loaded, on_ready))

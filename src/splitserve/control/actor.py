@@ -43,16 +43,14 @@ class WorkerActor:
 
     def _serve(self, config: Config, assignment: Assignment) -> None:
         try:
-            from splitserve.worker.server import serve_worker  # keeps torch out of the controller
+            from splitserve.worker.loading import load_engine  # keeps torch out of the controller
+            from splitserve.worker.server import serve_worker
 
-            uvloop.run(
-                serve_worker(
-                    config,
-                    assignment,
-                    report=lambda phase: self._set(WorkerState(phase)),
-                    on_ready=lambda address: self._set(WorkerState("ready", address)),
-                )
-            )
+            def on_ready(address: str) -> None:
+                self._set(WorkerState("ready", address))
+
+            loaded = load_engine(config, assignment, lambda phase: self._set(WorkerState(phase)))
+            uvloop.run(serve_worker(config, assignment, loaded, on_ready))
         except StartupError as error:
             self._set(WorkerState("failed", error=str(error)))
         except BaseException as error:

@@ -1,6 +1,7 @@
 """Keeps each worker alive as a detached Ray actor, and tells routers who the workers are."""
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import AsyncIterator, Callable
@@ -21,6 +22,10 @@ from splitserve.worker.assignment import Assignment
 logger = logging.getLogger(__name__)
 _MAX_BACKOFF_S = 30
 _STABLE_S = 30  # a worker that lived this long is replaced at once
+# Settings that no worker reads, and that may change while workers are adopted.
+_NOT_FOR_WORKERS = {"prefill", "decode", "colocated", "handoff", "handoff_min_tokens"}
+_NOT_FOR_WORKERS |= {"served_model_name", "host", "grpc_port", "http_port", "admin_token"}
+_NOT_FOR_WORKERS |= {"ray_address", "controller_address", "worker_addresses"}
 
 
 class Controller(ControllerServicer):
@@ -39,7 +44,7 @@ class Controller(ControllerServicer):
         )
         add_ControllerServicer_to_server(self, server)
         await server.start()
-        _kill_actors(keep={assignment.id for assignment in self._assignments})
+        _kill_actors(keep={self._actor_name(assignment) for assignment in self._assignments})
         keepers = [asyncio.create_task(self._keep_alive(a)) for a in self._assignments]
         try:
             await asyncio.gather(*keepers)
@@ -82,9 +87,14 @@ class Controller(ControllerServicer):
             logger.warning("replacing %s: %s", assignment.id, state.error)
             await asyncio.sleep(backoff_s)
 
+    def _actor_name(self, assignment: Assignment) -> str:
+        """It holds the settings, so that a worker started with others is never adopted."""
+        settings = self._config.model_dump_json(exclude=_NOT_FOR_WORKERS, exclude_defaults=True)
+        return f"{assignment.id}-{hashlib.sha256(settings.encode()).hexdigest()[:12]}"
+
     def _actor(self, assignment: Assignment) -> Any:
         options = {
-            "name": assignment.id,
+            "name": self._actor_name(assignment),
             "lifetime": "detached",
             "get_if_exists": True,
             "num_cpus": 0,

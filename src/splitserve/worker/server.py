@@ -1,6 +1,7 @@
 """Assembles a worker. Every worker serves both roles' services; the role sets its profile."""
 
 import asyncio
+import gc
 import logging
 import os
 import uuid
@@ -26,20 +27,19 @@ from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
 from splitserve.worker.assignment import Assignment
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.host import Host
-from splitserve.worker.loading import load_engine
+from splitserve.worker.loading import Loaded
 
 logger = logging.getLogger(__name__)
 
 
 @asynccontextmanager
 async def running_worker(
-    config: Config, assignment: Assignment, report: Callable[[str], None]
+    config: Config, assignment: Assignment, loaded: Loaded
 ) -> AsyncIterator[tuple[Host, str]]:
     """A warm worker and its address. `host.engine.ended` raises if its engine fails."""
     boot_id = uuid.uuid4().hex
     server, port = grpc_server(assignment.host, assignment.port, "--port")
     address = join_address(assignment.host, port)
-    loaded = load_engine(config, assignment, report)
     async with AsyncExitStack() as stack:
         if is_loopback(assignment.host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
@@ -76,13 +76,11 @@ async def running_worker(
 
 
 async def serve_worker(
-    config: Config,
-    assignment: Assignment,
-    report: Callable[[str], None],
-    on_ready: Callable[[str], None],
+    config: Config, assignment: Assignment, loaded: Loaded, on_ready: Callable[[str], None]
 ) -> None:
     """Serve until cancelled, or until the engine fails."""
-    async with running_worker(config, assignment, report) as (host, address):
+    async with running_worker(config, assignment, loaded) as (host, address):
+        gc.freeze()  # or each full collection walks all that was imported, stalling streams
         on_ready(address)
         await asyncio.shield(host.engine.ended)
 

@@ -106,7 +106,7 @@ def _emit_sums(
         for address, row in zip(inputs, sums, strict=True):
             x = broadcast(builder, builder.load(pointer(builder, FLOAT, address, step)))
             for weight, total in zip(weights, row, strict=True):
-                add = _dot_pairs if form == BF16_PAIRS else fma
+                add = dot_pairs if form == BF16_PAIRS else fma
                 builder.store(add(builder, x, weight, builder.load(total)), total)
     return [[builder.load(total) for total in row] for row in sums]
 
@@ -138,7 +138,7 @@ def _emit_stores(builder: Builder, sums: list[list[Value]], product: Value) -> N
                 store(builder, address, None, result)
 
 
-def _dot_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value:
+def dot_pairs(builder: Builder, a: Value, b: Value, total: Value) -> Value:
     a, b = (builder.bitcast(x, ir.VectorType(BFLOAT, 2 * LANES)) for x in (a, b))
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, total, a, b)
 
