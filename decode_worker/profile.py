@@ -2,7 +2,8 @@
 
 from splitserve.engine.scheduler import Profile
 
+# On the CPU, the last figure is for each core.
 DECODE_PROFILES = {
-    "cpu": Profile(max_num_seqs=64, max_num_batched_tokens=256, max_prefill_beside_decode=32),
+    "cpu": Profile(max_num_seqs=64, max_num_batched_tokens=256, max_prefill_beside_decode=8),
     "cuda": Profile(max_num_seqs=256, max_num_batched_tokens=2048, max_prefill_beside_decode=256),
 }

@@ -1,7 +1,7 @@
 """Finds the highest rate at which nine requests in ten meet their SLOs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from splitserve.errors import SplitserveError
@@ -67,14 +67,13 @@ async def sweep(
                 f"no request falls after the warm-up at {rate:g}/s; raise the rate or the duration"
             )
         points.append(Point(rate, summary, records))
-        rate = next_rate(points, tolerance)
+        so_far = Sweep(points)
+        rate = next_rate(so_far.best_rate_per_s, so_far.failing_rate_per_s, tolerance)
     return Sweep(points)
 
 
-def next_rate(points: Sequence[Point], tolerance: float) -> float | None:
+def next_rate(passing: float | None, failing: float | None, tolerance: float) -> float | None:
     """Double or halve until the limit is bracketed, then bisect on a log scale."""
-    so_far = Sweep(list(points))
-    passing, failing = so_far.best_rate_per_s, so_far.failing_rate_per_s
     if passing and failing:
         return math.sqrt(passing * failing) if failing > passing * (1 + tolerance) else None
-    return points[-1].rate_per_s * (2 if passing else 0.5)
+    return 2 * passing if passing else failing and failing / 2

@@ -53,8 +53,9 @@ def load_engine(config: Config, assignment: Assignment, report: Callable[[str], 
     dtype = spec.dtype if config.dtype == "auto" else config.dtype
     if dtype not in ("float32", "bfloat16", "float16"):
         raise StartupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
+    threads = claim_cores(assignment.cores, assignment.neighbours)
     # Sized for every role, so that a role can change with the pool left in place.
-    profiles = {role: _profile(config, role, device) for role in _PROFILES}
+    profiles = {role: _profile(config, role, device, threads) for role in _PROFILES}
     memory = config.gpu_memory_utilization if device == "cuda" else config.cpu_memory_utilization
     options = RunnerOptions(
         dtype=getattr(torch, dtype),
@@ -62,7 +63,7 @@ def load_engine(config: Config, assignment: Assignment, report: Callable[[str], 
         max_model_len=spec.context_tokens(config.max_model_len),
         max_num_seqs=max(p.max_num_seqs for p in profiles.values()),
         max_num_batched_tokens=max(p.max_num_batched_tokens for p in profiles.values()),
-        threads=claim_cores(assignment.cores, assignment.neighbours),
+        threads=threads,
         memory_fraction=memory / assignment.neighbours,
     )
     torch.set_num_threads(options.threads)
@@ -116,12 +117,14 @@ def _runner_type(device: str) -> type[Runner]:
     return CpuRunner
 
 
-def _profile(config: Config, role: Role, device: str) -> Profile:
+def _profile(config: Config, role: Role, device: str, threads: int) -> Profile:
     default = _PROFILES[role][device]
     tokens = config.max_num_batched_tokens or default.max_num_batched_tokens
     beside_decode = default.max_prefill_beside_decode
     if role != "decode":  # keeping prefill small is the decode role's point
         beside_decode = config.max_num_batched_tokens or beside_decode
+    elif device == "cpu":
+        beside_decode *= threads
     return Profile(
         max_num_seqs=config.max_num_seqs or default.max_num_seqs,
         max_num_batched_tokens=tokens,

@@ -134,7 +134,7 @@ def _score(model: Model, queries: Left, keys: int, scratch: int) -> None:
         scores = scratch + _SCORES + vector * vector_keys * 4
         right = Right(form, 0, scratch + _KEYS + vector * 8, step_bytes, steps, steps)
         product = Product(scores, _SCORE_ROW_BYTES, vector_keys * 4, 0)
-        multiply(product, queries, right, Ahead(scratch, 0))
+        multiply(product, queries, right, Ahead(scratch, 0, 0))
 
 
 @kernel
@@ -169,4 +169,4 @@ def _mix(model: Model, rows: int, keys: int, states: int, scratch: int) -> None:
     for i in range(0, model.head_dim, TILE_COLUMNS):
         right = Right(form, i * unit_bytes, scratch + _VALUES, step_bytes, block_steps, steps)
         product = Product(states + (_OUTPUT + i) * 4, _state_bytes(model.head_dim), LANES * 4, 1)
-        multiply(product, weights, right, Ahead(scratch, 0))
+        multiply(product, weights, right, Ahead(scratch, 0, 0))

@@ -22,10 +22,10 @@ from splitserve.engine.kernels.cpu.simd import (
 )
 from splitserve.errors import StartupError
 
-# BF16_PAIRS interleaves two steps of a product's depth, for the CPU's bfloat16 dot product,
-# whose other input is bfloat16 too. The others are widened, and multiplied in float32.
+# BF16_PAIRS puts two values of a product's depth in each lane. A CPU with a bfloat16 dot product
+# multiplies them with bfloat16 inputs. All else is widened, and multiplied in float32.
 F32, F16, BF16, BF16_PAIRS = range(4)
-FORMATS = [F32, BF16] + [F16] * HAS_FLOAT16 + [BF16_PAIRS] * HAS_BF16_DOT
+FORMATS = [F32, BF16, BF16_PAIRS] + [F16] * HAS_FLOAT16
 PLAIN_FORMATS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
 
 BFLOAT = type("BFloatType", (ir.Type,), {"_to_string": lambda _: "bfloat"})()
@@ -36,7 +36,7 @@ def native_format(dtype: torch.dtype) -> int:
     """The fastest format for arithmetic that may round its inputs to `dtype`."""
     if PLAIN_FORMATS[dtype] not in FORMATS:
         raise StartupError("this CPU has no float16 instructions; use --dtype bfloat16 or float32")
-    return BF16_PAIRS if dtype == torch.bfloat16 and HAS_BF16_DOT else PLAIN_FORMATS[dtype]
+    return BF16_PAIRS if dtype == torch.bfloat16 else PLAIN_FORMATS[dtype]
 
 
 @kernel
@@ -52,8 +52,8 @@ def pairing(form: int) -> int:
 
 @kernel
 def input_format(form: int) -> int:
-    """The format of what a matrix in `form` is multiplied with. One step of it is 4 bytes."""
-    return BF16_PAIRS if form == BF16_PAIRS else F32
+    """The format of what a matrix in `form` is multiplied with."""
+    return BF16_PAIRS if form == BF16_PAIRS and HAS_BF16_DOT else F32
 
 
 def cases(builder: Builder, selector: Value, options: Sequence[int]) -> Iterator[int]:
@@ -78,11 +78,20 @@ def load_widened(builder: Builder, form: int, address: Value, index: Value = Non
     return builder.bitcast(builder.shl(builder.zext(bits, INTS), INTS([16] * LANES)), FLOATS)
 
 
+def load_half_of_pairs(builder: Builder, address: Value, half: int) -> Value:
+    if half:  # hide that this is the first half's address, or LLVM spills a sum to keep its bits
+        address = builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [address], False)
+    bits = builder.load(pointer(builder, INTS, address), align=4)
+    if half:
+        return builder.bitcast(builder.and_(bits, INTS([-1 << 16] * LANES)), FLOATS)
+    return builder.bitcast(builder.shl(bits, INTS([16] * LANES)), FLOATS)
+
+
 def _narrow(builder: Builder, form: int, values: Value) -> Value:
     """Round to nearest, ties to even, and give the bits."""
     if form == F32:
         return builder.bitcast(values, INTS)
-    if form != BF16:
+    if form == F16 or HAS_BF16_DOT:
         kind = _HALVES if form == F16 else ir.VectorType(BFLOAT, LANES)
         return builder.bitcast(builder.fptrunc(values, kind), _SHORTS)
     bits, sixteen = builder.bitcast(values, INTS), INTS([16] * LANES)

@@ -1,7 +1,8 @@
 """Embedding, RMS norm and linear layers.
 
-A matrix is packed as [panel][step][TILE_COLUMNS outputs][pairing], so a task reads one
-stretch of memory from front to back. Rows of activations are zero-padded to whole panels.
+A matrix is packed as [TILE_VECTORS][panel][step][LANES outputs][pairing]. A task so reads a few
+stretches of memory from front to back, which a core does faster than one. Rows of activations are
+zero-padded to whole panels.
 """
 
 import numpy as np
@@ -43,7 +44,7 @@ from splitserve.engine.kernels.cpu.tile import Ahead, Left, Product, Right, mult
 
 TASK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache from panel to panel
 SLICE_BYTES = 24 << 10  # of a panel, multiplied with every row while the next is prefetched
-_STREAM_AHEAD_BYTES = 6144  # weights that one tile alone reads are prefetched just in time
+_STREAM_AHEAD_BYTES = 2048  # weights that one tile alone reads are prefetched just in time
 _OFFSETS_BYTES = 64
 SCRATCH_BYTES = _OFFSETS_BYTES + TASK_ROWS * TILE_COLUMNS * 4
 
@@ -51,11 +52,12 @@ SCRATCH_BYTES = _OFFSETS_BYTES + TASK_ROWS * TILE_COLUMNS * 4
 @kernel
 def embed(op: Op, model: Model, token_id: int, row: int) -> None:
     panel, column = divmod(token_id, TILE_COLUMNS)
-    table, pair = op.weights + panel * _panel_bytes(op), pairing(op.form)
+    vector, lane = divmod(column, LANES)
+    table, pair = op.weights + (vector * op.panels + panel) * _strip_bytes(op), pairing(op.form)
     hidden = float32s(op.target + row * op.target_row_bytes)
     for step in range(op.steps):
         for i in range(pair):
-            index = (step * TILE_COLUMNS + column) * pair + i
+            index = (step * LANES + lane) * pair + i
             hidden[step * pair + i] = read_as(op.form, table, index)
     for padding in range(model.hidden_size, op.target_row_bytes // 4):
         hidden[padding] = 0
@@ -80,8 +82,9 @@ def norm(op: Op, model: Model, step: Step, row: int) -> None:
 
 
 @kernel
-def _panel_bytes(op: Op) -> int:
-    return op.steps * pairing(op.form) * value_bytes(op.form) * TILE_COLUMNS
+def _strip_bytes(op: Op) -> int:
+    """Of one of a panel's vectors, through the whole depth."""
+    return op.steps * pairing(op.form) * value_bytes(op.form) * LANES
 
 
 @kernel
@@ -90,12 +93,12 @@ def linear_tasks(op: Op, step: Step) -> int:
 
 
 @kernel
-def task_weights(op: Op, task: int) -> int:
-    return op.weights + task % op.panels * _panel_bytes(op)
+def task_weights(op: Op, task: int) -> Ahead:
+    return Ahead(op.weights + task % op.panels * _strip_bytes(op), op.panels * _strip_bytes(op), 0)
 
 
 @kernel
-def linear(op: Op, step: Step, task: int, next_weights: int, scratch: int) -> None:
+def linear(op: Op, step: Step, task: int, next_weights: Ahead, scratch: int) -> None:
     """One panel times one share of the rows. The thread will read `next_weights` after it."""
     share, panel = divmod(task, op.panels)
     all_rows = row_count(op, step)
@@ -109,26 +112,30 @@ def linear(op: Op, step: Step, task: int, next_weights: int, scratch: int) -> No
     if op.kind == GATED_LINEAR:
         sums, row_bytes = scratch + _OFFSETS_BYTES, TILE_COLUMNS * 4
 
-    weights, vector_bytes = task_weights(op, task), pairing(op.form) * value_bytes(op.form) * LANES
-    step_bytes = TILE_VECTORS * vector_bytes
+    weights, vector_bytes, _ = task_weights(op, task)
+    step_bytes = pairing(op.form) * value_bytes(op.form) * LANES
+    input_step_bytes = pairing(op.form) * value_bytes(input_format(op.form))
     for column in range(TILE_VECTORS):
         int64s(scratch)[column] = column * vector_bytes
     tiles = ceil_div(rows, TILE_ROWS)
-    slice_steps = ceil_div(op.steps, ceil_div(_panel_bytes(op), SLICE_BYTES))
+    slice_steps = ceil_div(op.steps, ceil_div(TILE_VECTORS * _strip_bytes(op), SLICE_BYTES))
     pace = ceil_div(step_bytes, tiles)  # spreads the next slice's reads over all of the tiles
     for start in range(0, op.steps, slice_steps):
         steps = min(slice_steps, op.steps - start)
         right = Right(op.form, weights + start * step_bytes, scratch, step_bytes, steps, steps)
-        upcoming = right.address + steps * step_bytes if start + steps < op.steps else next_weights
+        upcoming, apart = right.address + steps * step_bytes, vector_bytes
         if tiles == 1:
             upcoming = right.address + _STREAM_AHEAD_BYTES
+        elif start + steps == op.steps:
+            upcoming, apart, _ = next_weights
         adds = int(start > 0 or op.kind == ADD_LINEAR)
         row = 0
         for tile in range(tiles):
             count = ceil_div(rows - row, tiles - tile)
-            left = Left(source + row * op.source_row_bytes + start * 4, op.source_row_bytes, count)
+            inputs = source + row * op.source_row_bytes + start * input_step_bytes
+            left = Left(inputs, op.source_row_bytes, count)
             product = Product(sums + row * row_bytes, row_bytes, LANES * 4, adds)
-            multiply(product, left, right, Ahead(upcoming + tile * steps * pace, pace))
+            multiply(product, left, right, Ahead(upcoming + tile * steps * pace, apart, pace))
             row += count
 
     if op.bias:

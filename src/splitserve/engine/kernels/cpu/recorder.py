@@ -17,7 +17,7 @@ from splitserve.engine.kernels.cpu.formats import (
     pairing,
     value_bytes,
 )
-from splitserve.engine.kernels.cpu.host import TILE_COLUMNS
+from splitserve.engine.kernels.cpu.host import LANES, TILE_COLUMNS, TILE_VECTORS
 from splitserve.engine.kernels.cpu.memory import Arena
 from splitserve.engine.kernels.cpu.program import OP_RECORD, Op
 from splitserve.engine.runner import RunnerOptions
@@ -64,10 +64,10 @@ class Recorder:
         pair = pairing(form)
         rows = _padded_matrix(weight, TILE_COLUMNS, pair).to(dtype).contiguous()
         steps = rows.view(torch.int32) if pair == 2 else rows
-        panels = steps.unflatten(0, (-1, TILE_COLUMNS)).transpose(1, 2)  # [panel, step, column]
-        stored = self.arena.zeros(*panels.shape, dtype=panels.dtype).copy_(panels)
+        strips = steps.unflatten(0, (-1, TILE_VECTORS, LANES)).permute(1, 0, 3, 2)
+        stored = self.arena.zeros(*strips.shape, dtype=strips.dtype).copy_(strips)
         bias_address = 0 if bias is None else self.vector(bias).address
-        return Packed(stored.data_ptr(), form, stored.shape[0], stored.shape[1], bias_address)
+        return Packed(stored.data_ptr(), form, stored.shape[1], stored.shape[2], bias_address)
 
     def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Packed:
         half = TILE_COLUMNS // 2

@@ -14,9 +14,11 @@ from splitserve.engine.kernels.cpu.formats import (
     F32,
     FORMATS,
     cases,
+    load_half_of_pairs,
     load_widened,
+    pairing,
 )
-from splitserve.engine.kernels.cpu.host import LANES, LINE_BYTES, TILE_ROWS, TILE_VECTORS
+from splitserve.engine.kernels.cpu.host import HAS_BF16_DOT, LANES, TILE_ROWS, TILE_VECTORS
 from splitserve.engine.kernels.cpu.jit import Builder, Value, kernel, primitive
 from splitserve.engine.kernels.cpu.simd import (
     FLOAT,
@@ -61,9 +63,10 @@ class Product(NamedTuple):
 
 
 class Ahead(NamedTuple):
-    """Memory to prefetch while multiplying."""
+    """Memory to prefetch while multiplying: a stream for each vector."""
 
     address: int
+    vector_bytes: int
     step_bytes: int
 
 
@@ -97,17 +100,22 @@ def _emit_sums(
         for _ in range(rows)
     ]
     inputs = [_advance(builder, left.address, I64(row), left.row_bytes) for row in range(rows)]
-    step_bytes = TILE_VECTORS * LANES * (4 if form in (F32, BF16_PAIRS) else 2)
+    dots = form == BF16_PAIRS and HAS_BF16_DOT
+    add, turns = (dot_pairs, 1) if dots else (fma, pairing(form))
     with _steps(builder, right) as (step, columns):
         upcoming = _advance(builder, ahead.address, step, ahead.step_bytes)
-        for offset in range(0, step_bytes, LINE_BYTES):
-            prefetch(builder, builder.add(upcoming, I64(offset)))
-        weights = [load_widened(builder, F32 if form == BF16_PAIRS else form, c) for c in columns]
-        for address, row in zip(inputs, sums, strict=True):
-            x = broadcast(builder, builder.load(pointer(builder, FLOAT, address, step)))
-            for weight, total in zip(weights, row, strict=True):
-                add = dot_pairs if form == BF16_PAIRS else fma
-                builder.store(add(builder, x, weight, builder.load(total)), total)
+        for column in range(TILE_VECTORS):
+            prefetch(builder, _advance(builder, upcoming, I64(column), ahead.vector_bytes))
+        for turn in range(turns):
+            if turns == 1:
+                weights = [load_widened(builder, F32 if dots else form, c) for c in columns]
+            else:
+                weights = [load_half_of_pairs(builder, c, turn) for c in columns]
+            at = _advance(builder, I64(turn), step, I64(turns))
+            for address, row in zip(inputs, sums, strict=True):
+                x = broadcast(builder, builder.load(pointer(builder, FLOAT, address, at)))
+                for weight, total in zip(weights, row, strict=True):
+                    builder.store(add(builder, x, weight, builder.load(total)), total)
     return [[builder.load(total) for total in row] for row in sums]
 
 

@@ -1,0 +1,85 @@
+"""Prints the tables of docs/performance.md. Run it on an otherwise idle machine."""
+
+import argparse
+import contextlib
+import sys
+
+import uvloop
+
+from splitserve.checkpoint import fetch_checkpoint
+from splitserve.config import Config
+from splitserve.errors import SplitserveError
+from splitserve.loadtest.bench.ceilings import measure_ceilings
+from splitserve.loadtest.bench.comparison import compare_goodput, compare_speed
+from splitserve.loadtest.bench.footprint import idle_rows, memory_rows
+from splitserve.loadtest.bench.handoff_cost import added_ttft_rows, transfer_rows
+from splitserve.loadtest.bench.router_cost import router_rows
+from splitserve.loadtest.bench.scheduler_cost import scheduler_rows
+from splitserve.loadtest.bench.servers import SPLIT, splitserve
+from splitserve.loadtest.bench.table import print_table, print_targets
+from splitserve.loadtest.targets.connect import open_target
+from splitserve.logs import configure_logging
+from splitserve.model_spec import load_spec, weight_files
+from splitserve.worker.cores import usable_cores
+
+_PARTS = ("overheads", "speed", "goodput")
+
+
+async def run(model: str, peers: dict[str, str], parts: list[str], goodput_requests: int) -> None:
+    for url in peers.values():
+        async with open_target(url):  # fail now rather than minutes in
+            pass
+    folder = fetch_checkpoint(model, None)
+    spec = load_spec(folder)
+    if "speed" in parts:
+        cores = usable_cores()
+        ceilings = {count: measure_ceilings(cores[:count]) for count in sorted({1, len(cores)})}
+        print_table(
+            "Ceilings",
+            ["cores", "read, GB/s", "multiply, GFLOP/s"],
+            (
+                [str(count), f"{c.bytes_per_s / 1e9:.1f}", f"{c.flops_per_s / 1e9:.0f}"]
+                for count, c in ceilings.items()
+            ),
+        )
+        await compare_speed(model, peers, spec, ceilings[len(cores)], rounds=3)
+    if "goodput" in parts and peers:
+        await compare_goodput(model, peers, goodput_requests)
+    if "overheads" in parts:
+        block_bytes = 2 * spec.kv_values_per_token * Config().block_size
+        weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
+        async with splitserve("up", "--model", model, "--device", "cpu", *SPLIT) as split:
+            rows = await idle_rows(split) + await added_ttft_rows(split)
+            rows += await memory_rows(split, weight_bytes, block_bytes)
+        rows += await transfer_rows(block_bytes) + await router_rows(model) + scheduler_rows()
+        print_targets("Overheads", rows)
+
+
+def main() -> None:
+    def peer(text: str) -> tuple[str, str]:
+        name, _, url = text.rpartition("=")
+        return name or url, url
+
+    parser = argparse.ArgumentParser(
+        prog="python -m splitserve.loadtest.bench", description=__doc__
+    )
+    parser.add_argument(
+        "--model", default=Config().model, help="16-bit, and the one the peers serve"
+    )
+    parser.add_argument("--peer", type=peer, action="append", default=[], metavar="NAME=URL")
+    parser.add_argument("--only", choices=_PARTS, action="append")
+    parser.add_argument("--goodput-requests", type=int, default=60, help="at each rate")
+    given = parser.parse_args()
+    if "goodput" in (given.only or ()) and not given.peer:
+        parser.error("goodput takes its SLOs from the peers: give at least one --peer")
+    configure_logging()
+    parts = given.only or list(_PARTS)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            uvloop.run(run(given.model, dict(given.peer), parts, given.goodput_requests))
+    except SplitserveError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""The highest rate of chats and documents at which nine requests in ten meet their SLOs."""
+
+import itertools
+import random
+import statistics
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from splitserve.loadtest.bench.race import request, serve, ttft_s
+from splitserve.loadtest.driver import Watch, drive
+from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.record import Record
+from splitserve.loadtest.summary import Slo
+from splitserve.loadtest.sweep import ATTAINMENT, next_rate
+from splitserve.loadtest.targets.target import Target
+
+_KINDS = {"chat": (32, 64), "document": (768, 8)}
+_MAX_POINTS = 7
+
+
+@dataclass(frozen=True)
+class Unloaded:
+    ttft_s: dict[str, float]
+    tpot_ms: float
+
+
+async def unloaded_times(target: Target) -> Unloaded:
+    records = {
+        kind: [(await serve(target, [request(*size)]))[0] for _ in range(5)]
+        for kind, size in _KINDS.items()
+    }
+    return Unloaded(
+        {kind: statistics.median(map(ttft_s, records[kind])) for kind in _KINDS},
+        statistics.median(record.tpot_ms or 0 for record in records["chat"]),
+    )
+
+
+def slo_from(peers: Iterable[Unloaded]) -> Slo:
+    """From the best peer for each figure: 3 times its TPOT, and 4 times its TTFT plus 0.5 s."""
+    peers = list(peers)
+    return Slo(
+        tpot_ms=3 * min(peer.tpot_ms for peer in peers),
+        ttft_ms_by_label={k: 4e3 * min(peer.ttft_s[k] for peer in peers) + 500 for k in _KINDS},
+    )
+
+
+@dataclass
+class Bracket:
+    passing_per_s: float | None = None
+    failing_per_s: float | None = None
+
+
+async def goodput(
+    target: Target, slo: Slo, requests: int, rate_per_s: float, unless_it_fails: bool
+) -> Bracket:
+    """A sweep from `rate_per_s`. One that only has to beat a rival ends if that rate fails."""
+    bracket = Bracket()
+    for _ in range(_MAX_POINTS):
+        passed = await _passes(target, slo, _workload(requests, rate_per_s))
+        print(f"  {rate_per_s:.2f}/s {'passes' if passed else 'fails'}", file=sys.stderr)
+        if passed:
+            bracket.passing_per_s = rate_per_s
+        else:
+            bracket.failing_per_s = rate_per_s
+        following = next_rate(bracket.passing_per_s, bracket.failing_per_s, tolerance=0.1)
+        if not following or (unless_it_fails and not bracket.passing_per_s):
+            break
+        rate_per_s = following
+    return bracket
+
+
+async def _passes(target: Target, slo: Slo, workload: list[PlannedRequest]) -> bool:
+    """It stops at the miss that settles the answer."""
+    watch, misses = Watch(), []
+
+    def judge(record: Record) -> None:
+        if not slo.met_by(record):
+            misses.append(record)
+        if (len(workload) - len(misses)) / len(workload) < ATTAINMENT:
+            watch.stop.set()
+
+    watch.on_record = judge
+    await drive(target, workload, watch=watch)
+    await serve(target, [request(*_KINDS["chat"])])  # by its end, dropped requests are gone
+    return not watch.stop.is_set()
+
+
+def _workload(requests: int, rate_per_s: float) -> list[PlannedRequest]:
+    """One Poisson pattern, compressed to each rate: every server meets the same bursts."""
+    pattern = random.Random(0)
+    kinds = ["document" if i % 4 == 0 else "chat" for i in range(requests)]
+    pattern.shuffle(kinds)
+    times = list(itertools.accumulate(pattern.expovariate(1) for _ in kinds))
+    scale_s = requests / rate_per_s / times[-1]
+    return [
+        request(*_KINDS[kind], (time - times[0]) * scale_s, kind)
+        for time, kind in zip(times, kinds, strict=True)
+    ]

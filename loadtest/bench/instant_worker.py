@@ -1,0 +1,75 @@
+"""A worker with no model, for measuring a router: a first token at once, then one each tick."""
+
+import asyncio
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+import uvloop
+
+from splitserve.checkpoint import fetch_description, tokenizer_digest
+from splitserve.network import grpc_server
+from splitserve.v1 import decode_pb2 as pb
+from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+
+TICK_S = 0.01
+
+
+class InstantWorker(DecodeServicer):
+    def __init__(self, model: str) -> None:
+        tokenizer = tokenizer_digest(fetch_description(model, None))
+        self._info = pb.WorkerInfo(
+            id="instant",
+            role="colocated",
+            fingerprint={"tokenizer": tokenizer, "block_size": "16"},
+            max_model_len=8192,
+            vocab_size=32_000,
+        )
+
+    async def Attach(
+        self, requests: AsyncIterator[pb.AttachRequest], _: Any
+    ) -> AsyncIterator[pb.AttachResponse]:
+        remaining: dict[int, int] = {}
+        outbox: asyncio.Queue[pb.AttachResponse] = asyncio.Queue()
+
+        def emit(job_ids: list[int], first: bool) -> None:
+            tokens = [1000 + remaining[job_id] for job_id in job_ids]
+            starts = [pb.JobStart(job_id=job_id) for job_id in job_ids if first]
+            outbox.put_nowait(pb.AttachResponse(starts=starts, job_ids=job_ids, token_ids=tokens))
+            for job_id in job_ids:
+                remaining[job_id] -= 1
+                if not remaining[job_id]:
+                    del remaining[job_id]
+
+        async def admit() -> None:
+            async for request in requests:
+                remaining.update({job.id: job.max_tokens for job in request.jobs})
+                emit([job.id for job in request.jobs], first=True)
+
+        async def tick() -> None:
+            due_s = time.monotonic()
+            while True:
+                due_s += TICK_S
+                await asyncio.sleep(due_s - time.monotonic())
+                emit(list(remaining), first=False)
+
+        tasks = [asyncio.create_task(admit()), asyncio.create_task(tick())]
+        try:
+            yield pb.AttachResponse(info=self._info)
+            while True:
+                yield await outbox.get()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+
+async def serve(model: str, port: int) -> None:
+    server, _ = grpc_server("127.0.0.1", port, "the port")
+    add_DecodeServicer_to_server(InstantWorker(model), server)
+    await server.start()
+    await server.wait_for_termination()
+
+
+if __name__ == "__main__":
+    uvloop.run(serve(sys.argv[1], int(sys.argv[2])))
