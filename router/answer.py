@@ -25,7 +25,7 @@ class Answer:
         self._request = request
         self._index = index
         self._detokenizer = detokenizer
-        self._changed = changed
+        self.changed = changed
         self._job_id = 0
         self._unsent_text = ""
         self._sent_tokens = 0
@@ -79,7 +79,6 @@ class Answer:
     def on_token(self, token_id: int) -> None:
         request, text = self._request, self._detokenizer
         self.token_ids.append(token_id)
-        self._changed.set()
         stop_token = token_id in request.stop_token_ids
         if not stop_token:
             self._unsent_text += text.push(token_id, len(self.token_ids) >= request.min_tokens)
@@ -93,4 +92,4 @@ class Answer:
         assert self.booking
         self.losses.append(f"{self.booking.decode.info.id} {cause}")
         self.stop(cancel=False)
-        self._changed.set()
+        self.changed.set()

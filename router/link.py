@@ -5,11 +5,14 @@ import itertools
 from typing import Any, Protocol
 
 from splitserve.block_hash import chain_root
+from splitserve.router.pacer import Pacer
 from splitserve.router.prefix_memory import PrefixMemory
 from splitserve.v1 import decode_pb2 as pb
 
 
 class Receiver(Protocol):
+    changed: asyncio.Event  # set some time after `on_token`
+
     def on_start(self, start: pb.JobStart) -> None: ...
 
     def on_token(self, token_id: int) -> None: ...
@@ -33,6 +36,7 @@ class Link:
         self._job_ids = itertools.count()
         self._outgoing = pb.AttachRequest()
         self._has_commands = asyncio.Event()
+        self._pacer = Pacer()
 
     def submit(self, job: pb.Job, receiver: Receiver) -> int:
         job.id = next(self._job_ids)
@@ -72,7 +76,7 @@ class Link:
             await self._call.write(request)
 
     def _deliver(self, response: pb.AttachResponse) -> None:
-        receivers = self._receivers
+        receivers, held = self._receivers, self._pacer.held
         if response.HasField("report"):
             self.report = response.report
         for start in response.starts:
@@ -81,6 +85,8 @@ class Link:
         for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
             if receiver := receivers.get(job_id):
                 receiver.on_token(token_id)
+                held[receiver.changed] = None
         for job_id, cause in response.refused.items():
             if receiver := receivers.pop(job_id, None):
                 receiver.on_lost(f"refused it ({cause})")
+        self._pacer.release()

@@ -16,7 +16,7 @@ from splitserve.model_spec import ModelSpec
 
 _Where = str | tuple[str, ...]  # a peer's URL, or the flags of one of ours
 _SPLIT, _COLOCATED = "splitserve, 1 prefill + 1 decode", "splitserve, colocated"
-_CHUNK_SIZES = (32, 16, 64, 256)  # tried for the colocated worker's goodput
+_CHUNK_SIZES = (16, 32, 256)  # tried for the colocated worker's goodput
 _FORMATS = ("{:,.0f}", "{:,.0f}", "{:.2f}", "{:,.0f}", "{:.2f}", "{:.2f}")
 
 
@@ -92,7 +92,7 @@ async def compare_goodput(model: str, peers: Mapping[str, str], requests: int) -
                 best, rate_per_s = found.passing_per_s, found.failing_per_s or found.passing_per_s
         return best
 
-    best_peer = await best_of(peers, start_rate)
+    best_peer = await best_of(peers, start_rate / 2)
     split = await best_of({_SPLIT: SPLIT}, 2 * start_rate)
     chunked = {
         f"{_COLOCATED}, chunks of {size}": (*COLOCATED, f"--max-num-batched-tokens={size}")

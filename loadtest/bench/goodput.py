@@ -1,6 +1,6 @@
 """The highest rate of chats and documents at which nine requests in ten meet their SLOs."""
 
-import itertools
+import asyncio
 import random
 import statistics
 import sys
@@ -17,6 +17,7 @@ from splitserve.loadtest.targets.target import Target
 
 _KINDS = {"chat": (32, 64), "document": (768, 8)}
 _MAX_POINTS = 7
+_Arrival = tuple[PlannedRequest, float]  # and the seconds until the next
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ async def goodput(
     return bracket
 
 
-async def _passes(target: Target, slo: Slo, workload: list[PlannedRequest]) -> bool:
-    """It stops at the miss that settles the answer."""
+async def _passes(target: Target, slo: Slo, workload: list[_Arrival]) -> bool:
+    """It skips the time in which the server has no request, and stops at the deciding miss."""
     watch, misses = Watch(), []
 
     def judge(record: Record) -> None:
@@ -81,19 +82,24 @@ async def _passes(target: Target, slo: Slo, workload: list[PlannedRequest]) -> b
             watch.stop.set()
 
     watch.on_record = judge
-    await drive(target, workload, watch=watch)
+    sent: list[asyncio.Task[list[Record]]] = []
+    for planned, pause_s in workload:
+        if not watch.stop.is_set():
+            sent.append(asyncio.create_task(drive(target, [planned], watch=watch)))
+            await asyncio.wait(sent, timeout=pause_s)
+    await asyncio.gather(*sent)
     await serve(target, [request(*_KINDS["chat"])])  # by its end, dropped requests are gone
     return not watch.stop.is_set()
 
 
-def _workload(requests: int, rate_per_s: float) -> list[PlannedRequest]:
+def _workload(requests: int, rate_per_s: float) -> list[_Arrival]:
     """One Poisson pattern, compressed to each rate: every server meets the same bursts."""
     pattern = random.Random(0)
     kinds = ["document" if i % 4 == 0 else "chat" for i in range(requests)]
     pattern.shuffle(kinds)
-    times = list(itertools.accumulate(pattern.expovariate(1) for _ in kinds))
-    scale_s = requests / rate_per_s / times[-1]
+    pauses = [pattern.expovariate(1) for _ in kinds]
+    scale_s = requests / rate_per_s / sum(pauses)
     return [
-        request(*_KINDS[kind], (time - times[0]) * scale_s, kind)
-        for time, kind in zip(times, kinds, strict=True)
+        (request(*_KINDS[kind], label=kind), pause * scale_s)
+        for kind, pause in zip(kinds, pauses, strict=True)
     ]

@@ -1,19 +1,26 @@
-"""A worker with no model, for measuring a router: a first token at once, then one each tick."""
+"""A worker with no model, for measuring a router: a first token at once, then one each tick.
+
+It also answers clients directly, which gives the time that a request takes with no router.
+"""
 
 import asyncio
+import itertools
 import sys
 import time
 from collections.abc import AsyncIterator
 from typing import Any
 
 import uvloop
+from aiohttp import web
 
 from splitserve.checkpoint import fetch_description, tokenizer_digest
 from splitserve.network import grpc_server
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from splitserve.v1.inference_pb2 import GenerateResponse
+from splitserve.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
-TICK_S = 0.01
+TICK_S, _TICKS_A_REPORT = 0.01, 25
 
 
 class InstantWorker(DecodeServicer):
@@ -49,10 +56,11 @@ class InstantWorker(DecodeServicer):
 
         async def tick() -> None:
             due_s = time.monotonic()
-            while True:
+            for count in itertools.count():
                 due_s += TICK_S
                 await asyncio.sleep(due_s - time.monotonic())
-                emit(list(remaining), first=False)
+                if remaining or count % _TICKS_A_REPORT == 0:
+                    emit(list(remaining), first=False)
 
         tasks = [asyncio.create_task(admit()), asyncio.create_task(tick())]
         try:
@@ -64,12 +72,27 @@ class InstantWorker(DecodeServicer):
                 task.cancel()
 
 
-async def serve(model: str, port: int) -> None:
+class InstantFront(InferenceServicer):
+    async def Generate(self, request: Any, context: Any) -> None:  # type: ignore[override]
+        await context.write(GenerateResponse(token_ids=[1000], finish_reason="length"))
+
+
+async def _complete(_: web.Request) -> web.Response:
+    return web.Response(body=b'data: {"choices": [{"text": "a", "finish_reason": "length"}]}\n\n')
+
+
+async def serve(model: str, port: int, http_port: int) -> None:
+    app = web.Application()
+    app.router.add_post("/v1/completions", _complete)
+    http = web.AppRunner(app)
+    await http.setup()
+    await web.TCPSite(http, "127.0.0.1", http_port).start()
     server, _ = grpc_server("127.0.0.1", port, "the port")
     add_DecodeServicer_to_server(InstantWorker(model), server)
+    add_InferenceServicer_to_server(InstantFront(), server)
     await server.start()
     await server.wait_for_termination()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(sys.argv[1], int(sys.argv[2])))
+    uvloop.run(serve(sys.argv[1], *map(int, sys.argv[2:])))

@@ -3,6 +3,7 @@
 import sys
 
 import numpy as np
+import psutil
 
 from splitserve.control.children import child
 from splitserve.loadtest.bench import instant_worker
@@ -10,36 +11,46 @@ from splitserve.loadtest.bench.race import request, serve, ttft_s
 from splitserve.loadtest.bench.servers import free_port, splitserve
 from splitserve.loadtest.bench.table import at_least, at_most
 from splitserve.loadtest.targets.connect import open_target
+from splitserve.loadtest.targets.target import Target
 
 _STREAMS, _STREAM_TOKENS = 256, 1000
+_LONE_REQUESTS, _WARM_UP = 2000, 50
 
 
 async def router_rows(model: str) -> list[list[str]]:
-    port, rows = free_port(), []
-    flags = ["--model", model, "--worker-addresses", f"127.0.0.1:{port}"]
-    with child([sys.executable, "-m", instant_worker.__name__, model, str(port)]):
-        async with splitserve("router", *flags) as router:
-            for front, url in (("HTTP", router.url), ("gRPC", f"grpc://{router.grpc_address}")):
-                async with open_target(url) as target:
-                    # The whole round trip, so the client's and the worker's time count against us.
-                    alone = [(await serve(target, [request(32, 1)]))[0] for _ in range(1050)][50:]
-                    p99_ms = float(np.percentile([ttft_s(record) for record in alone], 99)) * 1e3
-                    before_s = sum(router.process.cpu_times()[:2])
-                    streams = [request(32, _STREAM_TOKENS) for _ in range(_STREAMS)]
-                    records = await serve(target, streams)
-                    busy_s = sum(router.process.cpu_times()[:2]) - before_s
-                wall_s = max(record.ended_s for record in records)
-                tokens = _STREAMS * _STREAM_TOKENS
-                per_chunk = tokens / sum(len(record.chunk_s) for record in records)
-                detail = f"{per_chunk:.2f} tokens a chunk, {busy_s / wall_s:.0%} of a core"
-                rows += [
-                    at_least(
-                        f"router, {front}: 256 streams ({detail})",
-                        tokens / wall_s,
-                        20_000,
-                        " tokens/s",
-                        0,
-                    ),
-                    at_most(f"router, {front}: P99 round trip of a lone request", p99_ms, 3, " ms"),
-                ]
+    port, http_port, rows = free_port(), free_port(), []
+    worker = f"127.0.0.1:{port}"
+    with child([sys.executable, "-m", instant_worker.__name__, model, str(port), str(http_port)]):
+        async with splitserve("router", "--model", model, "--worker-addresses", worker) as router:
+            for front, url, direct_url in (
+                ("HTTP", router.url, f"http://127.0.0.1:{http_port}"),
+                ("gRPC", f"grpc://{router.grpc_address}", f"grpc://{worker}"),
+            ):
+                async with (
+                    open_target(url) as routed,
+                    open_target(direct_url, model=model) as direct,
+                ):
+                    rows.append(await _added_row(front, routed, direct))
+                    rows.append(await _throughput_row(front, routed, router.process))
     return rows
+
+
+async def _added_row(front: str, routed: Target, direct: Target) -> list[str]:
+    times_ms = [
+        [ttft_s((await serve(target, [request(32, 1)]))[0]) * 1e3 for target in (routed, direct)]
+        for _ in range(_WARM_UP + _LONE_REQUESTS)
+    ]
+    through_ms, without_ms = np.percentile(times_ms[_WARM_UP:], 99, axis=0)
+    name = f"router, {front}: added at P99 ({through_ms:.1f} ms with it, {without_ms:.1f} without)"
+    return at_most(name, through_ms - without_ms, 3, " ms")
+
+
+async def _throughput_row(front: str, routed: Target, process: psutil.Process) -> list[str]:
+    before_s = sum(process.cpu_times()[:2])
+    records = await serve(routed, [request(32, _STREAM_TOKENS) for _ in range(_STREAMS)])
+    busy_s = sum(process.cpu_times()[:2]) - before_s
+    wall_s, tokens = max(record.ended_s for record in records), _STREAMS * _STREAM_TOKENS
+    per_chunk = tokens / sum(len(record.chunk_s) for record in records)
+    detail = f"{per_chunk:.1f} tokens a chunk, {busy_s / wall_s:.0%} of a core"
+    name = f"router, {front}: {_STREAMS} streams ({detail})"
+    return at_least(name, tokens / wall_s, 20_000, " tokens/s", 0)

@@ -5,38 +5,39 @@ import numpy as np
 from splitserve.engine.batch import Batch, Sampling
 from splitserve.engine.scheduler import Plan
 
+_PACKED_PARAMS = np.dtype(
+    [("seed", "i8"), ("choice", "i8"), ("top_k", "i8"), ("temperature", "f4"), ("top_p", "f4")]
+)
+
 
 def build_batch(plan: Plan, block_size: int) -> Batch:
     """Call it once a plan, before the step in flight is handed to `Scheduler.update`."""
     token_ids: list[int] = []
-    sample_rows: list[int] = []
-    draws: list[tuple[int, int, int, int]] = []
-    shaping: list[tuple[float, float]] = []
+    draws: list[bytes] = []
     banned: list[tuple[int, int]] = []
     for sequence, start, end, sampled in plan.chunks:
-        token_ids += sequence.tokens[start:end]
-        if end > len(sequence.tokens):
+        tokens = sequence.tokens
+        token_ids += tokens[start:end]
+        if end > len(tokens):
             token_ids.append(-1 - sequence.sample_index)
-        if sampled and (params := sequence.params):
-            sequence.sample_index = len(sample_rows)
-            sample_rows.append(len(token_ids) - 1)
-            draws.append((params.seed, params.choice, end, params.top_k))
-            shaping.append((params.temperature, params.top_p))
+        if sampled and (params := sequence.params) is not None:
+            sequence.sample_index = len(draws)
+            draws.append(params.packed)
             if end - sequence.prompt_tokens < params.min_tokens:
                 banned += [(sequence.sample_index, stop) for stop in params.stop_token_ids]
 
-    starts = np.array([chunk.start for chunk in plan.chunks], np.int32)
-    ends = np.array([chunk.end for chunk in plan.chunks], np.int32)
-    tables = [chunk.sequence.blocks for chunk in plan.chunks]
+    sequences, *columns = zip(*plan.chunks, strict=True)
+    starts, ends, is_sampled = (np.fromiter(column, np.int32) for column in columns)
+    sampled_chunks = np.flatnonzero(is_sampled)
+    tables = [sequence.blocks for sequence in sequences]
     query_starts = _offsets(ends - starts)
-    table_starts = _offsets(np.array([len(table) for table in tables]))
+    table_starts = _offsets(np.fromiter(map(len, tables), np.int32))
     block_tables = np.frombuffer(bytearray().join(tables), np.int32)
     owners = np.repeat(np.arange(len(tables)), ends - starts)
     positions = np.arange(len(token_ids), dtype=np.int32) + (starts - query_starts[:-1])[owners]
     blocks = block_tables[table_starts[owners] + positions // block_size].astype(np.int64)
 
-    seeds, choices, draw_positions, top_ks = np.array(draws, np.int64).reshape(-1, 4).T
-    temperatures, top_ps = np.array(shaping, np.float32).reshape(-1, 2).T.copy()
+    draw = np.frombuffer(b"".join(draws), _PACKED_PARAMS)
     return Batch(
         token_ids=np.array(token_ids, np.int32),
         positions=positions,
@@ -45,12 +46,12 @@ def build_batch(plan: Plan, block_size: int) -> Batch:
         context_lens=ends,
         table_starts=table_starts,
         block_tables=block_tables,
-        sample_rows=np.array(sample_rows, np.int32),
+        sample_rows=query_starts[sampled_chunks + 1] - 1,
         sampling=Sampling(
-            temperatures=temperatures,
-            top_ks=top_ks.astype(np.int32),
-            top_ps=top_ps,
-            noise_keys=_mix(_mix(seeds) ^ (choices << 32 | draw_positions)),
+            temperatures=draw["temperature"].copy(),
+            top_ks=draw["top_k"].astype(np.int32),
+            top_ps=draw["top_p"].copy(),
+            noise_keys=_mix(_mix(draw["seed"]) ^ (draw["choice"] << 32 | ends[sampled_chunks])),
             banned=np.array(banned, np.int32).reshape(-1, 2),
         ),
     )

@@ -5,7 +5,6 @@ import itertools
 from array import array
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from splitserve.block_hash import extend_hashes, reusable_blocks
 from splitserve.engine.block_pool import BlockPool
@@ -29,11 +28,8 @@ class Profile:
     max_prefill_beside_decode: int  # prompt tokens in a step that streams are waiting on
 
 
-class Chunk(NamedTuple):
-    sequence: Sequence
-    start: int
-    end: int
-    sampled: bool
+# A sequence, the start and end of its tokens in the step, and whether a sample follows them.
+Chunk = tuple[Sequence, int, int, bool]
 
 
 @dataclass(slots=True)
@@ -99,26 +95,26 @@ class Scheduler:
             prefill_budget = self.profile.max_prefill_beside_decode
         chunks: list[Chunk] = []
         may_admit = True
-        index = 0
-        while index < len(self.running) or (
+        running, size, filling, index = self.running, self.block_size, State.FILLING, 0
+        while index < len(running) or (
             may_admit and self._admit(now_ms, min(budget, prefill_budget))
         ):
-            sequence = self.running[index]
+            sequence = running[index]
             index += 1
-            params = sequence.params
+            params, start = sequence.params, sequence.computed
             known = len(sequence.tokens) + sequence.awaited
-            if sequence.state is State.FILLING or (
+            if sequence.state is filling or (
                 params and known - sequence.prompt_tokens >= params.max_tokens
             ):
                 continue
-            count = min(known - sequence.computed, budget)
-            if known - sequence.computed > 1:
-                count = min(count, prefill_budget)
+            count = known - start
+            if count > 1:
+                count = min(count, budget, prefill_budget)
                 prefill_budget -= count
-            if count == 0:
+            if not (count and budget):
                 continue
-            end = sequence.computed + count
-            if end > len(sequence.blocks) * self.block_size:
+            end = start + count
+            if end > len(sequence.blocks) * size:
                 if not self.pool.available:
                     may_admit = False
                     if self._in_flight:
@@ -127,18 +123,18 @@ class Scheduler:
                         continue  # it waits, with its blocks, for an older one to end
                 sequence.blocks.extend(self.pool.allocate(1))
             budget -= count
-            chunks.append(Chunk(sequence, sequence.computed, end, bool(params) and end == known))
+            chunks.append((sequence, start, end, end == known and params is not None))
         return self._launch(chunks) if chunks else None
 
     def update(self, samples: list[int]) -> None:
         """The oldest plan in flight has run."""
         plan = self._in_flight.popleft()
-        tokens = iter(samples)
+        tokens, size, running = iter(samples), self.block_size, State.RUNNING
         for sequence, _, end, sampled in plan.chunks:
             token_id = next(tokens) if sampled else None
-            if sequence.state is not State.RUNNING:
+            if sequence.state is not running:
                 continue
-            if end // self.block_size > sequence.committed:
+            if end // size > sequence.committed:
                 self._commit(sequence, end)
             if token_id is not None:
                 self._append(sequence, token_id)
@@ -224,13 +220,14 @@ class Scheduler:
 
     def _append(self, sequence: Sequence, token_id: int) -> None:
         """The one place where a token becomes output."""
-        assert sequence.params
-        sequence.tokens.append(token_id)
+        params, tokens = sequence.params, sequence.tokens
+        assert params is not None
+        tokens.append(token_id)
         sequence.awaited -= 1
         reason: FinishReason | None = None
-        if token_id in sequence.params.stop_token_ids:
+        if token_id in params.stop_token_ids:
             reason = "stop"
-        elif len(sequence.tokens) - sequence.prompt_tokens >= sequence.params.max_tokens:
+        elif len(tokens) - sequence.prompt_tokens >= params.max_tokens:
             reason = "length"
         self._events.append(Token(sequence, token_id, reason))
         if reason:
