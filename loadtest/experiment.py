@@ -130,4 +130,4 @@ class Experiment:
                 run, summary=found.summary, intervals=found.intervals, by_label={}, by_tenant={}
             )
         ]
-        results.trends = upward_trends([i for i in found.intervals if i.end_s > load.warmup_s])
+        results.trends = upward_trends([i for i in found.intervals if i.is_warm(load.warmup_s)])

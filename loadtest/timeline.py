@@ -16,6 +16,9 @@ class Interval:
     summary: Summary
     gauges: dict[str, float] = field(default_factory=dict)
 
+    def is_warm(self, warmup_s: float) -> bool:
+        return self.end_s - self.summary.window_s / 2 > warmup_s
+
 
 def cut(records: Sequence[Record], slo: Slo) -> list[Interval]:
     if not records:

@@ -1,5 +1,7 @@
 """Turns a trace into outlines, scaled in time and length, with its prefix sharing kept."""
 
+import bisect
+import math
 import random
 from collections.abc import Iterator, Sequence
 
@@ -9,7 +11,11 @@ from splitserve.loadtest.load.trace_file import BLOCK_TOKENS, TraceRequest
 
 
 def send_times_s(
-    trace: Sequence[TraceRequest], rate_per_s: float | None, jitter_s: float, seed: int
+    trace: Sequence[TraceRequest],
+    rate_per_s: float | None,
+    jitter_s: float,
+    seed: int,
+    duration_s: float = math.inf,
 ) -> list[float]:
     """Jitter is in the trace's own time, and keeps the order, so a turn stays after its past."""
     rng = random.Random(f"jitter/{seed}")
@@ -18,7 +24,10 @@ def send_times_s(
         return times_s
     if not times_s[-1]:
         raise SplitserveError("the trace's requests all have one time, so no rate can scale it")
-    stretch = len(trace) / rate_per_s / times_s[-1]
+    # The rate holds for the part that is sent, whose pace may be far from the whole file's.
+    sent = math.ceil(min(rate_per_s * duration_s, len(trace)))
+    sent = bisect.bisect_right(times_s, times_s[sent - 1])
+    stretch = sent / rate_per_s / times_s[min(sent, len(trace) - 1)]
     return [time_s * stretch for time_s in times_s]
 
 

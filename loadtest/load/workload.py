@@ -54,7 +54,9 @@ class Workload:
             times_s = arrivals(load.rate_per_s or 1, load.seed, load.bursty)
             outlines = mixed(load.mix, times_s, load.seed, load.tenants, load.length_scale)
         else:
-            trace_times_s = send_times_s(self.trace, load.rate_per_s, load.jitter_s, load.seed)
+            trace_times_s = send_times_s(
+                self.trace, load.rate_per_s, load.jitter_s, load.seed, load.duration_s
+            )
             outlines = replayed(self.trace, trace_times_s, load.tenants, load.length_scale)
         if not load.concurrency:
             outlines = itertools.takewhile(lambda o: o.send_s < load.duration_s, outlines)

@@ -32,7 +32,7 @@ def _conclusions(results: Results) -> Iterator[str]:
     if results.mode == "soak":
         for trend in results.trends:
             yield f"Upward trend: {trend.figure}, {number(trend.early)} to {number(trend.late)}."
-        if sum(i.end_s > results.load.warmup_s for i in results.runs[0].intervals) < MIN_INTERVALS:
+        if sum(i.is_warm(results.load.warmup_s) for i in results.runs[0].intervals) < MIN_INTERVALS:
             yield f"Too short to judge trends: that takes {MIN_INTERVALS} intervals after warm-up."
         elif not results.trends:
             yield "No figure trends upward beyond its noise."

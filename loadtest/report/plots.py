@@ -44,7 +44,7 @@ def _against_throughput(results: Results) -> list[Chart]:
         each, lines = "round", [("A, P90", "p90", whole[::2]), ("B, P90", "p90", whole[1::2])]
     else:
         each = "rate" if swept else "interval"
-        warm = [i for i in runs[0].intervals if i.end_s > results.load.warmup_s]
+        warm = [i for i in runs[0].intervals if i.is_warm(results.load.warmup_s)]
         parts = whole if swept else [interval.summary for interval in warm]
         lines = [(rank.upper(), rank, parts) for rank in ("p50", "p90", "p99")]
     charts = [

@@ -80,3 +80,13 @@ def test_jitter_spreads_a_clump_and_keeps_its_order():
     requests = list(Workload(Load(duration_s=9, jitter_s=3), trace).requests())
     assert [len(r.prompt) for r in requests] == list(range(1, 20))
     assert all(a.send_s < b.send_s <= 3 for a, b in itertools.pairwise(requests))
+
+
+@pytest.mark.parametrize("early_gap_s", [0.01, 100])
+def test_a_rate_holds_for_the_part_of_a_trace_that_is_sent(early_gap_s):
+    times_s = [early_gap_s * i for i in range(100)]
+    times_s += [times_s[-1] + i for i in range(1, 1000)]
+    trace = [TraceRequest(time_s, 8, 1, ()) for time_s in times_s]
+    requests = list(Workload(Load(rate_per_s=5, duration_s=10), trace).requests())
+    assert len(requests) == pytest.approx(50, abs=1)
+    assert requests[-1].send_s > 9.5
