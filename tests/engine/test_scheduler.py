@@ -218,6 +218,15 @@ def test_a_long_prompt_beside_a_stream_gets_only_its_small_budget():
     assert [len(batch.token_ids) for batch in engine.runner.batches] == [32, 8, 5, 5, 3, 1]
 
 
+def test_a_handoff_does_not_wait_behind_prompts_that_are_short_of_budget():
+    engine = make(64, budget=4)
+    add(engine, [1] * 40, max_tokens=1)
+    add(engine, [2] * 40, max_tokens=1)
+    handed_off = add(engine, [3] * 10, wants_fill=True, max_tokens=1)
+    engine.step()
+    assert handed_off.state is State.FILLING
+
+
 @pytest.mark.parametrize(("length", "cached"), [(3, 0), (4, 0), (5, 4), (8, 4), (9, 8)])
 def test_the_last_prompt_token_is_always_computed(length, cached):
     engine = make(16)

@@ -49,6 +49,7 @@ class Scheduler:
         self.preemptions = 0
         self._root = root
         self._queue: list[tuple[int, Sequence]] = []  # a heap; the cancelled leave it lazily
+        self._wanting_fill: set[Sequence] = set()  # of those
         self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
         self._events: list[Event] = []
@@ -57,11 +58,14 @@ class Scheduler:
         """The caller has checked that the sequence, at its longest, fits in the pool."""
         sequence.arrival = next(self._arrivals)
         self._enqueue(sequence)
+        if sequence.wants_fill:
+            self._wanting_fill.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """The one way out, whatever the cause. Calling it again does nothing."""
         if sequence.state is State.WAITING:
             self.waiting -= 1
+            self._wanting_fill.discard(sequence)
         elif sequence.state is not State.FINISHED:
             self._take_blocks(sequence)
         sequence.state = State.FINISHED
@@ -155,7 +159,7 @@ class Scheduler:
         if not self._queue or len(self.running) >= self.profile.max_num_seqs:
             return False
         sequence = self._queue[0][1]
-        if budget == 0 and not sequence.wants_fill:
+        if budget == 0 and not self._wanting_fill:  # a fill needs no budget, so none holds it up
             return False
         size, tokens = self.block_size, len(sequence.tokens)
         reusable = reusable_blocks(tokens, size) if sequence.params else tokens // size
@@ -175,14 +179,14 @@ class Scheduler:
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_ms = sequence.prompt_tokens, now_ms
         sequence.cached_tokens = min(sequence.cached_tokens, sequence.computed)
-        if sequence.wants_fill and len(hits) < reusable:
+        if sequence in self._wanting_fill and len(hits) < reusable:
             blocks = sequence.blocks[len(hits) : reusable].tolist()
             self.pool.share(blocks)
             sequence.state = State.FILLING
             self._events.append(Reserved(sequence, len(hits), blocks))
         elif not sequence.params:
             self._events.append(Computed(sequence, hits))
-        sequence.wants_fill = False
+        self._wanting_fill.discard(sequence)
         return True
 
     def _preempt_after(self, index: int) -> bool:
