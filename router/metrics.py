@@ -122,11 +122,13 @@ class _Workers(Collector):
         counters = {name: counter(name, text) for name, text in _WORKER_COUNTERS.items()}
         phases = counter("step_seconds", "Time in each phase of a step.", "phase")
         resident = gauge("resident_bytes", "The process's resident memory.")
+        pool = gauge("resident_pool_bytes", "The part of it that is KV blocks.")
         for link in self._fleet.links.values():
             who, totals = [link.info.id, link.info.role], link.report.counters
             resident.add_metric(who, link.report.resident_bytes)
+            pool.add_metric(who, link.report.resident_pool_bytes)
             for name, family in counters.items():
                 family.add_metric(who, totals.get(name, 0))
             for phase in _STEP_PHASES:
                 phases.add_metric([*who, phase], totals.get(f"step_{phase}_seconds", 0))
-        yield from (ready, running, waiting, blocks, resident, *counters.values(), phases)
+        yield from (ready, running, waiting, blocks, resident, pool, *counters.values(), phases)

@@ -50,7 +50,7 @@ async def run(model: str, peers: dict[str, str], parts: list[str], goodput_reque
         weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
         async with splitserve("up", "--model", model, "--device", "cpu", *SPLIT) as split:
             rows = await idle_rows(split) + await added_ttft_rows(split)
-            rows += await memory_rows(split, weight_bytes, block_bytes)
+            rows += await memory_rows(split, weight_bytes)
         rows += await transfer_rows(block_bytes) + await router_rows(model) + scheduler_rows()
         print_targets("Overheads", rows)
 

@@ -2,11 +2,9 @@
 
 import asyncio
 
-import httpx
-import psutil
-
 from splitserve.loadtest.bench.servers import Server
 from splitserve.loadtest.bench.table import at_most
+from splitserve.loadtest.targets.connect import open_target
 
 _IDLE_S = 20
 
@@ -22,17 +20,9 @@ async def idle_rows(server: Server) -> list[list[str]]:
     ]
 
 
-async def memory_rows(server: Server, weight_bytes: int, block_bytes: int) -> list[list[str]]:
-    """Only blocks that hold something count as pool: the others have never been touched."""
-    async with httpx.AsyncClient(trust_env=False) as http:
-        workers = (await http.get(f"{server.url}/admin/status")).json()["workers"]
-    beyond_mb = (
-        max(
-            psutil.Process(worker["pid"]).memory_info().rss
-            - weight_bytes
-            - (worker["blocks"]["total"] - worker["blocks"]["free"]) * block_bytes
-            for worker in workers
-        )
-        / 1e6
-    )
-    return [at_most("memory: a worker beyond its weights and pool", beyond_mb, 700, " MB", 0)]
+async def memory_rows(server: Server, weight_bytes: int) -> list[list[str]]:
+    async with open_target(server.url) as target:
+        gauges = await target.gauges()
+    largest_mb = max(gauges[f"{worker['id']}_resident_mb"] for worker in target.info.workers)
+    name = "memory: a worker beyond its weights and pool"
+    return [at_most(name, largest_mb - weight_bytes / 1e6, 700, " MB", 0)]

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from splitserve.loadtest.bench.race import request, serve, ttft_s
+from splitserve.loadtest.bench.race import check_served, request, serve, ttft_s
 from splitserve.loadtest.driver import Watch, drive
 from splitserve.loadtest.plan import PlannedRequest
 from splitserve.loadtest.record import Record
@@ -88,6 +88,7 @@ async def _passes(target: Target, slo: Slo, workload: list[_Arrival]) -> bool:
             sent.append(asyncio.create_task(drive(target, [planned], watch=watch)))
             await asyncio.wait(sent, timeout=pause_s)
     await asyncio.gather(*sent)
+    check_served(target, misses)  # a server that fails must not pass for a slow one
     await serve(target, [request(*_KINDS["chat"])])  # by its end, dropped requests are gone
     return not watch.stop.is_set()
 

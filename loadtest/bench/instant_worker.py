@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import sys
 import time
+import uuid
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -28,6 +29,7 @@ class InstantWorker(DecodeServicer):
         tokenizer = tokenizer_digest(fetch_description(model, None))
         self._info = pb.WorkerInfo(
             id="instant",
+            boot_id=uuid.uuid4().hex,
             role="colocated",
             fingerprint={"tokenizer": tokenizer, "block_size": "16"},
             max_model_len=8192,

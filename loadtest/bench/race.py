@@ -34,9 +34,13 @@ def request(tokens_in: int, tokens_out: int, send_s: float = 0, label: str = "")
 
 async def serve(target: Target, requests: Iterable[PlannedRequest]) -> list[Record]:
     records = await drive(target, list(requests))
+    check_served(target, records)
+    return records
+
+
+def check_served(target: Target, records: Iterable[Record]) -> None:
     if error := next((record.error for record in records if record.error), None):
         raise SplitserveError(f"a request to {target.info.url} failed: {error}")
-    return records
 
 
 def medians(rounds: Iterable[Figures]) -> Figures:

@@ -1,11 +1,15 @@
-"""One router process in front of an instant worker."""
+"""One router process in front of instant workers."""
 
+import shutil
 import sys
+from contextlib import AsyncExitStack
 
 import numpy as np
 import psutil
 
 from splitserve.control.children import child
+from splitserve.control.private_redis import private_redis
+from splitserve.errors import StartupError
 from splitserve.loadtest.bench import instant_worker
 from splitserve.loadtest.bench.race import request, serve, ttft_s
 from splitserve.loadtest.bench.servers import free_port, splitserve
@@ -18,20 +22,26 @@ _LONE_REQUESTS, _WARM_UP = 2000, 50
 
 
 async def router_rows(model: str) -> list[list[str]]:
-    port, http_port, rows = free_port(), free_port(), []
-    worker = f"127.0.0.1:{port}"
-    with child([sys.executable, "-m", instant_worker.__name__, model, str(port), str(http_port)]):
-        async with splitserve("router", "--model", model, "--worker-addresses", worker) as router:
-            for front, url, direct_url in (
-                ("HTTP", router.url, f"http://127.0.0.1:{http_port}"),
-                ("gRPC", f"grpc://{router.grpc_address}", f"grpc://{worker}"),
-            ):
-                async with (
-                    open_target(url) as routed,
-                    open_target(direct_url, model=model) as direct,
-                ):
-                    rows.append(await _added_row(front, routed, direct))
-                    rows.append(await _throughput_row(front, routed, router.process))
+    """With two workers and a Redis, so that it hashes each prompt and looks it up."""
+    if not (redis := shutil.which("redis-server")):
+        raise StartupError("the router's benchmark needs redis-server on PATH")
+    rows, workers = [], []
+    async with AsyncExitStack() as stack:
+        for _ in range(2):
+            ports = [str(free_port()), str(free_port())]
+            command = [sys.executable, "-m", instant_worker.__name__, model, *ports]
+            stack.enter_context(child(command))
+            workers.append(f"127.0.0.1:{ports[0]}")
+        flags = ["--model", model, "--worker-addresses", ",".join(workers)]
+        flags += ["--redis-url", stack.enter_context(private_redis(redis))]
+        router = await stack.enter_async_context(splitserve("router", *flags))
+        for front, url, direct_url in (
+            ("HTTP", router.url, f"http://127.0.0.1:{ports[1]}"),
+            ("gRPC", f"grpc://{router.grpc_address}", f"grpc://{workers[1]}"),
+        ):
+            async with open_target(url) as routed, open_target(direct_url, model=model) as direct:
+                rows.append(await _added_row(front, routed, direct))
+                rows.append(await _throughput_row(front, routed, router.process))
     return rows
 
 

@@ -34,8 +34,8 @@ def scheduler_rows() -> list[list[str]]:
         scheduler.update([1] * len(batch.sample_rows))
         scheduler.take_events(), scheduler.pool.take_changes()
         if len(plan.chunks) == _RUNNING:
-            steps_ms.append((planned_s - began_s + time.perf_counter() - built_s) * 1e3)
+            steps_ms.append((time.perf_counter() - began_s) * 1e3)
             flattening_ms.append((built_s - planned_s) * 1e3)
-    more = f"building the batch takes {statistics.mean(flattening_ms):.2f} ms more"
+    more = f"{statistics.mean(flattening_ms):.2f} ms of it builds the batch"
     name = f"scheduler: mean step, 256 running and 10,000 waiting ({more})"
     return [at_most(name, statistics.mean(steps_ms), 1, " ms")]

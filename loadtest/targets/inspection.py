@@ -13,6 +13,7 @@ from splitserve.loadtest.targets.target import ServerInfo
 _TIMEOUT = aiohttp.ClientTimeout(total=10)
 _WORKER_FIELDS = ("id", "role", "state", "pid", "transport", "blocks")
 _MB = 1e6
+_BEYOND_POOL = {"splitserve_worker_resident_bytes": 1, "splitserve_worker_resident_pool_bytes": -1}
 
 
 class Inspector:
@@ -50,8 +51,9 @@ class Inspector:
                 for name, labels, value, *_rest in family.samples:
                     if name == "process_resident_memory_bytes":
                         gauges["router_resident_mb"] = value / _MB
-                    elif name == "splitserve_worker_resident_bytes":
-                        gauges[f"{labels['worker']}_resident_mb"] = value / _MB
+                    elif sign := _BEYOND_POOL.get(name):
+                        key = f"{labels['worker']}_resident_mb"
+                        gauges[key] = gauges.get(key, 0) + sign * value / _MB
                     elif name == "splitserve_worker_kv_blocks" and labels["state"] == "in_use":
                         gauges["blocks_in_use"] = gauges.get("blocks_in_use", 0) + value
         return gauges

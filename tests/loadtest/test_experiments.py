@@ -55,11 +55,13 @@ async def test_two_fronts_of_one_cluster_do_not_warm_each_other(tiny):
     assert [run.summary.hit_rate for run in results.runs] == [0] * 6
 
 
-async def test_a_soak_flags_a_worker_that_grows(mock):
+@pytest.mark.parametrize("in_its_pool", [False, True])
+async def test_a_soak_flags_a_worker_that_grows_beyond_its_pool(mock, in_its_pool):
     def grow(_):
         grow.size = getattr(grow, "size", 1e8) + 1e7
         mock.metrics = (
-            f'splitserve_worker_resident_bytes{{worker="d0",role="decode"}} {grow.size}\n'
+            f'splitserve_worker_resident_bytes{{worker="d0"}} {1e8 + grow.size}\n'
+            f'splitserve_worker_resident_pool_bytes{{worker="d0"}} {grow.size * in_its_pool}\n'
         )
 
     mock.card["owned_by"] = "splitserve"
@@ -68,7 +70,7 @@ async def test_a_soak_flags_a_worker_that_grows(mock):
         experiment = Experiment(mode="soak", workload=Workload(load), slo=Slo(), interval_s=0.05)
         results = await experiment.carry_out([target], Watch(), grow)
     assert len(results.runs[0].intervals) == 10
-    assert "Upward trend: d0_resident_mb" in render_page(results)
+    assert ("Upward trend: d0_resident_mb" in render_page(results)) != in_its_pool
 
 
 async def test_a_soak_counts_every_request_but_keeps_only_a_sample(mock, monkeypatch):

@@ -5,11 +5,8 @@ import contextlib
 import os
 import shutil
 import sys
-import tempfile
-import time
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
-from pathlib import Path
 from subprocess import Popen
 from typing import Protocol
 
@@ -18,6 +15,7 @@ import httpx
 from splitserve.checkpoint import fetch_checkpoint, fetch_description
 from splitserve.config import ENV_PREFIX, Config
 from splitserve.control.children import child, no_descendant_left
+from splitserve.control.private_redis import private_redis
 from splitserve.control.ray_runtime import ray_runtime
 from splitserve.errors import StartupError
 from splitserve.model_spec import load_spec
@@ -107,14 +105,6 @@ def _start_redis(config: Config, stack: contextlib.ExitStack, progress: Progress
         cause = "--ray-address needs --redis-url" if program else "redis-server is not on PATH"
         progress.note(f"No Redis ({cause}): routing on the prefixes that the router remembers")
         return None
-    # A socket in a private folder: no port to collide on, and no other user can reach it.
-    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="splitserve-", dir="/tmp"))
-    socket = Path(folder, "redis.sock")
-    options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", folder]
-    process = stack.enter_context(child([program, *options]))
-    while not socket.exists():
-        if process.poll() is not None:
-            raise StartupError(f"{program} ended with status {process.returncode}")
-        time.sleep(0.01)
+    url = stack.enter_context(private_redis(program))
     progress.phase("redis", "ready")
-    return f"unix://{socket}"
+    return url

@@ -16,6 +16,7 @@ class Ledger:
 class BlockPool:
     def __init__(self, total: int) -> None:
         self.total = total
+        self.touched = 0  # blocks that have ever been allocated
         self._users: dict[int, int] = {}
         self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -52,6 +53,7 @@ class BlockPool:
         if count > self.available:
             raise ValueError(f"{count} blocks wanted; {self.available} available")
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
+        self.touched = max(self.touched, self.total - len(self._free))
         self._users.update(dict.fromkeys(blocks, 1))
         return blocks
 

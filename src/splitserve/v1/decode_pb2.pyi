@@ -285,12 +285,15 @@ class WorkerReport(_message.Message):
     COUNTERS_FIELD_NUMBER: _builtins.int
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
     FOREIGN_JOBS_FIELD_NUMBER: _builtins.int
+    RESIDENT_POOL_BYTES_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     running: _builtins.int
     waiting: _builtins.int
     resident_bytes: _builtins.int
     foreign_jobs: _builtins.int
     """Jobs that came from other routers."""
+    resident_pool_bytes: _builtins.int
+    """The part of resident_bytes that is blocks of the pool."""
     @_builtins.property
     def blocks(self) -> Global___BlockCounts: ...
     @_builtins.property
@@ -307,10 +310,11 @@ class WorkerReport(_message.Message):
         counters: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         resident_bytes: _builtins.int = ...,
         foreign_jobs: _builtins.int = ...,
+        resident_pool_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "counters", b"counters", "foreign_jobs", b"foreign_jobs", "resident_bytes", b"resident_bytes", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "counters", b"counters", "foreign_jobs", b"foreign_jobs", "resident_bytes", b"resident_bytes", "resident_pool_bytes", b"resident_pool_bytes", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

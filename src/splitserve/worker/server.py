@@ -64,6 +64,7 @@ async def running_worker(
             transport=transport,
             block_size=config.block_size,
             block_bytes=loaded.pool[0].nbytes,
+            pool_on_host=not loaded.pool.is_cuda,
             peer_timeout_s=config.peer_timeout_s,
         )
         decode = DecodeService(host)

@@ -18,7 +18,9 @@ ROWS, SPAN, WARPS, STAGES, PREFETCHED_COLUMNS = 16, 512, 2, 4, 1024
 
 def suits(x: Tensor, card: Card) -> bool:
     """Its gain rests on the early launch of sm_90, and on the matrix units."""
-    return len(x) <= MAX_TOKENS and x.dtype != torch.float32 and card.capability >= 90
+    stage_bytes = (ROWS + MAX_TOKENS) * SPAN * 2
+    fits = card.capability >= 90 and STAGES * stage_bytes <= card.shared_bytes
+    return fits and len(x) <= MAX_TOKENS and x.dtype != torch.float32
 
 
 def thin_linear(
