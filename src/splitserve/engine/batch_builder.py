@@ -1,5 +1,7 @@
 """Flattens the scheduler's plan into a batch."""
 
+from array import array
+
 import numpy as np
 
 from splitserve.engine.batch import Batch, Sampling
@@ -8,6 +10,9 @@ from splitserve.engine.scheduler import Plan
 _PACKED_PARAMS = np.dtype(
     [("seed", "i8"), ("choice", "i8"), ("top_k", "i8"), ("temperature", "f4"), ("top_p", "f4")]
 )
+_GAMMA, _FIRST_FACTOR, _SECOND_FACTOR = map(
+    np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
 
 
 def build_batch(plan: Plan, block_size: int) -> Batch:
@@ -15,33 +20,36 @@ def build_batch(plan: Plan, block_size: int) -> Batch:
     token_ids: list[int] = []
     draws: list[bytes] = []
     banned: list[tuple[int, int]] = []
+    tables = []
+    numbers: list[int] = []  # four for each chunk: NumPy converts one long list fastest
     for sequence, start, end, sampled in plan.chunks:
-        tokens = sequence.tokens
-        token_ids += tokens[start:end]
+        tokens, table = sequence.tokens, sequence.blocks
+        tables.append(table)
+        numbers += end - start, len(table), end, sampled
         if end > len(tokens):
-            token_ids.append(-1 - sequence.sample_index)
+            token_ids += *tokens[start:], -1 - sequence.sample_index
+        elif end - start == 1:
+            token_ids.append(tokens[start])
+        else:
+            token_ids += tokens[start:end]
         if sampled and (params := sequence.params) is not None:
             sequence.sample_index = len(draws)
             draws.append(params.packed)
-            if end - sequence.prompt_tokens < params.min_tokens:
+            if params.min_tokens and end - sequence.prompt_tokens < params.min_tokens:
                 banned += [(sequence.sample_index, stop) for stop in params.stop_token_ids]
 
-    sequences, *columns = zip(*plan.chunks, strict=True)
-    starts, ends, is_sampled = (np.fromiter(column, np.int32) for column in columns)
-    sampled_chunks = np.flatnonzero(is_sampled)
-    tables = [sequence.blocks for sequence in sequences]
-    query_starts = _offsets(ends - starts)
-    table_starts = _offsets(np.fromiter(map(len, tables), np.int32))
+    counts, table_lens, ends, is_sampled = _int32s(numbers).reshape(-1, 4).T.copy()
+    (sampled_chunks,) = is_sampled.nonzero()
+    query_starts, table_starts = _offsets(counts), _offsets(table_lens)
     block_tables = np.frombuffer(bytearray().join(tables), np.int32)
-    owners = np.repeat(np.arange(len(tables)), ends - starts)
-    positions = np.arange(len(token_ids), dtype=np.int32) + (starts - query_starts[:-1])[owners]
-    blocks = block_tables[table_starts[owners] + positions // block_size].astype(np.int64)
+    positions = np.arange(len(token_ids), dtype=np.int32) + (ends - query_starts[1:]).repeat(counts)
+    blocks = block_tables[table_starts[:-1].repeat(counts) + positions // block_size]
 
     draw = np.frombuffer(b"".join(draws), _PACKED_PARAMS)
     return Batch(
-        token_ids=np.array(token_ids, np.int32),
+        token_ids=_int32s(token_ids),
         positions=positions,
-        slots=blocks * block_size + positions % block_size,
+        slots=blocks.astype(np.int64) * block_size + positions % block_size,
         query_starts=query_starts,
         context_lens=ends,
         table_starts=table_starts,
@@ -57,15 +65,19 @@ def build_batch(plan: Plan, block_size: int) -> Batch:
     )
 
 
+def _int32s(values: list[int]) -> np.ndarray:
+    return np.frombuffer(array("i", values), np.int32)
+
+
 def _offsets(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int32)
-    np.cumsum(lengths, out=offsets[1:])
+    np.add.accumulate(lengths, out=offsets[1:])
     return offsets
 
 
 def _mix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's output function, on int64."""
-    bits = values.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
-    return (bits ^ bits >> 31).astype(np.int64)
+    bits = values.view(np.uint64) + _GAMMA
+    bits = (bits ^ bits >> 30) * _FIRST_FACTOR
+    bits = (bits ^ bits >> 27) * _SECOND_FACTOR
+    return (bits ^ bits >> 31).view(np.int64)
