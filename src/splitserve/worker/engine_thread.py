@@ -10,6 +10,7 @@ from typing import ParamSpec
 
 from splitserve.engine.engine import Engine, StepTimes, clock_ms
 from splitserve.engine.sequence import Event, Reserved, Sequence
+from splitserve.worker.pool_pages import PoolPages
 
 Arguments = ParamSpec("Arguments")
 
@@ -18,9 +19,10 @@ class EngineThread:
     """Its methods belong to the event loop. Only the thread touches `scheduler`, through `call`."""
 
     def __init__(
-        self, engine: Engine, on_cache_change: Callable[[dict[bytes, bool]], None]
+        self, engine: Engine, pages: PoolPages, on_cache_change: Callable[[dict[bytes, bool]], None]
     ) -> None:
         self.scheduler = engine.scheduler
+        self.pages = pages
         self.ledger = engine.scheduler.pool.ledger()  # this and the counts: as of the last step
         self.running = 0
         self.counters: defaultdict[str, float] = defaultdict(float)
@@ -65,6 +67,7 @@ class EngineThread:
                 # What admission decides must not wait for the step that follows it.
                 times = self._engine.step(on_scheduled=self._publish)
                 self._publish(times)
+                self.pages.advance(self.scheduler.pool.touched)
                 busy = times is not None
             self._engine.runner.close()
         except Exception as error:

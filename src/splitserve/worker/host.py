@@ -20,7 +20,6 @@ class Host:
     transport: Transport
     block_size: int
     block_bytes: int
-    pool_on_host: bool
     peer_timeout_s: float
     counters: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
@@ -34,13 +33,12 @@ class Host:
 
     def report(self) -> WorkerReport:
         preemptions = {"preemptions": self.engine.scheduler.preemptions}
-        touched_bytes = self.engine.scheduler.pool.touched * self.block_bytes
         return WorkerReport(
             transport=self.transport.describe(),
             running=self.engine.running,
             waiting=self.engine.waiting,
             resident_bytes=_PROCESS.memory_info().rss,
-            resident_pool_bytes=touched_bytes if self.pool_on_host else 0,
+            resident_pool_bytes=self.engine.pages.resident_bytes,
             blocks=BlockCounts(**asdict(self.engine.ledger)),
             counters={**self.counters, **self.engine.counters, **preemptions},
         )

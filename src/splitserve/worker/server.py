@@ -28,6 +28,7 @@ from splitserve.worker.assignment import Assignment
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.host import Host
 from splitserve.worker.loading import Loaded
+from splitserve.worker.pool_pages import PoolPages
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,8 @@ async def running_worker(
         publisher = Publisher(config.redis_url, boot_id) if config.redis_url else None
         if publisher:
             stack.push_async_callback(publisher.close)
-        engine = EngineThread(loaded.engine, publisher.update if publisher else lambda _: None)
+        publish = publisher.update if publisher else lambda _: None
+        engine = EngineThread(loaded.engine, PoolPages(loaded.pool), publish)
         stack.push_async_callback(engine.stop)
         host = Host(
             info=WorkerInfo(
@@ -64,7 +66,6 @@ async def running_worker(
             transport=transport,
             block_size=config.block_size,
             block_bytes=loaded.pool[0].nbytes,
-            pool_on_host=not loaded.pool.is_cuda,
             peer_timeout_s=config.peer_timeout_s,
         )
         decode = DecodeService(host)

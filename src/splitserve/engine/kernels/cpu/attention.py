@@ -28,10 +28,10 @@ from splitserve.engine.kernels.cpu.simd import (
     lane_sum,
     load,
     maximum,
+    prefetch,
     splat,
     store,
 )
-from splitserve.engine.kernels.cpu.sync import peek
 from splitserve.engine.kernels.cpu.tile import Ahead, Left, Product, Right, multiply
 
 SPAN = 256  # keys; a multiple of every block size
@@ -118,9 +118,8 @@ def _locate(
         for column in range(TILE_VECTORS):
             start = plane + plane_bytes(model) + column * LANES * unit_bytes
             value_starts[block * TILE_VECTORS + column] = start
-        # Loads in address order measure faster than a burst of prefetches.
         for line in range(0, 2 * plane_bytes(model), LINE_BYTES):
-            peek(plane + line)
+            prefetch(plane + line)
     for spare in range(vectors, ceil_div(vectors, TILE_VECTORS) * TILE_VECTORS):
         key_starts[spare] = key_starts[0]
 

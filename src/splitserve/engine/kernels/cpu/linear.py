@@ -14,7 +14,13 @@ from splitserve.engine.kernels.cpu.formats import (
     store_as,
     value_bytes,
 )
-from splitserve.engine.kernels.cpu.host import LANES, TILE_COLUMNS, TILE_ROWS, TILE_VECTORS
+from splitserve.engine.kernels.cpu.host import (
+    HAS_BF16_DOT,
+    LANES,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    TILE_VECTORS,
+)
 from splitserve.engine.kernels.cpu.jit import kernel
 from splitserve.engine.kernels.cpu.program import (
     ADD_LINEAR,
@@ -42,8 +48,11 @@ from splitserve.engine.kernels.cpu.simd import (
 )
 from splitserve.engine.kernels.cpu.tile import Ahead, Left, Product, Right, multiply
 
-TASK_ROWS = 16 * TILE_ROWS  # their inputs stay in the second-level cache from panel to panel
-SLICE_BYTES = 24 << 10  # of a panel, multiplied with every row while the next is prefetched
+# A task's inputs stay in the second-level cache from panel to panel. A slice of a panel is
+# multiplied with every row while the next is prefetched. CPUs with the dot product have larger
+# caches, and measure faster with more of both.
+TASK_ROWS = (32 if HAS_BF16_DOT else 16) * TILE_ROWS
+SLICE_BYTES = (96 if HAS_BF16_DOT else 24) << 10
 _STREAM_AHEAD_BYTES = 2048  # weights that one tile alone reads are prefetched just in time
 _OFFSETS_BYTES = 64
 SCRATCH_BYTES = _OFFSETS_BYTES + TASK_ROWS * TILE_COLUMNS * 4

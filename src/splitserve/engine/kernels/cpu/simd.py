@@ -107,9 +107,12 @@ def store(builder: Builder, address: Value, index: Value, values: Value) -> None
 
 @primitive(void(int64))
 def prefetch(builder: Builder, address: Value) -> None:
-    """Start reading a line into the cache. Any address will do."""
+    """Start reading a line into the second-level cache. Any address will do.
+
+    The first level can await fewer lines at once, which caps the rate at which a core reads.
+    """
     line = pointer(builder, ir.IntType(8), address)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
 
 
 def _array_of(scalar: Any, kind: Any) -> Callable[..., Any]:
