@@ -68,7 +68,7 @@ def main() -> None:
     )
     parser.add_argument("--peer", type=peer, action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--only", choices=_PARTS, action="append")
-    parser.add_argument("--goodput-requests", type=int, default=60, help="at each rate")
+    parser.add_argument("--goodput-requests", type=int, default=60, help="the least at each rate")
     given = parser.parse_args()
     if "goodput" in (given.only or ()) and not given.peer:
         parser.error("goodput takes its SLOs from the peers: give at least one --peer")

@@ -17,6 +17,7 @@ from splitserve.loadtest.targets.target import Target
 
 _KINDS = {"chat": (32, 64), "document": (768, 8)}
 _MAX_POINTS = 7
+_LEAST_S = 60  # a shorter run can pass at a rate whose queue grows without end
 _Arrival = tuple[PlannedRequest, float]  # and the seconds until the next
 
 
@@ -58,7 +59,8 @@ async def goodput(
     """A sweep from `rate_per_s`. One that only has to beat a rival ends if that rate fails."""
     bracket = Bracket()
     for _ in range(_MAX_POINTS):
-        passed = await _passes(target, slo, _workload(requests, rate_per_s))
+        count = max(requests, round(rate_per_s * _LEAST_S))
+        passed = await _passes(target, slo, _workload(count, rate_per_s))
         print(f"  {rate_per_s:.2f}/s {'passes' if passed else 'fails'}", file=sys.stderr)
         if passed:
             bracket.passing_per_s = rate_per_s
