@@ -3,8 +3,8 @@ import mmap
 
 import pytest
 
-from splitserve.engine.kernels.cpu.memory import map_zeros
-from splitserve.worker.pool_pages import PAGE_BYTES, RESERVE_BYTES, PoolPages
+from splitserve.engine.kernels.cpu.memory import HUGE_PAGE_BYTES, map_zeros
+from splitserve.worker.pool_pages import RESERVE_BYTES, PoolPages
 
 BLOCK_BYTES = 368_640
 BLOCKS = 500
@@ -29,11 +29,11 @@ def test_it_keeps_a_reserve_one_page_a_step_and_leaves_the_blocks_alone():
     pages.advance(0)
     assert pages.resident_bytes == in_memory_bytes(pool) == RESERVE_BYTES
     pages.advance(96)
-    assert pages.resident_bytes == in_memory_bytes(pool) == RESERVE_BYTES + PAGE_BYTES
+    assert pages.resident_bytes == in_memory_bytes(pool) == RESERVE_BYTES + HUGE_PAGE_BYTES
     for _ in range(100):
         pages.advance(96)
     assert pages.resident_bytes == in_memory_bytes(pool)
-    assert 0 <= pages.resident_bytes - RESERVE_BYTES - 96 * BLOCK_BYTES < PAGE_BYTES
+    assert 0 <= pages.resident_bytes - RESERVE_BYTES - 96 * BLOCK_BYTES < HUGE_PAGE_BYTES
 
     pool[:490] = 7  # use outruns the reserve
     for _ in range(100):

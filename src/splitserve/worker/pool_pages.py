@@ -5,7 +5,8 @@ import sys
 
 import torch
 
-PAGE_BYTES = 2 << 20
+from splitserve.engine.kernels.cpu.memory import HUGE_PAGE_BYTES
+
 RESERVE_BYTES = 128 << 20
 _MADV_POPULATE_WRITE = 23  # maps pages and leaves their contents alone; Linux 5.14 and newer
 
@@ -28,12 +29,12 @@ class PoolPages:
         touched_bytes = touched_blocks * self._block_bytes
         self.resident_bytes = max(self.resident_bytes, touched_bytes)
         if self.resident_bytes < touched_bytes + RESERVE_BYTES:
-            self._map(PAGE_BYTES)
+            self._map(HUGE_PAGE_BYTES)
 
     def _map(self, size_bytes: int) -> None:
         if not self._can_map or self.resident_bytes == self._pool.nbytes:
             return
-        start = self.resident_bytes // PAGE_BYTES * PAGE_BYTES
+        start = self.resident_bytes // HUGE_PAGE_BYTES * HUGE_PAGE_BYTES
         end = min(start + size_bytes, self._pool.nbytes)
         span = ctypes.c_void_p(self._pool.data_ptr() + start), ctypes.c_size_t(end - start)
         self._can_map = ctypes.CDLL(None).madvise(*span, _MADV_POPULATE_WRITE) == 0

@@ -10,19 +10,19 @@ from pathlib import Path
 import psutil
 import torch
 
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _CHUNK_BYTES = 256 << 20
 _OVERREAD_BYTES = 4096  # a vector that starts inside a tensor may end after it
 
 
 def map_zeros(size_bytes: int) -> torch.Tensor:
     """Bytes that start on a huge page, and take no memory until they are touched."""
-    mapped_bytes = size_bytes + _HUGE_PAGE_BYTES + _OVERREAD_BYTES
+    mapped_bytes = size_bytes + HUGE_PAGE_BYTES + _OVERREAD_BYTES
     pages = mmap.mmap(-1, mapped_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         pages.madvise(mmap.MADV_HUGEPAGE)
     whole = torch.frombuffer(pages, dtype=torch.uint8)
-    start = -whole.data_ptr() % _HUGE_PAGE_BYTES
+    start = -whole.data_ptr() % HUGE_PAGE_BYTES
     return whole[start : start + size_bytes]
 
 
