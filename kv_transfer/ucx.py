@@ -63,21 +63,31 @@ class UcxTransport:
         self._thread.shutdown(wait=False)
 
     async def _read(self, local: Any, remote: Any, peer: bytes) -> None:
-        agent, nixl = self._agent, self._nixl
-        handle = await self._call(
-            agent.createXferReq, nixl.NIXL_READ, local, remote, peer, "", self._backends
-        )
+        agent, began_s = self._agent, time.monotonic()
+
+        def post() -> Any:  # on one host this is the whole read, for one change of thread
+            read = agent.createXferReq(
+                self._nixl.NIXL_READ, local, remote, peer, "", self._backends
+            )
+            return self._pending(read, lambda handle: agent.postXferReq(handle, ""))
+
+        handle = await self._call(post)
+        while handle is not None:
+            waited_s = time.monotonic() - began_s
+            await asyncio.sleep(min(max(waited_s / 20, _POLL_S[0]), _POLL_S[1]))
+            handle = await self._call(self._pending, handle, agent.getXferStatus)
+
+    def _pending(self, handle: Any, advance: Callable[[Any], Any]) -> Any:
+        """The handle while its read goes on. Once that has ended, it is released."""
+        status = None
         try:
-            began_s = time.monotonic()
-            status = await self._call(agent.postXferReq, handle, "")
-            while status == nixl.NIXL_IN_PROG:
-                waited_s = time.monotonic() - began_s
-                await asyncio.sleep(min(max(waited_s / 20, _POLL_S[0]), _POLL_S[1]))
-                status = await self._call(agent.getXferStatus, handle)
-            if status != nixl.NIXL_SUCCESS:
-                raise TransferError(status.name)
+            status = advance(handle)
         finally:
-            await self._call(agent.releaseXferReq, handle)
+            if status != self._nixl.NIXL_IN_PROG:
+                self._agent.releaseXferReq(handle)
+        if status not in (self._nixl.NIXL_IN_PROG, self._nixl.NIXL_SUCCESS):
+            raise TransferError(status.name)
+        return handle if status == self._nixl.NIXL_IN_PROG else None
 
     async def _disconnect(self, peer: asyncio.Future[bytes]) -> None:
         with contextlib.suppress(Exception):  # NIXL forgets a dead peer by itself
