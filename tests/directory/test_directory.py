@@ -53,6 +53,24 @@ async def test_a_worker_publishes_afresh_after_a_flush_or_a_restart(redis_server
         await holds(directory, [10])
 
 
+async def test_a_connection_that_redis_closed_while_idle_costs_no_lookup(redis_server):
+    async with closing(Directory(redis_server.url)) as directory:
+        await holds(directory, [0])
+        assert redis_server.client.client_kill_filter(_type="normal") == 1
+        assert await directory.longest_prefixes(CHAIN, ["a"]) == [0]
+
+
+async def test_a_late_reply_is_not_taken_for_the_next_lookups(redis_server):
+    url = redis_server.url
+    async with closing(Directory(url)) as directory, closing(Publisher(url, "a")) as publisher:
+        publisher.update(dict.fromkeys(CHAIN[:9], True))
+        await holds(directory, [9])
+        redis_server.process.send_signal(signal.SIGSTOP)
+        assert await directory.longest_prefixes(CHAIN[:3], ["a"]) is None
+        redis_server.process.send_signal(signal.SIGCONT)
+        assert await until(lambda: directory.longest_prefixes(CHAIN, ["a"])) == [9]
+
+
 async def test_a_router_finds_a_prefix_that_it_never_placed(tiny, redis_server):
     async with (
         cluster_of(tiny, DECODERS, redis_url=redis_server.url) as cluster,

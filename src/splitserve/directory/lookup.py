@@ -4,7 +4,9 @@ import asyncio
 import logging
 import time
 
+from redis import ConnectionError as RedisConnectionError
 from redis import RedisError
+from redis.asyncio.connection import AbstractConnection
 
 from splitserve.directory.store import connect, key_of, member_of
 
@@ -28,10 +30,12 @@ return lengths
 
 
 class Directory:
+    """Every request waits for this, so it uses bare connections: the client doubles the time."""
+
     def __init__(self, url: str) -> None:
         self.reachable = True
-        self._redis = connect(url)
-        self._script = self._redis.register_script(_LONGEST_PREFIXES)
+        self._pool = connect(url, timeout_s=None).connection_pool  # only makes connections
+        self._idle: list[AbstractConnection] = []
         self._retry_at_s = 0.0
 
     async def longest_prefixes(self, hashes: list[bytes], boot_ids: list[str]) -> list[int] | None:
@@ -39,11 +43,10 @@ class Directory:
         if time.monotonic() < self._retry_at_s:
             return None
         members = [member_of(block_hash) for block_hash in hashes]
+        arguments = [len(boot_ids), *map(key_of, boot_ids), b"".join(members), len(members[0])]
         try:
             async with asyncio.timeout(_DEADLINE_S):
-                lengths: list[int] = await self._script(
-                    [key_of(boot_id) for boot_id in boot_ids], [b"".join(members), len(members[0])]
-                )
+                lengths = await self._evaluate(arguments)
         except (RedisError, OSError) as error:
             if self.reachable:
                 cause = str(error) or "timed out"
@@ -54,4 +57,20 @@ class Directory:
         return lengths
 
     async def close(self) -> None:
-        await self._redis.aclose()
+        while self._idle:
+            await self._idle.pop().disconnect(nowait=True)
+
+    async def _evaluate(self, arguments: list[object]) -> list[int]:
+        while True:
+            reused = bool(self._idle)
+            connection = self._idle.pop() if reused else self._pool.make_connection()
+            try:
+                await connection.send_command("EVAL", _LONGEST_PREFIXES, *arguments)
+                lengths: list[int] = await connection.read_response()
+            except BaseException as error:  # its reply may still come, so it is not used again
+                await connection.disconnect(nowait=True)
+                if not (reused and isinstance(error, RedisConnectionError)):  # closed while idle
+                    raise
+            else:
+                self._idle.append(connection)
+                return lengths

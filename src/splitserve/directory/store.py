@@ -21,12 +21,12 @@ def member_of(block_hash: bytes) -> bytes:
     return block_hash[:12]  # a collision only misplaces a request: workers compare whole hashes
 
 
-def connect(url: str) -> Redis:
+def connect(url: str, timeout_s: float | None = TIMEOUT_S) -> Redis:
     try:
         client: Redis = Redis.from_url(
             url,
-            socket_timeout=TIMEOUT_S,
-            socket_connect_timeout=TIMEOUT_S,
+            socket_timeout=timeout_s,
+            socket_connect_timeout=timeout_s,
             retry=Retry(NoBackoff(), 0),
         )
     except ValueError as error:
