@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from splitserve.engine.engine import clock_ms
-from splitserve.engine.sequence import Reserved
+from splitserve.engine.sequence import Reserved, Score
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.network import internal_channel
@@ -30,6 +30,7 @@ class Handoff:
         self._host = host
         self._peer = peer
         self._reserved = reserved
+        self._scores: list[Score] = []
         self._read: asyncio.Task[None] | None = None
         self._task = asyncio.create_task(self._run(channels))
         # A callback, because a task cancelled before its first turn runs no `finally`.
@@ -57,18 +58,20 @@ class Handoff:
             host.engine.call(host.engine.scheduler.abandon_fill, sequence)
         else:
             host.counters["transfers"] += 1
-            host.engine.call(
-                host.engine.scheduler.complete_fill, sequence, self.outcome.cached_tokens
-            )
+            complete = host.engine.scheduler.complete_fill
+            host.engine.call(complete, sequence, self.outcome.cached_tokens, self._scores)
         self.ended_ms = clock_ms()
 
     async def _pull(self, call: Any) -> JobStart:
         host, (sequence, first_block, missing) = self._host, self._reserved
+        end = (first_block + len(missing)) * host.block_size
         request = LeaseRequest(
             boot_id=self._peer.boot_id,
             fingerprint=host.info.fingerprint,
-            token_ids=sequence.tokens[: (first_block + len(missing)) * host.block_size],
+            token_ids=sequence.tokens[:end],
             first_block=first_block,
+            rivals=sequence.scoring.rivals if sequence.scoring else None,
+            next_token_id=sequence.tokens[end],
         )
         outcome = JobStart(transferred_tokens=len(missing) * host.block_size)
         async with asyncio.timeout(host.peer_timeout_s):
@@ -82,6 +85,10 @@ class Handoff:
                 outcome.transfer_ms += await self._read_chunk(chunk, missing[:count])
                 outcome.cached_tokens = chunk.cached_tokens
                 outcome.queue_ms, outcome.prefill_ms = chunk.queue_ms, chunk.prefill_ms
+                self._scores += [
+                    Score(s.logprob, list(s.rival_ids), list(s.rival_logprobs))
+                    for s in chunk.scores
+                ]
                 missing = missing[count:]
         async with asyncio.timeout(host.peer_timeout_s):
             await call.done_writing()

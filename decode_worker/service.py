@@ -8,11 +8,14 @@ from dataclasses import dataclass
 import grpc
 
 from splitserve.decode_worker.handoff import Handoff
+from splitserve.decode_worker.jobs import sequence_of
 from splitserve.engine.engine import clock_ms
-from splitserve.engine.sequence import Event, GenerationParams, Reserved, Sequence, Token
+from splitserve.engine.processors import ProcessorError
+from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
 from splitserve.kv_transfer.connections import Connections
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
+from splitserve.v1.score_pb2 import Score
 from splitserve.worker.host import Host
 
 _REPORT_INTERVAL_S = 0.25
@@ -59,6 +62,7 @@ class _Running:
     sequence: Sequence
     prefill: pb.Peer
     arrived_ms: float
+    compiling: asyncio.Task[None] | None = None
     handoff: Handoff | None = None
     started: bool = False
 
@@ -72,28 +76,25 @@ class _Session:
         self._has_news = asyncio.Event()
 
     def start(self, job: pb.Job) -> None:
-        problem = self._host.refusal(job.token_ids, job.prompt_tokens + job.max_tokens)
-        if problem:
+        longest = job.prompt_tokens + job.max_tokens
+        other_ids = [*job.logit_bias, *job.stop_token_ids]
+        if problem := self._host.refusal(job.token_ids, longest, other_ids):
             self._outgoing.refused[job.id] = problem
             self._has_news.set()
             return
-        params = GenerationParams(
-            max_tokens=job.max_tokens,
-            min_tokens=job.min_tokens,
-            temperature=job.temperature,
-            top_k=job.top_k,
-            top_p=job.top_p,
-            seed=job.seed,
-            choice=job.choice,
-            stop_token_ids=frozenset(job.stop_token_ids),
-        )
-        sequence = Sequence(list(job.token_ids), job.prompt_tokens, params, job.HasField("prefill"))
+        parent = self.jobs.get(job.parent_id) if job.HasField("parent_id") else None
+        sequence = sequence_of(job, parent.sequence if parent else None)
         running = self.jobs[job.id] = _Running(job.id, sequence, job.prefill, clock_ms())
-        self._host.engine.submit(sequence, functools.partial(self._on_event, running))
+        if job.grammar:
+            running.compiling = asyncio.create_task(self._compile(running, job.grammar))
+        else:
+            self._submit(running)
 
     def end(self, job_id: int) -> None:
         if running := self.jobs.pop(job_id, None):
             self._host.engine.release(running.sequence)
+            if running.compiling:
+                running.compiling.cancel()
             if running.handoff:
                 running.handoff.cancel()
 
@@ -108,6 +109,19 @@ class _Session:
         self._outgoing.report.CopyFrom(report)
         self._has_news.set()
 
+    async def _compile(self, running: _Running, grammar: str) -> None:
+        sequence = running.sequence
+        try:
+            mask = await self._host.grammars.mask(grammar, sequence.tokens, sequence.prompt_tokens)
+        except ProcessorError as error:
+            self._on_event(running, Failed(sequence, str(error)))
+        else:
+            sequence.processors.append(mask)
+            self._submit(running)
+
+    def _submit(self, running: _Running) -> None:
+        self._host.engine.submit(running.sequence, functools.partial(self._on_event, running))
+
     def _on_event(self, running: _Running, event: Event) -> None:
         if isinstance(event, Token):
             if not running.started:
@@ -115,9 +129,17 @@ class _Session:
                 self._outgoing.starts.append(_job_start(running))
             self._outgoing.job_ids.append(running.id)
             self._outgoing.token_ids.append(event.token_id)
+            if event.score:
+                self._outgoing.scores.add(job_id=running.id, score=Score(**event.score._asdict()))
             self._has_news.set()
-            if event.finish_reason:
+            if event.finish_reason and event.sequence.parks:
+                self._host.engine.ignore(event.sequence)
+            elif event.finish_reason:
                 self.end(running.id)
+        elif isinstance(event, Failed):
+            self._outgoing.failed[running.id] = event.cause
+            self._has_news.set()
+            self.end(running.id)
         elif isinstance(event, Reserved):
             running.handoff = Handoff(self._host, self._channels, running.prefill, event)
 
@@ -130,4 +152,6 @@ def _job_start(running: _Running) -> pb.JobStart:
     start.cached_tokens = sequence.cached_tokens
     start.queue_ms += max(sequence.admitted_ms - running.arrived_ms, 0)
     start.prefill_ms += clock_ms() - (handoff.ended_ms if handoff else sequence.admitted_ms)
+    if sequence.scoring:
+        start.prompt_scores.extend(Score(**score._asdict()) for score in sequence.scoring.scores)
     return start

@@ -1,6 +1,6 @@
 """Large chunks and few sequences: no stream waits on this worker's steps."""
 
-from splitserve.engine.scheduler import Profile
+from splitserve.engine.plan import Profile
 
 PREFILL_PROFILES = {
     "cpu": Profile(max_num_seqs=16, max_num_batched_tokens=512, max_prefill_beside_decode=512),

@@ -1,95 +1,94 @@
-"""One of a request's answers: its tokens so far, and the worker that is continuing them."""
+"""A generation as its client sees it: chunks of text, logprobs and tool calls."""
 
 import asyncio
 
-from splitserve.outputs import Chunk
+from splitserve.outputs import Chunk, Logprob
 from splitserve.router.detokenizer import Detokenizer
-from splitserve.router.dispatch import Booking
+from splitserve.router.generation import Generation
+from splitserve.router.markup_reader import MarkupReader
+from splitserve.router.tokenizer import Tokenizer
 from splitserve.router.validation import ValidRequest
-from splitserve.v1.decode_pb2 import Job, JobStart, Peer
+from splitserve.v1.score_pb2 import Score
+
+_SCORED_TOKENS = 128  # in one chunk: more would hold up other streams, and outgrow a gRPC message
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Answer:
-    """Tokens are taken in as they arrive, so that a client that does not read holds no worker."""
-
+class Answer(Generation):
     def __init__(
-        self, request: ValidRequest, index: int, detokenizer: Detokenizer, changed: asyncio.Event
+        self, request: ValidRequest, changed: asyncio.Event, choice: int, tokenizer: Tokenizer
     ) -> None:
-        self.token_ids: list[int] = []
-        self.finish_reason: str | None = None
-        self.booking: Booking | None = None  # of the latest attempt
-        self.running = False
-        self.first_start: tuple[Booking, JobStart] | None = None
-        self.cached_tokens = len(request.prompt_ids)  # that no attempt has computed
-        self.losses: list[str] = []
-        self._request = request
-        self._index = index
-        self._detokenizer = detokenizer
-        self.changed = changed
-        self._job_id = 0
+        super().__init__(request, changed, choice)
+        self._tokenizer = tokenizer
+        markers = tokenizer.markers if request.markup else {}
+        self._text = Detokenizer(
+            tokenizer.backend, request.prompt_ids, request.sampling.stop, markers
+        )
+        self._reader = MarkupReader(request.markup) if request.markup else None
         self._unsent_text = ""
         self._sent_tokens = 0
-
-    def start(self, booking: Booking) -> None:
-        """Begin, or resume: a worker needs only the parameters and the tokens so far."""
-        request, prefill = self._request, booking.prefill
-        job = Job(
-            token_ids=request.prompt_ids + self.token_ids,
-            prompt_tokens=len(request.prompt_ids),
-            max_tokens=request.max_tokens,
-            min_tokens=request.min_tokens,
-            temperature=request.temperature,
-            top_k=request.top_k,
-            top_p=request.top_p,
-            seed=request.seed,
-            choice=self._index,
-            stop_token_ids=request.stop_token_ids,
-        )
-        if prefill:
-            peer = Peer(id=prefill.info.id, boot_id=prefill.info.boot_id, address=prefill.address)
-            job.prefill.CopyFrom(peer)
-        self.booking, self.running = booking, True
-        self._job_id = booking.decode.submit(job, self)
-
-    def stop(self, cancel: bool = True) -> None:
-        if self.booking and self.running:
-            self.running = False
-            self.booking.decode.end(self._job_id, cancel)
-            self.booking.prompt.settle()
-            self.booking.output.settle()
-
-    def take_chunk(self) -> Chunk | None:
-        if self._sent_tokens == len(self.token_ids):
-            return None
-        chunk = Chunk(
-            text=self._unsent_text,
-            token_ids=self.token_ids[self._sent_tokens :],
-            index=self._index,
-            finish_reason=self.finish_reason,
-        )
-        self._unsent_text, self._sent_tokens = "", len(self.token_ids)
-        return chunk
-
-    def on_start(self, start: JobStart) -> None:
-        assert self.booking
-        self.booking.prompt.settle()
-        self.first_start = self.first_start or (self.booking, start)
-        self.cached_tokens = min(self.cached_tokens, start.cached_tokens)
+        self._echoed_tokens = 0 if request.echo is not None else len(request.prompt_ids)
 
     def on_token(self, token_id: int) -> None:
-        request, text = self._request, self._detokenizer
-        self.token_ids.append(token_id)
-        stop_token = token_id in request.stop_token_ids
-        if not stop_token:
-            self._unsent_text += text.push(token_id, len(self.token_ids) >= request.min_tokens)
-        worker_ends = stop_token or len(self.token_ids) >= request.max_tokens
-        if worker_ends or text.stopped:
+        super().on_token(token_id)
+        text = self._text
+        if self.finish_reason != "stop":
+            may_stop = len(self.token_ids) >= self.request.sampling.min_tokens
+            self._unsent_text += text.push(token_id, may_stop)
+        if self.finish_reason or text.stopped:
             self._unsent_text += text.flush()
-            self.finish_reason = "stop" if stop_token or text.stopped else "length"
-            self.stop(cancel=not worker_ends)
+            if text.stopped:
+                self.finish_reason = "stop"
+                self.close()
 
-    def on_lost(self, cause: str) -> None:
-        assert self.booking
-        self.losses.append(f"{self.booking.decode.info.id} {cause}")
-        self.stop(cancel=False)
-        self.changed.set()
+    def take_chunk(self, first: Generation) -> Chunk | None:
+        """`first` is the generation that computed the prompt. The caller sets the index."""
+        request, start, end = self.request, self._sent_tokens, len(self.token_ids)
+        if start == end:
+            return None
+        if self._echoed_tokens < len(request.prompt_ids):
+            self._more_soon()
+            return self._echo(first)
+        if not request.max_tokens:  # its one token was drawn only because a job has to end in one
+            self._sent_tokens = end
+            return Chunk(text="", token_ids=[], finish_reason="length")
+        chunk = Chunk(text=self._unsent_text, token_ids=[], finish_reason=self.finish_reason)
+        if request.sampling.logprobs:
+            if end > start + _SCORED_TOKENS:
+                end, chunk.finish_reason = start + _SCORED_TOKENS, None
+                self._more_soon()
+            chunk.logprobs = [
+                self._logprob(self.token_ids[i], self.scores[i]) for i in range(start, end)
+            ]
+        chunk.token_ids, self._unsent_text, self._sent_tokens = self.token_ids[start:end], "", end
+        if self._reader:
+            self._reader.read(chunk)
+        return chunk
+
+    def _echo(self, first: Generation) -> Chunk:
+        request, start, ids = self.request, self._echoed_tokens, self.request.prompt_ids
+        chunk = Chunk(text="" if start else request.echo or "", token_ids=[])
+        self._echoed_tokens = len(ids)
+        if request.sampling.logprobs:
+            assert first.first_start
+            scores = first.first_start[1].prompt_scores
+            self._echoed_tokens = end = min(start + _SCORED_TOKENS, len(ids))
+            chunk.prompt_logprobs = [
+                self._logprob(ids[i], scores[i - 1] if i else None) for i in range(start, end)
+            ]
+        return chunk
+
+    def _logprob(self, token_id: int, score: Score | None) -> Logprob:
+        def entry(token_id: int, value: float | None, top: list[Logprob]) -> Logprob:
+            if value is not None and not value > _LOWEST_LOGPROB:
+                value = _LOWEST_LOGPROB
+            return Logprob(token_id, *self._tokenizer.spell(token_id), value, top)
+
+        if score is None:
+            return entry(token_id, None, [])
+        ids = score.rival_ids[: self.request.sampling.top_logprobs]
+        top = [entry(i, value, []) for i, value in zip(ids, score.rival_logprobs, strict=False)]
+        return entry(token_id, score.logprob, top)
+
+    def _more_soon(self) -> None:
+        asyncio.get_running_loop().call_soon(self.changed.set)  # after other streams' turns

@@ -2,22 +2,27 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
+from typing import NamedTuple
 
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
 from splitserve.errors import UnavailableError
 from splitserve.outputs import Chunk, Route, Usage
-from splitserve.router.answer import Answer
-from splitserve.router.detokenizer import Detokenizer
 from splitserve.router.dispatch import Dispatcher
 from splitserve.router.fleet import Fleet
-from splitserve.router.inputs import Prompt, Sampling
+from splitserve.router.grammar_trial import GrammarTrial
+from splitserve.router.inputs import Sampling, TokenIds
 from splitserve.router.metrics import Metrics
+from splitserve.router.prompts import Limits, Prompt, tokenize
+from splitserve.router.searches import BeamSearch, Draws, Search
 from splitserve.router.tokenizer import Tokenizer
-from splitserve.router.validation import Limits, ValidRequest, validate
+from splitserve.router.validation import Validator, ValidRequest
 
-_MAX_LOSSES = 3  # so that a request that kills workers cannot kill them all
+
+class Accepted(NamedTuple):
+    chunks: AsyncGenerator[Chunk, None]  # closing it frees the request
+    prompt_tokens: int
 
 
 class Router:
@@ -28,42 +33,57 @@ class Router:
         self.fleet = fleet
         self.metrics = Metrics(fleet)
         self._tokenizer = tokenizer
+        self._trial = GrammarTrial(tokenizer)
+        self._validator = Validator(tokenizer, self._trial)
         self._dispatcher = Dispatcher(config, fleet, directory)
 
-    async def accept(self, prompt: Prompt, sampling: Sampling) -> AsyncGenerator[Chunk, None]:
-        """Raises before any work is done. Closing the stream frees the request."""
+    async def accept(self, prompts: Sequence[Prompt], sampling: Sampling) -> Accepted:
+        """Raises before any work is done."""
         arrived_s = time.monotonic()
+        requests = await self._validator.validate(prompts, sampling, self._limits())
+        return Accepted(self._stream(requests, arrived_s), sum(len(r.prompt_ids) for r in requests))
+
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+        return (await tokenize(prompt, self._tokenizer, self._limits(), add_special_tokens)).ids
+
+    async def detokenize(self, token_ids: TokenIds) -> str:
+        return await asyncio.to_thread(self._tokenizer.decode, await self.tokenize(token_ids))
+
+    async def close(self) -> None:
+        await self._trial.close()
+
+    def _limits(self) -> Limits:
         if not self.fleet.links:
             raise UnavailableError("no worker is ready")
-        limits = Limits(
+        return Limits(
             vocab_size=self.fleet.vocab_size,
             max_model_len=self.fleet.max_model_len,
             long_input_tokens=self.config.handoff_min_tokens,
         )
-        return self._stream(await validate(prompt, sampling, self._tokenizer, limits), arrived_s)
 
-    async def _stream(self, request: ValidRequest, arrived_s: float) -> AsyncGenerator[Chunk, None]:
-        changed = asyncio.Event()
-        backend = self._tokenizer.backend
-        answers = [
-            Answer(request, i, Detokenizer(backend, request.prompt_ids, request.stop), changed)
-            for i in range(request.choices)
-        ]
+    async def _stream(
+        self, requests: list[ValidRequest], arrived_s: float
+    ) -> AsyncGenerator[Chunk, None]:
+        changed, sampling = asyncio.Event(), requests[0].sampling
+        kind = BeamSearch if sampling.use_beam_search else Draws
+        searches: list[Search] = [kind(request, changed, self._tokenizer) for request in requests]
+        answers = [(answer, search.first) for search in searches for answer in search.answers]
         unfinished = len(answers)
-        timer = self.metrics.begin(request.shape, arrived_s)
+        timer = self.metrics.begin(requests[0].shape, arrived_s)
         try:
             while unfinished:
                 changed.clear()
-                for answer in answers:
-                    if chunk := answer.take_chunk():
+                for search in searches:
+                    await search.advance(self._dispatcher)
+                for index, (answer, first) in enumerate(answers):
+                    if chunk := answer.take_chunk(first):
+                        chunk.index = index
                         timer.saw(chunk)
                         unfinished -= chunk.finish_reason is not None
                         if not unfinished:
-                            chunk.usage, chunk.route = _account(request, answers)
+                            chunk.usage, chunk.route = _usage(searches), _route(searches[0])
                             timer.finish(chunk)
                         yield chunk
-                    if not (answer.running or answer.finish_reason):
-                        await self._start(request, answer, answers[0])
                 if unfinished:
                     await changed.wait()
         except Exception:
@@ -71,25 +91,22 @@ class Router:
             raise
         finally:
             timer.end("cancelled")
-            for answer in answers:
-                answer.stop()
-
-    async def _start(self, request: ValidRequest, answer: Answer, first: Answer) -> None:
-        if len(answer.losses) >= _MAX_LOSSES:
-            raise UnavailableError(f"the request was given up: {'; '.join(answer.losses)}")
-        if answer is not first and not first.token_ids:
-            return  # once the first has a token, the prompt's blocks are there to share
-        remaining = request.max_tokens - len(answer.token_ids)
-        if not answer.booking and first.booking and first.booking.decode.alive:
-            answer.start(self._dispatcher.book_beside(first.booking, remaining))
-        else:
-            token_ids = request.prompt_ids + answer.token_ids
-            answer.start(await self._dispatcher.book(token_ids, remaining))
+            for search in searches:
+                search.close()
 
 
-def _account(request: ValidRequest, answers: list[Answer]) -> tuple[Usage, Route]:
-    first = answers[0]
-    assert first.first_start and first.booking
+def _usage(searches: list[Search]) -> Usage:
+    answers = [answer for search in searches for answer in search.answers]
+    return Usage(
+        prompt_tokens=sum(len(search.first.request.prompt_ids) for search in searches),
+        completion_tokens=sum(len(a.token_ids) for a in answers if a.request.max_tokens),
+        cached_tokens=sum(min(g.cached_tokens for g in (s.first, *s.answers)) for s in searches),
+    )
+
+
+def _route(search: Search) -> Route:
+    first, last = search.first, search.last
+    assert first.first_start and last.booking
     booking, start = first.first_start
     source = booking.prefill.info.id if booking.prefill else None
     notes = [booking.reason]
@@ -97,20 +114,14 @@ def _account(request: ValidRequest, answers: list[Answer]) -> tuple[Usage, Route
         notes.append(f"the hand-off from {source} failed ({start.handoff_error})")
     elif source and not start.transferred_tokens:
         notes.append("the decode worker lacked no whole block")
-    notes += [f"resumed after {loss}" for loss in first.losses]
-    usage = Usage(
-        prompt_tokens=len(request.prompt_ids),
-        completion_tokens=sum(len(answer.token_ids) for answer in answers),
-        cached_tokens=min(answer.cached_tokens for answer in answers),
-    )
-    route = Route(
-        shape=request.shape,
+    notes += [f"resumed after {loss}" for loss in last.losses]
+    return Route(
+        shape=first.request.shape,
         reason="; ".join(notes),
         prefill_worker=source if start.transferred_tokens else None,
-        decode_worker=first.booking.decode.info.id,
+        decode_worker=last.booking.decode.info.id,
         transferred_tokens=start.transferred_tokens,
         queue_ms=round(start.queue_ms, 3),
         prefill_ms=round(start.prefill_ms, 3),
         transfer_ms=round(start.transfer_ms, 3),
     )
-    return usage, route

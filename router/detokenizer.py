@@ -1,6 +1,6 @@
 """Turns one answer's tokens into text, holding back partial characters and stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tokenizers.decoders import DecodeStream
@@ -9,10 +9,18 @@ _CONTEXT_TOKENS = 4  # SentencePiece drops the leading space of a token that it 
 
 
 class Detokenizer:
-    def __init__(self, backend: Any, prompt_ids: Sequence[int], stops: Sequence[str]) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        prompt_ids: Sequence[int],
+        stops: Sequence[str],
+        markers: Mapping[int, str],
+    ) -> None:
+        """Special tokens are left out of the text, but for `markers`."""
         self.stopped = False
         self._backend = backend
         self._stops = stops
+        self._markers = markers
         context = list(prompt_ids[-_CONTEXT_TOKENS:])
         # A prompt that ends inside a character would come out again with the answer.
         whole = not backend.decode(context).endswith("\ufffd")
@@ -22,6 +30,8 @@ class Detokenizer:
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
         """The text that is now certain. Sets `stopped` if a stop string has appeared."""
+        if token_id in self._markers:
+            return self._release(self._markers[token_id], may_stop)
         self._undecoded.append(token_id)
         try:
             piece = self._stream.step(self._backend, token_id)
@@ -48,12 +58,12 @@ class Detokenizer:
         if found:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        certain = min(_start_of_partial(text, stop) for stop in self._stops)
+        certain = min(start_of_partial(text, stop) for stop in self._stops)
         self._held = text[certain:]
         return text[:certain]
 
 
-def _start_of_partial(text: str, stop: str) -> int:
+def start_of_partial(text: str, stop: str) -> int:
     """Where the longest end of `text` that could grow into `stop` begins."""
     at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while at >= 0 and not stop.startswith(text[at:]):

@@ -50,10 +50,11 @@ class Dispatcher:
         self._fleet = fleet
         self._directory = directory
 
-    async def book(self, token_ids: list[int], output_tokens: int) -> Booking:
+    async def book(self, token_ids: list[int], output_tokens: int, cacheable: bool) -> Booking:
+        """A prompt to be scored is not `cacheable`: it is computed whatever workers hold."""
         try:
             async with asyncio.timeout(_WORKER_WAIT_S):
-                while not (booking := await self._try_booking(token_ids, output_tokens)):
+                while not (booking := await self._try_booking(token_ids, output_tokens, cacheable)):
                     if self._fleet.closed:
                         raise UnavailableError("the router is shutting down")
                     if not self._fitting(len(token_ids), output_tokens):
@@ -76,14 +77,17 @@ class Dispatcher:
             return generators + [o for o in sources if o.info.max_model_len >= known_tokens]
         return whole
 
-    async def _try_booking(self, token_ids: list[int], output_tokens: int) -> Booking | None:
+    async def _try_booking(
+        self, token_ids: list[int], output_tokens: int, cacheable: bool
+    ) -> Booking | None:
         links = self._fitting(len(token_ids), output_tokens)
         chains: dict[bytes, list[bytes]] = {}
         held: dict[Link, int] = {}
         for root, size in {link.root: link.block_size for link in links}.items():
             reusable = token_ids[: reusable_blocks(len(token_ids), size) * size]
             chains[root] = extend_hashes([], root, reusable, size) if len(links) > 1 else []
-            held |= await self._held_blocks([o for o in links if o.root == root], chains[root])
+            kin = [link for link in links if link.root == root]
+            held |= await self._held_blocks(kin, chains[root] if cacheable else [])
 
         # No waiting from here on, so that each request sees the charges of the one before.
         candidates = {

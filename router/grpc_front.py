@@ -1,22 +1,22 @@
 """The gRPC API, with health and reflection."""
 
-from contextlib import aclosing
-from dataclasses import asdict
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
 
 import grpc
-from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from splitserve.errors import InvalidRequestError, UnavailableError
-from splitserve.outputs import Chunk, usage_fields
 from splitserve.router.core import Router
-from splitserve.router.inputs import MAX_MESSAGES, Chat, Prompt, Sampling, TokenIds, parse
+from splitserve.router.grpc_messages import fields_of, read_prompts, write_chunk
+from splitserve.router.inputs import Sampling, TokenIds, parse
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["Inference"].full_name
-Context = grpc.aio.ServicerContext[pb.GenerateRequest, pb.GenerateResponse]
+Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class GrpcFront(InferenceServicer):
@@ -42,47 +42,34 @@ class GrpcFront(InferenceServicer):
                 await self._router.fleet.next_change()
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        try:
-            chunks = await self._router.accept(_prompt(request), _sampling(request))
-            async with aclosing(chunks):
-                async for chunk in chunks:
-                    await context.write(_response(chunk))
-        except InvalidRequestError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except UnavailableError as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        async with _as_status(context):
+            values = fields_of(request)
+            sampling = parse(Sampling, values.pop("sampling", {}))
+            accepted = await self._router.accept(read_prompts(values), sampling)
+            async with aclosing(accepted.chunks):
+                async for chunk in accepted.chunks:
+                    await context.write(write_chunk(chunk))
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with _as_status(context):
+            values = fields_of(request)
+            add_special_tokens = values.pop("add_special_tokens", None)
+            token_ids = await self._router.tokenize(read_prompts(values)[0], add_special_tokens)
+            return pb.TokenizeResponse(token_ids=token_ids)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        async with _as_status(context):
+            ids = TokenIds(ids=fields_of(request).get("token_ids", []), field="token_ids")
+            return pb.DetokenizeResponse(text=await self._router.detokenize(ids))
 
 
-def _prompt(request: pb.GenerateRequest) -> Prompt:
-    given = [field.name for field, _ in request.ListFields() if field.name != "sampling"]
-    if len(given) != 1:
-        found = " and ".join(given) or "none"
-        raise InvalidRequestError(f"set exactly one of prompt, messages and token_ids; got {found}")
-    if request.messages:
-        enough = request.messages[: MAX_MESSAGES + 1]  # to be refused
-        messages = [{"role": m.role, "content": m.content} for m in enough]
-        return parse(Chat, {"messages": messages})
-    if request.token_ids:
-        return TokenIds(ids=list(request.token_ids), field="token_ids")
-    return request.prompt
-
-
-def _sampling(request: pb.GenerateRequest) -> Sampling:
-    for name, message in (("the request", request), ("sampling", request.sampling)):
-        if len(unknown := UnknownFieldSet(message)):  # from a newer client: never drop it silently
-            raise InvalidRequestError(f"field {unknown[0].field_number} of {name} is not supported")
-    values = {f.name: list(v) if f.is_repeated else v for f, v in request.sampling.ListFields()}
-    return parse(Sampling, values)
-
-
-def _response(chunk: Chunk) -> pb.GenerateResponse:
-    response = pb.GenerateResponse(
-        text=chunk.text,
-        token_ids=chunk.token_ids,
-        index=chunk.index,
-        finish_reason=chunk.finish_reason or "",
-    )
-    if chunk.usage and chunk.route:
-        response.usage.CopyFrom(pb.Usage(**usage_fields(chunk.usage)))
-        response.route.CopyFrom(pb.Route(**asdict(chunk.route)))
-    return response
+@asynccontextmanager
+async def _as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+    except UnavailableError as error:
+        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))

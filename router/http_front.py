@@ -18,24 +18,57 @@ from splitserve.errors import InvalidRequestError, UnavailableError
 from splitserve.network import MAX_REQUEST_BYTES, is_loopback
 from splitserve.outputs import Chunk, join_chunks
 from splitserve.router.core import Router
+from splitserve.router.inputs import TokenIds, parse
 from splitserve.router.openai_replies import DONE, Reply, error_body, event
-from splitserve.router.openai_requests import read_request
+from splitserve.router.openai_requests import (
+    Addressed,
+    DetokenizeRequest,
+    TokenizeOptions,
+    read_body,
+    read_request,
+    take_prompts,
+)
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+class _UnknownModelError(InvalidRequestError):
+    pass
+
+
+_STATUSES: dict[type[Exception], int] = {UnavailableError: 503, _UnknownModelError: 404}
 
 
 def http_app(router: Router) -> Starlette:
     config, started_s = router.config, int(time.time())
 
+    def check_model(asked: Addressed) -> None:
+        if asked.model not in (None, config.model_name):
+            message = f"model {asked.model!r:.80} is not served here; use {config.model_name!r}"
+            raise _UnknownModelError(message, "model")
+
     async def complete(request: Request) -> Response:
         chat = request.scope["path"].endswith("/chat/completions")
-        asked = read_request(await _body(request), chat)
-        options = asked.options
-        if options.model not in (None, config.model_name):
-            message = f"model {options.model!r:.80} is not served here; use {config.model_name!r}"
-            return JSONResponse(error_body(message, 404, "model"), 404)
-        chunks = await router.accept(asked.prompt, options)
-        return _Generation(chunks, Reply(config.model_name, chat, options), options.stream)
+        asked = read_request(read_body(await _body(request)), chat)
+        check_model(options := asked.options)
+        chunks, prompt_tokens = await router.accept(asked.prompts, options)
+        reply = Reply(config.model_name, chat, options, prompt_tokens)
+        return _Generation(chunks, reply, options.stream)
+
+    async def tokenize(request: Request) -> Response:
+        values = read_body(await _body(request))
+        prompt, *others = take_prompts(values, chat="messages" in values)
+        check_model(options := parse(TokenizeOptions, values))
+        if others or isinstance(prompt, TokenIds):
+            raise InvalidRequestError("prompt must be one text", "prompt")
+        ids = await router.tokenize(prompt, options.add_special_tokens)
+        limit = router.fleet.max_model_len
+        return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": limit})
+
+    async def detokenize(request: Request) -> Response:
+        check_model(asked := parse(DetokenizeRequest, read_body(await _body(request))))
+        text = await router.detokenize(TokenIds(ids=asked.tokens, field="tokens"))
+        return JSONResponse({"prompt": text})
 
     async def models(_: Request) -> Response:
         model = {"id": config.model_name, "object": "model", "created": started_s}
@@ -60,8 +93,11 @@ def http_app(router: Router) -> Starlette:
         Route("/v1/completions", complete, methods=["POST"]),
         Route("/v1/chat/completions", complete, methods=["POST"]),
         Route("/v1/models", models),
+        Route("/tokenize", tokenize, methods=["POST"]),
+        Route("/detokenize", detokenize, methods=["POST"]),
         Route("/healthz", healthz),
         Route("/readyz", readyz),
+        Route("/health", readyz),  # vLLM's name, which load generators probe
         Route("/metrics", metrics),
         Route("/admin/status", status),
     ]
@@ -100,8 +136,8 @@ class _Generation(Response):
             async for chunk in self._chunks:
                 body = self._reply.events(chunk)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-        except UnavailableError as error:
-            end = event(error_body(str(error), 503)) + DONE
+        except (InvalidRequestError, UnavailableError) as error:
+            end = event(error_body(str(error), _STATUSES.get(type(error), 400))) + DONE
         await send({"type": "http.response.body", "body": end})
 
 
@@ -126,5 +162,5 @@ async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         status = error.status_code
         return JSONResponse(error_body(error.detail, status), status, error.headers)
-    status = 503 if isinstance(error, UnavailableError) else 400
+    status = _STATUSES.get(type(error), 400)
     return JSONResponse(error_body(str(error), status, getattr(error, "field", None)), status)

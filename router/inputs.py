@@ -1,31 +1,80 @@
 """What a client may ask for. Both fronts parse into these, so they refuse the same things."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+import orjson
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from splitserve.errors import InvalidRequestError
 
 Model = TypeVar("Model", bound=BaseModel)
-MAX_MESSAGES = 16_384
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+def _from_json_text(value: object) -> object:
+    try:
+        return orjson.loads(value) if isinstance(value, str) else value
+    except orjson.JSONDecodeError as error:
+        raise ValueError(f"not valid JSON: {error}") from None
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json_text)]  # gRPC sends it as text
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
 
+class StructuredOutputs(Strict):
+    json_schema: JsonObject | None = Field(None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = Field(None, min_length=1)
+
+    @model_validator(mode="after")
+    def _exactly_one(self) -> Self:
+        if sum(value is not None and value is not False for _, value in self) != 1:
+            raise ValueError("set exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
 class Sampling(Strict):
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     min_tokens: int = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[
+        Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]
+    ] = Field(default_factory=dict, max_length=1024)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: list[StopString] = Field([], max_length=32)
-    stop_token_ids: list[int] = Field([], max_length=256)
+    stop: list[StopString] = Field(default_factory=list, max_length=32)
+    stop_token_ids: list[int] = Field(default_factory=list, max_length=256)
     ignore_eos: bool = False
     n: int = Field(1, ge=1, le=128)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    echo: bool = False
+    use_beam_search: bool = False
+    length_penalty: float = Field(1.0, ge=-10, le=10)
+    structured_outputs: StructuredOutputs | None = None
+
+    def spelling(self, name: str) -> str:
+        """What the client called a parameter, for errors."""
+        return name
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -33,41 +82,9 @@ class Sampling(Strict):
         return [value] if isinstance(value, str) else value
 
 
-class Message(BaseModel):
-    """Other keys, such as `name` and `tool_calls`, are the chat template's business."""
-
-    model_config = ConfigDict(extra="allow", strict=True, frozen=True)
-
-    role: Literal["system", "user", "assistant", "tool"]
-    content: str = ""
-
-    @field_validator("role", mode="before")
-    @classmethod
-    def _developer_is_system(cls, value: object) -> object:
-        return "system" if value == "developer" else value
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, value: Any) -> object:
-        if not isinstance(value, list):
-            return "" if value is None else value
-        for part in value:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(f"only text parts are supported, not {kind!r}")
-        return "\n".join(part["text"] for part in value)
-
-
-class Chat(Strict):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-
-
 class TokenIds(Strict):
     ids: list[int]
     field: str  # what the client calls them
-
-
-Prompt = str | Chat | TokenIds
 
 
 def parse(model: type[Model], values: dict[str, Any]) -> Model:

@@ -8,6 +8,7 @@ from splitserve.block_hash import chain_root
 from splitserve.router.pacer import Pacer
 from splitserve.router.prefix_memory import PrefixMemory
 from splitserve.v1 import decode_pb2 as pb
+from splitserve.v1.score_pb2 import Score
 
 
 class Receiver(Protocol):
@@ -15,9 +16,13 @@ class Receiver(Protocol):
 
     def on_start(self, start: pb.JobStart) -> None: ...
 
+    def on_score(self, score: Score) -> None: ...
+
     def on_token(self, token_id: int) -> None: ...
 
     def on_lost(self, cause: str) -> None: ...
+
+    def on_failed(self, cause: str) -> None: ...
 
 
 class Link:
@@ -45,10 +50,12 @@ class Link:
         self._has_commands.set()
         return job.id
 
-    def end(self, job_id: int, cancel: bool) -> None:
-        if self._receivers.pop(job_id, None) and cancel:
-            self._outgoing.cancelled.append(job_id)
-            self._has_commands.set()
+    def forget(self, job_id: int) -> None:
+        self._receivers.pop(job_id, None)
+
+    def cancel(self, job_id: int) -> None:
+        self._outgoing.cancelled.append(job_id)
+        self._has_commands.set()
 
     async def run(self, timeout_s: float) -> None:
         """Carry jobs until the worker leaves, fails or falls silent; then they are all lost."""
@@ -82,6 +89,9 @@ class Link:
         for start in response.starts:
             if receiver := receivers.get(start.job_id):
                 receiver.on_start(start)
+        for scored in response.scores:
+            if receiver := receivers.get(scored.job_id):
+                receiver.on_score(scored.score)
         for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
             if receiver := receivers.get(job_id):
                 receiver.on_token(token_id)
@@ -89,4 +99,7 @@ class Link:
         for job_id, cause in response.refused.items():
             if receiver := receivers.pop(job_id, None):
                 receiver.on_lost(f"refused it ({cause})")
+        for job_id, cause in response.failed.items():
+            if receiver := receivers.pop(job_id, None):
+                receiver.on_failed(cause)
         self._pacer.release()

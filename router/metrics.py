@@ -1,10 +1,16 @@
 """Prometheus metrics: what this router sees of requests, and what workers report to it."""
 
+import itertools
 import time
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from splitserve.outputs import Chunk
@@ -19,8 +25,9 @@ _WORKER_COUNTERS = {
     "transfer_seconds": "Time spent reading KV from peers.",
     "steps": "Engine steps.",
     "step_tokens": "Tokens computed.",
+    "draft_tokens": "Drafts checked.",
 }
-_STEP_PHASES = ("prepare", "forward", "sample", "update", "send")
+_STEP_PHASES = ("prepare", "draft", "forward", "sample", "update", "send")
 
 
 class Metrics:
@@ -65,7 +72,7 @@ class RequestTimer:
         metrics.active.inc()
 
     def saw(self, chunk: Chunk) -> None:
-        if chunk.index:
+        if chunk.index or not chunk.token_ids:
             return
         now_s = time.monotonic()
         if self._tokens:
@@ -123,6 +130,8 @@ class _Workers(Collector):
         phases = counter("step_seconds", "Time in each phase of a step.", "phase")
         resident = gauge("resident_bytes", "The process's resident memory.")
         pool = gauge("resident_pool_bytes", "The part of it that is KV blocks.")
+        text = "Drafts kept in each check of a sequence's drafts."
+        kept = HistogramMetricFamily("splitserve_worker_accepted_draft_tokens", text, labels=labels)
         for link in self._fleet.links.values():
             who, totals = [link.info.id, link.info.role], link.report.counters
             resident.add_metric(who, link.report.resident_bytes)
@@ -131,4 +140,9 @@ class _Workers(Collector):
                 family.add_metric(who, totals.get(name, 0))
             for phase in _STEP_PHASES:
                 phases.add_metric([*who, phase], totals.get(f"step_{phase}_seconds", 0))
-        yield from (ready, running, waiting, blocks, resident, pool, *counters.values(), phases)
+            if counts := link.report.kept_drafts:
+                buckets = [(str(n), total) for n, total in enumerate(itertools.accumulate(counts))]
+                buckets.append(("+Inf", sum(counts)))
+                kept.add_metric(who, buckets, sum(n * count for n, count in enumerate(counts)))
+        yield from (ready, running, waiting, blocks, resident, pool, phases, kept)
+        yield from counters.values()

@@ -2,11 +2,12 @@
 
 import time
 import uuid
+from collections import Counter
 from typing import Any
 
 import orjson
 
-from splitserve.outputs import Choice, Chunk, Completion, usage_fields
+from splitserve.outputs import Choice, Chunk, Completion, Logprob, ToolCall, usage_fields
 from splitserve.router.openai_requests import Options
 
 DONE = b"data: [DONE]\n\n"
@@ -22,7 +23,7 @@ def error_body(message: str, status: int, field: str | None = None) -> dict[str,
 
 
 class Reply:
-    def __init__(self, model: str, chat: bool, options: Options) -> None:
+    def __init__(self, model: str, chat: bool, options: Options, prompt_tokens: int) -> None:
         kind = "text_completion"
         if chat:
             kind = "chat.completion.chunk" if options.stream else "chat.completion"
@@ -35,6 +36,8 @@ class Reply:
         self._chat = chat
         self._options = options
         self._introduced: set[int] = set()
+        self._offsets: Counter[int] = Counter()  # characters of each answer's tokens so far
+        self._prompt_tokens, self._completion_tokens = prompt_tokens, 0
 
     def whole(self, completion: Completion) -> bytes:
         choices = [self._choice(i, choice) for i, choice in enumerate(completion.choices)]
@@ -44,7 +47,14 @@ class Reply:
         )
 
     def events(self, chunk: Chunk) -> bytes:
-        content = {**self._head, "choices": [self._choice(chunk.index, chunk)]}
+        content: dict[str, Any] = {**self._head, "choices": [self._choice(chunk.index, chunk)]}
+        if self._options.stream_options.continuous_usage_stats:
+            self._completion_tokens += len(chunk.token_ids)
+            content["usage"] = {
+                "prompt_tokens": self._prompt_tokens,
+                "completion_tokens": self._completion_tokens,
+                "total_tokens": self._prompt_tokens + self._completion_tokens,
+            }
         if chunk.usage is None:
             return event(content)
         content["route"] = chunk.route
@@ -55,12 +65,54 @@ class Reply:
     def _choice(self, index: int, part: Chunk | Choice) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": index}
         if self._chat:
-            role = {} if index in self._introduced else {"role": "assistant"}
-            self._introduced.add(index)
-            choice["delta" if self._options.stream else "message"] = role | {"content": part.text}
+            choice["delta" if self._options.stream else "message"] = self._message(index, part)
         else:
             choice["text"] = part.text
-        choice["logprobs"], choice["finish_reason"] = None, part.finish_reason
+        choice["logprobs"] = self._logprobs(index, part) if self._options.logprobs else None
+        choice["finish_reason"] = part.finish_reason
         if self._options.return_token_ids:
             choice["token_ids"] = part.token_ids
         return choice
+
+    def _message(self, index: int, part: Chunk | Choice) -> dict[str, Any]:
+        message: dict[str, Any] = {} if index in self._introduced else {"role": "assistant"}
+        self._introduced.add(index)
+        message["content"] = part.text if part.text or not part.tool_calls else None
+        if part.reasoning_content:
+            message["reasoning_content"] = part.reasoning_content
+        if part.tool_calls:
+            message["tool_calls"] = [self._tool_call(call) for call in part.tool_calls]
+        return message
+
+    def _tool_call(self, call: ToolCall) -> dict[str, Any]:
+        written: dict[str, Any] = {"index": call.index} if self._options.stream else {}
+        if not call.id:
+            return written | {"function": {"arguments": call.arguments}}
+        function = {"name": call.name, "arguments": call.arguments}
+        return written | {"id": call.id, "type": "function", "function": function}
+
+    def _logprobs(self, index: int, part: Chunk | Choice) -> dict[str, Any]:
+        if self._chat:
+            return {
+                "content": [
+                    _chat_logprob(entry) | {"top_logprobs": [*map(_chat_logprob, entry.top)]}
+                    for entry in part.logprobs
+                ]
+            }
+        entries, offsets = part.prompt_logprobs + part.logprobs, []
+        for entry in entries:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(entry.token)
+        return {
+            "tokens": [entry.token for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [
+                None if entry.logprob is None else {e.token: e.logprob for e in (*entry.top, entry)}
+                for entry in entries
+            ],
+            "text_offset": offsets,
+        }
+
+
+def _chat_logprob(entry: Logprob) -> dict[str, Any]:
+    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}

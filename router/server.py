@@ -50,6 +50,7 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
             stack.callback(asyncio.create_task(fleet.follow(config.controller_address)).cancel)
 
         router = Router(config, tokenizer, fleet, directory)
+        stack.push_async_callback(router.close)
         stack.callback(asyncio.create_task(GrpcFront(router, server).publish_health()).cancel)
         await server.start()
         options = uvicorn.Config(

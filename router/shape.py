@@ -12,12 +12,12 @@ def classify(
     prompt_tokens: int,
     max_tokens: int | None,
     past_replies: int,
-    choices: int,
+    structured_or_parallel: bool,
     long_input_tokens: int,
 ) -> Shape:
     """A request that gives no `max_tokens` says nothing of its output."""
     long_input = prompt_tokens >= long_input_tokens
-    if choices > 1:
+    if structured_or_parallel:
         return "structured_or_parallel"
     if past_replies >= _LONG_CONVERSATION_REPLIES or (past_replies and long_input):
         return "long_conversation"

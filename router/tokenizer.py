@@ -1,52 +1,56 @@
-"""The model's tokenizer, chat template and end-of-sequence ids."""
+"""The model's tokenizer, with its chat template and what else its files say about requests."""
 
+import re
 from pathlib import Path
-from typing import Any
-
-from transformers import AutoTokenizer
 
 from splitserve.checkpoint import tokenizer_digest
-from splitserve.errors import InvalidRequestError, StartupError
-from splitserve.model_spec import read_json
-from splitserve.router.inputs import Chat
+from splitserve.router.chat_template import ChatTemplate
+from splitserve.router.markup import MARKERS
+from splitserve.router.model_defaults import read_defaults
+from splitserve.vocabulary import end_token_ids, load_tokenizer
+
+# A byte-level vocabulary spells these bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = dict(enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100))
 
 
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        try:
-            self._wrapper: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self.backend = self._wrapper.backend_tokenizer
-        except Exception as error:
-            cause = " ".join(str(error).split())[:200]
-            raise StartupError(f"cannot load the tokenizer in {folder}: {cause}") from error
-        self.backend.no_truncation()
-        self.backend.no_padding()
+        wrapper = load_tokenizer(folder)
+        self.backend = wrapper.backend_tokenizer
+        self.template = ChatTemplate(wrapper)
         self.digest = tokenizer_digest(folder)
         self.longest_token_chars = max(map(len, self.backend.get_vocab()))
-        eos: list[int | None] = [self._wrapper.eos_token_id]
-        for file in (folder / "config.json", folder / "generation_config.json"):
-            ids = read_json(file).get("eos_token_id") if file.exists() else None
-            eos += ids if isinstance(ids, list) else [ids]
-        self.eos_ids = frozenset(token for token in eos if token is not None)
-
-    def render(self, chat: Chat) -> str:
-        if not self._wrapper.chat_template:
-            raise InvalidRequestError(
-                "messages: this model has no chat template; send a prompt instead", "messages"
-            )
-        messages = [message.model_dump(exclude_none=True) for message in chat.messages]
-        try:
-            text: str = self._wrapper.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise InvalidRequestError(
-                f"messages: the model's chat template refuses them: {error}", "messages"
-            ) from None
-        return text
+        self.eos_ids = end_token_ids(folder, wrapper)
+        self.defaults = read_defaults(folder)
+        self._added = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items()}
+        self.markers = {i: text for i, text in self._added.items() if text in MARKERS}
+        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self._spellings: dict[int, tuple[str, bytes]] = {}
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch form is the one that releases the GIL.
+        # The batch forms are the ones that release the GIL.
         (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return text
+
+    def spell(self, token_id: int) -> tuple[str, bytes]:
+        """One token, as text and exactly. Parts of characters differ in their text too."""
+        if token_id not in self._spellings:
+            exact = self._bytes(token_id)
+            self._spellings[token_id] = exact.decode(errors="backslashreplace"), exact
+        return self._spellings[token_id]
+
+    def _bytes(self, token_id: int) -> bytes:
+        piece: str = self.backend.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return piece.translate(_BYTE_OF).encode("latin-1", errors="replace")
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()

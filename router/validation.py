@@ -1,107 +1,142 @@
-"""Checks a request against the model and tokenises it, once. Nothing behind it checks again."""
+"""Checks a request against the model, once. Nothing behind it checks again."""
 
 import asyncio
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.errors import InvalidRequestError
-from splitserve.router.inputs import Chat, Prompt, Sampling, TokenIds
+from splitserve.router.chat_inputs import Chat
+from splitserve.router.conflicts import check_conflicts
+from splitserve.router.grammar import constrains_calls, write_grammar
+from splitserve.router.grammar_trial import GrammarTrial
+from splitserve.router.inputs import Sampling
+from splitserve.router.markup import Markup
+from splitserve.router.prompts import Limits, Prompt, Tokenized, check_ids, tokenize
 from splitserve.router.shape import Shape, classify
 from splitserve.router.tokenizer import Tokenizer
+from splitserve.v1.decode_pb2 import Job
 
-_INLINE_CHARS = 1024  # less than this is tokenised sooner than a thread wakes
+MAX_ANSWERS = 1024  # prompts times n
 _GREEDY_BELOW = 1e-5
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ValidRequest:
+    """One of a request's prompts, with all that its answers need."""
+
     prompt_ids: list[int]
     shape: Shape
-    choices: int
-    max_tokens: int
-    min_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    seed: int
-    stop: list[str]
+    sampling: Sampling
+    max_tokens: int  # 0 only scores the prompt
     stop_token_ids: frozenset[int]
+    echo: str | None
+    markup: Markup | None
+    job: Job  # the fields that all its jobs share
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
-    vocab_size: int
-    max_model_len: int
-    long_input_tokens: int
+class Validator:
+    def __init__(self, tokenizer: Tokenizer, trial: GrammarTrial) -> None:
+        self._tokenizer = tokenizer
+        self._trial = trial
+
+    async def validate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, limits: Limits
+    ) -> list[ValidRequest]:
+        if len(prompts) * sampling.n > MAX_ANSWERS:
+            raise InvalidRequestError(
+                f"prompt: {len(prompts):,} prompts with n of {sampling.n} ask for more than "
+                f"{MAX_ANSWERS:,} answers",
+                "prompt",
+            )
+        chat = prompts[0] if isinstance(prompts[0], Chat) else None
+        check_conflicts(sampling, chat)
+        check_ids("stop_token_ids", sampling.stop_token_ids, limits)
+        check_ids("logit_bias", list(sampling.logit_bias), limits)
+        if self._tokenizer.defaults and not sampling.use_beam_search:
+            unset = self._tokenizer.defaults.keys() - sampling.model_fields_set - {"max_tokens"}
+            sampling = sampling.model_copy(update={k: self._tokenizer.defaults[k] for k in unset})
+        return [await self._validate_one(prompt, sampling, limits) for prompt in prompts]
+
+    async def _validate_one(
+        self, prompt: Prompt, sampling: Sampling, limits: Limits
+    ) -> ValidRequest:
+        tokenizer, chat = self._tokenizer, prompt if isinstance(prompt, Chat) else None
+        tokenized = await tokenize(prompt, tokenizer, limits)
+        ids = tokenized.ids
+        default = tokenizer.defaults.get("max_tokens")
+        max_tokens = _max_tokens(tokenized, sampling, default, limits.max_model_len)
+        eos_ids = (
+            () if sampling.ignore_eos else (t for t in tokenizer.eos_ids if t < limits.vocab_size)
+        )
+        stop_ids = frozenset([*sampling.stop_token_ids, *eos_ids])
+        job = _shared_job(sampling, stop_ids, limits.vocab_size)
+        if sampling.structured_outputs or constrains_calls(chat, None):
+            job.grammar = await self._grammar(sampling, chat, tokenized.markup)
+        echo = prompt if sampling.echo and isinstance(prompt, str) else None
+        if sampling.echo and echo is None:
+            echo = await asyncio.to_thread(tokenizer.decode, ids)
+        return ValidRequest(
+            prompt_ids=ids,
+            shape=classify(
+                prompt_tokens=len(ids),
+                max_tokens=sampling.max_tokens,
+                past_replies=sum(m.role == "assistant" for m in chat.messages) if chat else 0,
+                structured_or_parallel=bool(job.grammar) or sampling.n > 1,
+                long_input_tokens=limits.long_input_tokens,
+            ),
+            sampling=sampling,
+            max_tokens=max_tokens,
+            stop_token_ids=stop_ids,
+            echo=echo,
+            markup=tokenized.markup,
+            job=job,
+        )
+
+    async def _grammar(self, sampling: Sampling, chat: Chat | None, markup: Markup | None) -> str:
+        structured, markers = sampling.structured_outputs, self._tokenizer.markers
+        try:
+            grammar = await asyncio.to_thread(write_grammar, structured, chat, markup, markers)
+            problem = await self._trial.problem(grammar)
+        except (ValueError, RecursionError) as error:
+            problem = str(error)[:300]
+        if problem:
+            fields = [sampling.spelling("structured_outputs")] if structured else []
+            fields += ["tools"] if constrains_calls(chat, structured) else []
+            raise InvalidRequestError(f"{' or '.join(fields)}: {problem}", fields[0])
+        return grammar
 
 
-async def validate(
-    prompt: Prompt, sampling: Sampling, tokenizer: Tokenizer, limits: Limits
-) -> ValidRequest:
-    _check_ids("stop_token_ids", sampling.stop_token_ids, limits)
-    field = "prompt"
-    if isinstance(prompt, TokenIds):
-        field, ids = prompt.field, prompt.ids
-        _check_ids(field, ids, limits)
-    elif isinstance(prompt, Chat):
-        field = "messages"
-        text = await asyncio.to_thread(tokenizer.render, prompt)
-        ids = await _encode(field, text, tokenizer, limits)
-    else:
-        ids = await _encode(field, prompt, tokenizer, limits)
-
-    max_tokens = _max_tokens(field, len(ids), sampling, limits.max_model_len)
-    eos_ids = () if sampling.ignore_eos else (t for t in tokenizer.eos_ids if t < limits.vocab_size)
-    messages = prompt.messages if isinstance(prompt, Chat) else []
-    return ValidRequest(
-        prompt_ids=ids,
-        shape=classify(
-            prompt_tokens=len(ids),
-            max_tokens=sampling.max_tokens,
-            past_replies=sum(message.role == "assistant" for message in messages),
-            choices=sampling.n,
-            long_input_tokens=limits.long_input_tokens,
-        ),
-        choices=sampling.n,
-        max_tokens=max_tokens,
+def _shared_job(sampling: Sampling, stop_ids: frozenset[int], vocab_size: int) -> Job:
+    if sampling.use_beam_search:
+        # A beam has n ways on even if its likeliest tokens all end it.
+        rivals = max(sampling.n + len(stop_ids), sampling.top_logprobs)
+        if rivals > vocab_size:
+            raise InvalidRequestError(
+                f"n: the vocabulary has too few tokens for {sampling.n} beams", "n"
+            )
+        return Job(top_p=1, rivals=rivals)
+    return Job(
         min_tokens=sampling.min_tokens,
         temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
-        top_k=sampling.top_k if 0 < sampling.top_k < limits.vocab_size else 0,
+        top_k=sampling.top_k if 0 < sampling.top_k < vocab_size else 0,
         top_p=sampling.top_p,
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        presence_penalty=sampling.presence_penalty,
+        logit_bias=sampling.logit_bias,
         seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
-        stop=sampling.stop,
-        stop_token_ids=frozenset([*sampling.stop_token_ids, *eos_ids]),
+        stop_token_ids=stop_ids,
+        rivals=min(sampling.top_logprobs, vocab_size) if sampling.logprobs else None,
     )
 
 
-async def _encode(field: str, text: str, tokenizer: Tokenizer, limits: Limits) -> list[int]:
-    if len(text) > limits.max_model_len * tokenizer.longest_token_chars:
-        raise InvalidRequestError(
-            f"{field} has {len(text):,} characters; "
-            f"max_model_len is {limits.max_model_len:,} tokens",
-            field,
-        )
-    if not text:
-        return []
-    add_special_tokens = field == "prompt"  # a chat template writes its own
-    if len(text) < _INLINE_CHARS:
-        ids = tokenizer.encode(text, add_special_tokens)
-    else:
-        ids = await asyncio.to_thread(tokenizer.encode, text, add_special_tokens)
-    _check_ids(field, ids, limits)  # a tokenizer may know tokens that its model does not
-    return ids
-
-
-def _check_ids(field: str, ids: list[int], limits: Limits) -> None:
-    for token in (min(ids, default=0), max(ids, default=0)):
-        if not 0 <= token < limits.vocab_size:
-            raise InvalidRequestError(
-                f"{field} has token id {token}; ids run from 0 to {limits.vocab_size - 1}", field
-            )
-
-
-def _max_tokens(field: str, prompt_tokens: int, sampling: Sampling, max_model_len: int) -> int:
-    room = max_model_len - prompt_tokens
+def _max_tokens(
+    prompt: Tokenized, sampling: Sampling, default: int | None, max_model_len: int
+) -> int:
+    field, prompt_tokens = prompt.field, len(prompt.ids)
+    room, name = max_model_len - prompt_tokens, sampling.spelling("max_tokens")
     if prompt_tokens == 0:
         raise InvalidRequestError(f"{field} is empty; it needs at least 1 token", field)
     if room < 1:
@@ -110,15 +145,16 @@ def _max_tokens(field: str, prompt_tokens: int, sampling: Sampling, max_model_le
             "and the answer needs at least 1 of those",
             field,
         )
-    max_tokens = sampling.max_tokens or room
+    if (max_tokens := sampling.max_tokens) is None:
+        max_tokens = min(max(default or room, sampling.min_tokens), room)
     if max_tokens > room:
         raise InvalidRequestError(
-            f"max_tokens is {max_tokens:,}, but the prompt's {prompt_tokens:,} tokens leave "
+            f"{name} is {max_tokens:,}, but the prompt's {prompt_tokens:,} tokens leave "
             f"{room:,}; max_model_len is {max_model_len:,}",
-            "max_tokens",
+            name,
         )
     if sampling.min_tokens > max_tokens:
         raise InvalidRequestError(
-            f"min_tokens is {sampling.min_tokens:,}; max_tokens is {max_tokens:,}", "min_tokens"
+            f"min_tokens is {sampling.min_tokens:,}; {name} is {max_tokens:,}", "min_tokens"
         )
     return max_tokens

@@ -6,7 +6,9 @@ import time
 
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.scheduler import Profile, Scheduler
+from splitserve.engine.plan import Profile
+from splitserve.engine.sampling_builder import build_sampling
+from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence
 from splitserve.loadtest.bench.table import at_most
 
@@ -30,8 +32,9 @@ def scheduler_rows() -> list[list[str]]:
         assert plan
         planned_s = time.perf_counter()
         batch = build_batch(plan, _BLOCK_SIZE)
+        build_sampling(plan, batch, scheduler.fail)
         built_s = time.perf_counter()
-        scheduler.update([1] * len(batch.sample_rows))
+        scheduler.update([1] * len(batch.sample_rows), {})
         scheduler.take_events(), scheduler.pool.take_changes()
         if len(plan.chunks) == _RUNNING:
             steps_ms.append((time.perf_counter() - began_s) * 1e3)

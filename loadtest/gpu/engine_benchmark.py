@@ -9,7 +9,8 @@ from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine, clock_ms
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.runner import CudaRunner
-from splitserve.engine.scheduler import Profile, Scheduler
+from splitserve.engine.plan import Profile
+from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence
 from splitserve.loadtest.gpu.engine_checks import warmed_up
 from splitserve.loadtest.gpu.synthetic import LLAMA_8B as SPEC

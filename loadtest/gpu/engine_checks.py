@@ -14,9 +14,10 @@ import triton
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
 from splitserve.engine.models.weights import SafetensorsWeights, Weights
+from splitserve.engine.plan import Profile
 from splitserve.engine.runner import Runner, RunnerOptions
-from splitserve.engine.scheduler import Profile, Scheduler
-from splitserve.engine.sequence import GenerationParams, Sequence
+from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.sequence import GenerationParams, Sequence, Token
 from splitserve.loadtest.gpu.kernel_checks import CheckError
 from splitserve.model_spec import ModelSpec, load_spec
 
@@ -53,7 +54,10 @@ def check_family(
     block_size: int = 16,
     dtype: torch.dtype = torch.float32,
 ) -> None:
-    """Greedy tokens, from a pool that holds the prompts but not all of their outputs."""
+    """Greedy tokens and their scores, from a pool that holds the prompts but not all outputs.
+
+    Then the first prompt again, as an heir that copies a part-filled block.
+    """
     blocks = sum(-(-length // block_size) for length in prompt_lengths)
     profile = Profile(
         max_num_seqs=len(prompt_lengths),
@@ -73,24 +77,35 @@ def check_family(
         runner = runner_type(load_spec(Path(folder)), SafetensorsWeights(Path(folder)), options)
     runner.allocate_pool(blocks).fill_(float("nan"))
     engine = Engine(runner, Scheduler(BlockPool(blocks), profile, block_size, b""))
-    params = GenerationParams(max_tokens=max_tokens)
+    params = GenerationParams(max_tokens=max_tokens, rivals=1)
     sequences = [Sequence(torch.randint(259, (n,)).tolist(), n, params) for n in prompt_lengths]
-    for sequence in sequences:
-        engine.scheduler.add(sequence)
+    parent = Sequence(sequences[0].tokens[:], prompt_lengths[0], GenerationParams(max_tokens=1))
+    heir = Sequence(parent.tokens[:], parent.prompt_tokens, params, parent=parent)
+    parent.parks = True
     # A worker builds its runner on one thread and steps it on another.
     with warmed_up(), ThreadPoolExecutor(1) as thread:
-        thread.submit(lambda: list(iter(engine.step, None))).result()
+        for group in (sequences, [parent], [heir]):
+            for sequence in group:
+                engine.scheduler.add(sequence)
+            thread.submit(lambda: list(iter(engine.step, None))).result()
     runner.close()
 
     if not engine.scheduler.preemptions:
         raise CheckError("the pool was too large to force a preemption")
-    for sequence in sequences:
+    events = [event for event in engine.scheduler.take_events() if isinstance(event, Token)]
+    for sequence in (*sequences, heir):
         with torch.inference_mode():
             logits = model(torch.tensor([sequence.tokens[:-1]])).logits[0]
         logits, output = logits[-max_tokens:], sequence.tokens[sequence.prompt_tokens :]
         shortfall = logits.max(dim=1).values - logits[range(len(output)), output]
         if len(output) != max_tokens or not shortfall.max() < NEAR_TIES[dtype]:
             raise CheckError(f"got {output}; transformers gives {logits.argmax(1).tolist()}")
+        logprobs = torch.tensor(
+            [e.score.logprob for e in events if e.sequence is sequence and e.score]
+        )
+        error = (logprobs - logits.log_softmax(1)[range(max_tokens), output]).abs().max()
+        if not error < max(NEAR_TIES[dtype], 1e-3):
+            raise CheckError(f"logprobs differ from those of transformers by {error:.1e}")
 
 
 @contextlib.contextmanager

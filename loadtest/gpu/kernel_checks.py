@@ -14,14 +14,17 @@ from splitserve.engine.kernels import reference
 from splitserve.engine.kernels.cuda import sampler
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.kernels import CudaKernels, CudaStep
+from splitserve.engine.kernels.cuda.logits import edited, score
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.engine.kernels.cuda.padding import Padding
 from splitserve.engine.kernels.cuda.tiling import Tiling
 from splitserve.engine.models.decoder import Decoder
 from splitserve.engine.models.rope import rope_table
+from splitserve.engine.runner import scores_by_sample
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.gpu.synthetic import (
     RandomWeights,
+    edited_sampling,
     scattered_batch,
     server_options,
     small_spec,
@@ -86,9 +89,10 @@ def check_forward(
 def check_sampler(
     card: Card, dtype: torch.dtype, vocab_size: int, temperatures: Sequence[float]
 ) -> None:
-    """Every temperature with every filter, with ties in the logits and the favourite banned."""
-    filters = [(0, 1), (1, 1), (40, 1), (0, 0), (0, 0.9), (40, 0.5), (vocab_size - 1, 0.3)]
-    rows = np.array([(t, k, p) for t, (k, p) in itertools.product(temperatures, filters)])
+    """Every temperature with every filter, with ties in the logits, edits, masks and scores."""
+    filters = [(0, 1, 0), (1, 1, 0), (40, 1, 0), (0, 0, 0), (0, 0.9, 0), (40, 0.5, 0.1)]
+    filters += [(vocab_size - 1, 0.3, 0), (0, 1, 0.2), (0, 1, 1)]
+    rows = np.array([(t, *cuts) for t, cuts in itertools.product(temperatures, filters)])
     torch.manual_seed(0)
     logits = (torch.randn(len(rows), vocab_size) * 3).to(dtype)
     logits[::2] = logits[::2].round()
@@ -96,15 +100,24 @@ def check_sampler(
         temperatures=rows[:, 0].astype(np.float32),
         top_ks=rows[:, 1].astype(np.int32),
         top_ps=rows[:, 2].astype(np.float32),
+        min_ps=rows[:, 3].astype(np.float32),
         noise_keys=np.random.default_rng(0).integers(-(2**63), 2**63, len(rows)),
-        banned=np.array([*enumerate(logits.argmax(1).tolist())][::3], np.int32),
     )
-    wanted = reference.sample(logits, sampling)
+    sampling = edited_sampling(sampling, logits)
+    wanted, logits = reference.sample(logits, sampling), logits.to(card.device)
     tokens = torch.full((len(rows),), -1, dtype=torch.int32, device=card.device)
-    sampler.sample(tokens, logits.to(card.device), sampling)
+    sampler.sample(tokens, edited(logits, sampling), sampling)
     for row, token, wanted_token in zip(rows, tokens.tolist(), wanted, strict=True):
         if token != wanted_token:
-            raise CheckError(f"(temperature, top_k, top_p) {row} drew {token}, not {wanted_token}")
+            raise CheckError(f"temperature and cuts {row} drew {token}, not {wanted_token}")
+    scores = scores_by_sample(sampling, *(t.tolist() for t in score(logits, sampling, tokens)))
+    for sample, (logprob, _, rival_logprobs) in reference.score(logits, sampling, wanted).items():
+        got = scores[sample]
+        values = [got.logprob, *got.rival_logprobs]
+        # Tied rivals may come in any order, so their ids are checked by their logits.
+        named = logits[sample].float().log_softmax(0)[got.rival_ids].tolist()
+        if not np.allclose(values + named, [logprob, *rival_logprobs * 2], atol=1e-4):
+            raise CheckError(f"sample {sample} scored {got}, not {logprob} and {rival_logprobs}")
 
 
 def _reference_step(

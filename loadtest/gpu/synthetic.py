@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from splitserve.engine.batch import Batch, Sampling
+from splitserve.engine.batch import Batch, Edits, Sampling
 from splitserve.engine.runner import RunnerOptions
 from splitserve.model_spec import ModelSpec
 
@@ -62,10 +62,31 @@ class RandomWeights:
         return weight.normal_(mean, deviation, generator=generator)
 
 
+def edited_sampling(sampling: Sampling, logits: torch.Tensor) -> Sampling:
+    """Rows with each mix of penalties, shifts, a mask and a score, all among the best logits."""
+    (samples, vocab_size), random = logits.shape, np.random.default_rng(0)
+    rows, best = np.arange(samples, dtype=np.int32), logits.topk(4).indices.int().numpy()
+    best[:, 3] = logits.argmin(1).numpy()
+
+    def edits(chosen: np.ndarray, values: list[float]) -> Edits:
+        starts = np.cumsum([0, *chosen * len(values)], dtype=np.int32)
+        return Edits(starts, best[chosen].ravel(), np.tile(np.array(values, "f"), chosen.sum()))
+
+    masked, scored = rows[rows % 3 == 0], rows[rows % 5 < 3]
+    masks = random.integers(-(2**31), 2**31, (len(masked), -(-vocab_size // 32)), np.int32)
+    return sampling._replace(
+        penalties=edits(rows % 2 == 0, [1.5, 0.8, 1.1, 3]),
+        shifts=edits(rows % 4 < 2, [-np.inf, 0.5, -2, 20]),
+        masked=masked,
+        masks=masks,
+        scored=np.stack([scored, scored % 3 - 1, scored % 7], axis=1),
+    )
+
+
 def scattered_batch(
     sequences: Sequence[tuple[int, int]], block_size: int, first_block: int = 0
 ) -> Batch:
-    """A greedy batch of (new tokens, context length) pairs, in shuffled blocks."""
+    """A batch of (new tokens, context length) pairs, in shuffled blocks."""
     random = np.random.default_rng(0)
     counts, lengths = np.array(sequences, np.int32).T
     query_starts = np.cumsum([0, *counts], dtype=np.int32)
@@ -73,7 +94,6 @@ def scattered_batch(
     tables = random.permutation(int(table_starts[-1])) + first_block
     positions = np.concatenate([np.arange(end - count, end) for count, end in sequences])
     blocks = tables[np.repeat(table_starts[:-1], counts) + positions // block_size]
-    zeros = np.zeros(len(sequences), np.float32)
     return Batch(
         token_ids=random.integers(0, 256, len(positions), np.int32),
         positions=positions.astype(np.int32),
@@ -83,11 +103,4 @@ def scattered_batch(
         table_starts=table_starts,
         block_tables=tables.astype(np.int32),
         sample_rows=query_starts[1:] - 1,
-        sampling=Sampling(
-            temperatures=zeros,
-            top_ks=zeros.astype(np.int32),
-            top_ps=zeros + 1,
-            noise_keys=zeros.astype(np.int64),
-            banned=np.zeros((0, 2), np.int32),
-        ),
     )

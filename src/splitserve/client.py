@@ -1,14 +1,29 @@
 """Typed clients for the gRPC API."""
 
-from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Self, TypedDict, Unpack
+import contextlib
+from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
 
 import grpc
 
+from splitserve.client_messages import (
+    detokenize_request,
+    generate_request,
+    read_chunk,
+    tokenize_request,
+)
 from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError
 from splitserve.network import client_options
-from splitserve.outputs import Choice, Chunk, Completion, Route, Usage, join_chunks
-from splitserve.v1 import inference_pb2 as pb
+from splitserve.outputs import (
+    Choice,
+    Chunk,
+    Completion,
+    Logprob,
+    Route,
+    ToolCall,
+    Usage,
+    join_chunks,
+)
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 __all__ = [
@@ -18,21 +33,33 @@ __all__ = [
     "Client",
     "Completion",
     "InvalidRequestError",
+    "Logprob",
     "Prompt",
     "Route",
     "Sampling",
     "SplitserveError",
+    "TokenizeOptions",
+    "ToolCall",
     "UnavailableError",
     "Usage",
 ]
 
-Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
-"""Text, token ids, or chat messages with a `role` and a `content`."""
+Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Sequence[str | Sequence[int]]
+"""Text, token ids, chat messages in OpenAI's form, or several texts or lists of ids."""
 
 _DEFAULT_ADDRESS = "127.0.0.1:50051"
 
 
-class Sampling(TypedDict, total=False):
+class _TemplateOptions(TypedDict, total=False):
+    tools: Sequence[Mapping[str, Any]]
+    chat_template_kwargs: Mapping[str, Any]
+
+
+class TokenizeOptions(_TemplateOptions, total=False):
+    add_special_tokens: bool
+
+
+class Sampling(_TemplateOptions, total=False):
     max_tokens: int | None
     min_tokens: int
     temperature: float
@@ -43,6 +70,19 @@ class Sampling(TypedDict, total=False):
     stop_token_ids: Sequence[int]
     ignore_eos: bool
     n: int
+    min_p: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+    logit_bias: Mapping[int, float]
+    logprobs: bool
+    top_logprobs: int
+    echo: bool
+    use_beam_search: bool
+    length_penalty: float
+    structured_outputs: Mapping[str, Any]
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
 
 
 class Client:
@@ -55,11 +95,10 @@ class Client:
         self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[Sampling]
     ) -> Generator[Chunk, None, None]:
         """Closing the generator cancels the request."""
-        call = self._stub.Generate(_request(prompt, sampling), timeout=timeout_s)
+        call = self._stub.Generate(generate_request(prompt, sampling), timeout=timeout_s)
         try:
-            yield from map(_chunk, call)
-        except grpc.RpcError as error:
-            raise _error(error.code(), error.details(), self._address) from None
+            with _our_errors(self._address):
+                yield from map(read_chunk, call)
         finally:
             call.cancel()
 
@@ -67,6 +106,16 @@ class Client:
         self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[Sampling]
     ) -> Completion:
         return join_chunks(list(self.stream(prompt, timeout_s=timeout_s, **sampling)))
+
+    def tokenize(
+        self, prompt: str | Sequence[Mapping[str, Any]], **options: Unpack[TokenizeOptions]
+    ) -> list[int]:
+        with _our_errors(self._address):
+            return list(self._stub.Tokenize(tokenize_request(prompt, options)).token_ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        with _our_errors(self._address):
+            return self._stub.Detokenize(detokenize_request(token_ids)).text
 
     def close(self) -> None:
         self._channel.close()
@@ -90,12 +139,11 @@ class AsyncClient:
         self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[Sampling]
     ) -> AsyncGenerator[Chunk, None]:
         """Closing the generator, or cancelling its task, cancels the request."""
-        call = self._stub.Generate(_request(prompt, sampling), timeout=timeout_s)
+        call = self._stub.Generate(generate_request(prompt, sampling), timeout=timeout_s)
         try:
-            async for response in call:
-                yield _chunk(response)
-        except grpc.aio.AioRpcError as error:
-            raise _error(error.code(), error.details(), self._address) from None
+            with _our_errors(self._address):
+                async for response in call:
+                    yield read_chunk(response)
         finally:
             call.cancel()
 
@@ -104,6 +152,16 @@ class AsyncClient:
     ) -> Completion:
         chunks = self.stream(prompt, timeout_s=timeout_s, **sampling)
         return join_chunks([chunk async for chunk in chunks])
+
+    async def tokenize(
+        self, prompt: str | Sequence[Mapping[str, Any]], **options: Unpack[TokenizeOptions]
+    ) -> list[int]:
+        with _our_errors(self._address):
+            return list((await self._stub.Tokenize(tokenize_request(prompt, options))).token_ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        with _our_errors(self._address):
+            return (await self._stub.Detokenize(detokenize_request(token_ids))).text
 
     async def close(self) -> None:
         await self._channel.close()
@@ -115,47 +173,12 @@ class AsyncClient:
         await self.close()
 
 
-def _request(prompt: Prompt, sampling: Sampling) -> pb.GenerateRequest:
-    if isinstance(stop := sampling.get("stop"), str):
-        sampling = {**sampling, "stop": [stop]}
-    request = pb.GenerateRequest()
-    for field, value in sampling.items():
-        try:
-            request.sampling.MergeFrom(pb.Sampling(**{field: value}))  # type: ignore[arg-type]
-        except (TypeError, ValueError) as error:
-            raise InvalidRequestError(f"{field}: {error}", field) from None
+@contextlib.contextmanager
+def _our_errors(address: str) -> Iterator[None]:
     try:
-        if isinstance(prompt, str):
-            request.prompt = prompt
-        else:
-            for item in prompt:
-                if isinstance(item, Mapping):
-                    request.messages.add(**item)
-                else:
-                    request.token_ids.append(item)
-    except (TypeError, ValueError) as error:
-        raise InvalidRequestError(f"prompt: {error}", "prompt") from None
-    return request
-
-
-def _chunk(response: pb.GenerateResponse) -> Chunk:
-    chunk = Chunk(
-        text=response.text,
-        token_ids=list(response.token_ids),
-        index=response.index,
-        finish_reason=response.finish_reason or None,
-    )
-    if response.HasField("usage"):
-        usage, route = response.usage, response.route
-        chunk.usage = Usage(
-            prompt_tokens=usage.prompt_tokens,
-            completion_tokens=usage.completion_tokens,
-            cached_tokens=usage.prompt_tokens_details.cached_tokens,
-        )
-        fields = {name: getattr(route, name) for name in Route.__dataclass_fields__}
-        fields["prefill_worker"] = route.prefill_worker or None
-        chunk.route = Route(**fields)
-    return chunk
+        yield
+    except grpc.RpcError as error:
+        raise _error(error.code(), error.details(), address) from None
 
 
 def _error(code: grpc.StatusCode, details: str | None, address: str) -> Exception:

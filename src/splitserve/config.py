@@ -65,6 +65,14 @@ class Config(BaseModel):
     gpu_memory_utilization: Fraction = _setting(0.9, "The part of a GPU's memory to use.")
     cpu_memory_utilization: Fraction = _setting(0.25, "The part of free memory for CPU pools.")
 
+    spec_method: Literal["none", "ngram", "draft_model"] | None = _setting(
+        None, "Speculation: none, ngram or draft_model. Default: none, unless --spec-model is set."
+    )
+    spec_model: str | None = _setting(None, "The draft model: a hub name or a folder.")
+    spec_tokens: Annotated[int, Field(ge=1, le=32)] = _setting(
+        8, "The most tokens drafted for a sequence in a step. The worker picks how many."
+    )
+
     host: str = _setting("127.0.0.1", "The address to listen on.")
     grpc_port: Port = _setting(50051, "The router's gRPC port. 0 picks a free one.")
     http_port: Port = _setting(8000, "The router's HTTP port. 0 picks a free one.")
@@ -126,6 +134,14 @@ class Config(BaseModel):
                 f"the KV pool is too small: kv_blocks is {self.kv_blocks:,}, and one request may "
                 f"need {self.min_kv_blocks:,}; raise --kv-blocks or lower --max-model-len"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _drafts_have_one_source(self) -> Self:
+        if self.spec_method == "draft_model" and not self.spec_model:
+            raise ValueError("spec_method is draft_model, so spec_model must name one")
+        if self.spec_model and self.spec_method not in (None, "draft_model"):
+            raise ValueError(f"spec_method is {self.spec_method}, which has no use for spec_model")
         return self
 
 

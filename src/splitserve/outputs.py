@@ -1,6 +1,6 @@
 """What a request gives back, in the router and in the client alike."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -37,6 +37,25 @@ class Route:
     transfer_ms: float
 
 
+@dataclass(slots=True)
+class Logprob:
+    token_id: int
+    token: str
+    token_bytes: bytes  # unlike `token`, exact for a part of a character
+    logprob: float | None  # None for a prompt's first token
+    top: list["Logprob"]  # the likeliest tokens in its place, best first
+
+
+@dataclass(slots=True, kw_only=True)
+class ToolCall:
+    """In a stream, a call's first part has its id and name, and its arguments come in pieces."""
+
+    index: int
+    id: str = ""
+    name: str = ""
+    arguments: str = ""
+
+
 @dataclass(slots=True, kw_only=True)
 class Chunk:
     """The new part of answer `index`. The stream's last chunk has `usage` and `route`."""
@@ -47,6 +66,10 @@ class Chunk:
     finish_reason: str | None = None
     usage: Usage | None = None
     route: Route | None = None
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -54,6 +77,10 @@ class Choice:
     text: str
     token_ids: list[int]
     finish_reason: str
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -87,8 +114,19 @@ def join_chunks(chunks: list[Chunk]) -> Completion:
             text="".join(part.text for part in parts),
             token_ids=[token for part in parts for token in part.token_ids],
             finish_reason=parts[-1].finish_reason or "",
+            logprobs=[entry for part in parts for entry in part.logprobs],
+            prompt_logprobs=[entry for part in parts for entry in part.prompt_logprobs],
+            reasoning_content="".join(part.reasoning_content for part in parts),
+            tool_calls=_join_calls([call for part in parts for call in part.tool_calls]),
         )
         for _, parts in sorted(by_index.items())
     ]
     assert chunks[-1].usage and chunks[-1].route
     return Completion(choices=choices, usage=chunks[-1].usage, route=chunks[-1].route)
+
+
+def _join_calls(parts: list[ToolCall]) -> list[ToolCall]:
+    calls: dict[int, ToolCall] = {}
+    for part in parts:
+        calls.setdefault(part.index, replace(part, arguments="")).arguments += part.arguments
+    return list(calls.values())

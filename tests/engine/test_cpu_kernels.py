@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from splitserve.engine.batch import Batch, Sampling
+from splitserve.engine.batch import Batch, greedy_sampling
 from splitserve.engine.kernels.cpu.runner import CpuRunner
 from splitserve.engine.kernels.reference import ReferenceKernels, ReferenceStep
 from splitserve.engine.models.decoder import Decoder
@@ -44,7 +44,6 @@ def random_weights(name, *shape):
 def make_batch(chunks, tables, block_size, vocab_size):
     """`chunks` are (sequence, start, end), and every token is sampled."""
     rows = [(s, position) for s, start, end in chunks for position in range(start, end)]
-    zeros = np.zeros(len(rows))
     return Batch(
         token_ids=np.int32([(7 * s + p * p) % vocab_size for s, p in rows]),
         positions=np.int32([p for _, p in rows]),
@@ -54,13 +53,6 @@ def make_batch(chunks, tables, block_size, vocab_size):
         table_starts=np.int32(np.cumsum([0] + [len(tables[s]) for s, _, _ in chunks])),
         block_tables=np.int32(np.concatenate([tables[s] for s, _, _ in chunks])),
         sample_rows=np.arange(len(rows), dtype=np.int32),
-        sampling=Sampling(
-            np.float32(zeros),
-            np.int32(zeros),
-            np.float32(zeros + 1),
-            np.int64(zeros),
-            np.zeros((0, 2), np.int32),
-        ),
     )
 
 
@@ -90,7 +82,8 @@ def cpu_logits(spec, dtype, block_size=16, chunk_sizes=(1000,), threads=1, first
             end = start + next(sizes)
             chunks = [(s, start, min(end, n)) for s, n in enumerate(LENGTHS) if start < n]
             batch = make_batch(chunks, tables, block_size, spec.vocab_size)
-            runner.launch(batch)()
+            runner.launch(batch)
+            runner.sample(greedy_sampling(len(batch.sample_rows)))()
             rows = runner._recorder.buffers["logits"][:, : spec.vocab_size]
             for (s, _, _), span in zip(chunks, itertools.pairwise(batch.query_starts), strict=True):
                 logits[s].append(rows[slice(*span)].clone())

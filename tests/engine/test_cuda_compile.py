@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 import triton
 from triton.backends.compiler import GPUTarget
 
+from splitserve.engine.batch import greedy_sampling
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.loadtest.gpu.synthetic import (
@@ -54,7 +55,7 @@ def compile_step(monkeypatch):
             _, inputs = model.padding.pad(batch)
             model.stage(inputs)
             model.forward(inputs, model.new_pool(len(batch.block_tables)))
-            model.sample(batch.sampling)
+            model.sample(greedy_sampling(len(sequences)))
             return set(kernels)
 
         return step

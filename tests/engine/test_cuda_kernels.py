@@ -15,7 +15,7 @@ from splitserve.engine.kernels.cuda import sampler
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.engine.kernels.cuda.thin_linear import thin_linear
-from splitserve.engine.runner import StepResult
+from splitserve.engine.runner import StepResult, scores_by_sample
 from splitserve.loadtest.gpu.engine_checks import check_family
 from splitserve.loadtest.gpu.kernel_checks import check_attention, check_forward, check_sampler
 
@@ -62,10 +62,15 @@ class InterpretedRunner:
         return self.pool
 
     def launch(self, batch):
+        for source, target in batch.copies:
+            self.pool[target] = self.pool[source]
         _, inputs = self.model.padding.pad(batch)
         self.model.stage(inputs)
         self.model.forward(inputs, self.pool)
-        result = StepResult(self.model.sample(batch.sampling).tolist(), 0, 0)
+
+    def sample(self, sampling):
+        samples, *halves = (part.tolist() for part in self.model.sample(sampling))
+        result = StepResult(samples, 0, 0, scores_by_sample(sampling, *halves) if halves else {})
         return lambda: result
 
     def close(self):
@@ -138,8 +143,7 @@ def test_the_sampler_draws_the_tokens_of_the_reference(
 def draw_from_broken_logits():
     logits = torch.tensor([[np.nan] * 3, [-np.inf] * 3, [0, np.inf, np.nan]])
     ones = np.ones(3, np.float32)
-    no_bans = np.zeros((0, 2), np.int32)
-    sampling = Sampling(ones, ones.astype(np.int32), ones / 2, ones.astype(np.int64), no_bans)
+    sampling = Sampling(ones, ones.astype(np.int32), ones / 2, ones / 9, ones.astype(np.int64))
     tokens = torch.full((3,), -1, dtype=torch.int32)
     sampler.sample(tokens, logits, sampling)
     return tokens.tolist()

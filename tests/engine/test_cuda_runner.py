@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 
 import triton
 
+from splitserve.engine.batch import greedy_sampling
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.engine.kernels.cuda.runner import CONTEXT_BYTES, HEADROOM_BYTES, CudaRunner
@@ -67,7 +68,8 @@ def test_launching_waits_for_nothing_and_the_result_for_its_own_step_alone(cuda,
 
     runner.allocate_pool(4)
     cuda.reset_mock()
-    first = runner.launch(scattered_batch([(1, 9)] * 3, 16))
+    runner.launch(scattered_batch([(1, 9)] * 3, 16))
+    first = runner.sample(greedy_sampling(3))
     runner.launch(scattered_batch([(1, 10)], 16))
     assert waits() == []
     assert len(first().samples) == 3

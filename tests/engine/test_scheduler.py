@@ -1,4 +1,4 @@
-"""The scheduler on a device whose KV for a token is a hash of every token up to it."""
+"""The scheduler, on a device that checks every slot that it reads."""
 
 import random
 
@@ -6,114 +6,71 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.engine import Engine
-from splitserve.engine.runner import StepResult
-from splitserve.engine.scheduler import Profile, Scheduler
-from splitserve.engine.sequence import Computed, GenerationParams, Reserved, Sequence, State
-
-BLOCK = 4
-VOCAB = 5
-
-
-def kv_of(tokens):
-    return [hash(tuple(tokens[: i + 1])) for i in range(len(tokens))]
-
-
-def expected_output(prompt, params):
-    tokens = list(prompt)
-    while len(tokens) < len(prompt) + params.max_tokens:
-        tokens.append(hash(tuple(tokens)) % VOCAB)
-        if tokens[-1] in params.stop_token_ids:
-            break
-    return tokens[len(prompt) :]
-
-
-class HashingRunner:
-    """Runs a step only when it is awaited, the latest that a real device could."""
-
-    def __init__(self, overlaps):
-        self.overlaps = overlaps
-        self.slots = {}  # slot -> (token, KV)
-        self.batches = []
-        self.previous = []
-
-    def launch(self, batch):
-        self.batches.append(batch)
-        return lambda: self.run(batch)
-
-    def run(self, batch):
-        ids = [t if t >= 0 else self.previous[-1 - t] for t in batch.token_ids.tolist()]
-        written = []
-        for s in range(len(batch.context_lens)):
-            table = batch.block_tables[batch.table_starts[s] : batch.table_starts[s + 1]].tolist()
-            for row in range(batch.query_starts[s], batch.query_starts[s + 1]):
-                slots = [table[p // BLOCK] * BLOCK + p % BLOCK for p in range(batch.positions[row])]
-                tokens = [self.slots[slot][0] for slot in slots]
-                assert [self.slots[slot][1] for slot in slots] == kv_of(tokens)
-                written.append(hash((*tokens, ids[row])))
-                self.slots[int(batch.slots[row])] = (ids[row], written[-1])
-            assert batch.positions[row] == batch.context_lens[s] - 1
-        self.previous = [written[row] % VOCAB for row in batch.sample_rows]
-        return StepResult(self.previous, 0, 0)
-
-    def block(self, block):
-        return [self.slots[block * BLOCK + i][1] for i in range(BLOCK)]
-
-
-def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16):
-    profile = Profile(
-        max_num_seqs=seqs, max_num_batched_tokens=budget, max_prefill_beside_decode=beside_decode
-    )
-    return Engine(HashingRunner(overlaps), Scheduler(BlockPool(blocks), profile, BLOCK, b"root"))
-
-
-def add(engine, prompt, wants_fill=False, **params):
-    sequence = Sequence(list(prompt), len(prompt), GenerationParams(**params), wants_fill)
-    engine.scheduler.add(sequence)
-    return sequence
-
-
-def run(engine):
-    for _ in range(10_000):
-        if not engine.step():
-            return
-    pytest.fail("the engine makes no progress")
-
-
-def assert_complete(sequence):
-    prompt, output = (
-        sequence.tokens[: sequence.prompt_tokens],
-        sequence.tokens[sequence.prompt_tokens :],
-    )
-    assert output == expected_output(prompt, sequence.params)
+from splitserve.engine.processors import ProcessorError
+from splitserve.engine.sequence import (
+    Computed,
+    Failed,
+    PromptScoring,
+    Reserved,
+    Sequence,
+    State,
+    Token,
+)
+from splitserve.engine.speculation.ngram import NgramDrafter
+from support.hashing_device import (
+    BLOCK,
+    VOCAB,
+    add,
+    assert_complete,
+    kv_of,
+    make,
+    model_drafter,
+    prompt_scores,
+    run,
+    score_of,
+    speculate,
+)
 
 
 class Traffic:
-    """Requests, leases, cancellations, and fills that succeed, fail or land late."""
+    """Requests, their heirs, leases, cancellations, and fills that succeed, fail or land late."""
 
     def __init__(self, engine, rng):
         self.engine, self.scheduler, self.rng = engine, engine.scheduler, rng
         self.capacity = engine.scheduler.pool.total * BLOCK
         self.stems = [rng.choices(range(VOCAB), k=self.capacity) for _ in range(2)]
         self.requests, self.leases, self.fills, self.late_reads = [], {}, [], []
+        self.scores = {}
 
     def request(self):
         length = self.rng.randint(1, self.capacity - 1)
         shared = self.rng.randint(0, length)
         prompt = self.rng.choice(self.stems)[:shared]
         prompt += self.rng.choices(range(VOCAB), k=length - shared)
-        max_tokens = self.rng.randint(1, self.capacity - length)
-        stops = frozenset(self.rng.choice([(), (), (0,)]))
-        fill = self.rng.random() < 0.4
-        self.requests.append(
-            add(self.engine, prompt, fill, max_tokens=max_tokens, stop_token_ids=stops)
-        )
+        scoring = PromptScoring(prompt[1:], 0) if self.rng.random() < 0.2 else None
+        self.add(prompt, wants_fill=self.rng.random() < 0.4, scoring=scoring)
+
+    def heir(self):
+        if self.requests:
+            parent = self.rng.choice(self.requests)
+            shared = self.rng.randint(0, min(len(parent.tokens), self.capacity - 2))
+            self.add([*parent.tokens[:shared], self.rng.randrange(VOCAB)], parent=parent)
+
+    def add(self, prompt, **fields):
+        params = {
+            "max_tokens": self.rng.randint(1, self.capacity - len(prompt)),
+            "stop_token_ids": frozenset(self.rng.choice([(), (), (0,)])),
+            "rivals": self.rng.choice([None, 0]),
+        }
+        fields["parks"] = self.rng.random() < 0.3
+        self.requests.append(add(self.engine, prompt, fields, **params))
 
     def lease(self):
         tokens = self.rng.choice(self.stems)[: self.rng.randint(1, self.capacity // BLOCK) * BLOCK]
         sequence = Sequence(tokens, len(tokens), None)
         self.leases[sequence] = []
+        if self.rng.random() < 0.3:
+            sequence.scoring = PromptScoring([*tokens[1:], 0], 0)
         self.scheduler.add(sequence)
 
     def cancel(self):
@@ -135,10 +92,13 @@ class Traffic:
             self.scheduler.abandon_fill(reserved.sequence)
             self.late_reads.append(reserved)
             return
-        tokens = reserved.sequence.tokens
-        values = list(zip(tokens, kv_of(tokens), strict=True))[reserved.first_block * BLOCK :]
+        tokens, first = reserved.sequence.tokens, reserved.first_block * BLOCK
+        values = list(zip(tokens, kv_of(tokens), strict=True))[first:]
         self.write(reserved, values)
-        self.scheduler.complete_fill(reserved.sequence, 0)
+        filled = slice(first, first + len(reserved.blocks) * BLOCK)
+        scored = reserved.sequence.scoring and reserved.sequence.scoring.pending
+        scores = prompt_scores(tokens)[filled] if scored else ()
+        self.scheduler.complete_fill(reserved.sequence, 0, scores)
 
     def land_late(self):
         if self.late_reads:
@@ -156,9 +116,14 @@ class Traffic:
                 self.fills.append(event)
             elif isinstance(event, Computed) and event.sequence in self.leases:
                 self.leases[event.sequence] = event.blocks
+            elif isinstance(event, Token):
+                self.scores.setdefault(event.sequence, []).append(event.score)
         for sequence, blocks in self.leases.items():
             held = [value for block in blocks for value in self.engine.runner.block(block)]
             assert held == kv_of(sequence.tokens)[: len(held)]
+            if scoring := sequence.scoring:
+                scores = [*map(score_of, held, scoring.targets)]
+                assert scoring.scores[: len(held)] == scores
         ledger = self.scheduler.pool.ledger()
         assert ledger.free + ledger.cached + ledger.in_use == ledger.total
         return stepped
@@ -169,16 +134,19 @@ class Traffic:
     seed=st.integers(),
     blocks=st.integers(2, 10),
     overlaps=st.booleans(),
+    drafter=st.sampled_from([None, lambda _: NgramDrafter(), model_drafter]),
     seqs=st.integers(1, 6),
     budget=st.integers(1, 20),
     beside_decode=st.integers(1, 20),
 )
-def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(seed, **shape):
+def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(seed, drafter, **shape):
     engine, rng = make(**shape), random.Random(seed)
+    if drafter:
+        speculate(engine, drafter(engine))
     t = Traffic(engine, rng)
     outside = [t.end_fill, t.land_late, t.end_lease]
     for action in rng.choices(
-        [t.step, t.request, t.lease, t.cancel, *outside], [12, 3, 1, 1, 2, 1, 1], k=120
+        [t.step, t.request, t.heir, t.lease, t.cancel, *outside], [12, 3, 2, 1, 1, 2, 1, 1], k=120
     ):
         action()
     for _ in range(10_000):
@@ -186,9 +154,14 @@ def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(seed, **shape):
             break
         rng.choice(outside)()
 
+    scheduler = engine.scheduler
     for sequence in t.requests:
         assert_complete(sequence)
-    scheduler = engine.scheduler
+        if sequence.params.rivals is not None:
+            scores = prompt_scores(sequence.tokens)[sequence.prompt_tokens - 1 :]
+            assert t.scores[sequence] == scores
+        if sequence.parks:
+            scheduler.finish(sequence)
     assert (scheduler.pool.ledger().in_use, scheduler.running, scheduler.waiting) == (0, [], 0)
     for batch in engine.runner.batches:
         assert len(batch.token_ids) <= shape["budget"]
@@ -222,7 +195,7 @@ def test_a_handoff_does_not_wait_behind_prompts_that_are_short_of_budget():
     engine = make(64, budget=4)
     add(engine, [1] * 40, max_tokens=1)
     add(engine, [2] * 40, max_tokens=1)
-    handed_off = add(engine, [3] * 10, wants_fill=True, max_tokens=1)
+    handed_off = add(engine, [3] * 10, {"wants_fill": True}, max_tokens=1)
     engine.step()
     assert handed_off.state is State.FILLING
 
@@ -252,7 +225,7 @@ def test_stop_tokens_are_banned_until_min_tokens():
     engine = make(4)
     add(engine, [1], max_tokens=4, min_tokens=2, stop_token_ids=frozenset([99]))
     run(engine)
-    assert [b.sampling.banned.tolist() for b in engine.runner.batches] == [[[0, 99]]] * 2 + [[]] * 2
+    assert [s.shifts.token_ids.tolist() for s in engine.runner.samplings] == [[99], [99], [], []]
 
 
 def test_noise_depends_on_seed_choice_and_position_alone():
@@ -262,7 +235,33 @@ def test_noise_depends_on_seed_choice_and_position_alone():
         if crowded:
             add(engine, [3], max_tokens=9)
         run(engine)
-        return [int(batch.sampling.noise_keys[0]) for batch in engine.runner.batches[:3]]
+        return [int(sampling.noise_keys[0]) for sampling in engine.runner.samplings[:3]]
 
     assert keys(seed=1) == keys(crowded=True, seed=1)
     assert len({*keys(seed=1), *keys(seed=-1), *keys(seed=1, choice=1)}) == 9
+
+
+@pytest.mark.parametrize("length", [3, 4, 5, 11])
+def test_heirs_share_whole_blocks_and_compute_one_token_each(length):
+    engine = make(32)
+    parent = add(engine, [1] * length, {"parks": True}, max_tokens=1)
+    run(engine)
+    heirs = [add(engine, [1] * length, {"parent": parent}, max_tokens=2) for _ in range(3)]
+    engine.step()
+    assert len(engine.runner.batches[-1].token_ids) == 3
+    assert engine.scheduler.pool.ledger().in_use == -(-length // BLOCK) + len(heirs)
+
+
+def test_a_processor_that_fails_ends_only_its_own_sequence():
+    class Broken:
+        def edit(self, *_):
+            raise ProcessorError("no way on")
+
+    engine = make(8)
+    healthy, broken = (add(engine, [1], max_tokens=3) for _ in range(2))
+    broken.processors.append(Broken())
+    run(engine)
+    assert_complete(healthy)
+    events = [event for event in engine.scheduler.take_events() if event.sequence is broken]
+    assert events == [Failed(broken, "no way on")]
+    assert engine.scheduler.pool.ledger().in_use == 0

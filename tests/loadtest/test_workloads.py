@@ -38,7 +38,7 @@ def test_the_router_sees_each_kind_as_its_shape(kind):
             prompt_tokens=outline.prompt_tokens,
             max_tokens=outline.output_tokens,
             past_replies=len(outline.next_turns),
-            choices=outline.choices,
+            structured_or_parallel=outline.choices > 1,
             long_input_tokens=256,
         )
 

@@ -34,7 +34,7 @@ def ids_of(text, backend=BYTES):
 
 
 def stream(ids, stops=(), backend=BYTES, prompt=()):
-    detokenizer, pieces = Detokenizer(backend, prompt, stops), []
+    detokenizer, pieces = Detokenizer(backend, prompt, stops, {}), []
     for token in ids:
         pieces.append(detokenizer.push(token))
         if detokenizer.stopped:

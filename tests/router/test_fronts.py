@@ -142,6 +142,14 @@ BAD_SAMPLING = [
     ({"n": 0}, "n: .* 1"),
     ({"stop": [""]}, r"stop\[0\].*at least 1"),
     ({"stop": ["x"] * 33}, "stop.*at most 32"),
+    ({"min_p": 2}, "min_p.* 1"),
+    ({"repetition_penalty": 0}, "repetition_penalty.* 0.01"),
+    ({"logit_bias": {259: 1}}, "logit_bias has token id 259"),
+    ({"top_logprobs": 2}, "top_logprobs: needs logprobs"),
+    ({"length_penalty": 2}, "length_penalty: needs use_beam_search"),
+    ({"use_beam_search": True, "top_k": 5}, "top_k: cannot shape a beam search"),
+    ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs: set exactly"),
+    ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, "min_tokens: cannot be combined"),
     ({"stop_token_ids": [259]}, "stop_token_ids has token id 259; ids run from 0 to 258"),
 ]
 BAD_PROMPTS = [
@@ -181,17 +189,17 @@ async def test_bad_input_is_refused_on_every_front_before_any_work(
     [
         ({"prompt": "x", "model": "other"}, 404, "tiny"),
         ({}, 400, "prompt is required"),
-        ({"prompt": ["a", "b"]}, 400, "prompt"),
+        ({"prompt": ["a", 1]}, 400, "prompt"),
         ({"prompt": [True]}, 400, "prompt"),
         ({"prompt": "x", "max_tokens": "3"}, 400, "max_tokens"),
         ({"prompt": "x", "seed": 2**63}, 400, "seed"),
-        ({"prompt": "x", "logprobs": 0}, 400, "logprobs"),
-        ({"prompt": "x", "presence_penalty": 1}, 400, "presence_penalty"),
+        ({"prompt": "x", "logprobs": 21}, 400, "logprobs"),
+        ({"prompt": "x", "presence_penalty": 3}, 400, "presence_penalty"),
         ({"prompt": "x", "temprature": 1}, 400, "temprature"),
         ({"messages": []}, 400, "messages"),
         ({"messages": HELLO * 20_000}, 400, "at most 16384"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),
-        ({"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"messages": HELLO, "response_format": {"type": "yaml"}}, 400, "response_format"),
     ],
 )
 async def test_http_refuses_by_name(cluster, body, status, named):
@@ -295,6 +303,7 @@ async def test_readiness_health_and_errors_follow_the_workers(tiny):
                 request = health_pb2.HealthCheckRequest(service="splitserve.v1.Inference")
                 health = await health_pb2_grpc.HealthStub(channel).Check(request)
             codes = [(await front.http.get(path)).status_code for path in ("/healthz", "/readyz")]
+            assert (await front.http.get("/health")).status_code == codes[1]
             return health.status == health.SERVING, *codes
 
         await cluster.stop_worker("prefill-0")

@@ -68,7 +68,7 @@ def test_only_workers_with_one_fingerprint_are_paired():
 )
 def test_shapes(prompt, max_tokens, replies, n, shape):
     facts = {"prompt_tokens": prompt, "max_tokens": max_tokens, "past_replies": replies}
-    assert classify(**facts, choices=n, long_input_tokens=256) == shape
+    assert classify(**facts, structured_or_parallel=n > 1, long_input_tokens=256) == shape
 
 
 def test_memory_is_bounded_by_the_pool_and_forgets_tails_first():

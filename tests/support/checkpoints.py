@@ -81,3 +81,16 @@ def assert_greedy(model, prompt, tokens):
     logits = logits[len(prompt) - 1 :]
     shortfall = logits.max(dim=1).values - logits[range(len(tokens)), list(tokens)]
     assert shortfall.max() < 1e-4, f"got {tokens}; transformers gives {logits.argmax(1).tolist()}"
+
+
+@torch.inference_mode()
+def assert_logprobs(model, prompt, entries, top):
+    """Each token's logprob, and its `top` rivals, are those of transformers to 1e-3."""
+    tokens = [*prompt, *(entry.token_id for entry in entries)]
+    rows = reference_model(str(model))(torch.tensor([tokens])).logits[0].log_softmax(1)
+    for entry, row in zip(entries, rows[len(prompt) - 1 : -1], strict=True):
+        for scored in (entry, *entry.top):
+            assert abs(scored.logprob - row[scored.token_id]) < 1e-3
+        assert torch.allclose(
+            torch.tensor([e.logprob for e in entry.top]), row.topk(top)[0], 0, 1e-3
+        )

@@ -5,8 +5,9 @@ import torch
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
 from splitserve.engine.models.weights import SafetensorsWeights
+from splitserve.engine.plan import Profile
 from splitserve.engine.runner import RunnerOptions
-from splitserve.engine.scheduler import Profile, Scheduler
+from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence
 from splitserve.model_spec import load_spec
 
@@ -35,6 +36,7 @@ def make_engine(
 def generate(engine, prompts, **params):
     sequences = [Sequence(list(p), len(p), GenerationParams(**params)) for p in prompts]
     for sequence in sequences:
+        sequence.processors = sequence.params.new_processors(sequence.prompt_tokens)
         engine.scheduler.add(sequence)
     while engine.step():
         engine.scheduler.take_events()

@@ -104,6 +104,7 @@ def stream_answer(client: "Client", prompt: "Prompt", sampling: "Sampling") -> C
     chunks = []
     with closing(client.stream(prompt, **sampling)) as stream:
         for chunk in stream:
+            print(chunk.reasoning_content, end="", flush=True, file=sys.stderr)
             print(chunk.text, end="", flush=True)
             chunks.append(chunk)
     print(flush=True)

@@ -42,6 +42,8 @@ def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"
     load_spec(fetch_description(config.model, config.revision)).context_tokens(config.max_model_len)
     if not config.ray_address:  # on a joined cluster, each worker fetches for its own machine
         settled["model"] = str(fetch_checkpoint(config.model, config.revision).resolve())
+        if config.spec_model:
+            settled["spec_model"] = str(fetch_checkpoint(config.spec_model, None).resolve())
 
     with no_descendant_left(), contextlib.ExitStack() as stack:
         settled["redis_url"] = config.redis_url or _start_redis(config, stack, progress)

@@ -63,7 +63,7 @@ class Directory:
     async def _evaluate(self, arguments: list[object]) -> list[int]:
         while True:
             reused = bool(self._idle)
-            connection = self._idle.pop() if reused else self._pool.make_connection()
+            connection = self._idle.pop() if reused else self._pool.make_connection()  # type: ignore[no-untyped-call]
             try:
                 await connection.send_command("EVAL", _LONGEST_PREFIXES, *arguments)
                 lengths: list[int] = await connection.read_response()

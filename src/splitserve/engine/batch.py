@@ -1,28 +1,21 @@
 """One step's work as flat arrays: all that a runner is told."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """How to draw each of a step's samples. `kernels.reference.sample` defines the draw."""
-
-    temperatures: NDArray[np.float32]  # [samples]; 0 is greedy
-    top_ks: NDArray[np.int32]  # [samples]; 0 keeps every token
-    top_ps: NDArray[np.float32]  # [samples]; 1 keeps every token
-    noise_keys: NDArray[np.int64]  # [samples]; a hash of (seed, choice, position)
-    banned: NDArray[np.int32]  # [bans, 2]: (sample, token id) pairs that cannot be drawn
+# Beyond one for each sequence, a step may draw this many samples: for drafts and scored prompts.
+SPARE_SAMPLES = 128
 
 
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Sequence `s` brings tokens `query_starts[s]:query_starts[s + 1]`, the end of its context.
 
-    Prefill and decode differ only in that query length. A runner that overlaps steps may be
-    given a token id `-1 - i`, which stands for sample `i` of the step launched before.
+    Prefill, decode and draft checking differ only in that query length. A runner that overlaps
+    steps may be given a token id `-1 - i`, which stands for sample `i` of the step before.
     """
 
     token_ids: NDArray[np.int32]  # [tokens]
@@ -33,4 +26,33 @@ class Batch:
     table_starts: NDArray[np.int32]  # [sequences + 1], into block_tables
     block_tables: NDArray[np.int32]  # all tables end to end; one may run past its context
     sample_rows: NDArray[np.int32]  # [samples]: the tokens whose logits are drawn from; may be none
-    sampling: Sampling
+    copies: tuple[tuple[int, int], ...] = ()  # blocks to copy first: (source, target)
+
+
+class Edits(NamedTuple):
+    """Changes to single logits. Those of sample `s` are at `starts[s]:starts[s + 1]`."""
+
+    starts: NDArray[np.int32] = np.empty(0, np.int32)  # [samples + 1], or empty if there are none
+    token_ids: NDArray[np.int32] = np.empty(0, np.int32)
+    values: NDArray[np.float32] = np.empty(0, np.float32)
+
+
+class Sampling(NamedTuple):
+    """How to draw each of a step's samples. `kernels.reference` defines the draw and the scores."""
+
+    temperatures: NDArray[np.float32]  # [samples]; 0 is greedy
+    top_ks: NDArray[np.int32]  # [samples]; 0 keeps every token
+    top_ps: NDArray[np.float32]  # [samples]; 1 keeps every token
+    min_ps: NDArray[np.float32]  # [samples]; 0 keeps every token
+    noise_keys: NDArray[np.int64]  # [samples]; a hash of (seed, choice, position)
+    penalties: Edits = Edits()  # divide a positive logit and multiply a negative one; no repeats
+    shifts: Edits = Edits()  # then these are added
+    masked: NDArray[np.int32] = np.empty(0, np.int32)  # [masks]: the sample of each mask
+    masks: NDArray[np.int32] = np.empty((0, 0), np.int32)  # a set bit for each token allowed
+    # [scores, 3]: a sample, the token to score or -1 for the one drawn, how many rivals to list
+    scored: NDArray[np.int32] = np.empty((0, 3), np.int32)
+
+
+def greedy_sampling(samples: int) -> Sampling:
+    zeros = np.zeros(samples, np.float32)
+    return Sampling(zeros, zeros.astype(np.int32), zeros + 1, zeros, zeros.astype(np.int64))

@@ -1,22 +1,34 @@
 """One step: schedule, run, update."""
 
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from splitserve.engine.batch import Batch
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.runner import Runner, StepResult
+from splitserve.engine.plan import Plan
+from splitserve.engine.runner import Runner
+from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.speculation.speculator import Speculator
 
 
 @dataclass(frozen=True, slots=True)
 class StepTimes:
     tokens: int
     prepare_ms: float
+    draft_ms: float
     forward_ms: float
     sample_ms: float
     update_ms: float
+
+
+class _Launched(NamedTuple):
+    plan: Plan
+    batch: Batch
+    prepare_ms: float
+    draft_ms: float
 
 
 def clock_ms() -> float:
@@ -26,29 +38,56 @@ def clock_ms() -> float:
 class Engine:
     """Sequences go in and events come out through `scheduler`. It has no thread of its own."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(
+        self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None
+    ) -> None:
         self.runner = runner
         self.scheduler = scheduler
-        self._launched: deque[tuple[Callable[[], StepResult], int, float]] = deque()
+        self.speculator = speculator
+        self._ahead: _Launched | None = None
 
     def step(self, on_scheduled: Callable[[], None] = lambda: None) -> StepTimes | None:
         """Finish one step, or return None if nothing can run.
 
-        A runner that overlaps is given the next step before this one is awaited.
+        A runner that overlaps is given the next step before this one is awaited, unless there
+        is speculation: a draft needs the token before it.
         """
-        while len(self._launched) <= self.runner.overlaps:
-            began_ms = clock_ms()
-            if (plan := self.scheduler.schedule(began_ms)) is None:
-                break
-            batch = build_batch(plan, self.scheduler.block_size)
-            prepare_ms = clock_ms() - began_ms
-            on_scheduled()
-            self._launched.append((self.runner.launch(batch), len(batch.token_ids), prepare_ms))
-        if not self._launched:
+        began_ms, speculator = clock_ms(), self.speculator
+        if not (launched := self._ahead or self._launch(on_scheduled, speculator)):
             return None
-        wait, tokens, prepare_ms = self._launched.popleft()
+        plan, batch, prepare_ms, draft_ms = launched
+        launched_ms = clock_ms()
+        sampling = build_sampling(plan, batch, self.scheduler.fail)
+        prepare_ms += clock_ms() - launched_ms
+        wait = self.runner.sample(sampling)
+        overlaps = self.runner.overlaps and not (speculator and speculator.is_active(plan))
+        self._ahead = self._launch(on_scheduled, None) if overlaps else None
         result = wait()
-        began_ms = clock_ms()
-        self.scheduler.update(result.samples)
-        update_ms = clock_ms() - began_ms
-        return StepTimes(tokens, prepare_ms, result.forward_ms, result.sample_ms, update_ms)
+        ran_ms = clock_ms()
+        self.scheduler.update(result.samples, result.scores)
+        if speculator:
+            speculator.learn(plan, ran_ms - began_ms - draft_ms)
+        device_ms = result.forward_ms, result.sample_ms
+        update_ms = clock_ms() - ran_ms
+        return StepTimes(len(batch.token_ids), prepare_ms, draft_ms, *device_ms, update_ms)
+
+    def close(self) -> None:
+        self.runner.close()
+        if self.speculator:
+            self.speculator.drafter.close()
+
+    def _launch(
+        self, on_scheduled: Callable[[], None], speculator: Speculator | None
+    ) -> _Launched | None:
+        began_ms, draft_ms = clock_ms(), 0.0
+        if (plan := self.scheduler.schedule(began_ms)) is None:
+            return None
+        if speculator:
+            planned_ms = clock_ms()
+            speculator.add_drafts(plan)
+            draft_ms = clock_ms() - planned_ms
+        batch = build_batch(plan, self.scheduler.block_size)
+        prepare_ms = clock_ms() - began_ms - draft_ms
+        on_scheduled()
+        self.runner.launch(batch)
+        return _Launched(plan, batch, prepare_ms, draft_ms)

@@ -1,13 +1,14 @@
 """What the engine needs from a device."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 
-from splitserve.engine.batch import Batch
+from splitserve.engine.batch import SPARE_SAMPLES, Batch, Sampling
 from splitserve.engine.models.weights import Weights
+from splitserve.engine.sequence import Score
 from splitserve.model_spec import ModelSpec
 
 
@@ -23,12 +24,28 @@ class RunnerOptions:
     # On the CPU, the part of the free memory that the pool may take.
     memory_fraction: float = 0.9
 
+    @property
+    def max_samples(self) -> int:
+        return min(self.max_num_seqs + SPARE_SAMPLES, self.max_num_batched_tokens)
+
 
 @dataclass(frozen=True, slots=True)
 class StepResult:
     samples: list[int]
     forward_ms: float  # on the device's clock
     sample_ms: float
+    scores: dict[int, Score] = field(default_factory=dict)  # by sample
+
+
+def scores_by_sample(
+    sampling: Sampling, logprobs: list[list[float]], rival_ids: list[list[int]]
+) -> dict[int, Score]:
+    """Each row of `logprobs` has the scored token's, and then those of `rival_ids`."""
+    rows = zip(sampling.scored.tolist(), logprobs, rival_ids, strict=True)
+    return {
+        sample: Score(values[0], ids[:rivals], values[1 : 1 + rivals])
+        for (sample, _, rivals), values, ids in rows
+    }
 
 
 class Runner(Protocol):
@@ -49,8 +66,11 @@ class Runner(Protocol):
         has not written may hold anything, NaN included.
         """
 
-    def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        """Start a step, and give a function that waits until its KV is in the pool."""
+    def launch(self, batch: Batch) -> None:
+        """Begin a step. `sample` follows before the next one is launched."""
+
+    def sample(self, sampling: Sampling) -> Callable[[], StepResult]:
+        """End that step with a draw. The result waits for it, and for its KV to be in the pool."""
 
     def close(self) -> None:
         """End the threads that the runner started."""

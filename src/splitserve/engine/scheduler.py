@@ -4,39 +4,23 @@ import heapq
 import itertools
 from array import array
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
 
 from splitserve.block_hash import extend_hashes, reusable_blocks
+from splitserve.engine.batch import SPARE_SAMPLES
 from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.plan import Plan, Profile
 from splitserve.engine.sequence import (
     Computed,
     Event,
+    Failed,
     FinishReason,
     Reserved,
+    Score,
     Sequence,
     State,
     Token,
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class Profile:
-    """All that a role changes in the engine."""
-
-    max_num_seqs: int
-    max_num_batched_tokens: int
-    max_prefill_beside_decode: int  # prompt tokens in a step that streams are waiting on
-
-
-# A sequence, the start and end of its tokens in the step, and whether a sample follows them.
-Chunk = tuple[Sequence, int, int, bool]
-
-
-@dataclass(slots=True)
-class Plan:
-    chunks: list[Chunk]
-    # Blocks whose sequence left while this step, or one before it, could still write to them.
-    to_release: list["array[int]"] = field(default_factory=list)
 
 
 class Scheduler:
@@ -50,6 +34,7 @@ class Scheduler:
         self._root = root
         self._queue: list[tuple[int, Sequence]] = []  # a heap; the cancelled leave it lazily
         self._wanting_fill: set[Sequence] = set()  # of those
+        self._parked: set[Sequence] = set()
         self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
         self._events: list[Event] = []
@@ -66,16 +51,24 @@ class Scheduler:
         if sequence.state is State.WAITING:
             self.waiting -= 1
             self._wanting_fill.discard(sequence)
-        elif sequence.state is not State.FINISHED:
+        elif sequence.state not in (State.NEW, State.FINISHED):
             self._take_blocks(sequence)
-        sequence.state = State.FINISHED
+        sequence.state, sequence.parent = State.FINISHED, None
 
-    def complete_fill(self, sequence: Sequence, cached_tokens: int) -> None:
+    def fail(self, sequence: Sequence, cause: str) -> None:
+        self._events.append(Failed(sequence, cause))
+        self.finish(sequence)
+
+    def complete_fill(
+        self, sequence: Sequence, cached_tokens: int, scores: Iterable[Score] = ()
+    ) -> None:
         """The reserved blocks are written and verified: go on as after any cache hit."""
         if sequence.state is State.FILLING:
             blocks = reusable_blocks(len(sequence.tokens), self.block_size)
             sequence.state, sequence.computed = State.RUNNING, blocks * self.block_size
             sequence.cached_tokens = min(cached_tokens, sequence.prompt_tokens)
+            if sequence.scoring:
+                sequence.scoring.scores += scores
             self._commit(sequence, sequence.computed)
 
     def abandon_fill(self, sequence: Sequence) -> None:
@@ -97,11 +90,10 @@ class Scheduler:
         budget = prefill_budget = self.profile.max_num_batched_tokens
         if any(len(s.tokens) + s.awaited > s.prompt_tokens for s in self.running):
             prefill_budget = self.profile.max_prefill_beside_decode
-        chunks: list[Chunk] = []
-        may_admit = True
+        plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
         running, size, filling, index = self.running, self.block_size, State.FILLING, 0
         while index < len(running) or (
-            may_admit and self._admit(now_ms, min(budget, prefill_budget))
+            may_admit and self._admit(plan, now_ms, min(budget, prefill_budget))
         ):
             sequence = running[index]
             index += 1
@@ -118,41 +110,73 @@ class Scheduler:
             if not (count and budget):
                 continue
             end = start + count
+            samples = int(end == known and params is not None)
+            if sequence.scoring and sequence.scoring.pending:
+                unscored = max(start, len(sequence.scoring.scores))
+                end = min(end, unscored + 1 + spare_samples)
+                samples = max(end - unscored, 0)
+                spare_samples -= max(samples - 1, 0)
             if end > len(sequence.blocks) * size:
-                if not self.pool.available:
+                if not (self.pool.available or (self._unpark() and self.pool.available)):
                     may_admit = False
                     if self._in_flight:
                         return None  # no victim's blocks are free until its step has ended
                     if not self._preempt_after(index):
                         continue  # it waits, with its blocks, for an older one to end
                 sequence.blocks.extend(self.pool.allocate(1))
-            budget -= count
-            chunks.append((sequence, start, end, end == known and params is not None))
-        return self._launch(chunks) if chunks else None
+            budget -= end - start
+            plan.chunks.append((sequence, start, end, samples))
+        return self._launch(plan) if plan.chunks else None
 
-    def update(self, samples: list[int]) -> None:
+    def make_room(self, sequence: Sequence, drafts: int) -> int:
+        """How many drafts its blocks can take. Nobody is preempted for a guess."""
+        missing = -(-(sequence.computed + drafts) // self.block_size) - len(sequence.blocks)
+        if 0 < missing <= self.pool.available:
+            sequence.blocks.extend(self.pool.allocate(missing))
+        return min(drafts, len(sequence.blocks) * self.block_size - sequence.computed)
+
+    def add_drafts(self, plan: Plan, drafts: dict[Sequence, list[int]]) -> None:
+        """To the only plan in flight. No other may be scheduled until it has run."""
+        plan.drafts = drafts
+        for index, (sequence, start, end, samples) in enumerate(plan.chunks):
+            count = len(drafts.get(sequence, ()))
+            plan.chunks[index] = sequence, start, end + count, samples + count
+
+    def update(self, samples: list[int], scores: Mapping[int, Score]) -> None:
         """The oldest plan in flight has run."""
         plan = self._in_flight.popleft()
-        tokens, size, running = iter(samples), self.block_size, State.RUNNING
-        for sequence, _, end, sampled in plan.chunks:
-            token_id = next(tokens) if sampled else None
+        size, running, following = self.block_size, State.RUNNING, 0
+        for sequence, _, end, count in plan.chunks:
+            row, following = following, following + count
             if sequence.state is not running:
                 continue
+            if scoring := sequence.scoring:
+                while scoring.pending and row < following:
+                    scoring.scores.append(scores[row])
+                    row += 1
+            if drafts := plan.drafts and plan.drafts.get(sequence):
+                kept = plan.kept[sequence] = _kept(sequence, drafts, samples[row:following])
+                for sample in range(row, row + kept):
+                    self._append(sequence, samples[sample], scores.get(sample))
+                row += kept
+                end = sequence.computed = sequence.computed + kept
             if end // size > sequence.committed:
                 self._commit(sequence, end)
-            if token_id is not None:
-                self._append(sequence, token_id)
+            if row < following:
+                sequence.awaited -= 1
+                self._append(sequence, samples[row], scores.get(row))
         for blocks in plan.to_release:
             self.pool.release(blocks)
 
-    def _launch(self, chunks: list[Chunk]) -> Plan:
-        for sequence, _, end, sampled in chunks:
+    def _launch(self, plan: Plan) -> Plan:
+        for sequence, _, end, samples in plan.chunks:
             sequence.computed = end
-            sequence.awaited += sampled
-        self._in_flight.append(Plan(chunks))
-        return self._in_flight[-1]
+            if samples and end >= sequence.prompt_tokens:
+                sequence.awaited += sequence.params is not None
+        self._in_flight.append(plan)
+        return plan
 
-    def _admit(self, now_ms: float, budget: int) -> bool:
+    def _admit(self, plan: Plan, now_ms: float, budget: int) -> bool:
         """Give the oldest waiting sequence blocks for all its tokens, if it can start now."""
         while self._queue and self._queue[0][1].state is State.FINISHED:
             heapq.heappop(self._queue)
@@ -163,19 +187,26 @@ class Scheduler:
             return False
         size, tokens = self.block_size, len(sequence.tokens)
         reusable = reusable_blocks(tokens, size) if sequence.params else tokens // size
-        extend_hashes(sequence.hashes, self._root, sequence.tokens, size)
-        hits = self.pool.longest_prefix(sequence.hashes[:reusable])
+        # With budget, an heir is certain to be in this plan, and so is the copy that it needs.
+        parent = _usable_parent(sequence) if budget else None
+        hits = self._hits(sequence, parent, reusable)
         missing = -(-tokens // size) - len(hits)
         if missing + self.pool.idle_among(hits) > self.pool.available:
-            return False
+            return self._unpark() and self._admit(plan, now_ms, budget)
 
         heapq.heappop(self._queue)
         self.waiting -= 1
         self.running.append(sequence)
         self.pool.share(hits)
         sequence.blocks = array("i", hits + self.pool.allocate(missing))
-        sequence.state = State.RUNNING
+        sequence.state, sequence.parent = State.RUNNING, None
         sequence.computed, sequence.committed = len(hits) * size, len(hits)
+        if parent and sequence.computed < tokens - 1:
+            source = parent.blocks[reusable]  # part-filled, and each goes on to write its own rest
+            self.pool.share([source])
+            plan.to_release.append([source])
+            plan.copies.append((source, sequence.blocks[reusable]))
+            sequence.computed = tokens - 1
         if sequence.cached_tokens is None:
             sequence.cached_tokens, sequence.admitted_ms = sequence.prompt_tokens, now_ms
         sequence.cached_tokens = min(sequence.cached_tokens, sequence.computed)
@@ -188,6 +219,22 @@ class Scheduler:
             self._events.append(Computed(sequence, hits))
         self._wanting_fill.discard(sequence)
         return True
+
+    def _hits(self, sequence: Sequence, parent: Sequence | None, reusable: int) -> list[int]:
+        if parent:
+            sequence.hashes = parent.hashes[:reusable]
+            return parent.blocks[:reusable].tolist()
+        if sequence.scoring and sequence.scoring.pending:
+            reusable = min(reusable, len(sequence.scoring.scores) // self.block_size)
+        extend_hashes(sequence.hashes, self._root, sequence.tokens, self.block_size)
+        return self.pool.longest_prefix(sequence.hashes[:reusable])
+
+    def _unpark(self) -> bool:
+        """Parked blocks are the first to go. Their heirs fall back on the prefix cache."""
+        parked = list(self._parked)
+        for sequence in parked:
+            self.finish(sequence)
+        return bool(parked)
 
     def _preempt_after(self, index: int) -> bool:
         """Free a block by sending the youngest sequences from `index` on back to the queue."""
@@ -206,7 +253,7 @@ class Scheduler:
         heapq.heappush(self._queue, (sequence.arrival, sequence))
 
     def _take_blocks(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
+        (self._parked if sequence.state is State.PARKED else self.running).remove(sequence)
         blocks, sequence.blocks = sequence.blocks, array("i")
         if self._in_flight:
             self._in_flight[-1].to_release.append(blocks)
@@ -222,17 +269,36 @@ class Scheduler:
         if not sequence.params:
             self._events.append(Computed(sequence, sequence.blocks[:complete].tolist()))
 
-    def _append(self, sequence: Sequence, token_id: int) -> None:
+    def _append(self, sequence: Sequence, token_id: int, score: Score | None) -> None:
         """The one place where a token becomes output."""
         params, tokens = sequence.params, sequence.tokens
         assert params is not None
         tokens.append(token_id)
-        sequence.awaited -= 1
         reason: FinishReason | None = None
         if token_id in params.stop_token_ids:
             reason = "stop"
         elif len(tokens) - sequence.prompt_tokens >= params.max_tokens:
             reason = "length"
-        self._events.append(Token(sequence, token_id, reason))
-        if reason:
+        self._events.append(Token(sequence, token_id, reason, score))
+        if reason and sequence.parks:
+            self.running.remove(sequence)
+            self._parked.add(sequence)
+            sequence.state = State.PARKED
+        elif reason:
             self.finish(sequence)
+
+
+def _kept(sequence: Sequence, drafts: list[int], samples: list[int]) -> int:
+    """A draft is kept exactly when it is the token drawn. A stop token counts as the last draw."""
+    assert sequence.params
+    stops = sequence.params.stop_token_ids
+    misses = (i for i, draft in enumerate(drafts) if draft != samples[i] or draft in stops)
+    return next(misses, len(drafts))
+
+
+def _usable_parent(sequence: Sequence) -> Sequence | None:
+    parent, shared = sequence.parent, len(sequence.tokens) - 1
+    if not parent or parent.state not in (State.RUNNING, State.PARKED) or sequence.scoring:
+        return None
+    matches = parent.computed >= shared and parent.tokens[:shared] == sequence.tokens[:shared]
+    return parent if matches else None

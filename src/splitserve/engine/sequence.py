@@ -3,8 +3,17 @@
 import enum
 import struct
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from splitserve.engine.processors import (
+    CountPenalty,
+    LogitBias,
+    MinTokens,
+    Processor,
+    RepetitionPenalty,
+)
 
 FinishReason = Literal["stop", "length"]
 
@@ -16,24 +25,68 @@ class GenerationParams:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int = 0
     choice: int = 0
     stop_token_ids: frozenset[int] = frozenset()
-    packed: bytes = field(init=False, repr=False)  # as three int64s and two float32s
+    rivals: int | None = None  # score each token, and list this many of the likeliest beside it
+    packed: bytes = field(init=False, repr=False)  # what the sampler needs
 
     def __post_init__(self) -> None:
-        draw = (self.seed, self.choice, self.top_k, self.temperature, self.top_p)
-        object.__setattr__(self, "packed", struct.pack("qqqff", *draw))
+        draw = (self.seed, self.choice, self.top_k, self.temperature, self.top_p, self.min_p)
+        object.__setattr__(self, "packed", struct.pack("qqifff", *draw))
+
+    def new_processors(self, prompt_tokens: int) -> list[Processor]:
+        made: list[Processor] = []
+        if self.repetition_penalty != 1:
+            made.append(RepetitionPenalty(self.repetition_penalty))
+        if self.frequency_penalty or self.presence_penalty:
+            made.append(CountPenalty(self.frequency_penalty, self.presence_penalty, prompt_tokens))
+        if self.logit_bias:
+            made.append(LogitBias(self.logit_bias))
+        if self.min_tokens and self.stop_token_ids:
+            made.append(MinTokens(self.stop_token_ids, prompt_tokens + self.min_tokens))
+        return made
+
+
+class Score(NamedTuple):
+    """A token's log-probability, and those of the likeliest tokens in its place."""
+
+    logprob: float
+    rival_ids: list[int]
+    rival_logprobs: list[float]
+
+
+@dataclass(slots=True)
+class PromptScoring:
+    """`scores[i]` is that of `targets[i]`, the token after position `i`.
+
+    KV holds no logits, so the prefix cache serves only positions that are already scored.
+    """
+
+    targets: list[int]
+    rivals: int
+    scores: list[Score] = field(default_factory=list)
+
+    @property
+    def pending(self) -> bool:
+        return len(self.scores) < len(self.targets)
 
 
 class State(enum.Enum):
+    NEW = enum.auto()
     WAITING = enum.auto()  # holds no block
     FILLING = enum.auto()  # its missing blocks are being written from outside
     RUNNING = enum.auto()
+    PARKED = enum.auto()  # finished, and keeping its blocks for heirs while the pool can spare them
     FINISHED = enum.auto()
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     """Everything but `tokens`, `prompt_tokens` and `params` can be dropped and rebuilt.
 
@@ -45,8 +98,12 @@ class Sequence:
     prompt_tokens: int
     params: GenerationParams | None
     wants_fill: bool = False
+    processors: list[Processor] = field(default_factory=list)
+    scoring: PromptScoring | None = None
+    parks: bool = False  # when it finishes, until it is cancelled
+    parent: "Sequence | None" = None  # may hold the KV of all but this one's last token
 
-    state: State = State.WAITING
+    state: State = State.NEW
     arrival: int = 0  # lower is older
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[bytes] = field(default_factory=list)
@@ -63,6 +120,14 @@ class Token:
     sequence: Sequence
     token_id: int
     finish_reason: FinishReason | None
+    score: Score | None
+
+
+class Failed(NamedTuple):
+    """The sequence has ended for a fault of its own, which no other worker would be spared."""
+
+    sequence: Sequence
+    cause: str
 
 
 class Reserved(NamedTuple):
@@ -83,4 +148,4 @@ class Computed(NamedTuple):
     blocks: list[int]
 
 
-Event = Token | Reserved | Computed
+Event = Token | Failed | Reserved | Computed

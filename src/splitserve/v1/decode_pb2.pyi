@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from splitserve.v1 import score_pb2 as _score_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -46,6 +47,26 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 class Job(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LogitBiasEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
@@ -58,6 +79,16 @@ class Job(_message.Message):
     CHOICE_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
+    MIN_P_FIELD_NUMBER: _builtins.int
+    REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
+    FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
+    PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
+    LOGIT_BIAS_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    RIVALS_FIELD_NUMBER: _builtins.int
+    SCORE_PROMPT_FIELD_NUMBER: _builtins.int
+    PARKS_FIELD_NUMBER: _builtins.int
+    PARENT_ID_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     prompt_tokens: _builtins.int
     max_tokens: _builtins.int
@@ -67,6 +98,21 @@ class Job(_message.Message):
     top_p: _builtins.float
     seed: _builtins.int
     choice: _builtins.int
+    min_p: _builtins.float
+    repetition_penalty: _builtins.float
+    """0 is none, as is 1."""
+    frequency_penalty: _builtins.float
+    presence_penalty: _builtins.float
+    grammar: _builtins.str
+    """In llguidance's JSON form, and already tried out by the router."""
+    rivals: _builtins.int
+    """If set, each token is scored, beside this many of the likeliest."""
+    score_prompt: _builtins.bool
+    """Score the prompt's tokens too. Only for a job with no output yet."""
+    parks: _builtins.bool
+    """Keep its blocks when it finishes, until it is cancelled or the pool needs them."""
+    parent_id: _builtins.int
+    """A job that may hold the KV of all but this one's last token."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output that another worker has already produced."""
@@ -77,6 +123,8 @@ class Job(_message.Message):
     def prefill(self) -> Global___Peer:
         """Where to get the prompt's blocks. Unset: compute them here."""
 
+    @_builtins.property
+    def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     def __init__(
         self,
         *,
@@ -92,12 +140,29 @@ class Job(_message.Message):
         choice: _builtins.int = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prefill: Global___Peer | None = ...,
+        min_p: _builtins.float = ...,
+        repetition_penalty: _builtins.float = ...,
+        frequency_penalty: _builtins.float = ...,
+        presence_penalty: _builtins.float = ...,
+        logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        grammar: _builtins.str = ...,
+        rivals: _builtins.int | None = ...,
+        score_prompt: _builtins.bool = ...,
+        parks: _builtins.bool = ...,
+        parent_id: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "parent_id", b"parent_id", "prefill", b"prefill", "rivals", b"rivals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "id", b"id", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "prefill", b"prefill", "prompt_tokens", b"prompt_tokens", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "parent_id", b"parent_id", "parks", b"parks", "prefill", b"prefill", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "rivals", b"rivals", "score_prompt", b"score_prompt", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__parent_id: _TypeAlias = _typing.Literal["parent_id"]  # noqa: Y015
+    _WhichOneofArgType__parent_id: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id"]  # noqa: Y015
+    _WhichOneofReturnType__rivals: _TypeAlias = _typing.Literal["rivals"]  # noqa: Y015
+    _WhichOneofArgType__rivals: _TypeAlias = _typing.Literal["_rivals", b"_rivals"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parent_id) -> _WhichOneofReturnType__parent_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
 
@@ -150,12 +215,34 @@ class AttachResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class FailedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INFO_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
     JOB_IDS_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     REFUSED_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """In the first response only."""
@@ -178,6 +265,14 @@ class AttachResponse(_message.Message):
     def refused(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """Jobs that this worker cannot run, with the reason."""
 
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobScore]:
+        """Of those tokens whose jobs have rivals, in order."""
+
+    @_builtins.property
+    def failed(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """Jobs that no worker could go on with, and why."""
+
     def __init__(
         self,
         *,
@@ -187,14 +282,39 @@ class AttachResponse(_message.Message):
         job_ids: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         refused: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        scores: _abc.Iterable[Global___JobScore] | None = ...,
+        failed: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "job_ids", b"job_ids", "refused", b"refused", "report", b"report", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "refused", b"refused", "report", b"report", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
+
+@_typing.final
+class JobScore(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    SCORE_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.int
+    @_builtins.property
+    def score(self) -> _score_pb2.Score: ...
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.int = ...,
+        score: _score_pb2.Score | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["score", b"score"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "score", b"score"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobScore: _TypeAlias = JobScore  # noqa: Y015
 
 @_typing.final
 class WorkerInfo(_message.Message):
@@ -286,6 +406,7 @@ class WorkerReport(_message.Message):
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
     FOREIGN_JOBS_FIELD_NUMBER: _builtins.int
     RESIDENT_POOL_BYTES_FIELD_NUMBER: _builtins.int
+    KEPT_DRAFTS_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     running: _builtins.int
     waiting: _builtins.int
@@ -300,6 +421,10 @@ class WorkerReport(_message.Message):
     def counters(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Totals since the worker started, by the name of their metric."""
 
+    @_builtins.property
+    def kept_drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many checks have kept 0, 1, ... drafts. Empty without speculation."""
+
     def __init__(
         self,
         *,
@@ -311,10 +436,11 @@ class WorkerReport(_message.Message):
         resident_bytes: _builtins.int = ...,
         foreign_jobs: _builtins.int = ...,
         resident_pool_bytes: _builtins.int = ...,
+        kept_drafts: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "counters", b"counters", "foreign_jobs", b"foreign_jobs", "resident_bytes", b"resident_bytes", "resident_pool_bytes", b"resident_pool_bytes", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "counters", b"counters", "foreign_jobs", b"foreign_jobs", "kept_drafts", b"kept_drafts", "resident_bytes", b"resident_bytes", "resident_pool_bytes", b"resident_pool_bytes", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -359,6 +485,7 @@ class JobStart(_message.Message):
     PREFILL_MS_FIELD_NUMBER: _builtins.int
     TRANSFER_MS_FIELD_NUMBER: _builtins.int
     HANDOFF_ERROR_FIELD_NUMBER: _builtins.int
+    PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
@@ -367,6 +494,10 @@ class JobStart(_message.Message):
     transfer_ms: _builtins.float
     handoff_error: _builtins.str
     """Why the hand-off was given up, if it was."""
+    @_builtins.property
+    def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[_score_pb2.Score]:
+        """Of the prompt's tokens from the second on, if the job asked."""
+
     def __init__(
         self,
         *,
@@ -377,10 +508,11 @@ class JobStart(_message.Message):
         prefill_ms: _builtins.float = ...,
         transfer_ms: _builtins.float = ...,
         handoff_error: _builtins.str = ...,
+        prompt_scores: _abc.Iterable[_score_pb2.Score] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff_error", b"handoff_error", "job_id", b"job_id", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms", "transfer_ms", b"transfer_ms", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff_error", b"handoff_error", "job_id", b"job_id", "prefill_ms", b"prefill_ms", "prompt_scores", b"prompt_scores", "queue_ms", b"queue_ms", "transfer_ms", b"transfer_ms", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

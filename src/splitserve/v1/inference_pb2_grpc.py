@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Missing associated documentation comment in .proto file."""
+    """Bad input is INVALID_ARGUMENT, and a cluster with no worker to serve it is UNAVAILABLE.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -39,15 +40,38 @@ class InferenceStub:
                 request_serializer=splitserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/splitserve.v1.Inference/Tokenize',
+                request_serializer=splitserve_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/splitserve.v1.Inference/Detokenize',
+                request_serializer=splitserve_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
-    """Missing associated documentation comment in .proto file."""
+    """Bad input is INVALID_ARGUMENT, and a cluster with no worker to serve it is UNAVAILABLE.
+    """
 
     def Generate(self, request, context):
-        """Streams an answer. Cancelling the call frees the request. Bad input is INVALID_ARGUMENT,
-        and a cluster with no worker to serve it is UNAVAILABLE.
+        """Streams an answer. Cancelling the call frees the request.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """The ids that Generate would use for a prompt or for messages.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -60,6 +84,16 @@ def add_InferenceServicer_to_server(servicer, server):
                     request_deserializer=splitserve_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=splitserve_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=splitserve_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'splitserve.v1.Inference', rpc_method_handlers)
@@ -69,7 +103,8 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Missing associated documentation comment in .proto file."""
+    """Bad input is INVALID_ARGUMENT, and a cluster with no worker to serve it is UNAVAILABLE.
+    """
 
     @staticmethod
     def Generate(request,
@@ -88,6 +123,60 @@ class Inference:
             '/splitserve.v1.Inference/Generate',
             splitserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             splitserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Inference/Tokenize',
+            splitserve_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            splitserve_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Inference/Detokenize',
+            splitserve_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            splitserve_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from splitserve.v1 import score_pb2 as _score_pb2
 from splitserve.v1 import transfer_pb2 as _transfer_pb2
 import builtins as _builtins
 import sys
@@ -47,10 +48,16 @@ class LeaseRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FIRST_BLOCK_FIELD_NUMBER: _builtins.int
+    RIVALS_FIELD_NUMBER: _builtins.int
+    NEXT_TOKEN_ID_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """The worker that the caller means, should another now have its address."""
     first_block: _builtins.int
     """The caller already has the blocks before this one."""
+    rivals: _builtins.int
+    """If set, score the token after each of token_ids, beside this many of the likeliest."""
+    next_token_id: _builtins.int
+    """The token after the last."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -64,12 +71,16 @@ class LeaseRequest(_message.Message):
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         first_block: _builtins.int = ...,
+        rivals: _builtins.int | None = ...,
+        next_token_id: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "rivals", b"rivals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "fingerprint", b"fingerprint", "first_block", b"first_block", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "first_block", b"first_block", "next_token_id", b"next_token_id", "rivals", b"rivals", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__rivals: _TypeAlias = _typing.Literal["rivals"]  # noqa: Y015
+    _WhichOneofArgType__rivals: _TypeAlias = _typing.Literal["_rivals", b"_rivals"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
 
 Global___LeaseRequest: _TypeAlias = LeaseRequest  # noqa: Y015
 
@@ -84,6 +95,7 @@ class LeaseResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     PREFILL_MS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     queue_ms: _builtins.float
     prefill_ms: _builtins.float
@@ -93,6 +105,10 @@ class LeaseResponse(_message.Message):
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The next blocks of the prompt, now complete."""
 
+    @_builtins.property
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[_score_pb2.Score]:
+        """One for each token of these blocks, if the caller asked. They do not fit in KV."""
+
     def __init__(
         self,
         *,
@@ -101,10 +117,11 @@ class LeaseResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         queue_ms: _builtins.float = ...,
         prefill_ms: _builtins.float = ...,
+        scores: _abc.Iterable[_score_pb2.Score] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_tokens", b"cached_tokens", "pool", b"pool", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_tokens", b"cached_tokens", "pool", b"pool", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms", "scores", b"scores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

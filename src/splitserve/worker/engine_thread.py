@@ -22,6 +22,7 @@ class EngineThread:
         self, engine: Engine, pages: PoolPages, on_cache_change: Callable[[dict[bytes, bool]], None]
     ) -> None:
         self.scheduler = engine.scheduler
+        self.speculator = engine.speculator
         self.pages = pages
         self.ledger = engine.scheduler.pool.ledger()  # this and the counts: as of the last step
         self.running = 0
@@ -44,8 +45,12 @@ class EngineThread:
 
     def release(self, sequence: Sequence) -> None:
         """End a sequence, finished or not. Every `submit` needs one."""
-        if self._listeners.pop(sequence, None):
-            self.call(self.scheduler.finish, sequence)
+        self.ignore(sequence)
+        self.call(self.scheduler.finish, sequence)
+
+    def ignore(self, sequence: Sequence) -> None:
+        """It has no more events to give, and no longer counts as a request."""
+        self._listeners.pop(sequence, None)
 
     def call(
         self,
@@ -69,7 +74,7 @@ class EngineThread:
                 self._publish(times)
                 self.pages.advance(self.scheduler.pool.touched)
                 busy = times is not None
-            self._engine.runner.close()
+            self._engine.close()
         except Exception as error:
             self._loop.call_soon_threadsafe(self.ended.set_exception, error)
         else:
@@ -106,6 +111,7 @@ class EngineThread:
             counters["steps"] += 1
             counters["step_tokens"] += times.tokens
             counters["step_prepare_seconds"] += times.prepare_ms / 1e3
+            counters["step_draft_seconds"] += times.draft_ms / 1e3
             counters["step_forward_seconds"] += times.forward_ms / 1e3
             counters["step_sample_seconds"] += times.sample_ms / 1e3
             counters["step_update_seconds"] += times.update_ms / 1e3

@@ -15,13 +15,16 @@ from splitserve.decode_worker.profile import DECODE_PROFILES
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
 from splitserve.engine.models.weights import SafetensorsWeights
+from splitserve.engine.plan import Profile
 from splitserve.engine.runner import Runner, RunnerOptions
-from splitserve.engine.scheduler import Profile, Scheduler
+from splitserve.engine.scheduler import Scheduler
 from splitserve.errors import StartupError
 from splitserve.model_spec import load_spec
 from splitserve.prefill_worker.profile import PREFILL_PROFILES
 from splitserve.worker.assignment import Assignment
 from splitserve.worker.cores import claim_cores
+from splitserve.worker.drafting import DraftModel, make_speculator
+from splitserve.worker.grammars import Grammars
 
 logger = logging.getLogger(__name__)
 PROTOCOL = "1"
@@ -40,6 +43,7 @@ _PROFILES: dict[Role, dict[str, Profile]] = {
 class Loaded:
     engine: Engine
     pool: torch.Tensor
+    grammars: Grammars
     fingerprint: dict[str, str]
     vocab_size: int
     max_model_len: int
@@ -67,12 +71,16 @@ def load_engine(config: Config, assignment: Assignment, report: Callable[[str], 
         memory_fraction=memory / assignment.neighbours,
     )
     torch.set_num_threads(options.threads)
-    weights = SafetensorsWeights(folder)
+    weights, grammars = SafetensorsWeights(folder), Grammars(folder, spec.vocab_size)
     try:
         runner = _runner_type(device)(spec, weights, options)
         weights.refuse_unread()
+        draft, token_values = None, spec.kv_values_per_token
+        if config.spec_model:
+            draft = DraftModel(config.spec_model, folder, type(runner), options)
+            token_values += draft.spec.kv_values_per_token
         report("warming up")
-        block_bytes = spec.kv_values_per_token * config.block_size * options.dtype.itemsize
+        block_bytes = token_values * config.block_size * options.dtype.itemsize
         blocks = _pool_blocks(config, options, runner.spare_bytes() // block_bytes, device)
         pool = runner.allocate_pool(blocks)
     except (torch.OutOfMemoryError, MemoryError) as error:
@@ -92,10 +100,12 @@ def load_engine(config: Config, assignment: Assignment, report: Callable[[str], 
     }
     profile, root = profiles[assignment.role], chain_root(fingerprint)
     engine = Engine(runner, Scheduler(BlockPool(blocks), profile, config.block_size, root))
+    if draft or config.spec_method == "ngram":
+        engine.speculator = make_speculator(config, draft, spec, runner, options, engine.scheduler)
     max_model_len = min(options.max_model_len, blocks * config.block_size)
     if max_model_len < options.max_model_len:
         logger.warning("%s: the pool limits max_model_len to %d", assignment.id, max_model_len)
-    return Loaded(engine, pool, fingerprint, spec.vocab_size, max_model_len)
+    return Loaded(engine, pool, grammars, fingerprint, spec.vocab_size, max_model_len)
 
 
 def _device(config: Config) -> str:

@@ -52,6 +52,7 @@ async def running_worker(
         publish = publisher.update if publisher else lambda _: None
         engine = EngineThread(loaded.engine, PoolPages(loaded.pool), publish)
         stack.push_async_callback(engine.stop)
+        stack.callback(loaded.grammars.close)
         host = Host(
             info=WorkerInfo(
                 id=assignment.id,
@@ -64,6 +65,7 @@ async def running_worker(
             ),
             engine=engine,
             transport=transport,
+            grammars=loaded.grammars,
             block_size=config.block_size,
             block_bytes=loaded.pool[0].nbytes,
             peer_timeout_s=config.peer_timeout_s,

@@ -1,5 +1,6 @@
 """Plain torch versions of every kernel: slow, and the definition that the tuned ones must meet."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,7 +9,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from splitserve.engine.batch import Batch, Sampling
+from splitserve.engine.batch import Batch, Edits, Sampling
+from splitserve.engine.sequence import Score
 from splitserve.model_spec import ModelSpec
 
 Linear = tuple[Tensor, Tensor | None]
@@ -107,14 +109,20 @@ def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
 
 
 def sample(logits: Tensor, sampling: Sampling) -> list[int]:
-    """Ban, divide by the temperature, keep the top k, then the top p, and draw by Gumbel-max.
+    """Edit and mask, divide by the temperature, cut by top k, top p and min p, draw by Gumbel-max.
 
     A token tied with the last one kept is kept too. Greedy ties go to the lowest id.
     """
-    rows = logits.double().cpu().numpy().copy()
-    rows[sampling.banned[:, 0], sampling.banned[:, 1]] = -np.inf
+    rows = logits.float().cpu().numpy().copy()
+    for place, penalty in _entries(sampling.penalties):
+        rows[place] = rows[place] / penalty if rows[place] > 0 else rows[place] * penalty
+    for place, shift in _entries(sampling.shifts):
+        rows[place] += shift
+    for i, mask in zip(sampling.masked, sampling.masks, strict=True):
+        allowed = np.unpackbits(mask.view(np.uint8), count=rows.shape[1], bitorder="little")
+        rows[i, allowed == 0] = -np.inf
     tokens = []
-    for i, row in enumerate(rows):
+    for i, row in enumerate(rows.astype(np.float64)):
         if sampling.temperatures[i] > 0:
             row = (row - row.max()) / sampling.temperatures[i]
             ranked = np.sort(row)[::-1]
@@ -123,7 +131,25 @@ def sample(logits: Tensor, sampling: Sampling) -> list[int]:
             if sampling.top_ps[i] < 1:
                 mass = np.exp(ranked).cumsum()
                 ranked = ranked[: np.searchsorted(mass, sampling.top_ps[i] * mass[-1]) + 1]
+            ranked = ranked[np.exp(ranked) >= sampling.min_ps[i]]
             noise = gumbel_noise(int(sampling.noise_keys[i]), len(row))
             row = np.where(row >= ranked[-1], row + noise, -np.inf)
         tokens.append(int(row.argmax()))
     return tokens
+
+
+def score(logits: Tensor, sampling: Sampling, tokens: list[int]) -> dict[int, Score]:
+    """Scores are the model's own: no edit, mask or temperature enters them."""
+    scores = {}
+    for i, target, rivals in sampling.scored.tolist():
+        logprobs = logits[i].double().log_softmax(0)
+        values, ids = logprobs.sort(descending=True, stable=True)
+        logprob = float(logprobs[tokens[i] if target < 0 else target])
+        scores[i] = Score(logprob, ids[:rivals].tolist(), values[:rivals].tolist())
+    return scores
+
+
+def _entries(edits: Edits) -> Iterator[tuple[tuple[int, int], np.float32]]:
+    for i in range(len(edits.starts) - 1):
+        for entry in range(edits.starts[i], edits.starts[i + 1]):
+            yield (i, edits.token_ids[entry]), edits.values[entry]

@@ -10,6 +10,7 @@ import numba
 from numba.core.typing.templates import ConcreteTemplate, infer_global
 from numba.extending import lower_builtin, register_jitable
 
+from splitserve.engine import batch
 from splitserve.engine.kernels.cpu.host import FEATURES
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,7 +53,8 @@ def entry_point(function: Callable[..., None]) -> Any:
     Numba names the cache's files after the function and watches only the function's own file.
     With every source and the CPU in that name, no process can load or overwrite another build.
     """
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__)]
+    sources = [path.read_bytes() for path in files]
     target = f"{numba.__version__} {numba.config.CPU_NAME} {FEATURES}".encode()
     function.__qualname__ += "_" + hashlib.sha256(b"".join([target, *sources])).hexdigest()[:16]
     compiled = numba.njit(nogil=True, **_OPTIONS)(function)

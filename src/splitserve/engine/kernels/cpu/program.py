@@ -49,7 +49,7 @@ class Model(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A `Batch` and its `Sampling`, flat, with room for the results."""
+    """A `Batch`, as the kernels read it."""
 
     token_ids: NDArray[np.int32]
     positions: NDArray[np.int32]
@@ -57,12 +57,6 @@ class Step(NamedTuple):
     block_tables: NDArray[np.int32]
     query_runs: NDArray[np.int64]  # [runs, 3]: first token, tokens, start of the block table
     sample_rows: NDArray[np.int32]
-    temperatures: NDArray[np.float32]
-    top_ks: NDArray[np.int32]
-    top_ps: NDArray[np.float32]
-    noise_keys: NDArray[np.int64]
-    banned: NDArray[np.int32]
-    samples: NDArray[np.int32]
     first_sampled: int  # the least of `sample_rows`, or the number of tokens if there are none
 
 
@@ -73,12 +67,6 @@ EMPTY_STEP = Step(
     block_tables=np.empty(0, np.int32),
     query_runs=np.empty((0, 3), np.int64),
     sample_rows=np.empty(0, np.int32),
-    temperatures=np.empty(0, np.float32),
-    top_ks=np.empty(0, np.int32),
-    top_ps=np.empty(0, np.float32),
-    noise_keys=np.empty(0, np.int64),
-    banned=np.empty((0, 2), np.int32),
-    samples=np.empty(0, np.int32),
     first_sampled=0,
 )
 

@@ -102,7 +102,7 @@ class Recorder:
         return self._record(program.GATED_LINEAR, normed, gated, **gate_up._asdict())
 
     def logits(self, hidden: Rows, norm: Rows, head: Packed, step: None) -> Rows:
-        logits = self._buffer("logits", self.spec.vocab_size, F32, self.options.max_num_seqs)
+        logits = self._buffer("logits", self.spec.vocab_size, F32, self.options.max_samples)
         normed = self._norm(hidden, norm, sampled=True)
         return self._record(program.LINEAR, normed, logits, sampled=True, **head._asdict())
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.engine.batch import Sampling
 from splitserve.engine.kernels.cpu.attention import attend
 from splitserve.engine.kernels.cpu.host import LINE_BYTES
 from splitserve.engine.kernels.cpu.jit import entry_point, kernel
@@ -27,7 +28,7 @@ from splitserve.engine.kernels.cpu.program import (
     first_row,
     row_count,
 )
-from splitserve.engine.kernels.cpu.sampler import sample
+from splitserve.engine.kernels.cpu.sampler import Drawn, sample
 from splitserve.engine.kernels.cpu.simd import ceil_div
 from splitserve.engine.kernels.cpu.sync import clock_ns, fetch_add, peek, wait_for
 
@@ -44,6 +45,8 @@ def replay(
     ops: NDArray[Any],
     model: Model,
     step: Step,
+    sampling: Sampling,
+    drawn: Drawn,
     counters: NDArray[np.int64],
     ended_ns: NDArray[np.int64],
     thread: int,
@@ -68,6 +71,9 @@ def replay(
                     if turn == 0 and task + 1 < end:
                         upcoming = task_weights(op, task + 1)
                     linear(op, step, task, upcoming, scratch)
+                elif op.kind == SAMPLE:
+                    logits = op.source + task * op.source_row_bytes
+                    sample(logits, model.vocab_size, sampling, drawn, task, scratch)
                 else:
                     _run(op, model, step, task, scratch)
                 done += 1
@@ -92,9 +98,6 @@ def _tasks(op: Op, model: Model, step: Step) -> int:
 def _run(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
     if op.kind == ATTEND:
         attend(op, model, step, task, scratch)
-    elif op.kind == SAMPLE:
-        logits = op.source + task * op.source_row_bytes
-        step.samples[task] = sample(logits, model.vocab_size, step, task, scratch)
     else:
         start = first_row(op, step) + task * _TASK_TOKENS
         for row in range(

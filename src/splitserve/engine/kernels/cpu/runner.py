@@ -11,10 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from splitserve.engine.batch import Batch
-from splitserve.engine.kernels.cpu import attention, linear
+from splitserve.engine.batch import Batch, Sampling, greedy_sampling
+from splitserve.engine.kernels.cpu import attention, linear, sampler
 from splitserve.engine.kernels.cpu.formats import pairing
-from splitserve.engine.kernels.cpu.host import LANES
 from splitserve.engine.kernels.cpu.memory import free_bytes, map_zeros, trim_heap
 from splitserve.engine.kernels.cpu.program import EMPTY_STEP, Model, Step
 from splitserve.engine.kernels.cpu.recorder import Recorder
@@ -22,7 +21,7 @@ from splitserve.engine.kernels.cpu.replay import new_counters, replay
 from splitserve.engine.models.decoder import Decoder
 from splitserve.engine.models.rope import rope_table
 from splitserve.engine.models.weights import Weights
-from splitserve.engine.runner import RunnerOptions, StepResult
+from splitserve.engine.runner import RunnerOptions, StepResult, scores_by_sample
 from splitserve.model_spec import ModelSpec
 
 
@@ -53,12 +52,13 @@ class CpuRunner:
         scratch_bytes = max(
             linear.SCRATCH_BYTES,
             attention.scratch_bytes(self._model.group, spec.head_dim),
-            (spec.vocab_size + LANES) * 4,  # the sampler's weights
+            sampler.scratch_bytes(spec.vocab_size),
         )
         self._scratch = [
             recorder.arena.zeros(scratch_bytes, dtype=torch.uint8).data_ptr()
             for _ in range(options.threads)
         ]
+        self._step = EMPTY_STEP
         self._ended_ns = np.zeros(len(self._ops), np.int64)
         self._helpers: list[tuple[threading.Thread, SimpleQueue[Any]]] = []
         for index in range(1, options.threads):
@@ -78,17 +78,26 @@ class CpuRunner:
         shape = (blocks, model.kv_heads, model.layers, 2, model.block_size, model.head_dim)
         self._pool = map_zeros(math.prod(shape) * dtype.itemsize).view(dtype).view(shape)
         self._model = model._replace(pool=self._pool.data_ptr())
-        self._run(EMPTY_STEP)  # compiles the kernels, or loads them
+        self._run(EMPTY_STEP, greedy_sampling(0))  # compiles the kernels, or loads them
         trim_heap()
         return self._pool
 
-    def launch(self, batch: Batch) -> Callable[[], StepResult]:
-        step = _make_step(batch, self._model.group)
+    def launch(self, batch: Batch) -> None:
+        """The draw is the table's last operation, so the step runs in `sample`."""
+        for source, target in batch.copies:
+            blocks = self._pool.view(torch.uint8).numpy()  # torch would start threads of its own
+            blocks[target] = blocks[source]
+        self._step = _make_step(batch, self._model.group)
+
+    def sample(self, sampling: Sampling) -> Callable[[], StepResult]:
         began_ns = time.clock_gettime_ns(time.CLOCK_MONOTONIC)
-        self._run(step)
+        drawn = self._run(self._step, sampling)
         forward_ns, sample_ns = self._ended_ns[-2:].tolist()
         result = StepResult(
-            step.samples.tolist(), (forward_ns - began_ns) / 1e6, (sample_ns - forward_ns) / 1e6
+            drawn.samples.tolist(),
+            (forward_ns - began_ns) / 1e6,
+            (sample_ns - forward_ns) / 1e6,
+            scores_by_sample(sampling, drawn.logprobs.tolist(), drawn.rival_ids.tolist()),
         )
         return lambda: result
 
@@ -98,13 +107,15 @@ class CpuRunner:
             inbox.put(None)
             thread.join()
 
-    def _run(self, step: Step) -> None:
+    def _run(self, step: Step, sampling: Sampling) -> sampler.Drawn:
         # Each step has counters of its own, so a helper that comes late finds nothing to claim.
         counters = new_counters(len(self._ops), self._options.threads)
-        work = (self._ops, self._model, step, counters, self._ended_ns)
+        drawn = sampler.Drawn.room_for(sampling)
+        work = (self._ops, self._model, step, sampling, drawn, counters, self._ended_ns)
         for _, inbox in self._helpers:
             inbox.put(work)
         replay(*work, 0, self._scratch[0])
+        return drawn
 
     def _help(self, index: int, inbox: SimpleQueue[Any]) -> None:
         while work := inbox.get():
@@ -119,7 +130,6 @@ def _make_step(batch: Batch, group: int) -> Step:
         for (start, end), table in zip(queries, batch.table_starts.tolist(), strict=False)
         for first in range(start, end, limit)
     ]
-    sampling = batch.sampling
     return Step(
         token_ids=batch.token_ids,
         positions=batch.positions,
@@ -127,11 +137,5 @@ def _make_step(batch: Batch, group: int) -> Step:
         block_tables=batch.block_tables,
         query_runs=np.array(runs, np.int64).reshape(-1, 3),
         sample_rows=batch.sample_rows,
-        temperatures=sampling.temperatures,
-        top_ks=sampling.top_ks,
-        top_ps=sampling.top_ps,
-        noise_keys=sampling.noise_keys,
-        banned=sampling.banned,
-        samples=np.empty(len(batch.sample_rows), np.int32),
         first_sampled=min(batch.sample_rows.tolist(), default=len(batch.token_ids)),
     )

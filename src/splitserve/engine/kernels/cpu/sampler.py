@@ -1,10 +1,14 @@
 """The draw that `reference.sample` defines, without a sort."""
 
-import numpy as np
+from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from splitserve.engine.batch import Sampling
 from splitserve.engine.kernels.cpu.host import LANES
 from splitserve.engine.kernels.cpu.jit import kernel
-from splitserve.engine.kernels.cpu.program import Step
+from splitserve.engine.kernels.cpu.logits import edit, score
 from splitserve.engine.kernels.cpu.simd import (
     LOG2_E,
     exp2,
@@ -23,44 +27,81 @@ _MAX_NOISE = 16.7  # of the largest 23-bit uniform
 _USUAL_UNIFORM, _USUAL_NOISE = 0.99, 4.61  # a uniform under the first gives noise under the second
 
 
+class Drawn(NamedTuple):
+    """Room for a step's results; see `scores_by_sample`."""
+
+    samples: NDArray[np.int32]
+    logprobs: NDArray[np.float32]
+    rival_ids: NDArray[np.int32]
+
+    @classmethod
+    def room_for(cls, sampling: Sampling) -> "Drawn":
+        scores = len(sampling.scored)
+        rivals = int(sampling.scored[:, 2].max()) if scores else 0
+        return cls(
+            np.empty(len(sampling.temperatures), np.int32),
+            np.empty((scores, 1 + rivals), np.float32),
+            np.zeros((scores, rivals), np.int32),
+        )
+
+
+def scratch_bytes(vocab_size: int) -> int:
+    return 2 * 4 * (vocab_size + LANES)  # the tokens' weights, and the logits before their edits
+
+
 @kernel
-def sample(logits: int, vocab_size: int, step: Step, index: int, scratch: int) -> int:
+def sample(
+    logits: int, vocab_size: int, sampling: Sampling, drawn: Drawn, index: int, scratch: int
+) -> None:
     """Overwrites the row of logits, which is padded to whole vectors."""
-    row = float32s(logits)
-    for padding in range(vocab_size, vocab_size + -vocab_size % LANES):
-        row[padding] = -np.inf
-    for ban in range(len(step.banned)):
-        if step.banned[ban, 0] == index and 0 <= step.banned[ban, 1] < vocab_size:
-            row[step.banned[ban, 1]] = -np.inf
-    best = _argmax(logits, vocab_size)
-    temperature, peak = step.temperatures[index], row[best]
+    padded = vocab_size + -vocab_size % LANES
+    for padding in range(vocab_size, padded):
+        float32s(logits)[padding] = -np.inf
+    scored, unedited = -1, scratch + 4 * padded
+    for entry in range(len(sampling.scored)):
+        if sampling.scored[entry, 0] == index:
+            scored = entry
+            for i in range(0, vocab_size, LANES):
+                store(unedited, i, load(logits, i))
+    edit(logits, vocab_size, sampling, index)
+    token = drawn.samples[index] = _draw(logits, vocab_size, sampling, index, scratch)
+    if scored >= 0:
+        target = token if sampling.scored[scored, 1] < 0 else sampling.scored[scored, 1]
+        score(unedited, vocab_size, target, drawn.logprobs[scored], drawn.rival_ids[scored])
+
+
+@kernel
+def _draw(logits: int, vocab_size: int, sampling: Sampling, index: int, scratch: int) -> int:
+    row, best = float32s(logits), _argmax(logits, vocab_size)
+    temperature, peak = sampling.temperatures[index], row[best]
     if temperature <= 0:
         return best
 
     floor = np.float32(-np.inf)
-    if 0 < step.top_ks[index] < vocab_size:
+    if 0 < sampling.top_ks[index] < vocab_size:
         for i in range(0, vocab_size, LANES):
             store(scratch, i, splat(1.0))
-        floor = _cutoff(logits, scratch, vocab_size, peak, step.top_ks[index])
-    if step.top_ps[index] < 1:
+        floor = _cutoff(logits, scratch, vocab_size, peak, sampling.top_ks[index])
+    if sampling.top_ps[index] < 1:
         for i in range(0, vocab_size, LANES):
             x = load(logits, i)
             weights = exp2((x - splat(peak)) / splat(temperature) * splat(LOG2_E))
             store(scratch, i, where_at_least(x, splat(floor), weights))
-        mass = step.top_ps[index] * _mass(logits, scratch, vocab_size, floor)
+        mass = sampling.top_ps[index] * _mass(logits, scratch, vocab_size, floor)
         floor = _cutoff(logits, scratch, vocab_size, peak, mass)
 
     # Gumbel-max. Few tokens are near enough to the leader to be worth two logarithms.
-    key, coldness = step.noise_keys[index], 1 / np.float64(temperature)
+    key, coldness = sampling.noise_keys[index], 1 / np.float64(temperature)
+    least = np.log(np.float64(sampling.min_ps[index]))
     lead = -np.log(-np.log(_uniform(key, best)))
     for token in range(vocab_size):
-        score = (np.float64(row[token]) - peak) * coldness
-        if row[token] >= floor and score + _MAX_NOISE > lead:
+        merit = (np.float64(row[token]) - peak) * coldness
+        if row[token] >= floor and merit >= least and merit + _MAX_NOISE > lead:
             uniform = _uniform(key, token)
-            if uniform > _USUAL_UNIFORM or score + _USUAL_NOISE > lead:
-                score -= np.log(-np.log(uniform))
-                if score > lead:
-                    best, lead = token, score
+            if uniform > _USUAL_UNIFORM or merit + _USUAL_NOISE > lead:
+                merit -= np.log(-np.log(uniform))
+                if merit > lead:
+                    best, lead = token, merit
     return best
 
 

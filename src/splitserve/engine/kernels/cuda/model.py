@@ -11,6 +11,7 @@ from splitserve.engine.batch import Sampling
 from splitserve.engine.kernels.cuda import sampler
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.kernels import CudaKernels, CudaStep
+from splitserve.engine.kernels.cuda.logits import edited, score
 from splitserve.engine.kernels.cuda.padding import Padding, blank_inputs
 from splitserve.engine.kernels.cuda.tiling import Tiling
 from splitserve.engine.kernels.cuda.upload import Arrays, packed_bytes, upload, views
@@ -29,12 +30,12 @@ class DeviceModel:
         self._decoder = Decoder(spec, weights, CudaKernels(spec, options, tiling, card))
         self._block_shape = (spec.kv_heads, spec.layers, 2, options.block_size, spec.head_dim)
 
-        sequences, device = options.max_num_seqs, card.device
+        sequences, samples, device = options.max_num_seqs, options.max_samples, card.device
         table_bytes = 4 * sequences * (options.max_model_len // options.block_size + 2)
         input_bytes = packed_bytes(blank_inputs(self.padding.largest_shape())) + table_bytes
         self._inputs = torch.empty(input_bytes, dtype=torch.uint8, device=device)
-        self._samples = torch.zeros(sequences, dtype=torch.int32, device=device)
-        self._logits = torch.empty(sequences, spec.vocab_size, dtype=options.dtype, device=device)
+        self._samples = torch.zeros(samples, dtype=torch.int32, device=device)
+        self._logits = torch.empty(samples, spec.vocab_size, dtype=options.dtype, device=device)
 
     def new_pool(self, blocks: int) -> Tensor:
         return self._logits.new_empty(blocks, *self._block_shape)
@@ -49,8 +50,13 @@ class DeviceModel:
         step = CudaStep(**staged, pool=pool, last_samples=self._samples, logits=self._logits)
         return self._decoder.forward(step)
 
-    def sample(self, sampling: Sampling) -> Tensor:
-        """Draw from the last forward pass. The next one can name these tokens as `-1 - i`."""
-        if len(sampling.temperatures):
-            sampler.sample(self._samples, self._logits, sampling)
-        return self._samples[: len(sampling.temperatures)]
+    def sample(self, sampling: Sampling) -> list[Tensor]:
+        """Draw from the last forward pass. The next one can name these tokens as `-1 - i`.
+
+        The tokens are followed by the two halves of their scores, if any were asked for.
+        """
+        count = len(sampling.temperatures)
+        samples, logits = self._samples[:count], self._logits[:count]
+        if count:
+            sampler.sample(samples, edited(logits, sampling), sampling)
+        return [samples, *(score(logits, sampling, samples) if len(sampling.scored) else ())]

@@ -61,7 +61,8 @@ class Padding:
     def _shape(self, tokens: int, wide: bool) -> Shape:
         sequences = min(tokens, self._options.max_num_seqs)
         narrow_items, wide_items = self._tiling.most_items(tokens, sequences)
-        return Shape(tokens, sequences, narrow_items, wide_items if wide else 0)
+        samples = min(tokens, self._options.max_samples)
+        return Shape(tokens, samples, narrow_items, wide_items if wide else 0)
 
 
 def token_buckets(limit: int) -> list[int]:

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.engine.batch import Batch, Sampling
+from splitserve.engine.batch import Batch, Edits, Sampling, greedy_sampling
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.engine.kernels.cuda.padding import Shape, blank_inputs
 from splitserve.engine.models.weights import Weights
-from splitserve.engine.runner import RunnerOptions, StepResult
+from splitserve.engine.runner import RunnerOptions, StepResult, scores_by_sample
 from splitserve.errors import StartupError
 from splitserve.model_spec import ModelSpec
 
@@ -32,6 +32,7 @@ class CudaRunner:
             raise StartupError(f"the GPU is sm_{self._card.capability}; sm_80 or newer is needed")
         torch.set_float32_matmul_precision("highest")  # no TF32
         self._options = options
+        self._vocab_size = spec.vocab_size
         self._stream = torch.cuda.Stream(self._card.device)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         with self._starting("the weights", "use a smaller model or a 16-bit --dtype"):
@@ -67,29 +68,36 @@ class CudaRunner:
                 graph.replay()  # the first replay uploads the graph
         return self._pool
 
-    def launch(self, batch: Batch) -> Callable[[], StepResult]:
+    def launch(self, batch: Batch) -> None:
         shape, inputs = self._model.padding.pad(batch)
-        # A blocking event puts its waiter to sleep, where any other would spin on a core.
-        began, forwarded, ended = (
-            torch.cuda.Event(enable_timing=True, blocking=last) for last in (False, False, True)
-        )
+        self._began, self._forwarded = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         # What the caller has queued, such as a write to the pool, comes first.
         self._stream.wait_stream(torch.cuda.current_stream(self._card.device))
         with torch.cuda.stream(self._stream):
-            began.record(self._stream)
+            self._began.record(self._stream)
+            for source, target in batch.copies:
+                self._pool[target].copy_(self._pool[source])
             self._model.stage(inputs)
             if graph := self._graphs.get(shape):
                 graph.replay()
             else:
                 self._model.forward(inputs, self._pool)
-            forwarded.record(self._stream)
-            samples = self._model.sample(batch.sampling).to("cpu", non_blocking=True)
+            self._forwarded.record(self._stream)
+
+    def sample(self, sampling: Sampling) -> Callable[[], StepResult]:
+        began, forwarded = self._began, self._forwarded
+        # A blocking event puts its waiter to sleep, where any other would spin on a core.
+        ended = torch.cuda.Event(enable_timing=True, blocking=True)
+        with torch.cuda.stream(self._stream):
+            results = [t.to("cpu", non_blocking=True) for t in self._model.sample(sampling)]
             ended.record(self._stream)
 
         def wait() -> StepResult:
             ended.synchronize()  # releases the GIL
             forward_ms, sample_ms = began.elapsed_time(forwarded), forwarded.elapsed_time(ended)
-            return StepResult(samples.tolist(), forward_ms, sample_ms)
+            samples, *halves = (result.tolist() for result in results)
+            scores = scores_by_sample(sampling, *halves) if halves else {}
+            return StepResult(samples, forward_ms, sample_ms, scores)
 
         return wait
 
@@ -102,10 +110,14 @@ class CudaRunner:
         inputs = blank_inputs(shape)
         self._model.stage(inputs)
         self._model.forward(inputs, self._pool)
-        zeros = np.zeros(1, np.float32)
-        banned = np.zeros((1, 2), np.int32)
+        count = shape.samples
+        rows, plain = np.arange(count, dtype=np.int32), greedy_sampling(count)
+        edits = Edits(np.arange(count + 1, dtype=np.int32), plain.top_ks, plain.top_ps)
+        masks = np.full((count, -(-self._vocab_size // 32)), -1, np.int32)
+        scored = np.stack([rows, plain.top_ks, plain.top_ks + 1], axis=1)
+        self._model.sample(plain)
         self._model.sample(
-            Sampling(zeros, zeros.astype(np.int32), zeros, zeros.astype(np.int64), banned)
+            plain._replace(penalties=edits, shifts=edits, masked=rows, masks=masks, scored=scored)
         )
 
     @contextlib.contextmanager

@@ -1,33 +1,20 @@
 """Draws tokens on the GPU as `reference.sample` defines it, in one launch and with no sort."""
 
-import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from splitserve.engine.batch import Sampling
-from splitserve.engine.kernels.cuda.upload import Arrays, packed_bytes, upload, views
+from splitserve.engine.kernels.cuda.upload import stage
 
 INFINITY = tl.constexpr(float("inf"))
 
 
 def sample(out: Tensor, logits: Tensor, sampling: Sampling) -> None:
     """Write a token for each sample to `out`: one in the vocabulary, even from NaN logits."""
+    names = ("temperatures", "top_ks", "top_ps", "min_ps", "noise_keys")
+    staged = stage({name: getattr(sampling, name) for name in names}, logits.device)
     vocab = logits.shape[1]
-    arrays: Arrays = {
-        "temperatures": sampling.temperatures,
-        "top_ks": sampling.top_ks,
-        "top_ps": sampling.top_ps,
-        "noise_keys": sampling.noise_keys,
-    }
-    if len(sampling.banned):
-        arrays["banned"] = sampling.banned[:, 0].astype(np.int64) * vocab + sampling.banned[:, 1]
-    buffer = logits.new_empty(packed_bytes(arrays), dtype=torch.uint8)
-    upload(arrays, buffer)
-    staged = views(arrays, buffer)
-    if "banned" in staged:
-        logits.view(-1).index_fill_(0, staged.pop("banned"), -float("inf"))
     span = min(8192, triton.next_power_of_2(vocab))
     _sample[(len(sampling.temperatures),)](
         out, logits, **staged, VOCAB=vocab, SPAN=span, num_warps=max(1, span // 512)
@@ -41,6 +28,7 @@ def _sample(
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
+    min_ps: tl.tensor,
     noise_keys: tl.tensor,
     VOCAB: tl.constexpr,
     SPAN: tl.constexpr,
@@ -57,6 +45,9 @@ def _sample(
         if top_p < 1:
             mass, _, _ = _weigh(row, cutoff, top, scale, VOCAB, SPAN)
             cutoff = _bisect(row, cutoff, top, top_p * mass, scale, VOCAB, SPAN)
+        min_p = tl.load(min_ps + index)
+        if min_p > 0:
+            cutoff = tl.maximum(cutoff, top + temperature * tl.log(min_p))
         token = _argmax(row, cutoff, top, scale, key, VOCAB, SPAN)
     else:
         token = _argmax(row, -INFINITY, 0.0, 1.0, None, VOCAB, SPAN)

@@ -29,6 +29,13 @@ def upload(arrays: Arrays, target: Tensor) -> None:
     target[: len(host)].copy_(staging, non_blocking=True)
 
 
+def stage(arrays: Arrays, device: torch.device) -> dict[str, Tensor]:
+    """The arrays on the device, in a buffer of their own."""
+    buffer = torch.empty(packed_bytes(arrays), dtype=torch.uint8, device=device)
+    upload(arrays, buffer)
+    return views(arrays, buffer)
+
+
 def views(arrays: Arrays, target: Tensor) -> dict[str, Tensor]:
     """Where `upload` puts each array."""
     return {

@@ -1,0 +1,35 @@
+"""Reads a router's job as a sequence for the engine."""
+
+from splitserve.engine.sequence import GenerationParams, PromptScoring, Sequence
+from splitserve.v1.decode_pb2 import Job
+
+
+def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
+    params = GenerationParams(
+        max_tokens=job.max_tokens,
+        min_tokens=job.min_tokens,
+        temperature=job.temperature,
+        top_k=job.top_k,
+        top_p=job.top_p,
+        min_p=job.min_p,
+        repetition_penalty=job.repetition_penalty or 1,
+        frequency_penalty=job.frequency_penalty,
+        presence_penalty=job.presence_penalty,
+        logit_bias=dict(job.logit_bias),
+        seed=job.seed,
+        choice=job.choice,
+        stop_token_ids=frozenset(job.stop_token_ids),
+        rivals=job.rivals if job.HasField("rivals") else None,
+    )
+    tokens = list(job.token_ids)
+    scoring = PromptScoring(tokens[1 : job.prompt_tokens], job.rivals) if job.score_prompt else None
+    return Sequence(
+        tokens,
+        job.prompt_tokens,
+        params,
+        wants_fill=job.HasField("prefill"),
+        processors=params.new_processors(job.prompt_tokens),
+        scoring=scoring,
+        parks=job.parks,
+        parent=parent,
+    )

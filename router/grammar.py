@@ -1,0 +1,110 @@
+"""Writes all that constrains an answer as one llguidance grammar."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
+
+from splitserve.router.chat_inputs import Chat, Function
+from splitserve.router.inputs import StructuredOutputs
+from splitserve.router.markup import END_THINK, THINK, CallFormat, Markup
+
+MAX_GRAMMAR_CHARS = 256 * 1024
+# Free to choose its whitespace, a model may write nothing else until max_tokens.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
+
+
+def constrains_calls(chat: Chat | None, structured: StructuredOutputs | None) -> bool:
+    """Under plain `auto` the model writes freely, and its calls are only read."""
+    if not chat or not (tools := chat.callable_tools):
+        return False
+    free = chat.tool_choice == "auto" and chat.parallel_tool_calls and not structured
+    return not free or any(tool.strict for tool in tools)
+
+
+def write_grammar(
+    structured: StructuredOutputs | None,
+    chat: Chat | None,
+    markup: Markup | None,
+    markers: Mapping[int, str],
+) -> str:
+    """Raises ValueError. `markers` are those that the tokenizer has a token for."""
+    writer = _Writer({text: token_id for token_id, text in markers.items()})
+    options = [writer.answer(structured)] if structured else []
+    if chat and markup and constrains_calls(chat, structured):
+        options = writer.with_calls(options, chat, markup.calls)
+    thought = ""
+    if markup and markup.reasoning != "none":
+        rest = rf"{writer.text_until('thought', END_THINK)} /\n{{1,2}}/?"
+        thought = rest if markup.reasoning == "begun" else f"({writer.marker(THINK)} {rest})?"
+    lark = [f"start: {thought} ({' | '.join(options)})", *writer.rules, "TEXT: /(?s:.*)/"]
+    grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(lark)}, *writer.parts]})
+    _check_size(grammar)
+    return grammar
+
+
+class _Writer:
+    """Its methods return Lark expressions, and collect the rules and grammars that those name."""
+
+    def __init__(self, marker_ids: Mapping[str, int]) -> None:
+        self.rules: list[str] = []
+        self.parts: list[dict[str, Any]] = []
+        self._marker_ids = marker_ids
+
+    def answer(self, structured: StructuredOutputs) -> str:
+        if structured.regex is not None:
+            _check_size(structured.regex)
+            pattern = llguidance.regex_to_lark(structured.regex, "dw")  # \d and \w in ASCII
+            return f"/{pattern}/" if pattern else '""'
+        if structured.choice:
+            return " | ".join(json.dumps(text, ensure_ascii=False) for text in structured.choice)
+        if structured.grammar:
+            _check_size(structured.grammar)
+            try:
+                return self._part({"lark_grammar": any_to_lark(structured.grammar)})
+            except Exception as error:  # the converter has no error class for all of its faults
+                raise ValueError(f"neither Lark with a start rule nor GBNF: {error}") from None
+        schema = structured.json_schema
+        return self._json({"type": "object"} if schema is None else schema, strict=True)
+
+    def with_calls(self, answers: list[str], chat: Chat, calls: CallFormat) -> list[str]:
+        objects = " | ".join(self._call(tool, calls) for tool in chat.callable_tools)
+        self.rules.append(f"call: {objects}")
+        if not calls.opener:  # these models make one call a turn
+            free = [r"/[^{\s](?s:.*)/"]
+            return ["call", *(answers or free if chat.tool_choice == "auto" else [])]
+        opener, rest = self.marker(calls.opener), rf'"\n" call "\n" {self.marker(calls.closer)}'
+        if chat.parallel_tool_calls and chat.tool_choice in ("auto", "required"):
+            rest += rf' ("\n" {opener} {rest})*'
+        if chat.tool_choice == "auto" and not answers:
+            return ["TEXT", f"{self.text_until('prose', calls.opener)} {rest}"]
+        return [f"{opener} {rest}", *(answers if chat.tool_choice == "auto" else [])]
+
+    def marker(self, text: str) -> str:
+        return f"<[{self._marker_ids[text]}]>" if text in self._marker_ids else json.dumps(text)
+
+    def text_until(self, name: str, marker: str) -> str:
+        lazy = "" if marker in self._marker_ids else "[lazy]"
+        self.rules.append(f"{name}{lazy}: TEXT {self.marker(marker)}")
+        return name
+
+    def _call(self, tool: Function, calls: CallFormat) -> str:
+        head = f'{{"name": "{tool.name}", "{calls.arguments_key}": '
+        schema = {"type": "object"} | (tool.parameters or {"additionalProperties": False})
+        return f'{json.dumps(head)} {self._json(schema, bool(tool.strict))} "}}"'
+
+    def _json(self, schema: dict[str, Any], strict: bool) -> str:
+        style = _JSON_STYLE if strict else _JSON_STYLE | _BEST_EFFORT
+        return self._part({"json_schema": {"x-guidance": style} | schema})
+
+    def _part(self, grammar: dict[str, Any]) -> str:
+        self.parts.append({"name": f"part{len(self.parts)}", **grammar})
+        return f"@{self.parts[-1]['name']}"
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARS:
+        raise ValueError(f"it has {len(text):,} characters; the limit is {MAX_GRAMMAR_CHARS:,}")

@@ -1,0 +1,116 @@
+"""The two ways to get a prompt's `n` answers. Each computes and transfers the prompt once."""
+
+import asyncio
+from typing import Protocol
+
+from splitserve.router.answer import Answer
+from splitserve.router.beams import Beam, Beams
+from splitserve.router.dispatch import Dispatcher
+from splitserve.router.generation import Generation
+from splitserve.router.tokenizer import Tokenizer
+from splitserve.router.validation import ValidRequest
+from splitserve.v1.score_pb2 import Score
+
+
+class Search(Protocol):
+    answers: list[Answer]
+
+    @property
+    def first(self) -> Generation:
+        """It computes the prompt."""
+
+    @property
+    def last(self) -> Generation:
+        """It names the worker that finished, and those lost on the way."""
+
+    async def advance(self, dispatcher: Dispatcher) -> None:
+        """Start or resume whatever can be, after any change."""
+
+    def close(self) -> None: ...
+
+
+class Draws:
+    """Answers that are sampled apart from each other."""
+
+    def __init__(self, request: ValidRequest, changed: asyncio.Event, tokenizer: Tokenizer) -> None:
+        self.answers = [Answer(request, changed, i, tokenizer) for i in range(request.sampling.n)]
+        self.first = self.last = self.answers[0]
+        self.first.parks = len(self.answers) > 1
+
+    async def advance(self, dispatcher: Dispatcher) -> None:
+        await self.first.keep_running(dispatcher, None)
+        if self.first.token_ids:  # so the prompt's blocks are there to share
+            for answer in self.answers[1:]:
+                await answer.keep_running(dispatcher, self.first)
+
+    def close(self) -> None:
+        for answer in self.answers:
+            answer.close()
+
+
+class BeamSearch:
+    """Each round asks for one token after each beam, so a worker holds no state of the search.
+
+    A beam inherits its parent's blocks. The answers get their tokens when the search has ended.
+    """
+
+    def __init__(self, request: ValidRequest, changed: asyncio.Event, tokenizer: Tokenizer) -> None:
+        sampling = request.sampling
+        self.answers = [Answer(request, changed, i, tokenizer) for i in range(sampling.n)]
+        self._request, self._changed = request, changed
+        self._beams = Beams(
+            width=sampling.n,
+            stop_token_ids=request.stop_token_ids,
+            min_tokens=sampling.min_tokens,
+            max_tokens=max(request.max_tokens, 1),
+            length_penalty=sampling.length_penalty,
+        )
+        self.first = self.last = self._step_after(Beam())
+        self._round = [self.first]
+        self._parents: list[Generation] = []
+        self._scores: list[list[Score]] = []  # of each round, if the client wants logprobs
+
+    async def advance(self, dispatcher: Dispatcher) -> None:
+        if self._round and all(step.finish_reason for step in self._round):
+            self._next_round()
+        for step, beam in zip(self._round, self._beams.live, strict=True):
+            parent = self._parents[beam.lineage[-1]] if beam.lineage else None
+            await step.keep_running(dispatcher, parent)
+
+    def close(self) -> None:
+        for step in self._parents + self._round:
+            step.close()
+
+    def _next_round(self) -> None:
+        scores = [step.scores[0] for step in self._round]
+        self._beams.extend([zip(s.rival_ids, s.rival_logprobs, strict=True) for s in scores])
+        if self._request.sampling.logprobs:
+            self._scores.append(scores)
+        losses = (loss for step in (self.last, *self._round) for loss in step.losses)
+        self.last, self._round[0].losses = self._round[0], list(dict.fromkeys(losses))
+        for step in self._parents:
+            step.close()
+        self._parents, self._round = self._round, [self._step_after(b) for b in self._beams.live]
+        if not self._round:
+            self.close()
+            for answer, beam in zip(self.answers, self._beams.finished, strict=True):
+                self._fill(answer, beam)
+            self._changed.set()
+
+    def _step_after(self, beam: Beam) -> Generation:
+        step = Generation(self._request, self._changed)
+        step.token_ids, step.max_tokens = list(beam.token_ids), len(beam.token_ids) + 1
+        step.parks = True
+        return step
+
+    def _fill(self, answer: Answer, beam: Beam) -> None:
+        for scores, index, token in zip(self._scores, beam.lineage, beam.token_ids, strict=False):
+            score = scores[index]
+            logprob = score.rival_logprobs[list(score.rival_ids).index(token)]
+            answer.on_score(
+                Score(
+                    logprob=logprob, rival_ids=score.rival_ids, rival_logprobs=score.rival_logprobs
+                )
+            )
+        for token in beam.token_ids:
+            answer.on_token(token)

@@ -1,0 +1,109 @@
+"""What changes a sequence's logits before a draw. Each derives its state from the tokens alone."""
+
+import math
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+class ProcessorError(Exception):
+    """This sequence cannot go on. The rest of its batch can."""
+
+
+class Entries:
+    """Values for some tokens, in the form that a batch takes them in."""
+
+    def __init__(self, token_ids: Iterable[int] = (), value: float = 0) -> None:
+        self.token_ids = array("i", token_ids)
+        self.values = array("f", [value]) * len(self.token_ids)
+
+
+@dataclass(slots=True)
+class Row:
+    """The changes to one sample's logits; see `Sampling`."""
+
+    penalties: list[Entries] = field(default_factory=list)
+    shifts: list[Entries] = field(default_factory=list)
+    mask: bytes | None = None
+
+
+class Processor(Protocol):
+    def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
+        """`rows[i]` is for the token after `tokens + drafts[:i]`. `tokens` only ever grows."""
+
+
+class LogitBias:
+    def __init__(self, bias: Mapping[int, float]) -> None:
+        self._entries = Entries(bias)
+        self._entries.values = array("f", bias.values())
+
+    def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
+        for row in rows:
+            row.shifts.append(self._entries)
+
+
+class MinTokens:
+    def __init__(self, stop_token_ids: Iterable[int], min_length: int) -> None:
+        self._bans = Entries(stop_token_ids, -math.inf)
+        self._min_length = min_length
+
+    def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
+        for row in rows[: max(self._min_length - len(tokens), 0)]:
+            row.shifts.append(self._bans)
+
+
+class RepetitionPenalty:
+    """On every token of the prompt and the output, once."""
+
+    def __init__(self, penalty: float) -> None:
+        self._penalty = penalty
+        self._entries = Entries()
+        self._seen: set[int] = set()
+        self._read = 0
+
+    def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
+        fresh = Entries(set(tokens[self._read :]) - self._seen, self._penalty)
+        self._read = len(tokens)
+        self._seen.update(fresh.token_ids)
+        self._entries.token_ids += fresh.token_ids
+        self._entries.values += fresh.values
+        for i, row in enumerate(rows):
+            row.penalties += self._entries, Entries(set(drafts[:i]) - self._seen, self._penalty)
+
+
+class CountPenalty:
+    """OpenAI's frequency and presence penalties, which count the output alone."""
+
+    def __init__(self, frequency: float, presence: float, prompt_tokens: int) -> None:
+        self._frequency, self._presence = frequency, presence
+        self._entries = Entries()
+        self._places: dict[int, int] = {}  # of each token among the entries
+        self._counts: list[int] = []
+        self._read = prompt_tokens
+
+    def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
+        for token in tokens[self._read :]:
+            self._count(token, 1)
+        self._read = len(tokens)
+        # A draft is counted as a token is, so that both round alike, and then taken back.
+        for draft, row in zip(drafts, rows, strict=False):
+            row.shifts.append(self._snapshot())
+            self._count(draft, 1)
+        rows[-1].shifts.append(self._snapshot() if drafts else self._entries)
+        for draft in drafts:
+            self._count(draft, -1)
+
+    def _count(self, token: int, change: int) -> None:
+        place = self._places.setdefault(token, len(self._counts))
+        if place == len(self._counts):
+            self._counts.append(0)
+            self._entries.token_ids.append(token)
+            self._entries.values.append(0)
+        count = self._counts[place] = self._counts[place] + change
+        self._entries.values[place] = -(count * self._frequency + bool(count) * self._presence)
+
+    def _snapshot(self) -> Entries:
+        copy = Entries()
+        copy.token_ids, copy.values = self._entries.token_ids[:], self._entries.values[:]
+        return copy

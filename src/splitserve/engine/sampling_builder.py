@@ -1,0 +1,103 @@
+"""Flattens what a plan's sequences ask of the sampler."""
+
+from array import array
+from collections.abc import Callable
+
+import numpy as np
+
+from splitserve.engine.batch import Batch, Edits, Sampling
+from splitserve.engine.plan import Plan
+from splitserve.engine.processors import Entries, ProcessorError, Row
+from splitserve.engine.sequence import GenerationParams, Sequence, State
+
+_PACKED_PARAMS = np.dtype(
+    [(name, "i8") for name in ("seed", "choice")]
+    + [("top_k", "i4")]
+    + [(name, "f4") for name in ("temperature", "top_p", "min_p")]
+)
+_GAMMA, _FIRST_FACTOR, _SECOND_FACTOR = map(
+    np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
+_SCORING_ONLY = GenerationParams(max_tokens=0)
+
+
+def build_sampling(plan: Plan, batch: Batch, fail: Callable[[Sequence, str], None]) -> Sampling:
+    """Call it once every earlier step has been handed to `Scheduler.update`.
+
+    Processors then see every token, while the device is already busy with this step.
+    """
+    draws: list[bytes] = []
+    rows: dict[int, Row] = {}
+    scored: list[tuple[int, int, int]] = []
+    for sequence, _, end, samples in plan.chunks:
+        if not samples:
+            continue
+        params, first = sequence.params or _SCORING_ONLY, len(draws)
+        draws += [params.packed] * samples
+        sequence.sample_index = first + samples - 1
+        if scoring := sequence.scoring:
+            targets = scoring.targets[end - samples : end]
+            scored += [(first + i, target, scoring.rivals) for i, target in enumerate(targets)]
+            first += len(targets)
+        if params.rivals is not None:
+            scored += [(sample, -1, params.rivals) for sample in range(first, len(draws))]
+        if sequence.processors and first < len(draws) and sequence.state is State.RUNNING:
+            try:
+                rows.update(enumerate(_edited_rows(sequence, plan), first))
+            except ProcessorError as error:
+                fail(sequence, str(error))
+
+    draw = np.frombuffer(b"".join(draws), _PACKED_PARAMS)
+    positions = batch.positions[batch.sample_rows] + 1
+    sampling = Sampling(
+        temperatures=draw["temperature"].copy(),
+        top_ks=draw["top_k"].copy(),
+        top_ps=draw["top_p"].copy(),
+        min_ps=draw["min_p"].copy(),
+        noise_keys=_mix(_mix(draw["seed"]) ^ (draw["choice"] << 32 | positions)),
+    )
+    if scored:
+        sampling = sampling._replace(scored=np.array(scored, np.int32))
+    return _with_edits(sampling, rows) if rows else sampling
+
+
+def _edited_rows(sequence: Sequence, plan: Plan) -> list[Row]:
+    drafts = plan.drafts.get(sequence, [])
+    rows = [Row() for _ in range(1 + len(drafts))]
+    for processor in sequence.processors:
+        processor.edit(sequence.tokens, drafts, rows)
+    return rows
+
+
+def _with_edits(sampling: Sampling, rows: dict[int, Row]) -> Sampling:
+    samples = len(sampling.temperatures)
+    sampling = sampling._replace(
+        penalties=_edits({sample: row.penalties for sample, row in rows.items()}, samples),
+        shifts=_edits({sample: row.shifts for sample, row in rows.items()}, samples),
+    )
+    if masks := {sample: row.mask for sample, row in rows.items() if row.mask}:
+        bits = np.frombuffer(bytearray().join(masks.values()), np.int32).reshape(len(masks), -1)
+        sampling = sampling._replace(masked=np.array(list(masks), np.int32), masks=bits)
+    return sampling
+
+
+def _edits(parts: dict[int, list[Entries]], samples: int) -> Edits:
+    counts = np.zeros(samples + 1, np.int32)
+    token_ids, values = array("i"), array("f")
+    for sample, entries in parts.items():
+        for entry in entries:
+            counts[sample + 1] += len(entry.token_ids)
+            token_ids += entry.token_ids
+            values += entry.values
+    if not token_ids:
+        return Edits()
+    starts = counts.cumsum(dtype=np.int32)
+    return Edits(starts, np.frombuffer(token_ids, np.int32), np.frombuffer(values, np.float32))
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function, on int64."""
+    bits = values.view(np.uint64) + _GAMMA
+    bits = (bits ^ bits >> 30) * _FIRST_FACTOR
+    bits = (bits ^ bits >> 27) * _SECOND_FACTOR
+    return (bits ^ bits >> 31).view(np.int64)

@@ -1,0 +1,1 @@
+"""Speculative decoding: guess some tokens, and check them all in one step."""

@@ -1,0 +1,83 @@
+"""Decides how many tokens to draft: as many as give the step the most tokens a millisecond."""
+
+from collections import Counter
+from operator import itemgetter
+
+from splitserve.costs import StepCost
+from splitserve.engine.batch import SPARE_SAMPLES
+from splitserve.engine.plan import Plan
+from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.sequence import Sequence
+from splitserve.engine.speculation.drafter import Drafter
+
+_MIN_GAIN = 1.05  # the estimates are no better than this
+
+
+class Speculator:
+    def __init__(
+        self, scheduler: Scheduler, drafter: Drafter, cost: StepCost, max_drafts: int
+    ) -> None:
+        self.drafter = drafter
+        self.drafted_tokens = 0
+        self.kept_counts = [0] * (max_drafts + 1)  # checks that kept 0, 1, ... drafts
+        self._scheduler = scheduler
+        self._cost = cost
+        self._max_drafts = max_drafts
+
+    def add_drafts(self, plan: Plan) -> None:
+        wanted = self._choose(plan).items()
+        counts = {s: room for s, count in wanted if (room := self._scheduler.make_room(s, count))}
+        if counts:
+            self._scheduler.add_drafts(plan, self.drafter.draft(counts))
+
+    def is_active(self, plan: Plan) -> bool:
+        """Whether this step has drafts, or the next is likely to."""
+        return bool(plan.drafts or self._choose(plan))
+
+    def learn(self, plan: Plan, took_ms: float) -> None:
+        for sequence, kept in plan.kept.items():
+            drafted = len(plan.drafts[sequence])
+            self.drafted_tokens += drafted
+            self.kept_counts[kept] += 1
+            self.drafter.learn(sequence, drafted, kept)
+        if _only_decodes(plan):
+            tokens = sum(samples for *_, samples in plan.chunks)
+            self._cost.observe(tokens, _attended_tokens(plan), took_ms)
+
+    def _choose(self, plan: Plan) -> Counter[Sequence]:
+        if not _only_decodes(plan):  # beside a prompt, a step has no idle arithmetic to give
+            return Counter()
+        options: list[tuple[float, int, Sequence]] = []
+        for sequence, _, end, _ in plan.chunks:
+            assert sequence.params
+            left = sequence.prompt_tokens + sequence.params.max_tokens - end - 1
+            chances = self.drafter.chances(sequence, min(self._max_drafts, left))
+            options += [(chance, depth, sequence) for depth, chance in enumerate(chances)]
+        options.sort(key=itemgetter(0), reverse=True)  # stable, so a sequence's stay in order
+
+        streams, attended = len(plan.chunks), _attended_tokens(plan)
+        room = min(SPARE_SAMPLES, self._scheduler.profile.max_num_batched_tokens - streams)
+        best, best_rate = 0, _MIN_GAIN * streams / self._cost.predict_ms(streams, attended)
+        expected, drafting_ms = float(streams), 0.0
+        widths = [0] * self._max_drafts  # the sequences that draft at each depth
+        for count, (chance, depth, sequence) in enumerate(options[:room], 1):
+            expected += chance
+            attended += sequence.computed / 2
+            drafting_ms -= self.drafter.cost_ms(widths[depth]) if widths[depth] else 0
+            widths[depth] += 1
+            drafting_ms += self.drafter.cost_ms(widths[depth])
+            rate = expected / (self._cost.predict_ms(streams + count, attended) + drafting_ms)
+            if rate > best_rate:
+                best, best_rate = count, rate
+        return Counter(sequence for *_, sequence in options[:best])
+
+
+def _only_decodes(plan: Plan) -> bool:
+    return all(
+        end - start == samples and sequence.params and start >= sequence.prompt_tokens - 1
+        for sequence, start, end, samples in plan.chunks
+    )
+
+
+def _attended_tokens(plan: Plan) -> float:
+    return sum(end * (1 + samples) for _, _, end, samples in plan.chunks) / 2

@@ -1,0 +1,64 @@
+"""Turns the speculation settings into a speculator."""
+
+import dataclasses
+from pathlib import Path
+
+from splitserve.checkpoint import fetch_checkpoint
+from splitserve.config import Config
+from splitserve.engine.models.weights import SafetensorsWeights
+from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.speculation.draft_model import ModelDrafter
+from splitserve.engine.speculation.drafter import Drafter
+from splitserve.engine.speculation.ngram import NgramDrafter
+from splitserve.engine.speculation.speculator import Speculator
+from splitserve.engine.step_timing import measure_step_cost
+from splitserve.errors import StartupError
+from splitserve.model_spec import ModelSpec, load_spec
+from splitserve.vocabulary import load_tokenizer
+
+_CATCH_UP_FACTOR = 4  # of the target's prefill beside decode: the draft model is that much cheaper
+_MAX_DRAFT_STEP_TOKENS = 1024
+
+
+class DraftModel:
+    """Loaded before the pools are sized, because a block then costs its KV as well."""
+
+    def __init__(
+        self, name: str, target: Path, runner_type: type[Runner], options: RunnerOptions
+    ) -> None:
+        folder = fetch_checkpoint(name, None)
+        ours, theirs = (load_tokenizer(path).get_vocab() for path in (target, folder))
+        if any(ours.get(token, token_id) != token_id for token, token_id in theirs.items()):
+            raise StartupError(f"spec_model {name!r} numbers its tokens differently from the model")
+        self.spec = load_spec(folder)
+        step_tokens = min(options.max_num_batched_tokens, _MAX_DRAFT_STEP_TOKENS)
+        self.options = dataclasses.replace(
+            options,
+            max_model_len=min(options.max_model_len, self.spec.max_positions),
+            max_num_batched_tokens=step_tokens,
+        )
+        weights = SafetensorsWeights(folder)
+        self.runner = runner_type(self.spec, weights, self.options)
+        weights.refuse_unread()
+
+
+def make_speculator(
+    config: Config,
+    draft: DraftModel | None,
+    spec: ModelSpec,
+    runner: Runner,
+    options: RunnerOptions,
+    scheduler: Scheduler,
+) -> Speculator:
+    drafter: Drafter = NgramDrafter()
+    if draft:
+        draft.runner.allocate_pool(scheduler.pool.total)
+        drafter = ModelDrafter(
+            draft.runner,
+            draft.options,
+            measure_step_cost(draft.runner, draft.options),
+            vocab_sizes=(spec.vocab_size, draft.spec.vocab_size),
+            catch_up_tokens=_CATCH_UP_FACTOR * scheduler.profile.max_prefill_beside_decode,
+        )
+    return Speculator(scheduler, drafter, measure_step_cost(runner, options), config.spec_tokens)

@@ -1,0 +1,60 @@
+"""A grammar's masks with drafts are those that it would give had the drafts been output."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from splitserve.engine.processors import ProcessorError, Row
+from splitserve.router.grammar import write_grammar
+from splitserve.router.inputs import StructuredOutputs
+from splitserve.worker.grammars import Grammars
+from support.checkpoints import EOS, byte_tokenizer
+from support.schemas import random_schema
+
+VOCAB_SIZE = 320  # more than the tokenizer has
+FORMS = [{"json": random_schema(seed)} for seed in range(8)] + [{"regex": "(ab)*c?"}]
+
+
+def allowed(row):
+    return np.unpackbits(np.frombuffer(row.mask, np.uint8), bitorder="little").nonzero()[0].tolist()
+
+
+@pytest.mark.parametrize("form", FORMS, ids=range(len(FORMS)))
+async def test_drafts_right_wrong_or_past_the_end_leave_no_trace(tiny, form):
+    grammars, rng = Grammars(Path(tiny), VOCAB_SIZE), random.Random(0)
+    grammar = write_grammar(StructuredOutputs.model_validate(form), None, None, {})
+
+    async def fresh(tokens):
+        row = Row()
+        (await grammars.mask(grammar, tokens, 1)).edit(tokens, [], [row])
+        return row
+
+    tokens = [0]
+    mask = await grammars.mask(grammar, tokens, 1)
+    while tokens[-1] != EOS and len(tokens) < 30:
+        drafts, wanted = [], [await fresh(tokens)]
+        while len(drafts) < 3 and EOS not in drafts:
+            drafts.append(rng.choice(allowed(wanted[-1])))
+            if drafts[-1] != EOS:
+                wanted.append(await fresh(tokens + drafts))
+        drafts += rng.choices([EOS, VOCAB_SIZE - 1, 5], k=2)
+        rows = [Row() for _ in range(1 + len(drafts))]
+        mask.edit(tokens, drafts, rows)
+        assert rows[: len(wanted)] == wanted
+        tokens.append(rng.choice(allowed(rows[0])))
+    grammars.close()
+
+
+async def test_a_dead_end_fails_the_sequence_only_once_it_is_output(tiny):
+    grammars, (a, b, c) = Grammars(Path(tiny), VOCAB_SIZE), byte_tokenizer().encode("abc")[1:]
+    form = StructuredOutputs(grammar='start: "a" "b" endless | "a" "c"\nendless: endless "d"')
+    mask = await grammars.mask(write_grammar(form, None, None, {}), [0], 1)
+    rows = [Row(), Row(), Row()]
+    mask.edit([0], [a, b], rows)
+    assert [*map(allowed, rows)] == [[a], [b, c], []]
+    mask.edit([0, a], [], rows)
+    with pytest.raises(ProcessorError, match="the grammar cannot go on"):
+        mask.edit([0, a, b], [], rows)
+    grammars.close()
