@@ -11,6 +11,7 @@ from splitserve.config import Config
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.bench.ceilings import measure_ceilings
 from splitserve.loadtest.bench.comparison import compare_goodput, compare_speed
+from splitserve.loadtest.bench.feature_cost import feature_rows
 from splitserve.loadtest.bench.footprint import idle_rows, memory_rows
 from splitserve.loadtest.bench.handoff_cost import added_ttft_rows, transfer_rows
 from splitserve.loadtest.bench.router_cost import router_rows
@@ -22,10 +23,12 @@ from splitserve.logs import configure_logging
 from splitserve.model_spec import load_spec, weight_files
 from splitserve.worker.cores import usable_cores
 
-_PARTS = ("overheads", "speed", "goodput")
+_PARTS = ("speed", "goodput", "features", "overheads")
 
 
-async def run(model: str, peers: dict[str, str], parts: list[str], goodput_requests: int) -> None:
+async def run(
+    model: str, large_model: str, peers: dict[str, str], parts: list[str], goodput_requests: int
+) -> None:
     for url in peers.values():
         async with open_target(url):  # fail now rather than minutes in
             pass
@@ -45,6 +48,8 @@ async def run(model: str, peers: dict[str, str], parts: list[str], goodput_reque
         await compare_speed(model, peers, spec, ceilings[len(cores)], rounds=3)
     if "goodput" in parts and peers:
         await compare_goodput(model, peers, goodput_requests)
+    if "features" in parts:
+        print_targets("Features", await feature_rows(model, large_model))
     if "overheads" in parts:
         block_bytes = 2 * spec.kv_values_per_token * Config().block_size
         weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
@@ -66,6 +71,9 @@ def main() -> None:
     parser.add_argument(
         "--model", default=Config().model, help="16-bit, and the one the peers serve"
     )
+    parser.add_argument(
+        "--large-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="--model drafts for it"
+    )
     parser.add_argument("--peer", type=peer, action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--only", choices=_PARTS, action="append")
     parser.add_argument("--goodput-requests", type=int, default=60, help="the least at each rate")
@@ -76,7 +84,8 @@ def main() -> None:
     parts = given.only or list(_PARTS)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            uvloop.run(run(given.model, dict(given.peer), parts, given.goodput_requests))
+            models = given.model, given.large_model
+            uvloop.run(run(*models, dict(given.peer), parts, given.goodput_requests))
     except SplitserveError as error:
         sys.exit(f"error: {error}")
 

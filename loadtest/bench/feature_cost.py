@@ -1,0 +1,114 @@
+"""What `n`, grammars and speculation cost or gain, each beside the same work without it."""
+
+import asyncio
+import contextlib
+import statistics
+import time
+import uuid
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Unpack
+
+from splitserve.client import AsyncClient, Prompt, Sampling
+from splitserve.loadtest.bench.race import request
+from splitserve.loadtest.bench.servers import COLOCATED, SPLIT, splitserve
+from splitserve.loadtest.bench.table import at_least, at_most
+from splitserve.loadtest.bench.texts import EDITS, STORIES
+
+Trial = Callable[[int], Awaitable[float]]  # a round's number, to its time in seconds
+_SATURATING_STREAMS = 64
+
+
+async def feature_rows(model: str, large_model: str) -> list[list[str]]:
+    async with _client(model, *SPLIT, "--colocated=0") as split:
+        one, eight = (partial(_first_tokens_s, split, n) for n in (1, 8))
+        ratio = await _ratio(eight, one, rounds=9)
+    rows = [at_most("n=8 against n=1: time to every first token", ratio, 1.2, "x")]
+    async with _client(model) as plain, _client(model, "--spec-method=ngram") as ngram:
+        free, structured = (partial(_beside_neighbour_s, plain, form) for form in (False, True))
+        slowing = 100 * (await _ratio(structured, free, rounds=15) - 1)
+        rows.append(at_most("free streams slowed by a structured neighbour", slowing, 10, "%", 1))
+        for name, trial, rounds, target in (
+            ("edits, one at a time", _edit_s, 16, 1.5),
+            ("stories, one at a time", _story_s, 48, 0.97),
+            (f"{_SATURATING_STREAMS} edits and stories at once", _saturated_s, 9, 0.97),
+        ):
+            speed = await _ratio(partial(trial, plain), partial(trial, ngram), rounds)
+            rows.append(at_least(f"n-gram speed: {name}", speed, target, "x"))
+    async with _client(large_model) as plain, _client(large_model, "--spec-model", model) as draft:
+        for name, trial in (("edits", _edit_s), ("stories", _story_s)):
+            speed = await _ratio(partial(trial, plain), partial(trial, draft), rounds=8)
+            rows.append([f"draft model speed: {name}, one at a time", f"{speed:.2f}x", "", ""])
+    return rows
+
+
+async def _ratio(above: Trial, below: Trial, rounds: int) -> float:
+    """The median over pairs, which take turns to go first, after one pair to warm up."""
+    ratios = []
+    for number in range(rounds + 1):
+        times_s = {trial: await trial(number) for trial in (above, below)[:: (-1) ** number]}
+        ratios.append(times_s[above] / times_s[below])
+    return statistics.median(ratios[1:])
+
+
+async def _first_tokens_s(client: AsyncClient, n: int, _: int) -> float:
+    return await _time_s(client, request(1000, 1).prompt, n=n, max_tokens=1)
+
+
+async def _beside_neighbour_s(client: AsyncClient, structured: bool, _: int) -> float:
+    """Four free streams, and a fifth of short requests. Each of its schemas is a new one."""
+
+    async def neighbour() -> None:
+        while True:
+            person = {"name": {"type": "string"}, "age": {"type": "integer", "minimum": 0}}
+            items = {"type": "object", "properties": person, "required": [*person]}
+            schema = {"type": "array", "items": items, "minItems": 9, "title": uuid.uuid4().hex}
+            ask: Sampling = {"structured_outputs": {"json": schema}, "max_tokens": 32}
+            await _time_s(client, "People, in JSON:", **ask if structured else _exactly(32))
+
+    async with asyncio.TaskGroup() as tasks:
+        beside = tasks.create_task(neighbour())
+        free = (_time_s(client, request(32, 1).prompt, **_exactly(128)) for _ in range(4))
+        times_s = await asyncio.gather(*free)
+        beside.cancel()
+    return statistics.mean(times_s)
+
+
+async def _edit_s(client: AsyncClient, number: int) -> float:
+    return await _time_s(client, _chat(EDITS, number), temperature=0, max_tokens=160)
+
+
+async def _story_s(client: AsyncClient, number: int) -> float:
+    return await _time_s(client, _chat(STORIES, number), seed=number, max_tokens=128)
+
+
+async def _saturated_s(client: AsyncClient, _: int) -> float:
+    streams = (
+        _time_s(client, _chat(EDITS + STORIES, i), seed=i, temperature=0.3, max_tokens=64)
+        for i in range(_SATURATING_STREAMS)
+    )
+    return max(await asyncio.gather(*streams))
+
+
+def _exactly(tokens: int) -> Sampling:
+    return {"max_tokens": tokens, "ignore_eos": True}
+
+
+def _chat(texts: list[str], number: int) -> Prompt:
+    return [{"role": "user", "content": texts[number % len(texts)]}]
+
+
+async def _time_s(client: AsyncClient, prompt: Prompt, **sampling: Unpack[Sampling]) -> float:
+    began_s = time.perf_counter()
+    await client.generate(prompt, **sampling)
+    return time.perf_counter() - began_s
+
+
+@contextlib.asynccontextmanager
+async def _client(model: str, *flags: str) -> AsyncIterator[AsyncClient]:
+    """Of one colocated worker, unless the flags say otherwise."""
+    async with (
+        splitserve("up", "--model", model, "--device", "cpu", *COLOCATED, *flags) as server,
+        AsyncClient(server.grpc_address) as client,
+    ):
+        yield client
