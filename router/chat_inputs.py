@@ -38,7 +38,7 @@ class PastCall(_Open):
 class Message(_Open):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
-    tool_calls: list[PastCall] | None = None
+    tool_calls: list[PastCall] | None = Field(None, max_length=1024, fail_fast=True)
 
     @field_validator("role", mode="before")
     @classmethod
@@ -84,8 +84,8 @@ class NamedChoice(Strict):
 
 
 class Chat(Strict):
-    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[Tool] = Field(default_factory=list, max_length=128)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    tools: list[Tool] = Field(default_factory=list, max_length=128, fail_fast=True)
     tool_choice: Any = "auto"  # one of TOOL_MODES, or a NamedChoice
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = Field(default_factory=dict)

@@ -5,6 +5,26 @@ from splitserve.router.chat_inputs import Chat
 from splitserve.router.grammar import constrains_calls
 from splitserve.router.inputs import Sampling
 
+_MAX_PROMPT_LOGPROBS = 2_000_000
+_MAX_JOB_BYTES = 64 << 20
+
+
+def check_size(sampling: Sampling, prompt_lengths: list[int], grammar_bytes: int) -> None:
+    """Each answer has its own copy of its prompt, its grammar and its prompt's logprobs."""
+    tokens, answers = sampling.n * sum(prompt_lengths), sampling.n * len(prompt_lengths)
+    logprobs = tokens * (1 + sampling.top_logprobs) if sampling.echo and sampling.logprobs else 0
+    if logprobs > _MAX_PROMPT_LOGPROBS:
+        raise InvalidRequestError(
+            f"echo: it would give {logprobs:,} logprobs; the limit is {_MAX_PROMPT_LOGPROBS:,}",
+            "echo",
+        )
+    if 4 * tokens + answers * grammar_bytes > _MAX_JOB_BYTES:
+        raise InvalidRequestError(
+            f"n: the prompts and grammars of {answers:,} answers come to over "
+            f"{_MAX_JOB_BYTES >> 20} MiB; ask for fewer at once",
+            "n",
+        )
+
 
 def check_conflicts(sampling: Sampling, chat: Chat | None) -> None:
     def refuse(name: str, problem: str) -> None:

@@ -32,6 +32,7 @@ class Router:
         self.config = config
         self.fleet = fleet
         self.metrics = Metrics(fleet)
+        self.special_ids = tokenizer.special_ids
         self._tokenizer = tokenizer
         self._trial = GrammarTrial(tokenizer)
         self._validator = Validator(tokenizer, self._trial)

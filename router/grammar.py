@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import llguidance
-from llguidance.gbnf_to_lark import any_to_lark
 
+from splitserve.grammar_compiler import LARK_OR_GBNF
 from splitserve.router.chat_inputs import Chat, Function
 from splitserve.router.inputs import StructuredOutputs
 from splitserve.router.markup import END_THINK, THINK, CallFormat, Markup
@@ -14,6 +14,8 @@ from splitserve.router.markup import END_THINK, THINK, CallFormat, Markup
 MAX_GRAMMAR_CHARS = 256 * 1024
 # Free to choose its whitespace, a model may write nothing else until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Or text that has to come next is tokenised whole, and "</s>" in it becomes the end token.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 
 
@@ -31,7 +33,7 @@ def write_grammar(
     markup: Markup | None,
     markers: Mapping[int, str],
 ) -> str:
-    """Raises ValueError. `markers` are those that the tokenizer has a token for."""
+    """For `GrammarTrial`. Raises ValueError. `markers` are those that have a token."""
     writer = _Writer({text: token_id for token_id, text in markers.items()})
     options = [writer.answer(structured)] if structured else []
     if chat and markup and constrains_calls(chat, structured):
@@ -40,7 +42,8 @@ def write_grammar(
     if markup and markup.reasoning != "none":
         rest = rf"{writer.text_until('thought', END_THINK)} /\n{{1,2}}/?"
         thought = rest if markup.reasoning == "begun" else f"({writer.marker(THINK)} {rest})?"
-    lark = [f"start: {thought} ({' | '.join(options)})", *writer.rules, "TEXT: /(?s:.*)/"]
+    start = f"start: {thought} ({' | '.join(options)})"
+    lark = [_OPTIONS, start, *writer.rules, "TEXT: /(?s:.*)/"]
     grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(lark)}, *writer.parts]})
     _check_size(grammar)
     return grammar
@@ -63,10 +66,7 @@ class _Writer:
             return " | ".join(json.dumps(text, ensure_ascii=False) for text in structured.choice)
         if structured.grammar:
             _check_size(structured.grammar)
-            try:
-                return self._part({"lark_grammar": any_to_lark(structured.grammar)})
-            except Exception as error:  # the converter has no error class for all of its faults
-                raise ValueError(f"neither Lark with a start rule nor GBNF: {error}") from None
+            return self._part({LARK_OR_GBNF: structured.grammar})
         schema = structured.json_schema
         return self._json({"type": "object"} if schema is None else schema, strict=True)
 
@@ -93,7 +93,9 @@ class _Writer:
 
     def _call(self, tool: Function, calls: CallFormat) -> str:
         head = f'{{"name": "{tool.name}", "{calls.arguments_key}": '
-        schema = {"type": "object"} | (tool.parameters or {"additionalProperties": False})
+        schema: dict[str, Any] = {"type": "object"} | (tool.parameters or {"properties": {}})
+        if _lists_every_argument(schema):  # or a model may go on inventing more
+            schema.setdefault("additionalProperties", False)
         return f'{json.dumps(head)} {self._json(schema, bool(tool.strict))} "}}"'
 
     def _json(self, schema: dict[str, Any], strict: bool) -> str:
@@ -103,6 +105,13 @@ class _Writer:
     def _part(self, grammar: dict[str, Any]) -> str:
         self.parts.append({"name": f"part{len(self.parts)}", **grammar})
         return f"@{self.parts[-1]['name']}"
+
+
+def _lists_every_argument(schema: dict[str, Any]) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"} or not isinstance(listed, dict):
+        return False
+    return isinstance(required, list) and all(str(name) in listed for name in required)
 
 
 def _check_size(text: str) -> None:

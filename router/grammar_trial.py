@@ -17,7 +17,8 @@ from splitserve.errors import UnavailableError
 from splitserve.router.tokenizer import Tokenizer
 
 TIME_LIMIT_S = 5
-_REMEMBERED = 4096
+_REMEMBERED = 256
+_ANSWER_BYTES = 16 << 20
 
 
 class GrammarTrial:
@@ -25,10 +26,10 @@ class GrammarTrial:
         self._tokenizer = tokenizer
         self._process: Process | None = None
         self._turn = asyncio.Lock()
-        self._verdicts: OrderedDict[bytes, str] = OrderedDict()
+        self._verdicts: OrderedDict[bytes, list[str]] = OrderedDict()
 
-    async def problem(self, grammar: str) -> str:
-        """Empty if there is none."""
+    async def approve(self, grammar: str) -> str:
+        """The grammar in the form that workers take. Raises ValueError."""
         key = hashlib.sha256(grammar.encode()).digest()
         if key not in self._verdicts:
             async with self._turn:
@@ -37,13 +38,17 @@ class GrammarTrial:
         self._verdicts.move_to_end(key)
         if len(self._verdicts) > _REMEMBERED:
             self._verdicts.popitem(last=False)
-        return self._verdicts[key]
+        problem, approved = self._verdicts[key]
+        if problem:
+            raise ValueError(problem)
+        return approved
 
     async def close(self) -> None:
         if process := self._end():
             await process.wait()
 
-    async def _try(self, grammar: str) -> str:
+    async def _try(self, grammar: str) -> list[str]:
+        """What it raises is not remembered: the machine may have been at fault."""
         answer = b""
         try:
             if not self._process or self._process.returncode is not None:
@@ -51,16 +56,23 @@ class GrammarTrial:
             async with asyncio.timeout(TIME_LIMIT_S):
                 answer = await self._ask(grammar)
         except TimeoutError:
-            return f"it takes over {TIME_LIMIT_S} s to compile"
+            raise ValueError(f"it takes over {TIME_LIMIT_S} s to compile") from None
         finally:
             if not answer:  # a late one would be taken for the next grammar's
                 self._end()
-        return str(json.loads(answer)) if answer else "it is too large or too deep to compile"
+        if not answer.endswith(b"\n"):
+            raise ValueError("it is too large or too deep to compile")
+        return list(json.loads(answer))
 
     async def _start(self) -> None:
         command = [sys.executable, "-P", "-m", grammar_compiler.__name__]
         self._process = await asyncio.create_subprocess_exec(
-            *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
+            *command,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=DEVNULL,
+            limit=_ANSWER_BYTES,
+            start_new_session=True,
         )
         source = await asyncio.to_thread(self._tokenizer.backend.to_str)
         if not await self._ask(json.dumps([source, self._tokenizer.eos_ids])):

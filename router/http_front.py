@@ -52,7 +52,7 @@ def http_app(router: Router) -> Starlette:
         asked = read_request(read_body(await _body(request)), chat)
         check_model(options := asked.options)
         chunks, prompt_tokens = await router.accept(asked.prompts, options)
-        reply = Reply(config.model_name, chat, options, prompt_tokens)
+        reply = Reply(config.model_name, chat, options, prompt_tokens, router.special_ids)
         return _Generation(chunks, reply, options.stream)
 
     async def tokenize(request: Request) -> Response:
@@ -113,7 +113,9 @@ class _Generation(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def whole() -> None:
-            body = self._reply.whole(join_chunks([chunk async for chunk in self._chunks]))
+            completion, write = join_chunks([c async for c in self._chunks]), self._reply.whole
+            large = self._reply.options.logprobs
+            body = await asyncio.to_thread(write, completion) if large else write(completion)
             await Response(body, media_type="application/json")(scope, receive, send)
 
         async with aclosing(self._chunks):

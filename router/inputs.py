@@ -16,7 +16,10 @@ from pydantic import (
 from splitserve.errors import InvalidRequestError
 
 Model = TypeVar("Model", bound=BaseModel)
+Value = TypeVar("Value")
+_MAX_KEYS = 1024
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+_Bias = dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]]
 
 
 def _from_json_text(value: object) -> object:
@@ -26,18 +29,32 @@ def _from_json_text(value: object) -> object:
         raise ValueError(f"not valid JSON: {error}") from None
 
 
+def _bounded(value: Value) -> Value:
+    """pydantic would write an error for each bad entry, for seconds. Lists have `fail_fast`."""
+    if isinstance(value, dict) and len(value) > _MAX_KEYS:
+        raise ValueError(f"it has {len(value):,} keys; the limit is {_MAX_KEYS:,}")
+    return value
+
+
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json_text)]  # gRPC sends it as text
 
 
 class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_unset(cls, values: object) -> object:
+        if isinstance(values, dict):
+            return {name: value for name, value in _bounded(values).items() if value is not None}
+        return values
+
 
 class StructuredOutputs(Strict):
     json_schema: JsonObject | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = Field(None, min_length=1)
 
     @model_validator(mode="after")
@@ -57,9 +74,7 @@ class Sampling(Strict):
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[
-        Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]
-    ] = Field(default_factory=dict, max_length=1024)
+    logit_bias: Annotated[_Bias, BeforeValidator(_bounded)] = Field(default_factory=dict)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[StopString] = Field(default_factory=list, max_length=32)
     stop_token_ids: list[int] = Field(default_factory=list, max_length=256)
@@ -98,4 +113,5 @@ def parse(model: type[Model], values: dict[str, Any]) -> Model:
             problem = "this parameter is not supported"
         elif isinstance(first["input"], str | int | float):
             problem += f" (got {str(first['input'])[:40]!r})"
-        raise InvalidRequestError(f"{path[:80]}: {problem}", str(first["loc"][0])[:80]) from None
+        field = str(first["loc"][0])[:80] if path else None
+        raise InvalidRequestError(f"{path[:80] or 'the request'}: {problem}", field) from None

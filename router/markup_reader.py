@@ -2,6 +2,7 @@
 
 import json
 import re
+import string
 import uuid
 from collections.abc import Callable
 
@@ -16,13 +17,13 @@ State = Callable[[Chunk, bool], "State | None"]  # takes from the text; None wai
 
 
 class MarkupReader:
-    """Whitespace beside a marker is dropped. What only looked like a call stays content."""
+    """The spacing around markers is dropped. What only looked like a call stays content."""
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
         self._text = ""
         self._calls = 0
-        self._trim = markup.reasoning == "begun"  # the whitespace at the start of a section
+        self._trim = "\n" if markup.reasoning == "begun" else ""  # from the start of a section
         self._lead = ""  # what led up to a possible call
         self._brackets = _Brackets()
         states = {"none": self._answer, "possible": self._opening, "begun": self._thought}
@@ -34,7 +35,7 @@ class MarkupReader:
         chunk.text = ""
         while following := self._state(chunk, chunk.finish_reason is not None):
             self._state = following
-        if self._calls and chunk.finish_reason == "stop":
+        if self._calls and chunk.finish_reason == "stop" and self._state != self._arguments:
             chunk.finish_reason = "tool_calls"
 
     def _opening(self, _: Chunk, final: bool) -> State | None:
@@ -44,7 +45,7 @@ class MarkupReader:
     def _thought(self, chunk: Chunk, final: bool) -> State | None:
         text, found = self._until(END_THINK, final)
         chunk.reasoning_content += text
-        self._trim |= found
+        self._trim = "\n" if found else self._trim
         return self._answer if found else None
 
     def _answer(self, _: Chunk, final: bool) -> State | None:
@@ -76,7 +77,7 @@ class MarkupReader:
                 self._text = self._text[end:]
                 return self._closing
         chunk.text += self._lead
-        self._trim &= not self._lead
+        self._trim = "" if self._lead else self._trim
         return self._content
 
     def _arguments(self, chunk: Chunk, final: bool) -> State | None:
@@ -90,11 +91,17 @@ class MarkupReader:
         return None if end is None else self._brace
 
     def _brace(self, _: Chunk, final: bool) -> State | None:
+        """The call's own brace may be missing, or come after more keys."""
+        if self._text.lstrip().startswith(","):
+            if (end := _Brackets().end("{" + self._text)) is None:
+                return None
+            self._text = self._text[end - 2 :]
         return None if self._skip("}", final) is None else self._closing
 
     def _closing(self, _: Chunk, final: bool) -> State | None:
-        self._trim = True
-        return None if self._skip(self._markup.calls.closer, final) is None else self._answer
+        found = self._skip(self._markup.calls.closer, final)
+        self._trim = string.whitespace
+        return None if found is None else self._answer
 
     def _call(self, chunk: Chunk, name: str, arguments: str) -> None:
         call_id = f"call_{uuid.uuid4().hex[:24]}"
@@ -117,13 +124,13 @@ class MarkupReader:
         """Whether the text went on with the marker, or None if it is too soon to tell."""
         text = self._text.lstrip()
         if text.startswith(marker):
-            self._text, self._trim = text[len(marker) :], True
+            self._text, self._trim = text[len(marker) :], "\n"
             return True
         return None if marker.startswith(text) and not final else False
 
     def _until(self, marker: str, final: bool) -> tuple[str, bool]:
         """The text that is certain to come before the marker, and whether that was reached."""
-        text = self._text.lstrip() if self._trim else self._text
+        text = self._text.lstrip(self._trim)
         at = text.find(marker) if marker else -1
         if at >= 0:
             taken = text[:at].rstrip()
@@ -131,7 +138,7 @@ class MarkupReader:
         else:
             taken = text if final or not marker else text[: start_of_partial(text, marker)].rstrip()
             self._text = text[len(taken) :]
-        self._trim &= not taken
+        self._trim = "" if taken else self._trim
         return taken, at >= 0
 
 

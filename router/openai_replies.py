@@ -1,8 +1,8 @@
 """Writes chunks and completions in OpenAI's forms."""
 
+import codecs
 import time
 import uuid
-from collections import Counter
 from typing import Any
 
 import orjson
@@ -23,7 +23,14 @@ def error_body(message: str, status: int, field: str | None = None) -> dict[str,
 
 
 class Reply:
-    def __init__(self, model: str, chat: bool, options: Options, prompt_tokens: int) -> None:
+    def __init__(
+        self,
+        model: str,
+        chat: bool,
+        options: Options,
+        prompt_tokens: int,
+        special_ids: frozenset[int],
+    ) -> None:
         kind = "text_completion"
         if chat:
             kind = "chat.completion.chunk" if options.stream else "chat.completion"
@@ -34,9 +41,10 @@ class Reply:
             "model": model,
         }
         self._chat = chat
-        self._options = options
+        self.options = options
         self._introduced: set[int] = set()
-        self._offsets: Counter[int] = Counter()  # characters of each answer's tokens so far
+        self._offsets: dict[int, _TextOffsets] = {}
+        self._special_ids = special_ids
         self._prompt_tokens, self._completion_tokens = prompt_tokens, 0
 
     def whole(self, completion: Completion) -> bytes:
@@ -48,7 +56,7 @@ class Reply:
 
     def events(self, chunk: Chunk) -> bytes:
         content: dict[str, Any] = {**self._head, "choices": [self._choice(chunk.index, chunk)]}
-        if self._options.stream_options.continuous_usage_stats:
+        if self.options.stream_options.continuous_usage_stats:
             self._completion_tokens += len(chunk.token_ids)
             content["usage"] = {
                 "prompt_tokens": self._prompt_tokens,
@@ -58,19 +66,19 @@ class Reply:
         if chunk.usage is None:
             return event(content)
         content["route"] = chunk.route
-        if not self._options.stream_options.include_usage:
+        if not self.options.stream_options.include_usage:
             return event(content)
         return event(content) + event(content | {"choices": [], "usage": usage_fields(chunk.usage)})
 
     def _choice(self, index: int, part: Chunk | Choice) -> dict[str, Any]:
         choice: dict[str, Any] = {"index": index}
         if self._chat:
-            choice["delta" if self._options.stream else "message"] = self._message(index, part)
+            choice["delta" if self.options.stream else "message"] = self._message(index, part)
         else:
             choice["text"] = part.text
-        choice["logprobs"] = self._logprobs(index, part) if self._options.logprobs else None
+        choice["logprobs"] = self._logprobs(index, part) if self.options.logprobs else None
         choice["finish_reason"] = part.finish_reason
-        if self._options.return_token_ids:
+        if self.options.return_token_ids:
             choice["token_ids"] = part.token_ids
         return choice
 
@@ -85,7 +93,7 @@ class Reply:
         return message
 
     def _tool_call(self, call: ToolCall) -> dict[str, Any]:
-        written: dict[str, Any] = {"index": call.index} if self._options.stream else {}
+        written: dict[str, Any] = {"index": call.index} if self.options.stream else {}
         if not call.id:
             return written | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
@@ -99,10 +107,8 @@ class Reply:
                     for entry in part.logprobs
                 ]
             }
-        entries, offsets = part.prompt_logprobs + part.logprobs, []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry.token)
+        entries = part.prompt_logprobs + part.logprobs
+        offsets = self._offsets.setdefault(index, _TextOffsets(part.text, self._special_ids))
         return {
             "tokens": [entry.token for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
@@ -110,8 +116,32 @@ class Reply:
                 None if entry.logprob is None else {e.token: e.logprob for e in (*entry.top, entry)}
                 for entry in entries
             ],
-            "text_offset": offsets,
+            "text_offset": offsets.of(part),
         }
+
+
+class _TextOffsets:
+    """Where each token of one answer begins in its text."""
+
+    def __init__(self, first_text: str, special_ids: frozenset[int]) -> None:
+        self._first_text = first_text  # has the whole prompt, if that is echoed
+        self._special_ids = special_ids
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._chars = 0
+
+    def of(self, part: Chunk | Choice) -> list[int]:
+        offsets = []
+        for index, entry in enumerate(part.prompt_logprobs + part.logprobs):
+            offsets.append(self._chars)
+            piece = self._decoder.decode(entry.token_bytes)
+            in_prompt = index < len(part.prompt_logprobs)
+            if not (in_prompt and self._first_text.startswith(piece, self._chars)):
+                if entry.token_id in self._special_ids:
+                    piece = ""
+                elif in_prompt and not self._chars:  # SentencePiece puts a space in front
+                    piece = piece.removeprefix(" ")
+            self._chars += len(piece)
+        return offsets
 
 
 def _chat_logprob(entry: Logprob) -> dict[str, Any]:

@@ -68,7 +68,7 @@ class TokenizeOptions(Addressed):
 
 
 class DetokenizeRequest(Addressed):
-    tokens: list[int]
+    tokens: list[int] = Field(fail_fast=True)
 
 
 class _CompletionLogprobs(Strict):
@@ -100,11 +100,13 @@ def read_request(values: dict[str, Any], chat: bool) -> OpenAIRequest:
     prompts = take_prompts(values, chat)
     if not chat and not isinstance(values.get("logprobs", False), bool):  # here it is a count
         count = parse(_CompletionLogprobs, {"logprobs": values["logprobs"]}).logprobs
-        values = {"top_logprobs": count} | values | {"logprobs": True}
+        _refuse_differing("logprobs", count, "top_logprobs", values.get("top_logprobs"))
+        values |= {"top_logprobs": count, "logprobs": True}
     options = parse(Options, values)
     changes: dict[str, Any] = {}
-    if options.max_completion_tokens:
-        changes["max_tokens"] = options.max_completion_tokens
+    if most := options.max_completion_tokens:
+        _refuse_differing("max_completion_tokens", most, "max_tokens", options.max_tokens)
+        changes["max_tokens"] = most
     elif options.max_tokens is None and not chat:
         changes["max_tokens"] = max(_COMPLETION_MAX_TOKENS, options.min_tokens)
     if (asked := options.response_format).type != "text":
@@ -131,6 +133,11 @@ def take_prompts(values: dict[str, Any], chat: bool) -> list[Prompt]:
     given = values.pop(field)
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     return [_completion_prompt(prompt) for prompt in (given if several else [given])]
+
+
+def _refuse_differing(name: str, value: int, synonym: str, other: object) -> None:
+    if other not in (None, value):
+        raise InvalidRequestError(f"{name} and {synonym} differ; set one of them", name)
 
 
 def _completion_prompt(prompt: Any) -> Prompt:

@@ -23,7 +23,9 @@ class Tokenizer:
         self.longest_token_chars = max(map(len, self.backend.get_vocab()))
         self.eos_ids = end_token_ids(folder, wrapper)
         self.defaults = read_defaults(folder)
-        self._added = {i: t.content for i, t in self.backend.get_added_tokens_decoder().items()}
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self._added = {i: token.content for i, token in added.items()}
         self.markers = {i: text for i, text in self._added.items() if text in MARKERS}
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         self._spellings: dict[int, tuple[str, bytes]] = {}

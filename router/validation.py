@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.chat_inputs import Chat
-from splitserve.router.conflicts import check_conflicts
+from splitserve.router.conflicts import check_conflicts, check_size
 from splitserve.router.grammar import constrains_calls, write_grammar
 from splitserve.router.grammar_trial import GrammarTrial
 from splitserve.router.inputs import Sampling
@@ -56,13 +56,20 @@ class Validator:
         if self._tokenizer.defaults and not sampling.use_beam_search:
             unset = self._tokenizer.defaults.keys() - sampling.model_fields_set - {"max_tokens"}
             sampling = sampling.model_copy(update={k: self._tokenizer.defaults[k] for k in unset})
-        return [await self._validate_one(prompt, sampling, limits) for prompt in prompts]
+        tokenized = [await tokenize(prompt, self._tokenizer, limits) for prompt in prompts]
+        grammar = ""
+        if sampling.structured_outputs or constrains_calls(chat, None):
+            grammar = await self._grammar(sampling, chat, tokenized[0].markup)
+        check_size(sampling, [len(prompt.ids) for prompt in tokenized], len(grammar))
+        return [
+            await self._validate_one(*pair, sampling, grammar, limits)
+            for pair in zip(prompts, tokenized, strict=True)
+        ]
 
     async def _validate_one(
-        self, prompt: Prompt, sampling: Sampling, limits: Limits
+        self, prompt: Prompt, tokenized: Tokenized, sampling: Sampling, grammar: str, limits: Limits
     ) -> ValidRequest:
         tokenizer, chat = self._tokenizer, prompt if isinstance(prompt, Chat) else None
-        tokenized = await tokenize(prompt, tokenizer, limits)
         ids = tokenized.ids
         default = tokenizer.defaults.get("max_tokens")
         max_tokens = _max_tokens(tokenized, sampling, default, limits.max_model_len)
@@ -71,8 +78,7 @@ class Validator:
         )
         stop_ids = frozenset([*sampling.stop_token_ids, *eos_ids])
         job = _shared_job(sampling, stop_ids, limits.vocab_size)
-        if sampling.structured_outputs or constrains_calls(chat, None):
-            job.grammar = await self._grammar(sampling, chat, tokenized.markup)
+        job.grammar = grammar
         echo = prompt if sampling.echo and isinstance(prompt, str) else None
         if sampling.echo and echo is None:
             echo = await asyncio.to_thread(tokenizer.decode, ids)
@@ -82,7 +88,7 @@ class Validator:
                 prompt_tokens=len(ids),
                 max_tokens=sampling.max_tokens,
                 past_replies=sum(m.role == "assistant" for m in chat.messages) if chat else 0,
-                structured_or_parallel=bool(job.grammar) or sampling.n > 1,
+                structured_or_parallel=bool(grammar) or sampling.n > 1,
                 long_input_tokens=limits.long_input_tokens,
             ),
             sampling=sampling,
@@ -97,14 +103,11 @@ class Validator:
         structured, markers = sampling.structured_outputs, self._tokenizer.markers
         try:
             grammar = await asyncio.to_thread(write_grammar, structured, chat, markup, markers)
-            problem = await self._trial.problem(grammar)
+            return await self._trial.approve(grammar)
         except (ValueError, RecursionError) as error:
-            problem = str(error)[:300]
-        if problem:
             fields = [sampling.spelling("structured_outputs")] if structured else []
             fields += ["tools"] if constrains_calls(chat, structured) else []
-            raise InvalidRequestError(f"{' or '.join(fields)}: {problem}", fields[0])
-        return grammar
+            raise InvalidRequestError(f"{' or '.join(fields)}: {error!s:.300}", fields[0]) from None
 
 
 def _shared_job(sampling: Sampling, stop_ids: frozenset[int], vocab_size: int) -> Job:

@@ -29,15 +29,15 @@ async def feature_rows(model: str, large_model: str) -> list[list[str]]:
         slowing = 100 * (await _ratio(structured, free, rounds=15) - 1)
         rows.append(at_most("free streams slowed by a structured neighbour", slowing, 10, "%", 1))
         for name, trial, rounds, target in (
-            ("edits, one at a time", _edit_s, 16, 1.5),
+            ("edits, one at a time", _edits_s, 5, 1.5),
             ("stories, one at a time", _story_s, 48, 0.97),
             (f"{_SATURATING_STREAMS} edits and stories at once", _saturated_s, 9, 0.97),
         ):
             speed = await _ratio(partial(trial, plain), partial(trial, ngram), rounds)
             rows.append(at_least(f"n-gram speed: {name}", speed, target, "x"))
     async with _client(large_model) as plain, _client(large_model, "--spec-model", model) as draft:
-        for name, trial in (("edits", _edit_s), ("stories", _story_s)):
-            speed = await _ratio(partial(trial, plain), partial(trial, draft), rounds=8)
+        for name, trial, rounds in (("edits", _edits_s, 3), ("stories", _story_s, 8)):
+            speed = await _ratio(partial(trial, plain), partial(trial, draft), rounds)
             rows.append([f"draft model speed: {name}, one at a time", f"{speed:.2f}x", "", ""])
     return rows
 
@@ -74,8 +74,9 @@ async def _beside_neighbour_s(client: AsyncClient, structured: bool, _: int) -> 
     return statistics.mean(times_s)
 
 
-async def _edit_s(client: AsyncClient, number: int) -> float:
-    return await _time_s(client, _chat(EDITS, number), temperature=0, max_tokens=160)
+async def _edits_s(client: AsyncClient, _: int) -> float:
+    chats = [_chat(EDITS, number) for number in range(len(EDITS))]
+    return sum([await _time_s(client, chat, temperature=0, max_tokens=160) for chat in chats])
 
 
 async def _story_s(client: AsyncClient, number: int) -> float:

@@ -90,7 +90,10 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
         for call in message.get("tool_calls") or ()
     ]
     calls = [call | {"arguments": _json(call.get("arguments", {}))} for call in calls]
-    return {**message, "tool_calls": calls}
+    fields = {name: value for name, value in message.items() if value not in (None, [])}
+    if isinstance(parts := fields.get("content"), list):
+        fields["content"] = "\n".join(part["text"] for part in parts)
+    return fields | {"tool_calls": calls}
 
 
 def _wire_value(name: str, value: Any) -> Any:
@@ -102,7 +105,9 @@ def _wire_value(name: str, value: Any) -> Any:
         functions = [tool["function"] for tool in value]
         return [{**f, "parameters": _json(f.get("parameters"))} for f in functions]
     if name == "tool_choice" and isinstance(value, Mapping):
-        return value["function"]["name"]
+        if (tool := value["function"]["name"]) in ("auto", "none", "required"):
+            raise ValueError(f"gRPC cannot force a tool named {tool}")
+        return tool
     return _json(value) if name == "chat_template_kwargs" else value
 
 

@@ -1,7 +1,7 @@
 """Compiles a grammar with llguidance, within the limits that routers and workers share.
 
 As a program, it tries grammars out for a router: each line in is a grammar, and each line out
-says in JSON what is wrong with it. The first line in gives the tokenizer.
+has, in JSON, what is wrong with it and its form for workers. The first line in gives the tokenizer.
 """
 
 import json
@@ -9,7 +9,9 @@ import resource
 import sys
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
+LARK_OR_GBNF = "lark_or_gbnf"  # a key of our own, for a part that is still to be converted
 # llguidance's own limits bound the work of each token's mask, to some tens of milliseconds.
 _LIMITS = LLParserLimits(verbose_errors=False)
 _TRIAL_BYTES = 2 << 30
@@ -26,6 +28,18 @@ def describe_error(matcher: LLMatcher) -> str:
     return " ".join(matcher.get_error().split())[:300]
 
 
+def convert_parts(grammar: str) -> str:
+    """Raises ValueError. It holds the GIL, for a time that grows with the square of the rules."""
+    whole = json.loads(grammar)
+    for part in whole["grammars"]:
+        if LARK_OR_GBNF in part:
+            try:
+                part["lark_grammar"] = any_to_lark(part.pop(LARK_OR_GBNF))
+            except Exception as error:  # the converter has no error class for all of its faults
+                raise ValueError(f"neither Lark with a start rule nor GBNF: {error}") from None
+    return json.dumps(whole)
+
+
 def main() -> None:
     source, end_ids = json.loads(sys.stdin.buffer.readline())
     try:
@@ -37,10 +51,12 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (_TRIAL_BYTES, _TRIAL_BYTES))
     print(flush=True)
     for line in sys.stdin.buffer:
-        problem = (
-            describe_error(compile_grammar(tokenizer, line.decode())) if tokenizer else unusable
-        )
-        print(json.dumps(problem), flush=True)
+        try:
+            grammar = convert_parts(line.decode())
+            problem = describe_error(compile_grammar(tokenizer, grammar)) if tokenizer else unusable
+        except ValueError as error:
+            grammar, problem = "", str(error)[:300]
+        print(json.dumps([problem, grammar]), flush=True)
 
 
 if __name__ == "__main__":

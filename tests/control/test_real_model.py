@@ -15,6 +15,7 @@ import pytest
 import redis
 import transformers
 
+from splitserve.checkpoint import fetch_checkpoint
 from splitserve.client import AsyncClient, Client
 from splitserve.network import check_port
 from splitserve.worker.cores import usable_cores
@@ -29,6 +30,7 @@ FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
 
 @pytest.fixture(scope="module")
 def up():
+    fetch_checkpoint(REAL_MODEL, None)  # or `up` would hold a connection to the hub
     settings = ["--dtype", "float32", "--handoff", "always", "--max-num-batched-tokens", "128"]
     with Server("up", "--sample", "--device", "cpu", *settings, *FREE_PORTS) as server:
         server.wait_until_up().wait_for("Still serving")

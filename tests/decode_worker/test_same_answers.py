@@ -115,18 +115,18 @@ async def test_speculation_on_one_side_only(tiny, expected, methods, method, spe
 
 @pytest.mark.parametrize("index", [1, 3, 4, 5, 9])
 async def test_a_worker_that_stops_mid_answer_changes_nothing(tiny, expected, index):
-    async with cluster_of(tiny, ["decode-0"]) as cluster:
-        first = cluster.hosts["decode-0"]
-        brake = Brake(first, after_steps=6)
-        await cluster.add_worker("decode-1")
-        cluster.front = await cluster.add_router()
+    async with cluster_of(tiny, ["decode-0", "decode-1"]) as cluster:
+        hosts = dict(cluster.hosts)
+        brakes = {name: Brake(host, after_steps=6) for name, host in hosts.items()}
         asked = asyncio.create_task(ask(cluster, index))
-        await until(lambda: first.engine.counters["steps"] == 6)
-        stopping = asyncio.create_task(cluster.stop_worker("decode-0"))
+        (busy,) = await until(lambda: [n for n in hosts if hosts[n].engine.counters["steps"] == 6])
+        (spare,) = hosts.keys() - {busy}
+        brakes[spare].release()
+        stopping = asyncio.create_task(cluster.stop_worker(busy))
         assert await asked == expected[index]
-        brake.release()
+        brakes[busy].release()
         await stopping
-        assert cluster.hosts["decode-1"].engine.counters["steps"]
+        assert hosts[spare].engine.counters["steps"]
         await cluster.clean()
 
 

@@ -126,10 +126,13 @@ async def test_what_openai_clients_send_by_default_is_accepted(cluster):
         {"role": "tool", "content": "4", "tool_call_id": "1"},
     ]
     off = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "stop": None, "tools": []}
+    off["stream_options"] = {"include_usage": None}
     response = await post(
         cluster, messages=messages, max_completion_tokens=2, ignore_eos=True, **off
     )
-    assert response.json()["usage"]["completion_tokens"] == 2
+    usage = response.json()["usage"]
+    assert usage["completion_tokens"] == 2
+    assert len(await cluster.front.client.tokenize(messages)) == usage["prompt_tokens"]
 
 
 BAD_SAMPLING = [
@@ -196,6 +199,11 @@ async def test_bad_input_is_refused_on_every_front_before_any_work(
         ({"prompt": "x", "logprobs": 21}, 400, "logprobs"),
         ({"prompt": "x", "presence_penalty": 3}, 400, "presence_penalty"),
         ({"prompt": "x", "temprature": 1}, 400, "temprature"),
+        ({"prompt": "x", "max_tokens": 2, "max_completion_tokens": 9}, 400, "differ"),
+        ({"prompt": "x", "logprobs": 5, "top_logprobs": 1}, 400, "differ"),
+        ({"prompt": ["x" * 400] * 2, "n": 128, "echo": True, "logprobs": 20}, 400, "2,000,000"),
+        ({"prompt": ["x"] * 9, "n": 128}, 400, "1,024 answers"),
+        ({"prompt": "x", **dict.fromkeys(map(str, range(2000)), 1)}, 400, "limit is 1,024"),
         ({"messages": []}, 400, "messages"),
         ({"messages": HELLO * 20_000}, 400, "at most 16384"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "image_url"),

@@ -27,6 +27,8 @@ CASES = [
     ),
     ("none", HERMES, '<tool_call>{"name": "now"}</tool_call> Done', "", "Done", [("now", "{}")]),
     ("none", HERMES, '<tool_call>{"name": "add", "arguments": {"a', "", "", [("add", '{"a')]),
+    ("none", HERMES, CALL.replace("}\n", ', "id": {}}\n'), "", "", [("add", ARGUMENTS)]),
+    ("begun", HERMES, "Hm</think>\n\n yes", "Hm", " yes", []),
     ("none", HERMES, UNKNOWN, "", UNKNOWN, []),
     ("none", HERMES, "<tool_call> no JSON", "", "<tool_call> no JSON", []),
     ("none", HERMES, "<think>no</think>", "", "<think>no</think>", []),
@@ -55,14 +57,19 @@ def read(markup, pieces):
     for chunk in chunks:
         reader.read(chunk)
     (choice,) = join_chunks(chunks).choices
-    assert choice.finish_reason == ("tool_calls" if choice.tool_calls else "stop")
     assert len({call.id for call in choice.tool_calls}) == len(choice.tool_calls)
-    return choice.reasoning_content, choice.text, [(c.name, c.arguments) for c in choice.tool_calls]
+    return (
+        choice.reasoning_content,
+        choice.text,
+        [(c.name, c.arguments) for c in choice.tool_calls],
+        choice.finish_reason,
+    )
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case[2][:30])
 def test_known_texts_whole_and_by_the_character(case):
     reasoning, calls, text, *wanted = case
+    wanted.append("tool_calls" if wanted[2] and wanted[2][-1][1].endswith("}") else "stop")
     for pieces in ([text], [*text, ""]):
         assert [*read(Markup(reasoning, calls, TOOLS), pieces)] == wanted
 
@@ -85,6 +92,7 @@ FRAGMENTS += [
     '{"name": "rm", "arguments": {',
     '{"name": "now"}',
     ";",
+    ",",
 ]
 
 

@@ -88,6 +88,13 @@ async def test_echo_begins_the_text_with_the_prompt(api):
     plain, echoed = [await api.completions.create(echo=echo, **ask) for echo in (False, True)]
     assert echoed.choices[0].text == "Once 🙂" + plain.choices[0].text
     assert echoed.usage == plain.usage
+    ask |= {
+        "prompt": "a中b",
+        "max_tokens": 3,
+        "extra_body": {"structured_outputs": {"regex": "é+"}},
+    }
+    (choice,) = (await api.completions.create(echo=True, logprobs=0, **ask)).choices
+    assert choice.logprobs.text_offset == [0, 0, 1, 1, 1, 2, 3, 3, 4]
 
 
 @in_loop

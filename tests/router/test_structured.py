@@ -55,6 +55,8 @@ async def test_200_schemas_give_valid_documents_or_run_out_of_tokens(cluster):
         ({"regex": r"^(yes|no)$"}, "yes|no"),
         ({"regex": "é🙂?\n"}, "é🙂?\n"),
         ({"regex": ""}, ""),
+        ({"json": {"const": "a </s> b"}}, '"a </s> b"'),
+        ({"grammar": 'start: "<s>" "</s>"'}, "<s></s>"),
         ({"choice": ["a", "ab", 'c"\\\n', "🙂", ""]}, 'a|ab|c"\\\\\n|🙂|'),
         ({"grammar": 'start: "(" start ")" | /[0-9]/'}, r"\(*[0-9]\)*"),
         ({"grammar": 'root ::= word ("," word){2}\nword ::= [x-z]'}, "[x-z],[x-z],[x-z]"),
@@ -137,14 +139,12 @@ async def test_an_empty_schema_allows_any_json(cluster):
     assert len({type(json.loads(c.text)) for c in choices if c.finish_reason == "stop"}) > 1
 
 
-async def test_a_grammar_that_compiles_too_slowly_is_refused_and_the_next_is_not(
-    cluster, monkeypatch
-):
+async def test_a_grammar_that_compiles_too_slowly_is_refused_only_that_once(cluster, monkeypatch):
     client = cluster.front.client
     with monkeypatch.context() as patch, pytest.raises(InvalidRequestError, match="to compile"):
         patch.setattr("splitserve.router.grammar_trial.TIME_LIMIT_S", 0)
         await client.generate("Go", structured_outputs={"choice": ["late"]})
-    assert (await client.generate("Go", structured_outputs={"choice": ["next"]})).text == "next"
+    assert (await client.generate("Go", structured_outputs={"choice": ["late"]})).text == "late"
 
 
 async def test_a_grammar_with_no_way_on_fails_only_its_own_request(cluster, tiny):

@@ -33,7 +33,7 @@ SUM = {"type": "object", "properties": {"of": DIGITS}, "required": ["of"]}
 TOOLS = [
     {"type": "function", "function": function}
     for function in (
-        {"name": "add", "parameters": SUM | {"additionalProperties": False}},
+        {"name": "add", "parameters": SUM},
         {"name": "now"},
     )
 ]

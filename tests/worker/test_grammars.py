@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from splitserve.engine.processors import ProcessorError, Row
+from splitserve.grammar_compiler import convert_parts
 from splitserve.router.grammar import write_grammar
 from splitserve.router.inputs import StructuredOutputs
 from splitserve.worker.grammars import Grammars
@@ -50,7 +51,7 @@ async def test_drafts_right_wrong_or_past_the_end_leave_no_trace(tiny, form):
 async def test_a_dead_end_fails_the_sequence_only_once_it_is_output(tiny):
     grammars, (a, b, c) = Grammars(Path(tiny), VOCAB_SIZE), byte_tokenizer().encode("abc")[1:]
     form = StructuredOutputs(grammar='start: "a" "b" endless | "a" "c"\nendless: endless "d"')
-    mask = await grammars.mask(write_grammar(form, None, None, {}), [0], 1)
+    mask = await grammars.mask(convert_parts(write_grammar(form, None, None, {})), [0], 1)
     rows = [Row(), Row(), Row()]
     mask.edit([0], [a, b], rows)
     assert [*map(allowed, rows)] == [[a], [b, c], []]
