@@ -19,6 +19,11 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture
+def unhurried_masks(monkeypatch):
+    monkeypatch.setattr("splitserve.worker.grammars.DRAFT_MASKS_S", 60)
+
+
+@pytest.fixture
 def redis_server():
     with RedisServer() as server:
         yield server

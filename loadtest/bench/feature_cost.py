@@ -5,6 +5,7 @@ import contextlib
 import statistics
 import time
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
 from typing import Unpack
@@ -25,9 +26,12 @@ async def feature_rows(model: str, large_model: str) -> list[list[str]]:
         ratio = await _ratio(eight, one, rounds=9)
     rows = [at_most("n=8 against n=1: time to every first token", ratio, 1.2, "x")]
     async with _client(model) as plain, _client(model, "--spec-method=ngram") as ngram:
-        free, structured = (partial(_beside_neighbour_s, plain, form) for form in (False, True))
+        tokens: Counter[bool] = Counter()
+        free, structured = (partial(_beside_neighbour_s, plain, tokens, s) for s in (False, True))
         slowing = 100 * (await _ratio(structured, free, rounds=15) - 1)
-        rows.append(at_most("free streams slowed by a structured neighbour", slowing, 10, "%", 1))
+        share = f"it got {tokens[True] / tokens[False]:.0%} of a free one's tokens"
+        name = f"free streams slowed by a structured neighbour ({share})"
+        rows.append(at_most(name, slowing, 10, "%", 1))
         for name, trial, rounds, target in (
             ("edits, one at a time", _edits_s, 5, 1.5),
             ("stories, one at a time", _story_s, 48, 0.97),
@@ -55,7 +59,9 @@ async def _first_tokens_s(client: AsyncClient, n: int, _: int) -> float:
     return await _time_s(client, request(1000, 1).prompt, n=n, max_tokens=1)
 
 
-async def _beside_neighbour_s(client: AsyncClient, structured: bool, _: int) -> float:
+async def _beside_neighbour_s(
+    client: AsyncClient, tokens: Counter[bool], structured: bool, _: int
+) -> float:
     """Four free streams, and a fifth of short requests. Each of its schemas is a new one."""
 
     async def neighbour() -> None:
@@ -64,7 +70,8 @@ async def _beside_neighbour_s(client: AsyncClient, structured: bool, _: int) -> 
             items = {"type": "object", "properties": person, "required": [*person]}
             schema = {"type": "array", "items": items, "minItems": 9, "title": uuid.uuid4().hex}
             ask: Sampling = {"structured_outputs": {"json": schema}, "max_tokens": 32}
-            await _time_s(client, "People, in JSON:", **ask if structured else _exactly(32))
+            async for chunk in client.stream("People:", **ask if structured else _exactly(32)):
+                tokens[structured] += len(chunk.token_ids)
 
     async with asyncio.TaskGroup() as tasks:
         beside = tasks.create_task(neighbour())
@@ -74,18 +81,25 @@ async def _beside_neighbour_s(client: AsyncClient, structured: bool, _: int) -> 
     return statistics.mean(times_s)
 
 
-async def _edits_s(client: AsyncClient, _: int) -> float:
-    chats = [_chat(EDITS, number) for number in range(len(EDITS))]
+async def _edits_s(client: AsyncClient, number: int) -> float:
+    """A new first line each round keeps the prompts out of the prefix cache."""
+    chats = [_chat(f"Text {number}.{index}:\n\n{text}") for index, text in enumerate(EDITS)]
     return sum([await _time_s(client, chat, temperature=0, max_tokens=160) for chat in chats])
 
 
 async def _story_s(client: AsyncClient, number: int) -> float:
-    return await _time_s(client, _chat(STORIES, number), seed=number, max_tokens=128)
+    return await _time_s(
+        client, _chat(STORIES[number // 2 % len(STORIES)]), seed=number, max_tokens=128
+    )
 
 
 async def _saturated_s(client: AsyncClient, _: int) -> float:
+    """All have one length, so that the batch stays full to the end."""
+    chats = [*map(_chat, EDITS + STORIES)]
     streams = (
-        _time_s(client, _chat(EDITS + STORIES, i), seed=i, temperature=0.3, max_tokens=64)
+        _time_s(
+            client, chats[i % len(chats)], seed=i, temperature=0.3, max_tokens=64, ignore_eos=True
+        )
         for i in range(_SATURATING_STREAMS)
     )
     return max(await asyncio.gather(*streams))
@@ -95,8 +109,8 @@ def _exactly(tokens: int) -> Sampling:
     return {"max_tokens": tokens, "ignore_eos": True}
 
 
-def _chat(texts: list[str], number: int) -> Prompt:
-    return [{"role": "user", "content": texts[number % len(texts)]}]
+def _chat(text: str) -> Prompt:
+    return [{"role": "user", "content": text}]
 
 
 async def _time_s(client: AsyncClient, prompt: Prompt, **sampling: Unpack[Sampling]) -> float:

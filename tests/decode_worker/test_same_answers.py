@@ -8,7 +8,7 @@ import torch
 import transformers
 from prometheus_client.parser import text_string_to_metric_families
 
-from splitserve.errors import StartupError
+from splitserve.errors import InvalidRequestError, StartupError
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.clusters import GREEDY, Brake, cluster_of, random_prompt
 from support.schemas import random_schema
@@ -74,7 +74,7 @@ def methods(tiny, tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def drafts_look_free(monkeypatch):
+def drafts_look_free(monkeypatch, unhurried_masks):
     """With true costs, whether a tiny model drafts at all would depend on the machine."""
     monkeypatch.setattr("splitserve.costs.StepCost.predict_ms", lambda *_: 1)
     monkeypatch.setattr(
@@ -148,6 +148,33 @@ async def test_a_stop_string_inside_accepted_drafts_ends_the_answer_there(tiny):
             return values.get("splitserve_worker_accepted_draft_tokens_sum") == kept_drafts(host)
 
         await until(exported)
+
+
+async def test_a_draft_that_leads_a_grammar_into_a_dead_end_still_fails_its_request(tiny):
+    async with cluster_of(tiny, ["colocated-0"], spec_method="ngram") as cluster:
+        form = {"grammar": 'start: "xyzab" endless\nendless: endless "d"'}
+        with pytest.raises(InvalidRequestError, match="the grammar cannot go on"):
+            await cluster.front.client.generate(
+                "0123xyzab!! 0123", structured_outputs=form, max_tokens=6
+            )
+        assert cluster.hosts["colocated-0"].report().counters["draft_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("draft", "settings"),
+    [
+        ({"max_position_embeddings": 32}, {}),
+        ({"vocab_size": 200, "bos_token_id": 0, "eos_token_id": 0}, {}),
+        ({"vocab_size": 400}, {"max_num_batched_tokens": 3}),
+    ],
+)
+async def test_a_draft_model_of_other_sizes_changes_nothing(
+    tiny, expected, tmp_path, draft, settings
+):
+    folder = str(write_checkpoint(tmp_path, **draft))
+    async with cluster_of(tiny, ["colocated-0"], spec_model=folder, **settings) as cluster:
+        assert await one_by_one(cluster) == expected
+        assert cluster.hosts["colocated-0"].report().counters["draft_tokens"]
 
 
 async def test_a_draft_model_with_other_token_ids_is_refused(tiny, tmp_path):

@@ -163,7 +163,8 @@ def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(seed, drafter, *
         if sequence.parks:
             scheduler.finish(sequence)
     assert (scheduler.pool.ledger().in_use, scheduler.running, scheduler.waiting) == (0, [], 0)
-    for batch in engine.runner.batches:
+    draft_batches = engine.speculator.drafter._runner.batches if drafter is model_drafter else []
+    for batch in engine.runner.batches + draft_batches:
         assert len(batch.token_ids) <= shape["budget"]
         assert len(batch.context_lens) <= shape["seqs"]
 
@@ -250,6 +251,19 @@ def test_heirs_share_whole_blocks_and_compute_one_token_each(length):
     engine.step()
     assert len(engine.runner.batches[-1].token_ids) == 3
     assert engine.scheduler.pool.ledger().in_use == -(-length // BLOCK) + len(heirs)
+
+
+@pytest.mark.parametrize("beside_decode", [4, 16])
+def test_an_heir_waits_neither_for_a_younger_prompt_nor_behind_the_queue(beside_decode):
+    engine = make(256, seqs=2, beside_decode=beside_decode)
+    parent = add(engine, [1] * 5, {"parks": True}, max_tokens=1)
+    run(engine)
+    add(engine, [2] * 200, max_tokens=1)
+    engine.step()
+    add(engine, [3] * 200, max_tokens=1)
+    heir = add(engine, parent.tokens, {"parent": parent}, max_tokens=1)
+    engine.step()
+    assert heir.state is State.FINISHED
 
 
 def test_a_processor_that_fails_ends_only_its_own_sequence():

@@ -3,6 +3,7 @@
 import pytest
 
 from splitserve.costs import StepCost
+from splitserve.engine.batch import SPARE_SAMPLES
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.speculation.ngram import NgramDrafter
 from support.hashing_device import (
@@ -47,6 +48,15 @@ def test_drafts_shorten_as_the_batch_grows_and_end_when_it_is_compute_bound():
 def test_drafting_ends_when_drafts_are_wrong_or_cost_what_they_save():
     assert 0 < drafted(1, wrong_in=1, step_ms=3).drafted_tokens < 40
     assert drafted(1, wrong_in=NEVER, step_ms=10).drafted_tokens == 0
+
+
+def test_drafts_never_ask_for_more_samples_than_a_runner_has_room_for():
+    engine = make(256, seqs=40, budget=512, beside_decode=512)
+    speculate(engine, model_drafter(engine))
+    for i in range(40):
+        add(engine, [i % 5], max_tokens=20)
+    run(engine)
+    assert max(len(batch.sample_rows) for batch in engine.runner.batches) == 40 + SPARE_SAMPLES
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

@@ -14,6 +14,7 @@ from splitserve.worker.grammars import Grammars
 from support.checkpoints import EOS, byte_tokenizer
 from support.schemas import random_schema
 
+pytestmark = pytest.mark.usefixtures("unhurried_masks")
 VOCAB_SIZE = 320  # more than the tokenizer has
 FORMS = [{"json": random_schema(seed)} for seed in range(8)] + [{"regex": "(ab)*c?"}]
 
@@ -54,8 +55,8 @@ async def test_a_dead_end_fails_the_sequence_only_once_it_is_output(tiny):
     mask = await grammars.mask(convert_parts(write_grammar(form, None, None, {})), [0], 1)
     rows = [Row(), Row(), Row()]
     mask.edit([0], [a, b], rows)
-    assert [*map(allowed, rows)] == [[a], [b, c], []]
-    mask.edit([0, a], [], rows)
+    assert [*map(allowed, rows[:2]), rows[2].usable] == [[a], [b, c], False]
+    mask.edit([0, a], [], [Row()])
     with pytest.raises(ProcessorError, match="the grammar cannot go on"):
-        mask.edit([0, a, b], [], rows)
+        mask.edit([0, a, b], [], [Row()])
     grammars.close()

@@ -26,6 +26,8 @@ class Row:
     penalties: list[Entries] = field(default_factory=list)
     shifts: list[Entries] = field(default_factory=list)
     mask: bytes | None = None
+    wanted: bool = True  # if not, a processor may leave it as it is
+    usable: bool = True  # if not, the draft before it cannot be kept
 
 
 class Processor(Protocol):

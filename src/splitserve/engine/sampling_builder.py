@@ -18,6 +18,7 @@ _PACKED_PARAMS = np.dtype(
 _GAMMA, _FIRST_FACTOR, _SECOND_FACTOR = map(
     np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )
+_NO_TOKEN = -1
 _SCORING_ONLY = GenerationParams(max_tokens=0)
 
 
@@ -66,6 +67,9 @@ def _edited_rows(sequence: Sequence, plan: Plan) -> list[Row]:
     rows = [Row() for _ in range(1 + len(drafts))]
     for processor in sequence.processors:
         processor.edit(sequence.tokens, drafts, rows)
+    for index, row in enumerate(rows[1:]):
+        if not row.usable:
+            drafts[index] = _NO_TOKEN  # the batch is built, so this only makes the check fail
     return rows
 
 

@@ -32,7 +32,7 @@ class Scheduler:
         self.waiting = 0
         self.preemptions = 0
         self._root = root
-        self._queue: list[tuple[int, Sequence]] = []  # a heap; the cancelled leave it lazily
+        self._queue: list[tuple[int, int, Sequence]] = []  # a heap; the cancelled leave it lazily
         self._wanting_fill: set[Sequence] = set()  # of those
         self._parked: set[Sequence] = set()
         self._arrivals = itertools.count()
@@ -41,7 +41,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that the sequence, at its longest, fits in the pool."""
-        sequence.arrival = next(self._arrivals)
+        sequence.arrival = sequence.parent.arrival if sequence.parent else next(self._arrivals)
         self._enqueue(sequence)
         if sequence.wants_fill:
             self._wanting_fill.add(sequence)
@@ -90,10 +90,12 @@ class Scheduler:
         budget = prefill_budget = self.profile.max_num_batched_tokens
         if any(len(s.tokens) + s.awaited > s.prompt_tokens for s in self.running):
             prefill_budget = self.profile.max_prefill_beside_decode
+        if self._queue and self._queue[0][-1].parent:  # a stream is waiting there too
+            prefill_budget = min(self.profile.max_prefill_beside_decode, -(-budget // 2))
         plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
         running, size, filling, index = self.running, self.block_size, State.FILLING, 0
         while index < len(running) or (
-            may_admit and self._admit(plan, now_ms, min(budget, prefill_budget))
+            may_admit and self._admit(plan, now_ms, budget, prefill_budget)
         ):
             sequence = running[index]
             index += 1
@@ -176,23 +178,24 @@ class Scheduler:
         self._in_flight.append(plan)
         return plan
 
-    def _admit(self, plan: Plan, now_ms: float, budget: int) -> bool:
+    def _admit(self, plan: Plan, now_ms: float, budget: int, prefill_budget: int) -> bool:
         """Give the oldest waiting sequence blocks for all its tokens, if it can start now."""
-        while self._queue and self._queue[0][1].state is State.FINISHED:
+        while self._queue and self._queue[0][-1].state is State.FINISHED:
             heapq.heappop(self._queue)
         if not self._queue or len(self.running) >= self.profile.max_num_seqs:
             return False
-        sequence = self._queue[0][1]
-        if budget == 0 and not self._wanting_fill:  # a fill needs no budget, so none holds it up
+        sequence = self._queue[0][-1]
+        # With budget, an heir is certain to be in this plan, and so is the copy that it needs.
+        parent = _usable_parent(sequence) if budget else None
+        # A fill needs no budget, so no sequence that lacks it may hold one up.
+        if not (parent or min(budget, prefill_budget) or self._wanting_fill):
             return False
         size, tokens = self.block_size, len(sequence.tokens)
         reusable = reusable_blocks(tokens, size) if sequence.params else tokens // size
-        # With budget, an heir is certain to be in this plan, and so is the copy that it needs.
-        parent = _usable_parent(sequence) if budget else None
         hits = self._hits(sequence, parent, reusable)
         missing = -(-tokens // size) - len(hits)
         if missing + self.pool.idle_among(hits) > self.pool.available:
-            return self._unpark() and self._admit(plan, now_ms, budget)
+            return self._unpark() and self._admit(plan, now_ms, budget, prefill_budget)
 
         heapq.heappop(self._queue)
         self.waiting -= 1
@@ -250,7 +253,7 @@ class Scheduler:
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
         self.waiting += 1
-        heapq.heappush(self._queue, (sequence.arrival, sequence))
+        heapq.heappush(self._queue, (sequence.arrival, next(self._arrivals), sequence))
 
     def _take_blocks(self, sequence: Sequence) -> None:
         (self._parked if sequence.state is State.PARKED else self.running).remove(sequence)

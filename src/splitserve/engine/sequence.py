@@ -104,7 +104,7 @@ class Sequence:
     parent: "Sequence | None" = None  # may hold the KV of all but this one's last token
 
     state: State = State.NEW
-    arrival: int = 0  # lower is older
+    arrival: int = 0  # lower is older; an heir is as old as its parent
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[bytes] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in the pool once the launched steps end

@@ -38,6 +38,8 @@ class DraftModel:
             max_model_len=min(options.max_model_len, self.spec.max_positions),
             max_num_batched_tokens=step_tokens,
         )
+        # On a GPU, an estimate: four float32 copies of its logits, and its activations and graphs.
+        self.step_bytes = 16 * self.options.max_samples * self.spec.vocab_size + (256 << 20)
         weights = SafetensorsWeights(folder)
         self.runner = runner_type(self.spec, weights, self.options)
         weights.refuse_unread()

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from splitserve.engine.processors import ProcessorError, Row
 from splitserve.grammar_compiler import compile_grammar, describe_error
 from splitserve.vocabulary import end_token_ids, load_tokenizer
 
+DRAFT_MASKS_S = 0.001  # for one sequence in a step: the whole batch waits for them
 _CACHED_GRAMMARS = 64
 _THREADS = 2  # so that one slow grammar does not hold up the others
 
@@ -75,17 +77,20 @@ class GrammarMask:
         matcher = self._matcher
         matcher.consume_tokens(tokens[self._read :])
         self._read = len(tokens)
-        rows[0].mask = self._next_mask()
+        self._mask(rows[0])
         if matcher.is_error():
             raise ProcessorError(f"the grammar cannot go on: {describe_error(matcher)}")
-        # The rows after an end, or after a draft that the grammar forbids, are never read.
         allowed = list(itertools.takewhile(self._vocabulary.can_roll_back, drafts))
         allowed = allowed[: matcher.validate_tokens(allowed)] if allowed else []
-        for draft, row in zip(allowed, rows[1:], strict=False):
-            matcher.consume_token(draft)
-            row.mask = self._next_mask()
-        if allowed:
-            matcher.rollback(len(allowed))
+        taken, deadline_s = 0, time.thread_time() + DRAFT_MASKS_S
+        while taken < len(allowed) and time.thread_time() < deadline_s:
+            matcher.consume_token(allowed[taken])
+            taken += 1
+            self._mask(rows[taken])
+        for row in rows[1:]:
+            row.usable = row.mask is not None
+        if taken:
+            matcher.rollback(taken)
         if matcher.is_error():  # it would stay so, for a guess that may not be kept
             self._restart(tokens)
 
@@ -94,8 +99,7 @@ class GrammarMask:
         self._read = len(tokens)
         self._matcher.consume_tokens(tokens[self._prompt_tokens :])
 
-    def _next_mask(self) -> bytes:
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():  # its mask would allow an end, as if the answer were whole
-            mask = b""
-        return mask[: self._vocabulary.mask_bytes].ljust(self._vocabulary.mask_bytes, b"\0")
+    def _mask(self, row: Row) -> None:
+        if row.wanted:
+            mask, size = self._matcher.compute_bitmask(), self._vocabulary.mask_bytes
+            row.mask = None if self._matcher.is_error() else mask[:size].ljust(size, b"\0")

@@ -27,7 +27,7 @@ from splitserve.worker.drafting import DraftModel, make_speculator
 from splitserve.worker.grammars import Grammars
 
 logger = logging.getLogger(__name__)
-PROTOCOL = "1"
+PROTOCOL = "2"
 _COLOCATED_PROFILES = {
     "cpu": Profile(max_num_seqs=64, max_num_batched_tokens=512, max_prefill_beside_decode=256),
     "cuda": Profile(max_num_seqs=256, max_num_batched_tokens=8192, max_prefill_beside_decode=2048),
@@ -81,7 +81,8 @@ def load_engine(config: Config, assignment: Assignment, report: Callable[[str], 
             token_values += draft.spec.kv_values_per_token
         report("warming up")
         block_bytes = token_values * config.block_size * options.dtype.itemsize
-        blocks = _pool_blocks(config, options, runner.spare_bytes() // block_bytes, device)
+        spare_bytes = runner.spare_bytes() - (draft.step_bytes if draft and device == "cuda" else 0)
+        blocks = _pool_blocks(config, options, spare_bytes // block_bytes, device)
         pool = runner.allocate_pool(blocks)
     except (torch.OutOfMemoryError, MemoryError) as error:
         raise StartupError(f"out of memory: {str(error).partition('. ')[2][:160]}") from error

@@ -36,7 +36,9 @@ class _TargetEdits:
     def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
         drafts = tokens[len(self.target.tokens) :]
         for processor in self.target.processors:
-            processor.edit(self.target.tokens, drafts, [*(Row() for _ in drafts), rows[0]])
+            processor.edit(
+                self.target.tokens, drafts, [*(Row(wanted=False) for _ in drafts), rows[0]]
+            )
 
 
 class ModelDrafter:

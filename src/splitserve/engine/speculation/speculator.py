@@ -11,6 +11,7 @@ from splitserve.engine.sequence import Sequence
 from splitserve.engine.speculation.drafter import Drafter
 
 _MIN_GAIN = 1.05  # the estimates are no better than this
+_IDLE_LOOKS = 4  # sequences asked for their odds in a step, on average, while nothing is drafted
 
 
 class Speculator:
@@ -23,6 +24,7 @@ class Speculator:
         self._scheduler = scheduler
         self._cost = cost
         self._max_drafts = max_drafts
+        self._resting_steps = 0
 
     def add_drafts(self, plan: Plan) -> None:
         wanted = self._choose(plan).items()
@@ -45,7 +47,9 @@ class Speculator:
             self._cost.observe(tokens, _attended_tokens(plan), took_ms)
 
     def _choose(self, plan: Plan) -> Counter[Sequence]:
-        if not _only_decodes(plan):  # beside a prompt, a step has no idle arithmetic to give
+        self._resting_steps -= 1
+        # Beside a prompt, a step has no idle arithmetic to give.
+        if self._resting_steps > 0 or not _only_decodes(plan):
             return Counter()
         options: list[tuple[float, int, Sequence]] = []
         for sequence, _, end, _ in plan.chunks:
@@ -69,6 +73,7 @@ class Speculator:
             rate = expected / (self._cost.predict_ms(streams + count, attended) + drafting_ms)
             if rate > best_rate:
                 best, best_rate = count, rate
+        self._resting_steps = 0 if best else streams // _IDLE_LOOKS
         return Counter(sequence for *_, sequence in options[:best])
 
 
