@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import statistics
+import sys
 import time
 import uuid
 from collections import Counter
@@ -23,36 +24,40 @@ _SATURATING_STREAMS = 64
 async def feature_rows(model: str, large_model: str) -> list[list[str]]:
     async with _client(model, *SPLIT, "--colocated=0") as split:
         one, eight = (partial(_first_tokens_s, split, n) for n in (1, 8))
-        ratio = await _ratio(eight, one, rounds=9)
-    rows = [at_most("n=8 against n=1: time to every first token", ratio, 1.2, "x")]
+        rows = [at_most(*await _ratio("time of n=8 over n=1", eight, one, 11), 1.2, "x")]
     async with _client(model) as plain, _client(model, "--spec-method=ngram") as ngram:
         tokens: Counter[bool] = Counter()
         free, structured = (partial(_beside_neighbour_s, plain, tokens, s) for s in (False, True))
-        slowing = 100 * (await _ratio(structured, free, rounds=15) - 1)
-        share = f"it got {tokens[True] / tokens[False]:.0%} of a free one's tokens"
-        name = f"free streams slowed by a structured neighbour ({share})"
-        rows.append(at_most(name, slowing, 10, "%", 1))
+        name, ratio = await _ratio("time beside a structured neighbour", structured, free, 24)
+        name += f"; it got {tokens[True] / tokens[False]:.0%} of a free one's tokens"
+        rows.append(at_most(name, ratio, 1.1, "x"))
         for name, trial, rounds, target in (
-            ("edits, one at a time", _edits_s, 5, 1.5),
-            ("stories, one at a time", _story_s, 48, 0.97),
-            (f"{_SATURATING_STREAMS} edits and stories at once", _saturated_s, 9, 0.97),
+            ("edits", _edits_s, 6, 1.5),
+            ("stories", _story_s, 64, 0.97),
+            (f"{_SATURATING_STREAMS} streams", _saturated_s, 32, 0.97),
         ):
-            speed = await _ratio(partial(trial, plain), partial(trial, ngram), rounds)
-            rows.append(at_least(f"n-gram speed: {name}", speed, target, "x"))
+            pair = partial(trial, plain), partial(trial, ngram)
+            rows.append(
+                at_least(*await _ratio(f"n-gram speed, {name}", *pair, rounds), target, "x")
+            )
     async with _client(large_model) as plain, _client(large_model, "--spec-model", model) as draft:
         for name, trial, rounds in (("edits", _edits_s, 3), ("stories", _story_s, 8)):
-            speed = await _ratio(partial(trial, plain), partial(trial, draft), rounds)
-            rows.append([f"draft model speed: {name}, one at a time", f"{speed:.2f}x", "", ""])
+            pair = partial(trial, plain), partial(trial, draft)
+            name, ratio = await _ratio(f"draft model speed, {name}", *pair, rounds)
+            rows.append([name, f"{ratio:.2f}x", "", ""])
     return rows
 
 
-async def _ratio(above: Trial, below: Trial, rounds: int) -> float:
+async def _ratio(name: str, above: Trial, below: Trial, rounds: int) -> tuple[str, float]:
     """The median over pairs, which take turns to go first, after one pair to warm up."""
+    print(f"measuring {name}", file=sys.stderr)
     ratios = []
     for number in range(rounds + 1):
         times_s = {trial: await trial(number) for trial in (above, below)[:: (-1) ** number]}
         ratios.append(times_s[above] / times_s[below])
-    return statistics.median(ratios[1:])
+    ratios = sorted(ratios[1:])
+    outer = max(int(rounds / 2 - rounds**0.5), 0)  # about a 95% interval, from 6 pairs on
+    return f"{name} ({ratios[outer]:.2f} to {ratios[-1 - outer]:.2f})", statistics.median(ratios)
 
 
 async def _first_tokens_s(client: AsyncClient, n: int, _: int) -> float:
@@ -75,7 +80,7 @@ async def _beside_neighbour_s(
 
     async with asyncio.TaskGroup() as tasks:
         beside = tasks.create_task(neighbour())
-        free = (_time_s(client, request(32, 1).prompt, **_exactly(128)) for _ in range(4))
+        free = (_time_s(client, request(32, 1).prompt, **_exactly(64)) for _ in range(4))
         times_s = await asyncio.gather(*free)
         beside.cancel()
     return statistics.mean(times_s)
@@ -89,7 +94,7 @@ async def _edits_s(client: AsyncClient, number: int) -> float:
 
 async def _story_s(client: AsyncClient, number: int) -> float:
     return await _time_s(
-        client, _chat(STORIES[number // 2 % len(STORIES)]), seed=number, max_tokens=128
+        client, _chat(STORIES[number // 2 % len(STORIES)]), seed=number, max_tokens=96
     )
 
 
@@ -98,7 +103,7 @@ async def _saturated_s(client: AsyncClient, _: int) -> float:
     chats = [*map(_chat, EDITS + STORIES)]
     streams = (
         _time_s(
-            client, chats[i % len(chats)], seed=i, temperature=0.3, max_tokens=64, ignore_eos=True
+            client, chats[i % len(chats)], seed=i, temperature=0.3, max_tokens=32, ignore_eos=True
         )
         for i in range(_SATURATING_STREAMS)
     )

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import random
 import sys
 import time
 from collections.abc import AsyncIterator
@@ -27,7 +28,10 @@ class Server:
 
 
 def free_port() -> int:
-    return check_port("127.0.0.1", 0, "")
+    """Not one of the kernel's choosing, which Ray may be given too before the router binds it."""
+    while True:
+        with contextlib.suppress(StartupError):
+            return check_port("127.0.0.1", random.randrange(20_000, 32_768), "")
 
 
 @contextlib.asynccontextmanager

@@ -11,7 +11,7 @@ from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.sequence import Sequence
 
 _TRIES = 3
-_LONG_CONTEXT_TOKENS = 1024
+_LONG_CONTEXT_TOKENS, _LONG_STEP_TOKENS = 1024, 16  # so that attention stands out from the noise
 _COMPUTE_BOUND = 5  # past this many times the shortest step, the time grows in a straight line
 
 
@@ -36,5 +36,6 @@ def measure_step_cost(runner: Runner, options: RunnerOptions) -> StepCost:
         table[tokens] = max(step_ms(tokens, tokens), table[tokens // 2])
         tokens *= 2
     context = min(_LONG_CONTEXT_TOKENS, options.max_model_len)
-    attention_ms = max(step_ms(1, context) - table[1], table[1] / 100)
-    return StepCost(table, attention_ms / context)
+    tokens = min(_LONG_STEP_TOKENS, max(table))
+    attention_ms = max(step_ms(tokens, context) - table[tokens], table[1] / 100)
+    return StepCost(table, attention_ms / (context * (1 + tokens) / 2))
