@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from array import array
+import struct
 from collections.abc import Mapping, Sequence
 
 
@@ -11,7 +11,8 @@ def extend_hashes(
 ) -> list[bytes]:
     """Append to `hashes` one for each full block of `token_ids` that it does not cover yet."""
     parent = hashes[-1] if hashes else root
-    packed = array("i", token_ids[len(hashes) * block_size :]).tobytes()
+    rest = token_ids[len(hashes) * block_size :]
+    packed = struct.pack(f"{len(rest)}i", *rest)
     width = 4 * block_size
     for end in range(width, len(packed) + 1, width):
         parent = hashlib.sha256(parent + packed[end - width : end]).digest()

@@ -1,6 +1,6 @@
 """Flattens the scheduler's plan into a batch."""
 
-from array import array
+import struct
 
 import numpy as np
 
@@ -44,7 +44,7 @@ def build_batch(plan: Plan, block_size: int) -> Batch:
 
 
 def _int32s(values: list[int]) -> np.ndarray:
-    return np.frombuffer(array("i", values), np.int32)
+    return np.frombuffer(bytearray(struct.pack(f"{len(values)}i", *values)), np.int32)
 
 
 def _offsets(lengths: np.ndarray) -> np.ndarray:

@@ -34,7 +34,10 @@ def build_sampling(plan: Plan, batch: Batch, fail: Callable[[Sequence, str], Non
         if not samples:
             continue
         params, first = sequence.params or _SCORING_ONLY, len(draws)
-        draws += [params.packed] * samples
+        if samples == 1:
+            draws.append(params.packed)
+        else:
+            draws += [params.packed] * samples
         sequence.sample_index = first + samples - 1
         if scoring := sequence.scoring:
             targets = scoring.targets[end - samples : end]
