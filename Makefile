@@ -12,7 +12,7 @@ run: .venv/ready ## Start a local cluster, stream a sample answer, and keep serv
 test: .venv/ready ## Run the tests
 	@scripts/install-tools redis-server
 	-@scripts/install-tools grpcurl
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/ready ## Check style, types, import rules, the protos and their stubs
 	@scripts/install-tools buf
