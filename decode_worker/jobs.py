@@ -27,7 +27,7 @@ def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
         tokens,
         job.prompt_tokens,
         params,
-        wants_fill=job.HasField("prefill"),
+        wants_fill=job.HasField("source"),
         processors=params.new_processors(job.prompt_tokens),
         scoring=scoring,
         parks=job.parks,

@@ -3,22 +3,23 @@
 import asyncio
 import functools
 from collections.abc import AsyncIterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
-from splitserve.decode_worker.handoff import Handoff
+from splitserve.decode_worker.fill import Fill
 from splitserve.decode_worker.jobs import sequence_of
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.processors import ProcessorError
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
-from splitserve.kv_transfer.connections import Connections
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
+from splitserve.v1.prefill_pb2 import Source
 from splitserve.v1.score_pb2 import Score
 from splitserve.worker.host import Host
 
 _REPORT_INTERVAL_S = 0.25
+_RELAY_INTERVAL_S = 0.01  # between two messages that tell a router of the others' loads
 Context = grpc.aio.ServicerContext[pb.AttachRequest, pb.AttachResponse]
 
 
@@ -26,22 +27,27 @@ class DecodeService(DecodeServicer):
     def __init__(self, host: Host) -> None:
         self._host = host
         self._sessions: set[_Session] = set()
-        self.channels: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
 
     async def Attach(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AttachRequest], context: Context
     ) -> None:
-        session = _Session(self._host, self.channels)
+        session = _Session(self._host)
         self._sessions.add(session)
-        tasks = [asyncio.create_task(job) for job in (session.send(context), self._report(session))]
+        self._note_load_change()
+        jobs = session.send(context), self._report(session), self._relay(session)
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             async for request in requests:
                 for job in request.jobs:
                     session.start(job)
                 for job_id in request.cancelled:
                     session.end(job_id)
+                if request.HasField("load"):
+                    session.load.CopyFrom(request.load)
+                    self._note_load_change(session)
         finally:
             self._sessions.remove(session)
+            self._note_load_change()
             for task in tasks:
                 task.cancel()
             for job_id in list(session.jobs):
@@ -51,27 +57,38 @@ class DecodeService(DecodeServicer):
     async def _report(self, session: "_Session") -> None:
         while True:
             await asyncio.sleep(_REPORT_INTERVAL_S)
-            report = self._host.report()
-            report.foreign_jobs = sum(len(other.jobs) for other in self._sessions - {session})
-            session.report(report)
+            session.tell(pb.AttachResponse(report=self._host.report()))
+
+    async def _relay(self, session: "_Session") -> None:
+        while await session.others_changed.wait():
+            session.others_changed.clear()
+            loads = [other.load for other in self._sessions - {session}]
+            session.tell(pb.AttachResponse(others=pb.RouterLoads(loads=loads)))
+            await asyncio.sleep(_RELAY_INTERVAL_S)
+
+    def _note_load_change(self, origin: "_Session | None" = None) -> None:
+        for session in self._sessions - {origin}:
+            session.others_changed.set()
 
 
 @dataclass(slots=True)
 class _Running:
     id: int
     sequence: Sequence
-    prefill: pb.Peer
+    source: Source
     arrived_ms: float
+    start: pb.JobStart = field(default_factory=pb.JobStart)
     compiling: asyncio.Task[None] | None = None
-    handoff: Handoff | None = None
+    fill: Fill | None = None
     started: bool = False
 
 
 class _Session:
-    def __init__(self, host: Host, channels: Connections[grpc.aio.Channel]) -> None:
+    def __init__(self, host: Host) -> None:
         self.jobs: dict[int, _Running] = {}
+        self.load = pb.Load()
+        self.others_changed = asyncio.Event()
         self._host = host
-        self._channels = channels
         self._outgoing = pb.AttachResponse(info=host.info, report=host.report())
         self._has_news = asyncio.Event()
 
@@ -84,7 +101,7 @@ class _Session:
             return
         parent = self.jobs.get(job.parent_id) if job.HasField("parent_id") else None
         sequence = sequence_of(job, parent.sequence if parent else None)
-        running = self.jobs[job.id] = _Running(job.id, sequence, job.prefill, clock_ms())
+        running = self.jobs[job.id] = _Running(job.id, sequence, job.source, clock_ms())
         if job.grammar:
             running.compiling = asyncio.create_task(self._compile(running, job.grammar))
         else:
@@ -95,8 +112,8 @@ class _Session:
             self._host.engine.release(running.sequence)
             if running.compiling:
                 running.compiling.cancel()
-            if running.handoff:
-                running.handoff.cancel()
+            if running.fill:
+                running.fill.cancel()
 
     async def send(self, context: Context) -> None:
         while True:
@@ -105,8 +122,10 @@ class _Session:
             await self._has_news.wait()
             self._has_news.clear()
 
-    def report(self, report: pb.WorkerReport) -> None:
-        self._outgoing.report.CopyFrom(report)
+    def tell(self, news: pb.AttachResponse) -> None:
+        """It replaces unsent news of its kind."""
+        for descriptor, value in news.ListFields():
+            getattr(self._outgoing, descriptor.name).CopyFrom(value)
         self._has_news.set()
 
     async def _compile(self, running: _Running, grammar: str) -> None:
@@ -141,17 +160,16 @@ class _Session:
             self._has_news.set()
             self.end(running.id)
         elif isinstance(event, Reserved):
-            running.handoff = Handoff(self._host, self._channels, running.prefill, event)
+            running.fill = Fill(self._host, event, running.source, running.start)
 
 
 def _job_start(running: _Running) -> pb.JobStart:
-    sequence, handoff = running.sequence, running.handoff
-    assert sequence.admitted_ms is not None and sequence.cached_tokens is not None
-    start = handoff.outcome if handoff else pb.JobStart()
+    sequence, fill, start = running.sequence, running.fill, running.start
+    assert sequence.admitted_ms is not None
     start.job_id = running.id
     start.cached_tokens = sequence.cached_tokens
     start.queue_ms += max(sequence.admitted_ms - running.arrived_ms, 0)
-    start.prefill_ms += clock_ms() - (handoff.ended_ms if handoff else sequence.admitted_ms)
+    start.prefill_ms += clock_ms() - (fill.ended_ms if fill else sequence.admitted_ms)
     if sequence.scoring:
         start.prompt_scores.extend(Score(**score._asdict()) for score in sequence.scoring.scores)
     return start

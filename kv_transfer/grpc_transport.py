@@ -8,6 +8,7 @@ import grpc
 import torch
 
 from splitserve.kv_transfer.connections import Connections
+from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.network import internal_channel
 from splitserve.v1.transfer_pb2 import PoolEndpoint, ReadBlocksRequest, ReadBlocksResponse
@@ -21,10 +22,8 @@ class GrpcTransport(BlockSourceServicer):
 
     def __init__(self, pool: torch.Tensor, boot_id: str, address: str, timeout_s: float) -> None:
         self.endpoint = PoolEndpoint(boot_id=boot_id, grpc_address=address)
-        self._blocks = pool.flatten(1).view(torch.uint8)  # [block, byte]
+        self._pool = PoolBytes(pool)
         self._timeout_s = timeout_s
-        # A stream of its own, so that a copy does not queue behind the model's steps.
-        self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
         self._channels: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
 
     def describe(self) -> str:
@@ -57,20 +56,18 @@ class GrpcTransport(BlockSourceServicer):
     ) -> AsyncIterator[ReadBlocksResponse]:
         if request.boot_id != self.endpoint.boot_id:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has restarted")
-        if max(request.blocks, default=0) >= len(self._blocks):
+        if max(request.blocks, default=0) >= self._pool.blocks:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "no such block")
-        step = max(1, _MESSAGE_BYTES // self._blocks.shape[1])
+        step = max(1, _MESSAGE_BYTES // self._pool.block_bytes)
         for start in range(0, len(request.blocks), step):
             data = await asyncio.to_thread(self._load, request.blocks[start : start + step])
             yield ReadBlocksResponse(data=data)
 
     def _load(self, blocks: list[int]) -> bytes:
-        with torch.cuda.stream(self._stream):
-            return b"".join(self._blocks[block].cpu().numpy().data for block in blocks)
+        return b"".join(map(self._pool.get, blocks))
 
     def _store(self, data: bytes, blocks: list[int]) -> int:
-        rows = torch.frombuffer(bytearray(data), dtype=torch.uint8).view(-1, self._blocks.shape[1])
-        with torch.cuda.stream(self._stream):
-            for block, row in zip(blocks, rows, strict=False):
-                self._blocks[block].copy_(row)  # returns once the bytes are there
-        return len(rows)
+        size = self._pool.block_bytes
+        for block, start in zip(blocks, range(0, len(data), size), strict=False):
+            self._pool.put(block, memoryview(data)[start : start + size])
+        return len(data) // size

@@ -1,16 +1,23 @@
-"""Computes a prompt's blocks, announces each chunk, and holds them while the stream lasts."""
+"""Has a prompt's blocks ready for a peer, announces them, and holds them while the stream lasts."""
 
 import asyncio
+from contextlib import ExitStack
 from typing import Any
 
 import grpc
 
+from splitserve.block_hash import extend_hashes
+from splitserve.decode_worker.fill import Fill
 from splitserve.engine.engine import clock_ms
-from splitserve.engine.sequence import Computed, Event, PromptScoring, Sequence
+from splitserve.engine.eviction import Entry
+from splitserve.engine.loan import Loan
+from splitserve.engine.sequence import Computed, Event, PromptScoring, Reserved, Sequence
+from splitserve.v1.decode_pb2 import JobStart
 from splitserve.v1.prefill_pb2 import LeaseRequest, LeaseResponse
 from splitserve.v1.prefill_pb2_grpc import PrefillServicer
 from splitserve.v1.score_pb2 import Score
 from splitserve.worker.host import Host
+from splitserve.worker.writes import Writes
 
 Context = grpc.aio.ServicerContext[LeaseRequest, LeaseResponse]
 
@@ -25,43 +32,85 @@ class PrefillService(PrefillServicer):
             return
         if problem := self._problem(request):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        lent: list[Entry] = []
+        try:
+            with ExitStack() as holds:
+                if request.lends_only:
+                    lent = await self._lend(request, holds, context)
+                else:
+                    await self._compute(request, holds, context)
+                async with asyncio.timeout(self._host.peer_timeout_s):
+                    await context.read()  # the caller closes its side once it has read everything
+                intact = self._host.engine.scheduler.pool.still_lists(lent)
+        except TimeoutError:
+            await context.abort(grpc.StatusCode.ABORTED, "the lease expired")
+        if not intact:
+            await context.abort(grpc.StatusCode.ABORTED, "the blocks were evicted")
+
+    async def _lend(self, request: LeaseRequest, holds: ExitStack, context: Context) -> list[Entry]:
+        """Only a reload waits for the running step. Other blocks are held from that step's end."""
+        host, engine = self._host, self._host.engine
+        pool, root = engine.scheduler.pool, engine.scheduler.root
+        hashes = extend_hashes([], root, request.token_ids, host.block_size)
+        loan, writes = Loan(pool, hashes), Writes(host)
+        holds.callback(writes.when_quiet, lambda: engine.call(loan.release))
+        held = len(pool.prefix_entries(hashes))
+        if below := host.tiers.reloadable(hashes, held):
+            await engine.ask(loan.take, held + below)
+            missing = slice(loan.ready, len(loan.blocks))
+            tiers = await writes.reload(hashes[missing], loan.blocks[missing])
+            await engine.ask(loan.commit, len(tiers))
+        else:
+            engine.call(loan.take, 0)
+        lent = pool.prefix_entries(hashes)[request.first_block :]
+        blocks = [entry.block for entry in lent]
+        await context.write(LeaseResponse(pool=host.transport.endpoint, blocks=blocks))
+        return lent
+
+    async def _compute(self, request: LeaseRequest, holds: ExitStack, context: Context) -> None:
         sequence = Sequence(list(request.token_ids), len(request.token_ids), params=None)
+        sequence.wants_fill = request.HasField("source")
         if request.HasField("rivals"):
             targets = [*sequence.tokens[1:], request.next_token_id]
             sequence.scoring = PromptScoring(targets, request.rivals)
-        events: asyncio.Queue[Event] = asyncio.Queue()
-        self._host.engine.submit(sequence, events.put_nowait)
-        try:
-            await self._announce(sequence, request.first_block, events, context)
-            async with asyncio.timeout(self._host.peer_timeout_s):
-                await context.read()  # the caller closes its side once it has read everything
-        except TimeoutError:
-            await context.abort(grpc.StatusCode.ABORTED, "the lease expired")
-        finally:
-            self._host.engine.release(sequence)
+        events: asyncio.Queue[Computed] = asyncio.Queue()
+
+        def on_event(event: Event) -> None:
+            if isinstance(event, Reserved):
+                holds.callback(Fill(self._host, event, request.source, JobStart()).cancel)
+            elif isinstance(event, Computed):
+                events.put_nowait(event)
+
+        self._host.engine.submit(sequence, on_event)
+        holds.callback(self._host.engine.release, sequence)
+        await self._announce(sequence, request.first_block, events, context)
 
     async def _announce(
-        self, sequence: Sequence, announced: int, events: asyncio.Queue[Event], context: Context
+        self, sequence: Sequence, announced: int, events: asyncio.Queue[Computed], context: Context
     ) -> None:
-        arrived_ms, size = clock_ms(), self._host.block_size
+        host, arrived_ms, size = self._host, clock_ms(), self._host.block_size
         scores = sequence.scoring.scores if sequence.scoring else []
         while announced < len(sequence.tokens) // size:
+            steps = host.engine.counters["steps"]
             try:
-                async with asyncio.timeout(self._host.peer_timeout_s / 4):
+                async with asyncio.timeout(host.peer_timeout_s / 4):
                     event = await events.get()
             except TimeoutError:
-                await context.write(LeaseResponse())
+                # Two workers could each wait for the other's seats. Silence ends that.
+                if host.engine.stepping or host.engine.counters["steps"] > steps:
+                    await context.write(LeaseResponse())
                 continue
-            assert isinstance(event, Computed) and sequence.admitted_ms is not None
+            assert sequence.admitted_ms is not None
             new_scores = scores[announced * size : len(event.blocks) * size]
             response = LeaseResponse(
-                pool=self._host.transport.endpoint,
+                pool=host.transport.endpoint,
                 blocks=event.blocks[announced:],
-                cached_tokens=sequence.cached_tokens or 0,
                 queue_ms=max(sequence.admitted_ms - arrived_ms, 0),
                 prefill_ms=clock_ms() - sequence.admitted_ms,
                 scores=[Score(**score._asdict()) for score in new_scores],
             )
+            if sequence.cached_tokens < len(sequence.tokens):
+                response.computed_from = sequence.cached_tokens
             announced += len(response.blocks)
             await context.write(response)
 
@@ -72,6 +121,8 @@ class PrefillService(PrefillServicer):
         for name, ours in sorted(info.fingerprint.items()):
             if (theirs := request.fingerprint.get(name)) != ours:
                 return f"{name} is {ours} on {info.id} and {theirs} on its peer"
+        if request.lends_only:  # its tokens are only hashed
+            return None
         return self._host.refusal(
             request.token_ids, len(request.token_ids), [request.next_token_id]
         )

@@ -36,7 +36,7 @@ class Router:
         self._tokenizer = tokenizer
         self._trial = GrammarTrial(tokenizer)
         self._validator = Validator(tokenizer, self._trial)
-        self._dispatcher = Dispatcher(config, fleet, directory)
+        self.dispatcher = Dispatcher(config, fleet, directory)
 
     async def accept(self, prompts: Sequence[Prompt], sampling: Sampling) -> Accepted:
         """Raises before any work is done."""
@@ -52,6 +52,14 @@ class Router:
 
     async def close(self) -> None:
         await self._trial.close()
+
+    def _learn(self, searches: list[Search]) -> None:
+        for search in searches:
+            request, first_start = search.first.request, search.first.first_start
+            assert first_start
+            self.metrics.count_hits(request, _cached_tokens(search), first_start[1].hit_tokens)
+            for answer in search.answers:
+                self.dispatcher.learn(request, len(answer.token_ids))
 
     def _limits(self) -> Limits:
         if not self.fleet.links:
@@ -75,7 +83,7 @@ class Router:
             while unfinished:
                 changed.clear()
                 for search in searches:
-                    await search.advance(self._dispatcher)
+                    await search.advance(self.dispatcher)
                 for index, (answer, first) in enumerate(answers):
                     if chunk := answer.take_chunk(first):
                         chunk.index = index
@@ -84,6 +92,7 @@ class Router:
                         if not unfinished:
                             chunk.usage, chunk.route = _usage(searches), _route(searches[0])
                             timer.finish(chunk)
+                            self._learn(searches)
                         yield chunk
                 if unfinished:
                     await changed.wait()
@@ -101,28 +110,35 @@ def _usage(searches: list[Search]) -> Usage:
     return Usage(
         prompt_tokens=sum(len(search.first.request.prompt_ids) for search in searches),
         completion_tokens=sum(len(a.token_ids) for a in answers if a.request.max_tokens),
-        cached_tokens=sum(min(g.cached_tokens for g in (s.first, *s.answers)) for s in searches),
+        cached_tokens=sum(map(_cached_tokens, searches)),
     )
+
+
+def _cached_tokens(search: Search) -> int:
+    return min(generation.cached_tokens for generation in (search.first, *search.answers))
 
 
 def _route(search: Search) -> Route:
     first, last = search.first, search.last
     assert first.first_start and last.booking
     booking, start = first.first_start
-    source = booking.prefill.info.id if booking.prefill else None
-    notes = [booking.reason]
-    if start.handoff_error:
-        notes.append(f"the hand-off from {source} failed ({start.handoff_error})")
+    way, notes = booking.way, [booking.reason]
+    source = way.prefill or way.holder
+    if start.fill_error:
+        origin = f"the hand-off from {source.id}" if source else "a reload"
+        notes.append(f"{origin} failed ({start.fill_error})")
     elif source and not start.transferred_tokens:
-        notes.append("the decode worker lacked no whole block")
+        notes.append(f"{source.id} had no whole block that the decode worker lacked")
     notes += [f"resumed after {loss}" for loss in last.losses]
+    took_part = (source if start.transferred_tokens else None, way.decode)
     return Route(
         shape=first.request.shape,
         reason="; ".join(notes),
-        prefill_worker=source if start.transferred_tokens else None,
+        prefill_worker=next((w.id for w in took_part if w and w.role == "prefill"), None),
         decode_worker=last.booking.decode.info.id,
         transferred_tokens=start.transferred_tokens,
         queue_ms=round(start.queue_ms, 3),
         prefill_ms=round(start.prefill_ms, 3),
         transfer_ms=round(start.transfer_ms, 3),
+        predicted_ttft_ms=round(way.ttft_ms, 3),
     )

@@ -1,125 +1,150 @@
-"""Gathers what placement needs, and charges the workers that it chooses."""
+"""Gathers what placement needs, and books the way that it chooses."""
 
 import asyncio
-from dataclasses import dataclass
+import math
+import random
+from typing import NamedTuple
 
 from splitserve.block_hash import extend_hashes, reusable_blocks
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
 from splitserve.errors import UnavailableError
+from splitserve.holding import Holding
+from splitserve.router.booking import Booking, clock_ms
 from splitserve.router.fleet import Fleet
 from splitserve.router.link import Link
-from splitserve.router.placement import Candidate, place
-from splitserve.router.shape import LONG_OUTPUT_TOKENS
+from splitserve.router.placement.facts import Demand, Worker
+from splitserve.router.placement.load import Load
+from splitserve.router.placement.output_lengths import OutputLengths
+from splitserve.router.placement.policy import Policy, place
+from splitserve.router.placement.promises import Promises
+from splitserve.router.validation import ValidRequest
 
 _WORKER_WAIT_S = 60  # for a request that was accepted: long enough to replace a small worker
-_FOREIGN_JOB_TOKENS = LONG_OUTPUT_TOKENS // 2  # what another router's job is taken to have left
 
 
-class Charge:
-    """Work that a worker is expected to do, counted from the moment it is chosen."""
+class Prefix(NamedTuple):
+    """A prompt among the workers of one fingerprint."""
 
-    def __init__(self, link: Link, tokens: int) -> None:
-        self.link = link
-        self._tokens = tokens
-        link.charged_tokens += tokens
-
-    def settle(self) -> None:
-        self.link.charged_tokens -= self._tokens
-        self._tokens = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Booking:
-    prompt: Charge  # on the decode worker itself unless there is a hand-off
-    output: Charge
-    reason: str
-
-    @property
-    def decode(self) -> Link:
-        return self.output.link
-
-    @property
-    def prefill(self) -> Link | None:
-        return None if self.prompt.link is self.decode else self.prompt.link
+    chain: list[bytes]
+    holdings: dict[Worker, Holding]
+    cacheable: bool
 
 
 class Dispatcher:
     def __init__(self, config: Config, fleet: Fleet, directory: Directory | None) -> None:
-        self._config = config
+        self.placements = 0
         self._fleet = fleet
         self._directory = directory
+        self._policy = Policy(
+            name=config.routing_policy,
+            handoff=config.handoff,
+            handoff_min_tokens=config.handoff_min_tokens,
+            ttft_slo_ms=config.ttft_slo_ms or math.inf,
+            tpot_slo_ms=config.tpot_slo_ms or math.inf,
+        )
+        self._lengths = OutputLengths()
+        self._promises = Promises()
+        self._rng = random.Random()
 
-    async def book(self, token_ids: list[int], output_tokens: int, cacheable: bool) -> Booking:
+    async def book(self, request: ValidRequest, token_ids: list[int], cacheable: bool) -> Booking:
         """A prompt to be scored is not `cacheable`: it is computed whatever workers hold."""
+        demand = Demand(
+            shape=request.shape,
+            prompt_tokens=len(token_ids),
+            output_tokens=self._expected_tokens(request, len(token_ids)),
+            longest_tokens=len(request.prompt_ids) + max(request.max_tokens, 1),
+            answers=request.sampling.n,
+        )
         try:
             async with asyncio.timeout(_WORKER_WAIT_S):
-                while not (booking := await self._try_booking(token_ids, output_tokens, cacheable)):
+                while not (booking := await self._try_booking(demand, token_ids, cacheable)):
                     if self._fleet.closed:
                         raise UnavailableError("the router is shutting down")
-                    if not self._fitting(len(token_ids), output_tokens):
+                    if not self._fitting(demand):
                         await self._fleet.next_change()
         except TimeoutError:
             raise UnavailableError(f"no worker became ready in {_WORKER_WAIT_S} s") from None
         return booking
 
-    def book_beside(self, first: Booking, output_tokens: int) -> Booking:
+    def book_beside(self, first: Booking, request: ValidRequest, known_tokens: int) -> Booking:
         """For another answer to a prompt whose blocks that decode worker already holds."""
-        output = Charge(first.decode, min(output_tokens, LONG_OUTPUT_TOKENS))
-        return Booking(Charge(first.decode, 0), output, first.reason)
+        tokens, worker = self._expected_tokens(request, known_tokens), first.way.decode
+        stream = Load(1, known_tokens + tokens // 2, tokens - 1, 1 + tokens // worker.block_size)
+        way = first.way._replace(prefill=None, holder=None, awaited_blocks=0)
+        way = way._replace(work_ms=0, stream=stream)
+        return Booking(way, first.reason, {worker: first.decode}, self._promises)
 
-    def _fitting(self, known_tokens: int, output_tokens: int) -> list[Link]:
+    def learn(self, request: ValidRequest, output_tokens: int) -> None:
+        if not request.sampling.ignore_eos:
+            self._lengths.learn(_kind(request), request.max_tokens, output_tokens)
+
+    def _expected_tokens(self, request: ValidRequest, known_tokens: int) -> int:
+        tokens, done = request.max_tokens, known_tokens - len(request.prompt_ids)
+        if not request.sampling.ignore_eos:
+            expected = self._lengths.expect(_kind(request), tokens)
+            tokens = min(tokens, max(expected, request.sampling.min_tokens, 2 * done))
+        return max(tokens - done, 1)
+
+    def _fitting(self, demand: Demand) -> dict[Worker, Link]:
         """Where another worker generates, a prefill worker needs room for the prompt alone."""
-        links = [link for link in self._fleet.links.values() if link.alive]
-        whole = [o for o in links if o.info.max_model_len >= known_tokens + output_tokens]
-        if generators := [o for o in whole if o.info.role != "prefill"]:
-            sources = [o for o in links if o.info.role == "prefill"]
-            return generators + [o for o in sources if o.info.max_model_len >= known_tokens]
-        return whole
+        links = {link.worker: link for link in self._fleet.links.values() if link.alive}
+        longest = source = demand.longest_tokens
+        if any(w.role != "prefill" and w.max_model_len >= longest for w in links):
+            source = demand.prompt_tokens
+        return {
+            worker: link
+            for worker, link in links.items()
+            if worker.max_model_len >= (source if worker.role == "prefill" else longest)
+        }
 
     async def _try_booking(
-        self, token_ids: list[int], output_tokens: int, cacheable: bool
+        self, demand: Demand, token_ids: list[int], cacheable: bool
     ) -> Booking | None:
-        links = self._fitting(len(token_ids), output_tokens)
-        chains: dict[bytes, list[bytes]] = {}
-        held: dict[Link, int] = {}
-        for root, size in {link.root: link.block_size for link in links}.items():
+        links, prefixes = self._fitting(demand), {}
+        families = {worker.kin: link for worker, link in links.items()} if len(links) > 1 else {}
+        for kin, link in families.items():
+            size = link.worker.block_size
             reusable = token_ids[: reusable_blocks(len(token_ids), size) * size]
-            chains[root] = extend_hashes([], root, reusable, size) if len(links) > 1 else []
-            kin = [link for link in links if link.root == root]
-            held |= await self._held_blocks(kin, chains[root] if cacheable else [])
+            chain = extend_hashes([], link.root, reusable, size)
+            family = [each for worker, each in links.items() if worker.kin == kin]
+            holdings = await self._holdings(family, chain) if chain and cacheable else {}
+            prefixes[kin] = Prefix(chain, holdings, cacheable)
+        if links and all(link.alive for link in links.values()):
+            return self.choose(links, demand, prefixes)
+        return None
 
-        # No waiting from here on, so that each request sees the charges of the one before.
-        candidates = {
-            Candidate(
-                id=link.info.boot_id,
-                role=link.info.role,
-                root=link.root,
-                uncached_tokens=len(token_ids) - held[link] * link.block_size,
-                backlog_tokens=link.charged_tokens + link.report.foreign_jobs * _FOREIGN_JOB_TOKENS,
-                placed=link.placed,
-            ): link
-            for link in links
-            if link.alive
-        }
-        if not candidates:
-            return None
-        placement = place(list(candidates), self._config.handoff, self._config.handoff_min_tokens)
-        computer = placement.prefill or placement.decode
-        for chosen in {computer, placement.decode}:
-            candidates[chosen].placed += 1
-            candidates[chosen].memory.remember(chains[chosen.root])
-        return Booking(
-            Charge(candidates[computer], computer.uncached_tokens),
-            # max_tokens is often far above what is produced, so only so much of it counts.
-            Charge(candidates[placement.decode], min(output_tokens, LONG_OUTPUT_TOKENS)),
-            placement.reason,
-        )
+    def choose(
+        self, links: dict[Worker, Link], demand: Demand, prefixes: dict[bytes, Prefix]
+    ) -> Booking:
+        """It never waits, so each request sees the charges of the one before."""
+        now_ms, known = clock_ms(), {}
+        for kin, (chain, holdings, cacheable) in prefixes.items():
+            known[kin] = blocks = max(holdings.values(), default=(0,))[0]
+            demand.holdings |= holdings
+            demand.key = b"".join(chain[blocks : blocks + 1])
+            found = self._promises.longest(chain, blocks, now_ms) if cacheable else None
+            if found and found[0].worker in links:
+                promise, known[kin] = found
+                if promise.kept:
+                    demand.holdings[promise.worker] = Holding(known[kin], known[kin], 0)
+                else:
+                    demand.promises[promise.worker] = known[kin]
+        way, reason = place(list(links), demand, self._policy, now_ms, self._rng)
+        self.placements += 1
+        way.decode.account.turn = (way.prefill or way.decode).account.turn = self.placements
+        if prefix := prefixes.get(kin := way.decode.kin):
+            return Booking(way, reason, links, self._promises, prefix.chain, known[kin])
+        return Booking(way, reason, links, self._promises)
 
-    async def _held_blocks(self, links: list[Link], hashes: list[bytes]) -> dict[Link, int]:
-        lengths = None
-        if self._directory and hashes:
-            boot_ids = [link.info.boot_id for link in links]
-            lengths = await self._directory.longest_prefixes(hashes, boot_ids)
-        lengths = lengths or [link.memory.longest_prefix(hashes) for link in links]
-        return dict(zip(links, lengths, strict=True))
+    async def _holdings(self, links: list[Link], chain: list[bytes]) -> dict[Worker, Holding]:
+        if self._directory:
+            workers = {link.peer.boot_id: link.worker for link in links}
+            if (found := await self._directory.holdings(chain, list(workers))) is not None:
+                return {workers[boot_id]: holding for boot_id, holding in found.items()}
+        lengths = ((link.worker, link.memory.longest_prefix(chain)) for link in links)
+        return {worker: Holding(blocks, blocks, 0) for worker, blocks in lengths if blocks}
+
+
+def _kind(request: ValidRequest) -> tuple[str, str]:
+    return request.shape, request.sampling.prompt_version

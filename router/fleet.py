@@ -120,7 +120,8 @@ class Fleet:
         self._changed = asyncio.Event()
 
     def _warn_of_mismatch(self, link: Link) -> None:
-        if other := next((o for o in self.links.values() if o.root != link.root), None):
+        kin = link.worker.kin
+        if other := next((o for o in self.links.values() if o.worker.kin != kin), None):
             ours, theirs = link.info.fingerprint, other.info.fingerprint
             names = ", ".join(sorted(name for name in ours if ours[name] != theirs.get(name)))
             logger.warning(

@@ -3,9 +3,10 @@
 import asyncio
 
 from splitserve.errors import InvalidRequestError, UnavailableError
-from splitserve.router.dispatch import Booking, Dispatcher
+from splitserve.router.booking import Booking
+from splitserve.router.dispatch import Dispatcher
 from splitserve.router.validation import ValidRequest
-from splitserve.v1.decode_pb2 import Job, JobStart, Peer
+from splitserve.v1.decode_pb2 import Job, JobStart
 from splitserve.v1.score_pb2 import Score
 
 _MAX_LOSSES = 3  # so that a request that kills workers cannot kill them all
@@ -50,15 +51,13 @@ class Generation:
             score_prompt=sampling.echo and sampling.logprobs and not (parent or self.token_ids),
         )
         job.MergeFrom(request.job)
-        remaining = self.max_tokens - len(self.token_ids)
         if not self.booking and parent and parent.booking and parent.booking.decode.alive:
-            booking = dispatcher.book_beside(parent.booking, remaining)
+            booking = dispatcher.book_beside(parent.booking, request, len(token_ids))
             job.parent_id = parent._job_id
         else:
-            booking = await dispatcher.book(token_ids, remaining, cacheable=not job.score_prompt)
-        if prefill := booking.prefill:
-            peer = Peer(id=prefill.info.id, boot_id=prefill.info.boot_id, address=prefill.address)
-            job.prefill.CopyFrom(peer)
+            booking = await dispatcher.book(request, token_ids, cacheable=not job.score_prompt)
+        if source := booking.source():
+            job.source.CopyFrom(source)
         self.booking, self.running = booking, True
         self._job_id = booking.decode.submit(job, self)
 
@@ -71,7 +70,7 @@ class Generation:
 
     def on_start(self, start: JobStart) -> None:
         assert self.booking
-        self.booking.prompt.settle()
+        self.booking.start()
         self.first_start = self.first_start or (self.booking, start)
         self.cached_tokens = min(self.cached_tokens, start.cached_tokens)
 
@@ -100,5 +99,4 @@ class Generation:
         if self.booking and self.running:
             self.running = False
             self.booking.decode.forget(self._job_id)
-            self.booking.prompt.settle()
-            self.booking.output.settle()
+            self.booking.end(self.request.prompt_ids, self.token_ids)

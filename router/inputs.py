@@ -86,6 +86,7 @@ class Sampling(Strict):
     use_beam_search: bool = False
     length_penalty: float = Field(1.0, ge=-10, le=10)
     structured_outputs: StructuredOutputs | None = None
+    prompt_version: str = Field("", max_length=64, pattern=r"^[A-Za-z0-9_.:/@+-]*$")
 
     def spelling(self, name: str) -> str:
         """What the client called a parameter, for errors."""

@@ -1,13 +1,20 @@
 """The router's connection to one boot of one worker."""
 
 import asyncio
+import functools
 import itertools
+import time
 from typing import Any, Protocol
 
 from splitserve.block_hash import chain_root
+from splitserve.costs import StepCost
+from splitserve.holding import TIERS
 from splitserve.router.pacer import Pacer
-from splitserve.router.prefix_memory import PrefixMemory
+from splitserve.router.placement.facts import Worker
+from splitserve.router.placement.load import Load
+from splitserve.router.placement.prefix_memory import PrefixMemory
 from splitserve.v1 import decode_pb2 as pb
+from splitserve.v1.prefill_pb2 import Peer
 from splitserve.v1.score_pb2 import Score
 
 
@@ -27,15 +34,26 @@ class Receiver(Protocol):
 
 class Link:
     def __init__(self, address: str, call: Any, first: pb.AttachResponse) -> None:
-        self.address = address
-        self.info = first.info
-        self.report = first.report
-        self.root = chain_root(first.info.fingerprint)
-        self.block_size = int(first.info.fingerprint["block_size"])
+        self.info = info = first.info
+        self.peer = Peer(id=info.id, boot_id=info.boot_id, address=address)
+        self.root = chain_root(info.fingerprint)
+        self.worker = Worker(
+            id=info.id,
+            role=info.role,
+            kin=self.root + info.fingerprint.get("protocol", "").encode(),
+            block_size=int(info.fingerprint["block_size"]),
+            max_model_len=info.max_model_len,
+            max_num_seqs=info.max_num_seqs,
+            chunk_tokens=info.max_num_batched_tokens,
+            chunk_tokens_beside_decode=info.max_prefill_beside_decode,
+            pool=info.pool,
+            shapes=frozenset(info.shapes),
+            min_prompt_tokens=info.min_prompt_tokens,
+            cost=_step_cost(first.report.cost),
+        )
+        self._read_report(first.report)
         self.memory = PrefixMemory(first.report.blocks.total)
         self.alive = True
-        self.placed = 0
-        self.charged_tokens = 0  # the work that this router has placed here and not seen done
         self._call = call
         self._receivers: dict[int, Receiver] = {}
         self._job_ids = itertools.count()
@@ -56,6 +74,11 @@ class Link:
     def cancel(self, job_id: int) -> None:
         self._outgoing.cancelled.append(job_id)
         self._has_commands.set()
+
+    def note_load(self) -> None:
+        """The worker passes it on to the other routers."""
+        if self.worker.account.others is not None:
+            self._has_commands.set()
 
     async def run(self, timeout_s: float) -> None:
         """Carry jobs until the worker leaves, fails or falls silent; then they are all lost."""
@@ -80,12 +103,29 @@ class Link:
             await self._has_commands.wait()
             self._has_commands.clear()
             request, self._outgoing = self._outgoing, pb.AttachRequest()
+            if self.worker.account.others is not None:
+                load = self.worker.account.own(time.monotonic() * 1e3)
+                request.load.CopyFrom(pb.Load(**load._asdict()))
             await self._call.write(request)
+
+    def _read_report(self, report: pb.WorkerReport) -> None:
+        self.report, worker, blocks = report, self.worker, report.blocks
+        worker.cost, worker.pull_block_ms = _step_cost(report.cost), report.pull_block_ms
+        worker.reload_block_ms = {TIERS.index(t): ms for t, ms in report.reload_block_ms.items()}
+        worker.total_blocks, worker.used_blocks = blocks.total, blocks.in_use
+        worker.free_blocks, worker.spare_blocks = blocks.free, blocks.spare
+
+    def _read_others(self, others: pb.RouterLoads) -> None:
+        loads = [Load(*(getattr(load, name) for name in Load._fields)) for load in others.loads]
+        self.worker.account.others = functools.reduce(Load.plus, loads) if loads else None
 
     def _deliver(self, response: pb.AttachResponse) -> None:
         receivers, held = self._receivers, self._pacer.held
         if response.HasField("report"):
-            self.report = response.report
+            self._read_report(response.report)
+            self.note_load()  # a backlog and a rate change with time alone
+        if response.HasField("others"):
+            self._read_others(response.others)
         for start in response.starts:
             if receiver := receivers.get(start.job_id):
                 receiver.on_start(start)
@@ -103,3 +143,8 @@ class Link:
             if receiver := receivers.pop(job_id, None):
                 receiver.on_failed(cause)
         self._pacer.release()
+
+
+def _step_cost(fit: pb.CostFit) -> StepCost:
+    prices = fit.ms_per_attended_token, fit.prompt_share, fit.ms_per_prompt_pair
+    return StepCost(dict(fit.ms_by_tokens), *prices)

@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import (
@@ -15,18 +15,22 @@ from prometheus_client.registry import Collector
 
 from splitserve.outputs import Chunk
 from splitserve.router.fleet import Fleet
+from splitserve.router.validation import ValidRequest
 
 _SECONDS = (*(m * 10.0**e for e in range(-3, 2) for m in (1, 1.5, 2, 3, 5, 7.5)), 120)
 _WORKER_COUNTERS = {
     "preemptions": "Sequences sent back to the queue to free blocks.",
-    "transfers": "Hand-offs that this worker pulled.",
-    "transfer_failures": "Hand-offs given up for local prefill.",
+    "transfers": "Hand-offs and prefixes that this worker pulled.",
+    "transfer_failures": "Pulls and reloads given up for local prefill.",
     "transfer_bytes": "KV bytes pulled.",
     "transfer_seconds": "Time spent reading KV from peers.",
     "steps": "Engine steps.",
     "step_tokens": "Tokens computed.",
     "draft_tokens": "Drafts checked.",
+    "tier_write_failures": "Times that a cache tier could not take a block, and paused.",
 }
+_MAX_PROMPT_VERSIONS = 32
+_TENANT = "default"  # requests are not authenticated, so all have one tenant
 _STEP_PHASES = ("prepare", "draft", "forward", "sample", "update", "send")
 
 
@@ -51,9 +55,24 @@ class Metrics:
         self.requests = counter("requests", "Requests that ended.", "outcome")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens that hit the prefix cache.")
-        self.transferred_tokens = counter("transferred_tokens", "Prompt tokens handed off.")
+        self.transferred_tokens = counter("transferred_tokens", "Prompt tokens pulled from peers.")
         self.output_tokens = counter("output_tokens", "Output tokens of finished requests.")
         self.active = Gauge("splitserve_active_requests", "Open requests.", registry=registry)
+        text = "Prompt tokens by the tier that had them, or `miss`."
+        self._prefix_tokens = counter("prefix_tokens", text, "tenant", "prompt_version", "tier")
+        self._versions = {""}
+
+    def count_hits(self, request: ValidRequest, cached: int, hits: Mapping[str, int]) -> None:
+        """`hits` are those of the `cached` tokens that were not on the worker's device."""
+        version = request.sampling.prompt_version
+        if len(self._versions) <= _MAX_PROMPT_VERSIONS:
+            self._versions.add(version)
+        labels = request.shape, _TENANT, version if version in self._versions else "other"
+        self._prefix_tokens.labels(*labels, "miss").inc(len(request.prompt_ids) - cached)
+        for tier, tokens in [*hits.items(), ("device", cached)]:
+            if tokens := min(tokens, cached):
+                self._prefix_tokens.labels(*labels, tier).inc(tokens)
+                cached -= tokens
 
     def begin(self, shape: str, arrived_s: float) -> "RequestTimer":
         return RequestTimer(self, shape, arrived_s)
@@ -130,12 +149,15 @@ class _Workers(Collector):
         phases = counter("step_seconds", "Time in each phase of a step.", "phase")
         resident = gauge("resident_bytes", "The process's resident memory.")
         pool = gauge("resident_pool_bytes", "The part of it that is KV blocks.")
+        tiers = gauge("tier_blocks", "KV blocks in a tier below the device.", "tier")
         text = "Drafts kept in each check of a sequence's drafts."
         kept = HistogramMetricFamily("splitserve_worker_accepted_draft_tokens", text, labels=labels)
         for link in self._fleet.links.values():
             who, totals = [link.info.id, link.info.role], link.report.counters
             resident.add_metric(who, link.report.resident_bytes)
             pool.add_metric(who, link.report.resident_pool_bytes)
+            for tier, count in link.report.tier_blocks.items():
+                tiers.add_metric([*who, tier], count)
             for name, family in counters.items():
                 family.add_metric(who, totals.get(name, 0))
             for phase in _STEP_PHASES:
@@ -144,5 +166,5 @@ class _Workers(Collector):
                 buckets = [(str(n), total) for n, total in enumerate(itertools.accumulate(counts))]
                 buckets.append(("+Inf", sum(counts)))
                 kept.add_metric(who, buckets, sum(n * count for n, count in enumerate(counts)))
-        yield from (ready, running, waiting, blocks, resident, pool, phases, kept)
+        yield from (ready, running, waiting, blocks, tiers, resident, pool, phases, kept)
         yield from counters.values()

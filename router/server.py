@@ -10,6 +10,7 @@ import uvicorn
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
 from splitserve.network import grpc_server, listen
+from splitserve.router.connection_age import MAX_AGE_S, CloseOldConnections
 from splitserve.router.core import Router
 from splitserve.router.fleet import Fleet
 from splitserve.router.grpc_front import GrpcFront
@@ -37,7 +38,7 @@ class _HttpServer(uvicorn.Server):
 async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[RunningRouter]:
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "--http-port"))
-        server, grpc_port = grpc_server(config.host, config.grpc_port, "--grpc-port", public=True)
+        server, grpc_port = grpc_server(config.host, config.grpc_port, "--grpc-port", MAX_AGE_S)
         directory = Directory(config.redis_url) if config.redis_url else None
         if directory:
             stack.push_async_callback(directory.close)
@@ -54,7 +55,7 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
         stack.callback(asyncio.create_task(GrpcFront(router, server).publish_health()).cancel)
         await server.start()
         options = uvicorn.Config(
-            http_app(router),
+            CloseOldConnections(http_app(router)),
             lifespan="off",
             log_config=None,
             access_log=False,

@@ -1,9 +1,8 @@
 """Names the kind of load that a request is."""
 
-from typing import Literal
+from splitserve.config import Shape
 
-Shape = Literal["short", "long_input", "long_output", "long_conversation", "structured_or_parallel"]
-LONG_OUTPUT_TOKENS = 256
+_LONG_OUTPUT_TOKENS = 256
 _LONG_CONVERSATION_REPLIES = 3
 
 
@@ -21,6 +20,6 @@ def classify(
         return "structured_or_parallel"
     if past_replies >= _LONG_CONVERSATION_REPLIES or (past_replies and long_input):
         return "long_conversation"
-    if max_tokens and max_tokens >= LONG_OUTPUT_TOKENS and max_tokens > prompt_tokens:
+    if max_tokens and max_tokens >= _LONG_OUTPUT_TOKENS and max_tokens > prompt_tokens:
         return "long_output"
     return "long_input" if long_input else "short"

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from splitserve.config import Shape
 from splitserve.errors import InvalidRequestError
 from splitserve.router.chat_inputs import Chat
 from splitserve.router.conflicts import check_conflicts, check_size
@@ -13,7 +14,7 @@ from splitserve.router.grammar_trial import GrammarTrial
 from splitserve.router.inputs import Sampling
 from splitserve.router.markup import Markup
 from splitserve.router.prompts import Limits, Prompt, Tokenized, check_ids, tokenize
-from splitserve.router.shape import Shape, classify
+from splitserve.router.shape import classify
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.v1.decode_pb2 import Job
 

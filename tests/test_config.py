@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from splitserve.config import Config, load_config
+from splitserve.control.roster import roster
 from splitserve.errors import StartupError
 
 
@@ -45,6 +46,13 @@ def test_a_file_saved_on_windows(load, encoding):
         ("decode: yes", {}, "decode: .*boolean"),
         ("decode: 0", {}, "decode and colocated are both 0"),
         ("kv_blocks: 4\nmax_model_len: 65", {}, "pool is too small: kv_blocks is 4.* need 5"),
+        ("pools: {a: {shape: [short]}}", {}, "key of a pool: shape; did you mean shapes"),
+        ("pools: {a: {shapes: [shrt]}}", {}, "pools.a.shapes.0: .*'short'"),
+        ("pools: {a: {workers: 2}}", {}, "pools.a: a pool needs shapes or min_prompt_tokens"),
+        ("pools: {a: {shapes: [short], kv_blocks: 1}}", {}, "pools.a: the KV pool is too small"),
+        ("pools: {a: {shapes: [short]}, a: {}}", {}, "sets a twice"),
+        ("pools: {decode: {shapes: [short]}}", {}, "pools.decode: that is the name of a role"),
+        ("", {"SPLITSERVE_POOLS": "{a: ["}, "pools: while parsing"),
         ("kv_blocks: 1", {}, "pool is too small"),
         ("block_size: 24", {}, "block_size: must be a power of two"),
         ("dtype: int4", {}, "dtype: .*'float32'"),
@@ -61,6 +69,16 @@ def test_a_mistake_is_one_line_that_names_it(load, text, environ, message):
 def test_the_variables_that_kubernetes_adds_for_a_service_are_not_settings(load):
     added = {"SPLITSERVE_SERVICE_HOST": "host", "SPLITSERVE_HTTP_PORT": "tcp://host:80"}
     assert load(**added, SPLITSERVE_PORT_80_TCP_ADDR="host") == Config()
+
+
+def test_a_pool_has_its_own_workers_and_settings_and_survives_the_environment(load):
+    pools = "{quick: {workers: 2, shapes: [short], max-num-seqs: 4, spec_method: ngram}}"
+    config = load(f"decode: 0\nspec_model: small\npools: {pools}")
+    assert load("", **config.to_environment()) == config
+    workers = [(worker.id, worker.role, worker.pool) for worker in roster(config, gpus=0)]
+    assert workers[1:] == [("quick-0", "decode", "quick"), ("quick-1", "decode", "quick")]
+    own = config.for_pool("quick")
+    assert (own.max_num_seqs, own.spec_method, own.spec_model) == (4, "ngram", None)
 
 
 def test_the_reference_lists_exactly_the_settings():

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import sys
+from pathlib import Path
 
 import uvloop
 
@@ -11,9 +12,12 @@ from splitserve.config import Config
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.bench.ceilings import measure_ceilings
 from splitserve.loadtest.bench.comparison import compare_goodput, compare_speed
+from splitserve.loadtest.bench.directory_cost import directory_rows
 from splitserve.loadtest.bench.feature_cost import feature_rows
 from splitserve.loadtest.bench.footprint import idle_rows, memory_rows
 from splitserve.loadtest.bench.handoff_cost import added_ttft_rows, transfer_rows
+from splitserve.loadtest.bench.policies import compare_policies
+from splitserve.loadtest.bench.reuse import reuse_rows
 from splitserve.loadtest.bench.router_cost import router_rows
 from splitserve.loadtest.bench.scheduler_cost import scheduler_rows
 from splitserve.loadtest.bench.servers import SPLIT, splitserve
@@ -23,12 +27,11 @@ from splitserve.logs import configure_logging
 from splitserve.model_spec import load_spec, weight_files
 from splitserve.worker.cores import usable_cores
 
-_PARTS = ("speed", "goodput", "features", "overheads")
+_PARTS = ("speed", "goodput", "features", "overheads", "cache", "policies", "directory")
 
 
-async def run(
-    model: str, large_model: str, peers: dict[str, str], parts: list[str], goodput_requests: int
-) -> None:
+async def run(given: argparse.Namespace) -> None:
+    model, peers, parts = given.model, dict(given.peer), given.only or _PARTS
     for url in peers.values():
         async with open_target(url):  # fail now rather than minutes in
             pass
@@ -47,17 +50,24 @@ async def run(
         )
         await compare_speed(model, peers, spec, ceilings[len(cores)], rounds=3)
     if "goodput" in parts and peers:
-        await compare_goodput(model, peers, goodput_requests)
+        await compare_goodput(model, peers, given.goodput_requests)
     if "features" in parts:
-        print_targets("Features", await feature_rows(model, large_model))
+        print_targets("Features", await feature_rows(model, given.large_model))
     if "overheads" in parts:
         block_bytes = 2 * spec.kv_values_per_token * Config().block_size
         weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
-        async with splitserve("up", "--model", model, "--device", "cpu", *SPLIT) as split:
+        flags = "--device", "cpu", "--handoff", "always", *SPLIT
+        async with splitserve("up", "--model", model, *flags) as split:
             rows = await idle_rows(split) + await added_ttft_rows(split)
             rows += await memory_rows(split, weight_bytes)
         rows += await transfer_rows(block_bytes) + await router_rows(model) + scheduler_rows()
         print_targets("Overheads", rows)
+    if "cache" in parts:
+        print_targets("The global cache", await reuse_rows(model, given.mooncake))
+    if "policies" in parts:
+        await compare_policies(model, given.goodput_requests)
+    if "directory" in parts:
+        print_targets("A large fleet", await directory_rows())
 
 
 def main() -> None:
@@ -77,15 +87,14 @@ def main() -> None:
     parser.add_argument("--peer", type=peer, action="append", default=[], metavar="NAME=URL")
     parser.add_argument("--only", choices=_PARTS, action="append")
     parser.add_argument("--goodput-requests", type=int, default=60, help="the least at each rate")
+    parser.add_argument("--mooncake", type=Path, metavar="TRACE", help="its conversation trace")
     given = parser.parse_args()
     if "goodput" in (given.only or ()) and not given.peer:
         parser.error("goodput takes its SLOs from the peers: give at least one --peer")
     configure_logging()
-    parts = given.only or list(_PARTS)
     try:
         with contextlib.suppress(KeyboardInterrupt):
-            models = given.model, given.large_model
-            uvloop.run(run(*models, dict(given.peer), parts, given.goodput_requests))
+            uvloop.run(run(given))
     except SplitserveError as error:
         sys.exit(f"error: {error}")
 

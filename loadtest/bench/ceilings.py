@@ -30,12 +30,7 @@ class Ceilings:
     def step_s(self, spec: ModelSpec, sequences: int, start: int, end: int) -> float:
         """The least time for tokens `start:end` of each sequence, with 16-bit weights and KV."""
         head = spec.vocab_size * spec.hidden_size
-        q_width, kv_width = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        body = (
-            spec.layers
-            * spec.hidden_size
-            * (2 * q_width + 2 * kv_width + 3 * spec.intermediate_size)
-        )
+        q_width, body = spec.heads * spec.head_dim, spec.body_weights
         attended = (end - start) * (start + end + 1) // 2
         flops = 2 * (body * (end - start) + head + 2 * attended * q_width * spec.layers)
         read = 2 * (body + head + sequences * start * spec.kv_values_per_token)

@@ -34,6 +34,9 @@ class InstantWorker(DecodeServicer):
             fingerprint={"tokenizer": tokenizer, "block_size": "16"},
             max_model_len=8192,
             vocab_size=32_000,
+            max_num_seqs=1024,
+            max_num_batched_tokens=8192,
+            max_prefill_beside_decode=8192,
         )
 
     async def Attach(
@@ -66,7 +69,9 @@ class InstantWorker(DecodeServicer):
 
         tasks = [asyncio.create_task(admit()), asyncio.create_task(tick())]
         try:
-            yield pb.AttachResponse(info=self._info)
+            cost = pb.CostFit(ms_by_tokens={1: 1e3 * TICK_S, 8192: 1e3 * TICK_S})
+            report = pb.WorkerReport(cost=cost, blocks=pb.BlockCounts(total=2**16, free=2**16))
+            yield pb.AttachResponse(info=self._info, report=report)
             while True:
                 yield await outbox.get()
         finally:

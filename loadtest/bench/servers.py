@@ -3,17 +3,20 @@
 import asyncio
 import contextlib
 import random
+import shutil
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 
 import httpx
 import psutil
 
 from splitserve.control.children import child
+from splitserve.control.private_redis import private_redis
 from splitserve.errors import StartupError
 from splitserve.network import check_port
+from splitserve.worker.cores import split_cores, usable_cores
 
 COLOCATED = ("--prefill", "0", "--decode", "0", "--colocated", "1")
 SPLIT = ("--prefill", "1", "--decode", "1")
@@ -52,3 +55,26 @@ async def splitserve(command: str, *flags: str) -> AsyncIterator[Server]:
                 await asyncio.sleep(0.1)
         ready_s = time.monotonic() - began_s
         yield Server(url, f"127.0.0.1:{grpc_port}", psutil.Process(process.pid), ready_s)
+
+
+@contextlib.contextmanager
+def redis() -> Iterator[str]:
+    if not (program := shutil.which("redis-server")):
+        raise StartupError("this benchmark needs redis-server on PATH")
+    with private_redis(program) as url:
+        yield url
+
+
+@contextlib.contextmanager
+def workers(model: str, each_role: int, *flags: str) -> Iterator[list[str]]:
+    """Placed on cores as `up` does. Gives the flags for routers, which can take turns."""
+    names = [(role, f"{role}-{i}") for role in ("prefill", "decode") for i in range(each_role)]
+    with contextlib.ExitStack() as stack:
+        common = ["--model", model, "--device", "cpu", "--redis-url", stack.enter_context(redis())]
+        addresses = []
+        for (role, name), cores in zip(names, split_cores(usable_cores(), len(names)), strict=True):
+            addresses.append(f"127.0.0.1:{(port := free_port())}")
+            own = ["--role", role, "--name", name, "--port", str(port)]
+            command = [sys.executable, "-m", "splitserve", "worker", *common, *own, *flags]
+            psutil.Process(stack.enter_context(child(command)).pid).cpu_affinity(list(cores))
+        yield [*common, "--worker-addresses", ",".join(addresses)]

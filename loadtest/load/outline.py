@@ -91,6 +91,10 @@ def token_ids(name: str, tokens: int) -> list[int]:
     return _token_ids(_noise(name, tokens))
 
 
+def text(name: str, words: int) -> str:
+    return _text(_noise(name, words))
+
+
 def _noise(name: str, length: int) -> bytes:
     return hashlib.shake_128(name.encode()).digest(length)
 

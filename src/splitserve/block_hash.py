@@ -26,5 +26,6 @@ def reusable_blocks(tokens: int, block_size: int) -> int:
 
 
 def chain_root(fingerprint: Mapping[str, str]) -> bytes:
-    """Workers can share blocks exactly when their fingerprints are equal."""
-    return hashlib.sha256(json.dumps(sorted(fingerprint.items())).encode()).digest()
+    """Without the protocol, which a block does not depend on: one on disk outlives an upgrade."""
+    parts = sorted(part for part in fingerprint.items() if part[0] != "protocol")
+    return hashlib.sha256(json.dumps(parts).encode()).digest()

@@ -1,11 +1,12 @@
 """The one typed configuration, from flags, `SPLITSERVE_*` variables and a YAML file."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
@@ -13,6 +14,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from splitserve.errors import StartupError
 
 Role = Literal["prefill", "decode", "colocated"]
+Shape = Literal["short", "long_input", "long_output", "long_conversation", "structured_or_parallel"]
+SpecMethod = Literal["none", "ngram", "draft_model"]
 FILE_VERSION = 1
 ENV_PREFIX = "SPLITSERVE_"
 # What Kubernetes puts in every pod's environment for a Service named splitserve or splitserve-*.
@@ -22,17 +25,60 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=0)]
 Positive = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Amount = Annotated[float, Field(gt=0)]
+Drafts = Annotated[int, Field(ge=1, le=32)]
+PoolName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")]
 
 
 def _setting(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
 
-class Config(BaseModel):
+class _Settings(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_booleans(cls, value: object) -> object:
+        if isinstance(value, bool):  # YAML reads yes, no, on and off as booleans, which pass as 1
+            raise ValueError("no setting takes a boolean")
+        return value
+
+
+class Pool(_Settings):
+    """Workers that are dedicated to some requests."""
+
+    role: Role = "decode"
+    workers: Count = 1
+    shapes: tuple[Shape, ...] = ()
+    min_prompt_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    # The rest replace the cluster's settings.
+    kv_blocks: Positive | None = None
+    max_num_seqs: Positive | None = None
+    max_num_batched_tokens: Positive | None = None
+    spec_method: SpecMethod | None = None
+    spec_model: str | None = None
+    spec_tokens: Drafts | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: object) -> object:
+        if isinstance(values, dict):
+            values = {str(key).replace("-", "_"): value for key, value in values.items()}
+            for key in values:
+                _check_known(key, cls.model_fields, "key of a pool")
+        return values
+
+    @model_validator(mode="after")
+    def _is_dedicated(self) -> Self:
+        if not (self.shapes or self.min_prompt_tokens):
+            raise ValueError("a pool needs shapes or min_prompt_tokens")
+        return self
+
+
+class Config(_Settings):
     model: str = _setting("HuggingFaceTB/SmolLM2-135M-Instruct", "A hub name or a folder.")
     revision: str | None = _setting(None, "The hub branch, tag or commit.")
     served_model_name: str | None = _setting(None, "The name clients use. Default: the model.")
@@ -40,10 +86,16 @@ class Config(BaseModel):
     prefill: Count = _setting(1, "Prefill workers.")
     decode: Count = _setting(1, "Decode workers.")
     colocated: Count = _setting(0, "Workers that do both.")
+    pools: dict[PoolName, Pool] = _setting({}, "More workers, dedicated to shapes: YAML or JSON.")
+    routing_policy: Literal["predictive", "round_robin", "least_loaded", "threshold"] = _setting(
+        "predictive", "How workers are chosen. All but predictive are baselines."
+    )
+    ttft_slo_ms: Amount | None = _setting(None, "The time to the first token that placement keeps.")
+    tpot_slo_ms: Amount | None = _setting(None, "The time for each later token that it keeps.")
     handoff: Literal["auto", "always", "never"] = _setting(
         "auto", "When a prefill worker computes the prompt."
     )
-    handoff_min_tokens: Positive = _setting(256, "Under auto, fewer uncached tokens stay local.")
+    handoff_min_tokens: Positive = _setting(256, "Where the baselines start to hand off.")
     transport: Literal["auto", "ucx", "grpc"] = _setting(
         "auto", "What moves KV blocks. auto is UCX wherever NIXL is installed."
     )
@@ -65,11 +117,17 @@ class Config(BaseModel):
     gpu_memory_utilization: Fraction = _setting(0.9, "The part of a GPU's memory to use.")
     cpu_memory_utilization: Fraction = _setting(0.25, "The part of free memory for CPU pools.")
 
-    spec_method: Literal["none", "ngram", "draft_model"] | None = _setting(
+    kv_offloading_size: Annotated[float, Field(ge=0)] = _setting(
+        0.0, "GiB of host memory for each worker's evicted blocks."
+    )
+    kv_disk_path: str | None = _setting(None, "A local folder for evicted blocks.")
+    kv_disk_size: Amount = _setting(16.0, "GiB of that folder for each worker.")
+
+    spec_method: SpecMethod | None = _setting(
         None, "Speculation: none, ngram or draft_model. Default: none, unless --spec-model is set."
     )
     spec_model: str | None = _setting(None, "The draft model: a hub name or a folder.")
-    spec_tokens: Annotated[int, Field(ge=1, le=32)] = _setting(
+    spec_tokens: Drafts = _setting(
         8, "The most tokens drafted for a sequence in a step. The worker picks how many."
     )
 
@@ -95,14 +153,26 @@ class Config(BaseModel):
 
     def to_environment(self) -> dict[str, str]:
         values = self.model_dump(exclude_defaults=True)
+        values |= {"pools": json.dumps(values["pools"])} if self.pools else {}
         return {ENV_PREFIX + key.upper(): str(value) for key, value in values.items()}
 
-    @field_validator("*", mode="before")
+    def for_pool(self, name: str) -> "Config":
+        """The settings of that pool's workers. The empty name is no pool's."""
+        if not name:
+            return self
+        own = self.pools[name].model_dump(include=set(Config.model_fields), exclude_none=True)
+        if own.keys() & {"spec_method", "spec_model"}:
+            inherits = own.get("spec_method") == "draft_model"
+            own = {"spec_method": None, "spec_model": self.spec_model if inherits else None} | own
+        return self.model_copy(update=own)
+
+    @field_validator("pools", mode="before")
     @classmethod
-    def _no_booleans(cls, value: object) -> object:
-        if isinstance(value, bool):  # YAML reads yes, no, on and off as booleans, which pass as 1
-            raise ValueError("no setting takes a boolean")
-        return value
+    def _from_text(cls, value: object) -> object:
+        try:
+            return yaml.load(value, _Loader) if isinstance(value, str) else value
+        except yaml.YAMLError as error:
+            raise ValueError(" ".join(str(error).split())) from None
 
     @field_validator("block_size")
     @classmethod
@@ -127,22 +197,37 @@ class Config(BaseModel):
 
     @model_validator(mode="after")
     def _can_generate(self) -> Self:
-        if self.decode + self.colocated == 0:
+        pooled = sum(pool.workers for pool in self.pools.values() if pool.role != "prefill")
+        if self.decode + self.colocated + pooled == 0:
             raise ValueError("decode and colocated are both 0: the cluster needs one of them")
+        self._check_worker()
+        for name in self.pools:
+            try:
+                if name in get_args(Role):
+                    raise ValueError("that is the name of a role; choose another")
+                self.for_pool(name)._check_worker()
+            except ValueError as error:
+                raise ValueError(f"pools.{name}: {error}") from None
+        return self
+
+    def _check_worker(self) -> None:
         if self.kv_blocks and self.kv_blocks < self.min_kv_blocks:
             raise ValueError(
                 f"the KV pool is too small: kv_blocks is {self.kv_blocks:,}, and one request may "
                 f"need {self.min_kv_blocks:,}; raise --kv-blocks or lower --max-model-len"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _drafts_have_one_source(self) -> Self:
         if self.spec_method == "draft_model" and not self.spec_model:
             raise ValueError("spec_method is draft_model, so spec_model must name one")
         if self.spec_model and self.spec_method not in (None, "draft_model"):
             raise ValueError(f"spec_method is {self.spec_method}, which has no use for spec_model")
-        return self
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        written = [str(key.value).replace("-", "_") for key, _ in node.value]
+        if twice := next((key for key in written if written.count(key) > 1), None):
+            raise yaml.YAMLError(f"it sets {twice} twice")
+        return super().construct_mapping(node, deep)
 
 
 def load_config(
@@ -163,7 +248,8 @@ def load_config(
         message = first["msg"].removeprefix("Value error, ")
         if first["loc"]:
             secret = first["loc"][0] in ("redis_url", "admin_token")
-            message = f"{first['loc'][0]}: {message}" + f" (got {first['input']!r})" * (not secret)
+            path = ".".join(map(str, first["loc"]))
+            message = f"{path}: {message}" + f" (got {first['input']!r})" * (not secret)
         raise StartupError(message) from None
 
 
@@ -173,18 +259,13 @@ def _variable_names() -> set[str]:
 
 def _from_file(file: Path) -> dict[str, object]:
     try:
-        text = file.read_bytes()
-        content = yaml.safe_load(text)
+        content = yaml.load(file.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
         raise StartupError(f"cannot read {file}: {' '.join(str(error).split())}") from None
     if content is None:
         return {}
     if not isinstance(content, dict):
         raise StartupError(f"{file} must hold lines of the form `key: value`")
-    document: Any = yaml.compose(text)  # unlike `content`, it keeps a repeated key
-    written = [str(key.value).replace("-", "_") for key, _ in document.value]
-    if twice := next((key for key in written if written.count(key) > 1), None):
-        raise StartupError(f"{file} sets {twice} twice")
     values = {str(key).replace("-", "_"): value for key, value in content.items()}
     if (version := values.pop("version", FILE_VERSION)) not in (FILE_VERSION, str(FILE_VERSION)):
         raise StartupError(f"{file} has version {version}; this release reads {FILE_VERSION}")

@@ -40,6 +40,12 @@ class ModelSpec:
     def kv_values_per_token(self) -> int:
         return self.layers * 2 * self.kv_heads * self.head_dim
 
+    @property
+    def body_weights(self) -> int:
+        """Of the linear layers that every token passes, which leaves out the head."""
+        widths = 2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size
+        return self.layers * self.hidden_size * widths
+
     def context_tokens(self, max_model_len: int | None) -> int:
         """The longest sequence to serve, given what the operator asked for."""
         limit = self.max_positions

@@ -51,13 +51,17 @@ def check_port(host: str, port: int, setting: str) -> int:
 
 
 def grpc_server(
-    host: str, port: int, setting: str, *, public: bool = False
+    host: str, port: int, setting: str, client_age_s: float | None = None
 ) -> tuple[grpc.aio.Server, int]:
-    limit = ("grpc.max_receive_message_length", MAX_REQUEST_BYTES) if public else _UNLIMITED
+    """A public one has a `client_age_s`, after which a connection takes no new calls."""
+    limits = [_UNLIMITED]
+    if client_age_s:
+        limits = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
+        limits.append(("grpc.max_connection_age_ms", round(client_age_s * 1e3)))
     if port:
         check_port(host, port, setting)  # gRPC would log a page before it raised
     # With SO_REUSEPORT, which is gRPC's default, a second server would silently share the port.
-    server = grpc.aio.server(options=[("grpc.so_reuseport", 0), limit])
+    server = grpc.aio.server(options=[("grpc.so_reuseport", 0), *limits])
     try:
         return server, server.add_insecure_port(join_address(host, port))
     except RuntimeError:

@@ -35,6 +35,7 @@ class Route:
     queue_ms: float
     prefill_ms: float
     transfer_ms: float
+    predicted_ttft_ms: float
 
 
 @dataclass(slots=True)

@@ -126,10 +126,11 @@ async def test_parallel_answers_share_one_prefill_and_one_transfer(tiny):
 
 async def test_short_prompts_skip_the_handoff(tiny):
     async with cluster_of(tiny, handoff="auto") as cluster:
-        short, long = [(await cluster.same(random_prompt(n, n))).route for n in (255, 256)]
+        short, long = [(await cluster.same(random_prompt(n, n), 20)).route for n in (20, 400)]
     assert (short.shape, short.prefill_worker, short.transfer_ms) == ("short", None, 0)
     assert (long.shape, long.prefill_worker) == ("long_input", "prefill-0")
     assert long.transfer_ms > 0 and long.prefill_ms > 0
+    assert long.predicted_ttft_ms > 10 * short.predicted_ttft_ms > 0
 
 
 async def test_without_nixl_blocks_move_over_grpc_and_the_status_says_so(tiny, monkeypatch):

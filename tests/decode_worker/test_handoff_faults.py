@@ -111,7 +111,7 @@ async def test_a_worker_that_restarts_on_its_port_is_a_new_peer(tiny, name):
             assert (await cluster.same(random_prompt(70, boot))).route.transferred_tokens == 64
             await cluster.stop_worker(name)
             await until(lambda: len(fleet.links) == 1)
-            assert (await cluster.same(random_prompt(70, "alone"))).route.prefill_worker is None
+            assert (await cluster.same(random_prompt(70, "alone"))).route.transferred_tokens == 0
             await cluster.add_worker(name, port)
             await until(lambda: len(fleet.links) == 2)
 

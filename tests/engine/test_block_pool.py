@@ -1,4 +1,5 @@
 import pytest
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -25,16 +26,20 @@ class PoolMachine(RuleBasedStateMachine):
         blocks = self.pool.allocate(len(hashes))
         assert not set(blocks) & self.held()
         self.holdings.append(blocks)
-        for block, block_hash in zip(blocks, hashes, strict=True):
-            self.contents[block] = block_hash
-            self.pool.commit(block, block_hash)
+        for depth, block in enumerate(blocks):
+            self.contents[block] = hashes[depth]
+            self.pool.commit(block, hashes, depth)
 
     @rule(hashes=st.lists(HASHES, max_size=4, unique=True))
     def reuse(self, hashes):
         blocks = self.pool.longest_prefix(hashes)
         assert [self.contents[block] for block in blocks] == hashes[: len(blocks)]
-        self.pool.share(blocks)
+        self.pool.share(blocks, hit=True)
         self.holdings.append(blocks)
+
+    @rule()
+    def doom(self):
+        assert not {entry.block for entry in self.pool.take_doomed()} & self.held()
 
     @precondition(lambda self: self.holdings)
     @rule(index=st.integers(0, 100))
@@ -49,6 +54,8 @@ class PoolMachine(RuleBasedStateMachine):
         ledger = self.pool.ledger()
         assert ledger.free + ledger.cached + ledger.in_use == ledger.total == 8
         assert ledger.in_use == len(self.held())
+        reused = {entry.block for entry in self.pool.entries.values() if entry.hits}
+        assert self.pool.spare == 8 - len(reused | self.held())
 
     @invariant()
     def changes_mirror_the_cache(self):
@@ -61,14 +68,55 @@ class PoolMachine(RuleBasedStateMachine):
 TestPoolLedger = PoolMachine.TestCase
 
 
-def test_a_tail_is_evicted_before_its_prefix():
-    pool, hashes = BlockPool(3), [b"a", b"b", b"c"]
-    blocks = pool.allocate(3)
-    for block, block_hash in zip(blocks, hashes, strict=True):
-        pool.commit(block, block_hash)
+def use(pool, tokens):
+    """As a request does. Gives its hits."""
+    hashes = extend_hashes([], b"", tokens, 1)
+    blocks = pool.longest_prefix(hashes)
+    pool.share(blocks, hit=True)
+    hits = len(blocks)
+    blocks += pool.allocate(len(hashes) - hits)
+    for depth in range(hits, len(hashes)):
+        pool.commit(blocks[depth], hashes, depth)
     pool.release(blocks)
-    pool.allocate(1)
-    assert pool.longest_prefix(hashes) == blocks[:2]
+    return hits
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=8)), st.sampled_from([0, 0.5]), st.booleans())
+def test_a_tail_is_evicted_before_its_prefix(prompts, cost_growth, dooms):
+    pool = BlockPool(12, cost_growth)
+    for prompt in prompts:
+        use(pool, prompt)
+        if dooms:
+            pool.take_doomed()
+        assert all(e.parent is None or e.parent in pool.entries for e in pool.entries.values())
+
+
+@pytest.mark.parametrize(("newer_prompts", "hits"), [(3, 4), (30, 0)])
+def test_a_reused_prefix_outlasts_newer_ones_but_not_for_good(newer_prompts, hits):
+    pool = BlockPool(8)
+    for _ in range(50):
+        use(pool, [0] * 4)
+    for first in range(1, newer_prompts + 1):
+        use(pool, [first] * 4)
+    assert use(pool, [0] * 4) == hits
+
+
+@pytest.mark.parametrize(("cost_growth", "hits"), [(0, 6), (0.1, 8)])
+def test_a_block_that_is_dear_to_compute_outlasts_a_cheap_one(cost_growth, hits):
+    pool = BlockPool(10, cost_growth)
+    for prompt in ([0] * 8, [1] * 2, [2] * 2):
+        use(pool, prompt)
+    assert use(pool, [0] * 8) == hits
+
+
+def test_blocks_are_doomed_once_and_only_past_the_watermark():
+    pool = BlockPool(16)
+    for first in range(6):
+        use(pool, [first] * 2)
+    assert pool.take_doomed() == []
+    use(pool, [6] * 2)
+    assert [e.hash for e in pool.take_doomed()] == extend_hashes([], b"", [0, 0], 1)[::-1]
+    assert pool.take_doomed() == []
 
 
 def test_a_hash_depends_on_the_model_and_on_every_token_before():

@@ -41,6 +41,10 @@ class Traffic:
         self.stems = [rng.choices(range(VOCAB), k=self.capacity) for _ in range(2)]
         self.requests, self.leases, self.fills, self.late_reads = [], {}, [], []
         self.scores = {}
+        self.scheduler.reloadable = self.reloadable
+
+    def reloadable(self, hashes, depth):
+        return self.rng.randint(0, len(hashes) - depth) if self.rng.random() < 0.3 else 0
 
     def request(self):
         length = self.rng.randint(1, self.capacity - 1)
@@ -69,6 +73,7 @@ class Traffic:
         tokens = self.rng.choice(self.stems)[: self.rng.randint(1, self.capacity // BLOCK) * BLOCK]
         sequence = Sequence(tokens, len(tokens), None)
         self.leases[sequence] = []
+        sequence.wants_fill = self.rng.random() < 0.3
         if self.rng.random() < 0.3:
             sequence.scoring = PromptScoring([*tokens[1:], 0], 0)
         self.scheduler.add(sequence)
@@ -94,11 +99,12 @@ class Traffic:
             return
         tokens, first = reserved.sequence.tokens, reserved.first_block * BLOCK
         values = list(zip(tokens, kv_of(tokens), strict=True))[first:]
-        self.write(reserved, values)
-        filled = slice(first, first + len(reserved.blocks) * BLOCK)
+        count = self.rng.choice([len(reserved.blocks), self.rng.randint(0, len(reserved.blocks))])
+        self.write(reserved, values[: count * BLOCK])
+        filled = slice(first, first + count * BLOCK)
         scored = reserved.sequence.scoring and reserved.sequence.scoring.pending
-        scores = prompt_scores(tokens)[filled] if scored else ()
-        self.scheduler.complete_fill(reserved.sequence, 0, scores)
+        scores = prompt_scores([*tokens, 0])[filled] if scored and reserved.from_peer else ()
+        self.scheduler.complete_fill(reserved.sequence, reserved.first_block + count, 0, scores)
 
     def land_late(self):
         if self.late_reads:
@@ -279,3 +285,29 @@ def test_a_processor_that_fails_ends_only_its_own_sequence():
     events = [event for event in engine.scheduler.take_events() if event.sequence is broken]
     assert events == [Failed(broken, "no way on")]
     assert engine.scheduler.pool.ledger().in_use == 0
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("budget", [3, 16, 64])
+@pytest.mark.parametrize("admitted_early", [False, True])
+def test_prompts_that_arrive_together_compute_their_prefix_once(overlaps, budget, admitted_early):
+    engine = make(128, overlaps, budget=budget)
+    sequences = [add(engine, [1] * 10 * BLOCK + [i, i], max_tokens=1) for i in (0, 2, 3, 4)]
+    if admitted_early:  # a fill behind them lets them in before there is budget
+        add(engine, [2] * 9, {"wants_fill": True}, max_tokens=1)
+    run(engine)
+    assert sum(len(batch.token_ids) for batch in engine.runner.batches) == 10 * BLOCK + 4 * 2
+    assert [sequence.cached_tokens for sequence in sequences] == [0] + [10 * BLOCK] * 3
+    for sequence in sequences:
+        assert_complete(sequence)
+
+
+def test_twins_that_were_filled_side_by_side_keep_one_copy():
+    engine = make(16)
+    twins = [add(engine, [1] * (3 * BLOCK + 1), {"wants_fill": True}, max_tokens=1) for _ in "ab"]
+    engine.step()
+    for reserved in engine.scheduler.take_events():
+        engine.scheduler.complete_fill(reserved.sequence, 3, 0)
+        engine.scheduler.release_fill(reserved)
+    assert twins[0].blocks[:3] == twins[1].blocks[:3]
+    assert engine.scheduler.pool.ledger().in_use == 3 + 2

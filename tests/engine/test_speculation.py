@@ -8,7 +8,6 @@ from splitserve.engine.sequence import Sequence
 from splitserve.engine.speculation.ngram import NgramDrafter
 from support.hashing_device import (
     BLOCK,
-    FixedCost,
     add,
     assert_complete,
     make,
@@ -23,7 +22,7 @@ NEVER = 10**9
 def drafted(streams, **drafter):
     """On a device that is bound by its arithmetic from 8 tokens on."""
     engine = make(1024, seqs=streams, budget=128, beside_decode=128)
-    cost = FixedCost({1: 10, 8: 10, 16: 20}, 0)
+    cost = StepCost({1: 10, 8: 10, 16: 20}, 0)
     speculator = speculate(engine, model_drafter(engine, **drafter), cost)
     sequences = [
         add(engine, [i % 5, i // 5], max_tokens=120 // streams + 20) for i in range(streams)
@@ -87,14 +86,3 @@ def test_look_up_goes_on_as_the_text_did_before(tokens, drafts):
     drafter, sequence = NgramDrafter(), Sequence(tokens, len(tokens), None)
     guessed = drafter.chances(sequence, 3) and drafter.draft({sequence: 3})[sequence]
     assert guessed == drafts
-
-
-def test_the_cost_of_a_step_follows_the_machine_and_shrugs_off_one_stall():
-    cost = StepCost({1: 10, 8: 12, 16: 24}, 0.001)
-    assert cost.predict_ms(12, 1000) == pytest.approx(19)
-    cost.observe(1, 0, 5000)
-    assert cost.predict_ms(1, 0) < 11
-    for _ in range(200):
-        cost.observe(1, 0, 20)
-    assert cost.predict_ms(1, 0) == pytest.approx(20, rel=0.01)
-    assert cost.predict_ms(16, 0) > 36

@@ -1,5 +1,6 @@
 """Workers and a router in the test's own event loop, joined by real gRPC and UCX."""
 
+import collections
 import contextlib
 import itertools
 import random
@@ -8,15 +9,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.client import AsyncClient
 from splitserve.config import Config
+from splitserve.router.booking import clock_ms
 from splitserve.router.server import running_router
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.worker.assignment import Assignment
 from splitserve.worker.loading import load_engine
 from splitserve.worker.server import running_worker
 from support.checkpoints import assert_greedy
+from support.costs import SteadyCost
 from support.waiting import until
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -26,6 +30,16 @@ DEFAULTS |= {"grpc_port": 0, "http_port": 0, "served_model_name": "tiny", "devic
 
 def random_prompt(length, seed):
     return random.Random(seed).choices(range(256), k=length)
+
+
+async def hit_tokens(front, *labels):
+    """The hit rate's metric, summed by some of its labels."""
+    counts = collections.Counter()
+    for family in text_string_to_metric_families((await front.http.get("/metrics")).text):
+        for sample in family.samples:
+            if sample.name == "splitserve_prefix_tokens_total":
+                counts[tuple(sample.labels[label] for label in labels)] += sample.value
+    return counts
 
 
 class Brake:
@@ -60,10 +74,15 @@ class Cluster:
     _worker_stacks: dict = field(default_factory=dict)
 
     async def add_worker(self, name, port=0, **settings):
-        assignment = Assignment(id=name, role=name.partition("-")[0], port=port, neighbours=64)
+        """Its name begins with its role or its pool."""
+        group = name.partition("-")[0]
+        role, pool = (p.role, group) if (p := self.config.pools.get(group)) else (group, "")
+        assignment = Assignment(id=name, role=role, pool=pool, port=port, neighbours=64)
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         config = self.config.model_copy(update=settings)
-        worker = running_worker(config, assignment, load_engine(config, assignment, lambda _: None))
+        loaded = load_engine(config, assignment, lambda _: None)
+        loaded.engine.cost = SteadyCost()
+        worker = running_worker(config, assignment, loaded)
         self.hosts[name], self.addresses[name] = await stack.enter_async_context(worker)
         self._worker_stacks[name] = stack
 
@@ -105,7 +124,7 @@ class Cluster:
         """Nothing is held, and the longest possible request succeeds."""
         await self.idle()
         links = self.front.router.fleet.links.values()
-        assert not any(link.charged_tokens for link in links)
+        assert not any(any(link.worker.account.own(clock_ms())[:5]) for link in links)
         await self.same(random_prompt(self.front.router.fleet.max_model_len - 1, "all"), 1)
 
 

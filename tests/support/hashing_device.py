@@ -72,13 +72,6 @@ class HashingRunner:
         return [self.slots[block * BLOCK + i][1] for i in range(BLOCK)]
 
 
-class FixedCost(StepCost):
-    """The test's own steps take no time worth learning from."""
-
-    def observe(self, *_):
-        pass
-
-
 def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16):
     profile = Profile(
         max_num_seqs=seqs, max_num_batched_tokens=budget, max_prefill_beside_decode=beside_decode
@@ -88,7 +81,7 @@ def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16):
 
 def speculate(engine, drafter, cost=None):
     """Unless `cost` says otherwise, checking a draft is free."""
-    cost = cost or FixedCost({1: 1, 256: 1}, 0)
+    cost = cost or StepCost({1: 1, 256: 1}, 0)
     engine.speculator = Speculator(engine.scheduler, drafter, cost, max_drafts=5)
     return engine.speculator
 
@@ -104,7 +97,7 @@ def model_drafter(engine, wrong_in=4, step_ms=0.01):
         max_num_batched_tokens=profile.max_num_batched_tokens,
     )
     runner = HashingRunner(pick=lambda kv: (kv + (kv // VOCAB % wrong_in == 0)) % VOCAB)
-    cost = FixedCost({1: step_ms, 256: step_ms}, 0)
+    cost = StepCost({1: step_ms, 256: step_ms}, 0)
     return ModelDrafter(runner, options, cost, (VOCAB, VOCAB), catch_up_tokens=12)
 
 

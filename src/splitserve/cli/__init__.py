@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from splitserve.cli import asking, loadtest, serving
+from splitserve.cli import asking, audit, loadtest, serving
 from splitserve.errors import SplitserveError
 from splitserve.logs import configure_logging
 
@@ -19,7 +19,7 @@ app = typer.Typer(
 for command in (
     *(serving.up, asking.generate, asking.chat, asking.status),
     *(serving.router, serving.controller, serving.worker),
-    loadtest.loadtest,
+    *(loadtest.loadtest, audit.audit),
 ):
     app.command()(command)
 

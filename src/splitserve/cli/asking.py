@@ -116,7 +116,9 @@ def stream_answer(client: "Client", prompt: "Prompt", sampling: "Sampling") -> C
 def _explain(completion: Completion) -> str:
     usage, route = completion.usage, completion.route
     path = f"{route.decode_worker} (prefill {route.prefill_ms:.0f} ms, no hand-off)"
-    if route.prefill_worker:
+    if route.transferred_tokens and route.prefill_worker in (None, route.decode_worker):
+        path = path.replace("no hand-off", f"{route.transferred_tokens:,} tokens from a peer")
+    elif route.transferred_tokens:
         path = (
             f"{route.prefill_worker} (prefill {route.prefill_ms:.0f} ms) -> hand-off of "
             f"{route.transferred_tokens:,} tokens ({route.transfer_ms:.1f} ms) -> "

@@ -38,7 +38,7 @@ def with_config(command: Callable[..., None]) -> Callable[..., None]:
 
 def _option(name: str, field: FieldInfo) -> Any:
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    default = "" if field.default is None else f" Default: {field.default}."
+    default = "" if field.default in (None, {}) else f" Default: {field.default}."
     return typer.Option(
         f"--{name.replace('_', '-')}",
         help=f"{field.description}{default}",

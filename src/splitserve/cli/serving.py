@@ -88,10 +88,15 @@ def worker(
     role: Annotated[WorkerRole, typer.Option(help="Its profile.")] = WorkerRole.colocated,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
     name: Annotated[str, typer.Option(help="Its id in routes. Default: a random one.")] = "",
+    pool: Annotated[str, typer.Option(help="One of --pools, which then sets its role.")] = "",
 ) -> None:
     """Run one worker without Ray, for a router's --worker-addresses."""
     if config.host in ("0.0.0.0", "::"):
         raise StartupError("a worker tells peers its --host, so that must be one address")
+    if pool and pool not in config.pools:
+        raise StartupError(
+            f"--pool {pool} is not among the pools: {', '.join(config.pools) or 'none'}"
+        )
     with stoppable():
         from splitserve.network import check_port
         from splitserve.worker.assignment import Assignment
@@ -99,8 +104,9 @@ def worker(
         from splitserve.worker.server import serve_worker
 
         port = check_port(config.host, port, "--port")
-        name = name or f"{role}-{secrets.token_hex(3)}"
-        assignment = Assignment(id=name, role=role.value, host=config.host, port=port)
+        name = name or f"{pool or role}-{secrets.token_hex(3)}"
+        its_role = config.pools[pool].role if pool else role.value
+        assignment = Assignment(id=name, role=its_role, pool=pool, host=config.host, port=port)
 
         def report(phase: str) -> None:
             print(f"{name}: {phase}", flush=True)

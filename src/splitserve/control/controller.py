@@ -24,6 +24,7 @@ _MAX_BACKOFF_S = 30
 _STABLE_S = 30  # a worker that lived this long is replaced at once
 # Settings that no worker reads, and that may change while workers are adopted.
 _NOT_FOR_WORKERS = {"prefill", "decode", "colocated", "handoff", "handoff_min_tokens"}
+_NOT_FOR_WORKERS |= {"pools", "routing_policy", "ttft_slo_ms", "tpot_slo_ms"}
 _NOT_FOR_WORKERS |= {"served_model_name", "host", "grpc_port", "http_port", "admin_token"}
 _NOT_FOR_WORKERS |= {"ray_address", "controller_address", "worker_addresses"}
 
@@ -90,6 +91,8 @@ class Controller(ControllerServicer):
     def _actor_name(self, assignment: Assignment) -> str:
         """It holds the settings, so that a worker started with others is never adopted."""
         settings = self._config.model_dump_json(exclude=_NOT_FOR_WORKERS, exclude_defaults=True)
+        if pool := self._config.pools.get(assignment.pool):
+            settings += pool.model_dump_json(exclude={"workers"}, exclude_defaults=True)
         return f"{assignment.id}-{hashlib.sha256(settings.encode()).hexdigest()[:12]}"
 
     def _actor(self, assignment: Assignment) -> Any:

@@ -7,13 +7,14 @@ import shutil
 import sys
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
+from pathlib import Path
 from subprocess import Popen
 from typing import Protocol
 
 import httpx
 
 from splitserve.checkpoint import fetch_checkpoint, fetch_description
-from splitserve.config import ENV_PREFIX, Config
+from splitserve.config import ENV_PREFIX, Config, Pool
 from splitserve.control.children import child, no_descendant_left
 from splitserve.control.private_redis import private_redis
 from splitserve.control.ray_runtime import ray_runtime
@@ -42,8 +43,12 @@ def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"
     load_spec(fetch_description(config.model, config.revision)).context_tokens(config.max_model_len)
     if not config.ray_address:  # on a joined cluster, each worker fetches for its own machine
         settled["model"] = str(fetch_checkpoint(config.model, config.revision).resolve())
-        if config.spec_model:
-            settled["spec_model"] = str(fetch_checkpoint(config.spec_model, None).resolve())
+        settled |= _fetch_draft(config)
+        settled["pools"] = {
+            n: p.model_copy(update=_fetch_draft(p)) for n, p in config.pools.items()
+        }
+        if config.kv_disk_path:
+            settled["kv_disk_path"] = str(Path(config.kv_disk_path).expanduser().resolve())
 
     with no_descendant_left(), contextlib.ExitStack() as stack:
         settled["redis_url"] = config.redis_url or _start_redis(config, stack, progress)
@@ -99,6 +104,11 @@ class LocalCluster:
         while self._router.poll() is None:  # noqa: ASYNC110
             await asyncio.sleep(0.5)
         raise StartupError(f"the router ended with status {self._router.returncode}")
+
+
+def _fetch_draft(settings: Config | Pool) -> dict[str, str]:
+    name = settings.spec_model
+    return {"spec_model": str(fetch_checkpoint(name, None).resolve())} if name else {}
 
 
 def _start_redis(config: Config, stack: contextlib.ExitStack, progress: Progress) -> str | None:

@@ -1,6 +1,7 @@
 """Which workers a configuration asks for, and what each gets of the hardware."""
 
 import math
+from dataclasses import replace
 
 from splitserve.config import Config, Role
 from splitserve.errors import StartupError
@@ -15,15 +16,19 @@ def roster(config: Config, gpus: int) -> list[Assignment]:
         "decode": config.decode,
         "colocated": config.colocated,
     }
-    names = [(f"{role}-{i}", role) for role, count in counts.items() for i in range(count)]
-    if config.ray_address:
-        if 0 < gpus < len(names):
-            raise StartupError(f"{len(names)} workers need a GPU each; the Ray cluster has {gpus}")
-        return [Assignment(id=name, role=role, host="") for name, role in names]
-    if gpus:
-        sharing = math.ceil(len(names) / gpus)
-        return [Assignment(id=name, role=role, neighbours=sharing) for name, role in names]
-    return [
-        Assignment(id=name, role=role, cores=cores, neighbours=len(names))
-        for (name, role), cores in zip(names, split_cores(usable_cores(), len(names)), strict=True)
+    groups = [(role, "", count) for role, count in counts.items()]
+    groups += [(pool.role, name, pool.workers) for name, pool in config.pools.items()]
+    workers = [
+        Assignment(id=f"{pool or role}-{i}", role=role, pool=pool)
+        for role, pool, count in groups
+        for i in range(count)
     ]
+    count = len(workers)
+    if config.ray_address:
+        if 0 < gpus < count:
+            raise StartupError(f"{count} workers need a GPU each; the Ray cluster has {gpus}")
+        return [replace(worker, host="") for worker in workers]
+    if gpus:
+        return [replace(worker, neighbours=math.ceil(count / gpus)) for worker in workers]
+    shares = zip(workers, split_cores(usable_cores(), count), strict=True)
+    return [replace(worker, cores=cores, neighbours=count) for worker, cores in shares]

@@ -1,76 +1,56 @@
 """Asks Redis how much of a prompt each worker holds, in one round trip."""
 
-import asyncio
-import logging
-import time
+import struct
 
-from redis import ConnectionError as RedisConnectionError
-from redis import RedisError
-from redis.asyncio.connection import AbstractConnection
+from splitserve.directory.pipeline import Command, Pipeline
+from splitserve.directory.store import MEMBER_BYTES, key_of
+from splitserve.holding import Holding
 
-from splitserve.directory.store import connect, key_of, member_of
-
-logger = logging.getLogger(__name__)
-_DEADLINE_S = 0.1
-_RETRY_S = 1.0
-# A pool evicts tails before their prefixes, so what it holds of a chain can be bisected.
-_LONGEST_PREFIXES = """
-local chain, width, lengths = ARGV[1], tonumber(ARGV[2]), {}
-for i, key in ipairs(KEYS) do
-  local held, most, probe = 0, #chain / width, 1
+_HOLDING = struct.Struct("<IIB")
+# A cache evicts tails before their prefixes, so what it holds of a chain can be bisected.
+# Most workers hold the same system prompt and no more: two probes confirm the last one's answer.
+_HOLDINGS = f"""
+local chain, width = ARGV[1], {MEMBER_BYTES}
+local function longest(key, most, guess, slowest)
+  local held, tier, probe = 0, 0, math.max(1, math.min(guess, most))
   while held < most do
     local member = string.sub(chain, (probe - 1) * width + 1, probe * width)
-    if redis.call('SISMEMBER', key, member) == 1 then held = probe else most = probe - 1 end
-    probe = math.ceil((held + most) / 2)
+    local found = tonumber(redis.call('HGET', key, member))
+    if found and found <= slowest then held, tier = probe, found else most = probe - 1 end
+    probe = probe == guess and held + 1 or math.ceil((held + most) / 2)
   end
-  lengths[i] = held
+  return held, tier
 end
-return lengths
-"""
+local holdings, blocks, on_device, tier = {{}}, 0, 0, 0
+for i, key in ipairs(KEYS) do
+  blocks, tier = longest(key, #chain / width, blocks, math.huge)
+  on_device = tier == 0 and blocks or longest(key, blocks - 1, on_device, 0)
+  holdings[i] = struct.pack('{_HOLDING.format}', blocks, on_device, tier)
+end
+return table.concat(holdings)
+""".encode()
 
 
 class Directory:
-    """Every request waits for this, so it uses bare connections: the client doubles the time."""
-
     def __init__(self, url: str) -> None:
-        self.reachable = True
-        self._pool = connect(url, timeout_s=None).connection_pool  # only makes connections
-        self._idle: list[AbstractConnection] = []
-        self._retry_at_s = 0.0
+        self._pipeline = Pipeline(url, probe=_command([], [""]))
 
-    async def longest_prefixes(self, hashes: list[bytes], boot_ids: list[str]) -> list[int] | None:
-        """In blocks, for each worker; None if Redis does not answer in time."""
-        if time.monotonic() < self._retry_at_s:
+    @property
+    def reachable(self) -> bool:
+        return self._pipeline.reachable
+
+    async def holdings(self, hashes: list[bytes], boot_ids: list[str]) -> dict[str, Holding] | None:
+        """Of the workers that hold any of the chain; None if Redis is down or late."""
+        reply = await self._pipeline.ask(_command(hashes, boot_ids))
+        if reply is None:
             return None
-        members = [member_of(block_hash) for block_hash in hashes]
-        arguments = [len(boot_ids), *map(key_of, boot_ids), b"".join(members), len(members[0])]
-        try:
-            async with asyncio.timeout(_DEADLINE_S):
-                lengths = await self._evaluate(arguments)
-        except (RedisError, OSError) as error:
-            if self.reachable:
-                cause = str(error) or "timed out"
-                logger.warning("Redis does not answer (%s): routing on remembered prefixes", cause)
-            self.reachable, self._retry_at_s = False, time.monotonic() + _RETRY_S
-            return None
-        self.reachable = True
-        return lengths
+        rows = zip(boot_ids, _HOLDING.iter_unpack(reply), strict=True)
+        return {boot_id: Holding(*row) for boot_id, row in rows if row[0]}
 
     async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().disconnect(nowait=True)
+        await self._pipeline.close()
 
-    async def _evaluate(self, arguments: list[object]) -> list[int]:
-        while True:
-            reused = bool(self._idle)
-            connection = self._idle.pop() if reused else self._pool.make_connection()  # type: ignore[no-untyped-call]
-            try:
-                await connection.send_command("EVAL", _LONGEST_PREFIXES, *arguments)
-                lengths: list[int] = await connection.read_response()
-            except BaseException as error:  # its reply may still come, so it is not used again
-                await connection.disconnect(nowait=True)
-                if not (reused and isinstance(error, RedisConnectionError)):  # closed while idle
-                    raise
-            else:
-                self._idle.append(connection)
-                return lengths
+
+def _command(hashes: list[bytes], boot_ids: list[str]) -> Command:
+    chain = b"".join([block_hash[:MEMBER_BYTES] for block_hash in hashes])
+    return (b"EVAL", _HOLDINGS, len(boot_ids), *map(key_of, boot_ids), chain)

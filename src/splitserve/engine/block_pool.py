@@ -1,8 +1,9 @@
 """Who uses which KV block, and which blocks the prefix cache remembers. Holds no tensor."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+from splitserve.engine.eviction import Entry, EvictionOrder
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,64 +15,86 @@ class Ledger:
 
 
 class BlockPool:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, cost_growth: float = 0.0) -> None:
+        """A block costs `cost_growth` times the first one more to compute than the one before."""
         self.total = total
+        self.cost_growth = cost_growth
         self.touched = 0  # blocks that have ever been allocated
+        self.entries: dict[bytes, Entry] = {}  # other threads may look one up
         self._users: dict[int, int] = {}
         self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._idle = EvictionOrder(cost_growth)
+        self._entry_of: dict[int, Entry] = {}
         self._changes: dict[bytes, bool] = {}
+        self._watermark = -(-total // 4)
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return self.total - len(self._users)
+
+    @property
+    def spare(self) -> int:
+        """The available blocks, less those that have been reused."""
+        return self.available - self._idle.reused
 
     def ledger(self) -> Ledger:
-        return Ledger(self.total, len(self._free), len(self._cached), len(self._users))
+        return Ledger(self.total, len(self._free), len(self._idle), len(self._users))
 
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        blocks = []
+        return [entry.block for entry in self.prefix_entries(hashes)]
+
+    def prefix_entries(self, hashes: Iterable[bytes]) -> list[Entry]:
+        """For any thread. Bytes read from their blocks are right if `still_lists` them after."""
+        entries = []
         for block_hash in hashes:
-            if (block := self._by_hash.get(block_hash)) is None:
+            if (entry := self.entries.get(block_hash)) is None:
                 break
-            blocks.append(block)
-        return blocks
+            entries.append(entry)
+        return entries
+
+    def still_lists(self, entries: Iterable[Entry]) -> bool:
+        return all(self.entries.get(entry.hash) is entry for entry in entries)
 
     def idle_among(self, blocks: Iterable[int]) -> int:
         """How many of `blocks` would leave `available` if they were shared."""
-        return sum(block in self._cached for block in blocks)
+        return sum(block not in self._users for block in blocks)
 
-    def share(self, blocks: Iterable[int]) -> None:
+    def share(self, blocks: Iterable[int], hit: bool = False) -> None:
         """Add a user to blocks that are cached or in use."""
         for block in blocks:
-            self._cached.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+            if not (users := self._users.get(block, 0)):
+                self._idle.remove(self._entry_of[block])
+            self._users[block] = users + 1
+            if hit:
+                self._entry_of[block].hits += 1
 
     def allocate(self, count: int) -> list[int]:
         if count > self.available:
             raise ValueError(f"{count} blocks wanted; {self.available} available")
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self.touched = max(self.touched, self.total - len(self._free))
+        self._watermark = max(self._watermark, count)
         self._users.update(dict.fromkeys(blocks, 1))
         return blocks
 
-    def commit(self, block: int, block_hash: bytes) -> None:
-        """Publish a complete block. If its twin got there first, this one stays private."""
-        if block_hash not in self._by_hash:
-            self._by_hash[block_hash] = block
-            self._hash_of[block] = block_hash
+    def commit(self, block: int, hashes: Sequence[bytes], depth: int) -> None:
+        """Publish the block of `hashes[depth]`. If its twin got there first, it stays private."""
+        if (block_hash := hashes[depth]) not in self.entries:
+            entry = Entry(block_hash, hashes[depth - 1] if depth else None, depth, block)
+            self.entries[block_hash] = self._entry_of[block] = entry
             self._changes[block_hash] = True
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last block first, so that a tail is evicted before the prefix it depends on.
+        """`blocks` are in the order of their tokens."""
+        tail_priority = 0.0
         for block in reversed(blocks):
+            if entry := self._entry_of.get(block):
+                tail_priority = self._idle.value(entry, tail_priority)
             self._users[block] -= 1
             if self._users[block] == 0:
                 del self._users[block]
-                if block in self._hash_of:
-                    self._cached[block] = None
+                if entry:
+                    self._idle.add(entry)
                 else:
                     self._free.append(block)
 
@@ -80,9 +103,12 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
+    def take_doomed(self) -> list[Entry]:
+        """Those that have come within a quarter of the pool, or one prompt, of being evicted."""
+        return self._idle.doom(self._watermark - len(self._free))
+
     def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
-        block_hash = self._hash_of.pop(block)
-        del self._by_hash[block_hash]
-        self._changes[block_hash] = False
-        return block
+        entry = self._idle.pop()
+        del self.entries[entry.hash], self._entry_of[entry.block]
+        self._changes[entry.hash] = False
+        return entry.block

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from splitserve.costs import StepCost
 from splitserve.engine.batch import Batch
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.plan import Plan
@@ -38,12 +39,11 @@ def clock_ms() -> float:
 class Engine:
     """Sequences go in and events come out through `scheduler`. It has no thread of its own."""
 
-    def __init__(
-        self, runner: Runner, scheduler: Scheduler, speculator: Speculator | None = None
-    ) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, cost: StepCost | None = None) -> None:
         self.runner = runner
         self.scheduler = scheduler
-        self.speculator = speculator
+        self.cost = cost  # every step corrects it
+        self.speculator: Speculator | None = None
         self._ahead: _Launched | None = None
 
     def step(self, on_scheduled: Callable[[], None] = lambda: None) -> StepTimes | None:
@@ -66,7 +66,9 @@ class Engine:
         ran_ms = clock_ms()
         self.scheduler.update(result.samples, result.scores)
         if speculator:
-            speculator.learn(plan, ran_ms - began_ms - draft_ms)
+            speculator.learn(plan)
+        if self.cost:
+            self.cost.observe(clock_ms() - began_ms - draft_ms, *plan.work())
         device_ms = result.forward_ms, result.sample_ms
         update_ms = clock_ms() - ran_ms
         return StepTimes(len(batch.token_ids), prepare_ms, draft_ms, *device_ms, update_ms)

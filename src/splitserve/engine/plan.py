@@ -27,3 +27,16 @@ class Plan:
     kept: dict[Sequence, int] = field(default_factory=dict)  # of those drafts, once it has run
     # Blocks that this step, or one before it, could still use after their owner has left.
     to_release: list[Blocks[int]] = field(default_factory=list)
+    completes: set[bytes] = field(default_factory=set)  # the hashes of prompts' blocks
+
+    def work(self) -> tuple[int, float, int, float]:
+        """In the terms of `StepCost`."""
+        sampled = attended = prompt_tokens = prompt_pairs = 0
+        for _, start, end, samples in self.chunks:
+            sampled += samples
+            if end - start == samples:
+                attended += end * (1 + samples)
+            else:
+                prompt_tokens += end - start - samples
+                prompt_pairs += end * end - start * start
+        return sampled, attended / 2, prompt_tokens, prompt_pairs / 2

@@ -4,9 +4,9 @@ import heapq
 import itertools
 from array import array
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
-from splitserve.block_hash import extend_hashes, reusable_blocks
+from splitserve.block_hash import extend_hashes
 from splitserve.engine.batch import SPARE_SAMPLES
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.plan import Plan, Profile
@@ -31,7 +31,9 @@ class Scheduler:
         self.running: list[Sequence] = []  # all that hold blocks, in order of admission
         self.waiting = 0
         self.preemptions = 0
-        self._root = root
+        self.root = root
+        # How many blocks of a chain, from a depth on, are better reloaded than computed.
+        self.reloadable: Callable[[list[bytes], int], int] = lambda hashes, depth: 0
         self._queue: list[tuple[int, int, Sequence]] = []  # a heap; the cancelled leave it lazily
         self._wanting_fill: set[Sequence] = set()  # of those
         self._parked: set[Sequence] = set()
@@ -42,6 +44,7 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that the sequence, at its longest, fits in the pool."""
         sequence.arrival = sequence.parent.arrival if sequence.parent else next(self._arrivals)
+        sequence.cached_tokens = sequence.prompt_tokens
         self._enqueue(sequence)
         if sequence.wants_fill:
             self._wanting_fill.add(sequence)
@@ -60,16 +63,21 @@ class Scheduler:
         self.finish(sequence)
 
     def complete_fill(
-        self, sequence: Sequence, cached_tokens: int, scores: Iterable[Score] = ()
+        self, sequence: Sequence, blocks: int, cached_tokens: int, scores: Iterable[Score] = ()
     ) -> None:
-        """The reserved blocks are written and verified: go on as after any cache hit."""
+        """Its leading `blocks` are written and verified: go on as after any cache hit."""
         if sequence.state is State.FILLING:
-            blocks = reusable_blocks(len(sequence.tokens), self.block_size)
+            first = sequence.committed
             sequence.state, sequence.computed = State.RUNNING, blocks * self.block_size
-            sequence.cached_tokens = min(cached_tokens, sequence.prompt_tokens)
+            sequence.cached_tokens = min(sequence.cached_tokens, cached_tokens)
             if sequence.scoring:
                 sequence.scoring.scores += scores
-            self._commit(sequence, sequence.computed)
+            for depth in range(first, blocks):
+                self.pool.commit(sequence.blocks[depth], sequence.hashes, depth)
+            # Of twins that were filled side by side, all go on with the first.
+            twins = self.pool.longest_prefix(sequence.hashes[first:blocks])
+            self.pool.share(twins)
+            self._adopt(sequence, twins)
 
     def abandon_fill(self, sequence: Sequence) -> None:
         """Compute locally instead, in other blocks: a read may still land in the reserved ones."""
@@ -107,7 +115,10 @@ class Scheduler:
                 continue
             count = known - start
             if count > 1:
-                count = min(count, budget, prefill_budget)
+                if budget and prefill_budget and not self._catch_up(sequence, plan):
+                    continue
+                start = sequence.computed
+                count = min(known - start, budget, prefill_budget)
                 prefill_budget -= count
             if not (count and budget):
                 continue
@@ -126,6 +137,8 @@ class Scheduler:
                     if not self._preempt_after(index):
                         continue  # it waits, with its blocks, for an older one to end
                 sequence.blocks.extend(self.pool.allocate(1))
+            if start < sequence.prompt_tokens:
+                plan.completes.update(sequence.hashes[start // size : end // size])
             budget -= end - start
             plan.chunks.append((sequence, start, end, samples))
         return self._launch(plan) if plan.chunks else None
@@ -171,8 +184,10 @@ class Scheduler:
             self.pool.release(blocks)
 
     def _launch(self, plan: Plan) -> Plan:
-        for sequence, _, end, samples in plan.chunks:
+        for sequence, start, end, samples in plan.chunks:
             sequence.computed = end
+            if start < sequence.cached_tokens:
+                sequence.cached_tokens = start
             if samples and end >= sequence.prompt_tokens:
                 sequence.awaited += sequence.params is not None
         self._in_flight.append(plan)
@@ -186,13 +201,14 @@ class Scheduler:
             return False
         sequence = self._queue[0][-1]
         # With budget, an heir is certain to be in this plan, and so is the copy that it needs.
-        parent = _usable_parent(sequence) if budget else None
+        parent = sequence.usable_parent() if budget else None
         # A fill needs no budget, so no sequence that lacks it may hold one up.
         if not (parent or min(budget, prefill_budget) or self._wanting_fill):
             return False
         size, tokens = self.block_size, len(sequence.tokens)
-        reusable = reusable_blocks(tokens, size) if sequence.params else tokens // size
-        hits = self._hits(sequence, parent, reusable)
+        reusable, hits = sequence.reusable_blocks(size), self._hits(sequence, parent)
+        if not (parent or self._wanting_fill) and self._is_under_way(sequence, len(hits), plan):
+            return False
         missing = -(-tokens // size) - len(hits)
         if missing + self.pool.idle_among(hits) > self.pool.available:
             return self._unpark() and self._admit(plan, now_ms, budget, prefill_budget)
@@ -200,7 +216,7 @@ class Scheduler:
         heapq.heappop(self._queue)
         self.waiting -= 1
         self.running.append(sequence)
-        self.pool.share(hits)
+        self.pool.share(hits, hit=not parent)
         sequence.blocks = array("i", hits + self.pool.allocate(missing))
         sequence.state, sequence.parent = State.RUNNING, None
         sequence.computed, sequence.committed = len(hits) * size, len(hits)
@@ -210,27 +226,50 @@ class Scheduler:
             plan.to_release.append([source])
             plan.copies.append((source, sequence.blocks[reusable]))
             sequence.computed = tokens - 1
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens, sequence.admitted_ms = sequence.prompt_tokens, now_ms
-        sequence.cached_tokens = min(sequence.cached_tokens, sequence.computed)
-        if sequence in self._wanting_fill and len(hits) < reusable:
-            blocks = sequence.blocks[len(hits) : reusable].tolist()
+        if sequence.admitted_ms is None:
+            sequence.admitted_ms = now_ms
+        if not (from_peer := sequence in self._wanting_fill):
+            cacheable = sequence.hashes[: sequence.cacheable_blocks(size)]
+            reusable = len(hits) + self.reloadable(cacheable, len(hits))
+        if blocks := sequence.blocks[len(hits) : reusable].tolist():
             self.pool.share(blocks)
             sequence.state = State.FILLING
-            self._events.append(Reserved(sequence, len(hits), blocks))
+            self._events.append(Reserved(sequence, len(hits), blocks, from_peer))
         elif not sequence.params:
             self._events.append(Computed(sequence, hits))
         self._wanting_fill.discard(sequence)
         return True
 
-    def _hits(self, sequence: Sequence, parent: Sequence | None, reusable: int) -> list[int]:
+    def _hits(self, sequence: Sequence, parent: Sequence | None) -> list[int]:
+        reusable = sequence.cacheable_blocks(self.block_size)
         if parent:
             sequence.hashes = parent.hashes[:reusable]
             return parent.blocks[:reusable].tolist()
-        if sequence.scoring and sequence.scoring.pending:
-            reusable = min(reusable, len(sequence.scoring.scores) // self.block_size)
-        extend_hashes(sequence.hashes, self._root, sequence.tokens, self.block_size)
+        extend_hashes(sequence.hashes, self.root, sequence.tokens, self.block_size)
         return self.pool.longest_prefix(sequence.hashes[:reusable])
+
+    def _catch_up(self, sequence: Sequence, plan: Plan) -> bool:
+        """Take what others have computed since its admission. False if they are about to."""
+        size = self.block_size
+        if sequence.computed // size == sequence.committed:
+            rest = sequence.hashes[sequence.committed : sequence.cacheable_blocks(size)]
+            if hits := self.pool.longest_prefix(rest):
+                self.pool.share(hits, hit=True)
+                self._adopt(sequence, hits)
+        return not self._is_under_way(sequence, sequence.computed // size, plan)
+
+    def _is_under_way(self, sequence: Sequence, depth: int, plan: Plan) -> bool:
+        return depth < sequence.cacheable_blocks(self.block_size) and any(
+            sequence.hashes[depth] in step.completes for step in (plan, *self._in_flight)
+        )
+
+    def _adopt(self, sequence: Sequence, shared: list[int]) -> None:
+        """Put complete blocks in the place of its next ones."""
+        first, end, own = sequence.committed, sequence.committed + len(shared), sequence.blocks
+        sequence.blocks = own[:first] + array("i", shared) + own[end:]
+        self._release(own[first:end])
+        sequence.computed, sequence.committed = end * self.block_size, end
+        self._commit(sequence, sequence.computed)
 
     def _unpark(self) -> bool:
         """Parked blocks are the first to go. Their heirs fall back on the prefix cache."""
@@ -258,6 +297,9 @@ class Scheduler:
     def _take_blocks(self, sequence: Sequence) -> None:
         (self._parked if sequence.state is State.PARKED else self.running).remove(sequence)
         blocks, sequence.blocks = sequence.blocks, array("i")
+        self._release(blocks)
+
+    def _release(self, blocks: "array[int]") -> None:
         if self._in_flight:
             self._in_flight[-1].to_release.append(blocks)
         else:
@@ -265,9 +307,9 @@ class Scheduler:
 
     def _commit(self, sequence: Sequence, valid_tokens: int) -> None:
         complete = valid_tokens // self.block_size
-        extend_hashes(sequence.hashes, self._root, sequence.tokens, self.block_size)
-        for i in range(sequence.committed, complete):
-            self.pool.commit(sequence.blocks[i], sequence.hashes[i])
+        extend_hashes(sequence.hashes, self.root, sequence.tokens, self.block_size)
+        for depth in range(sequence.committed, complete):
+            self.pool.commit(sequence.blocks[depth], sequence.hashes, depth)
         sequence.committed = complete
         if not sequence.params:
             self._events.append(Computed(sequence, sequence.blocks[:complete].tolist()))
@@ -297,11 +339,3 @@ def _kept(sequence: Sequence, drafts: list[int], samples: list[int]) -> int:
     stops = sequence.params.stop_token_ids
     misses = (i for i, draft in enumerate(drafts) if draft != samples[i] or draft in stops)
     return next(misses, len(drafts))
-
-
-def _usable_parent(sequence: Sequence) -> Sequence | None:
-    parent, shared = sequence.parent, len(sequence.tokens) - 1
-    if not parent or parent.state not in (State.RUNNING, State.PARKED) or sequence.scoring:
-        return None
-    matches = parent.computed >= shared and parent.tokens[:shared] == sequence.tokens[:shared]
-    return parent if matches else None

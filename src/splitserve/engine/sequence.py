@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from splitserve.block_hash import reusable_blocks
 from splitserve.engine.processors import (
     CountPenalty,
     LogitBias,
@@ -97,7 +98,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output
     prompt_tokens: int
     params: GenerationParams | None
-    wants_fill: bool = False
+    wants_fill: bool = False  # from a peer, when it is first admitted
     processors: list[Processor] = field(default_factory=list)
     scoring: PromptScoring | None = None
     parks: bool = False  # when it finishes, until it is cancelled
@@ -111,8 +112,26 @@ class Sequence:
     committed: int = 0  # leading blocks that the prefix cache has been given
     awaited: int = 0  # samples launched and not yet in `tokens`
     sample_index: int = 0  # which sample of its step the last of those is
-    cached_tokens: int | None = None  # prompt tokens that no worker has computed for it
+    cached_tokens: int = 0  # the prompt's, up to the first that any worker has computed for it
     admitted_ms: float | None = None  # when it first got blocks
+
+    def reusable_blocks(self, block_size: int) -> int:
+        tokens = len(self.tokens)
+        return reusable_blocks(tokens, block_size) if self.params else tokens // block_size
+
+    def cacheable_blocks(self, block_size: int) -> int:
+        """Those of the reusable blocks that leave no score unknown."""
+        reusable = self.reusable_blocks(block_size)
+        if self.scoring and self.scoring.pending:
+            return min(reusable, len(self.scoring.scores) // block_size)
+        return reusable
+
+    def usable_parent(self) -> "Sequence | None":
+        parent, shared = self.parent, len(self.tokens) - 1
+        if not parent or parent.state not in (State.RUNNING, State.PARKED) or self.scoring:
+            return None
+        matches = parent.computed >= shared and parent.tokens[:shared] == self.tokens[:shared]
+        return parent if matches else None
 
 
 @dataclass(slots=True)  # made for every token, and in half the time of a named tuple
@@ -139,6 +158,7 @@ class Reserved(NamedTuple):
     sequence: Sequence
     first_block: int
     blocks: list[int]
+    from_peer: bool  # or only from this worker's lower tiers
 
 
 class Computed(NamedTuple):

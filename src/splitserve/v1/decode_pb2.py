@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from splitserve.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
 from splitserve.v1 import score_pb2 as splitserve_dot_v1_dot_score__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/decode.proto\x12\rsplitserve.v1\x1a\x19splitserve/v1/score.proto\"D\n\rAttachRequest\x12 \n\x04jobs\x18\x01 \x03(\x0b\x32\x12.splitserve.v1.Job\x12\x11\n\tcancelled\x18\x02 \x03(\x04\"\xb7\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x13\n\x0btemperature\x18\x06 \x01(\x01\x12\r\n\x05top_k\x18\x07 \x01(\r\x12\r\n\x05top_p\x18\x08 \x01(\x01\x12\x0c\n\x04seed\x18\t \x01(\x03\x12\x0e\n\x06\x63hoice\x18\n \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12$\n\x07prefill\x18\x0c \x01(\x0b\x32\x13.splitserve.v1.Peer\x12\r\n\x05min_p\x18\r \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0e \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x01\x12\x18\n\x10presence_penalty\x18\x10 \x01(\x01\x12\x35\n\nlogit_bias\x18\x11 \x03(\x0b\x32!.splitserve.v1.Job.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x12 \x01(\t\x12\x13\n\x06rivals\x18\x13 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cscore_prompt\x18\x14 \x01(\x08\x12\r\n\x05parks\x18\x15 \x01(\x08\x12\x16\n\tparent_id\x18\x16 \x01(\x04H\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_rivalsB\x0c\n\n_parent_id\"4\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"\xb3\x03\n\x0e\x41ttachResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.splitserve.v1.WorkerInfo\x12+\n\x06report\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.WorkerReport\x12\'\n\x06starts\x18\x03 \x03(\x0b\x32\x17.splitserve.v1.JobStart\x12\x0f\n\x07job_ids\x18\x04 \x03(\x04\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12;\n\x07refused\x18\x06 \x03(\x0b\x32*.splitserve.v1.AttachResponse.RefusedEntry\x12\'\n\x06scores\x18\x07 \x03(\x0b\x32\x17.splitserve.v1.JobScore\x12\x39\n\x06\x66\x61iled\x18\x08 \x03(\x0b\x32).splitserve.v1.AttachResponse.FailedEntry\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x46\x61iledEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"?\n\x08JobScore\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12#\n\x05score\x18\x02 \x01(\x0b\x32\x14.splitserve.v1.Score\"\xe4\x01\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12?\n\x0b\x66ingerprint\x18\x05 \x03(\x0b\x32*.splitserve.v1.WorkerInfo.FingerprintEntry\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xbd\x02\n\x0cWorkerReport\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12*\n\x06\x62locks\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.BlockCounts\x12;\n\x08\x63ounters\x18\x05 \x03(\x0b\x32).splitserve.v1.WorkerReport.CountersEntry\x12\x16\n\x0eresident_bytes\x18\x06 \x01(\x04\x12\x14\n\x0c\x66oreign_jobs\x18\x07 \x01(\r\x12\x1b\n\x13resident_pool_bytes\x18\x08 \x01(\x04\x12\x13\n\x0bkept_drafts\x18\t \x03(\x04\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"J\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0e\n\x06in_use\x18\x04 \x01(\r\"\xcc\x01\n\x08JobStart\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x10\n\x08queue_ms\x18\x04 \x01(\x01\x12\x12\n\nprefill_ms\x18\x05 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x06 \x01(\x01\x12\x15\n\rhandoff_error\x18\x07 \x01(\t\x12+\n\rprompt_scores\x18\x08 \x03(\x0b\x32\x14.splitserve.v1.Score2S\n\x06\x44\x65\x63ode\x12I\n\x06\x41ttach\x12\x1c.splitserve.v1.AttachRequest\x1a\x1d.splitserve.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/decode.proto\x12\rsplitserve.v1\x1a\x1bsplitserve/v1/prefill.proto\x1a\x19splitserve/v1/score.proto\"g\n\rAttachRequest\x12 \n\x04jobs\x18\x01 \x03(\x0b\x32\x12.splitserve.v1.Job\x12\x11\n\tcancelled\x18\x02 \x03(\x04\x12!\n\x04load\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Load\"\x98\x01\n\x04Load\x12\x0f\n\x07streams\x18\x01 \x01(\x01\x12\x16\n\x0e\x63ontext_tokens\x18\x02 \x01(\x01\x12\x15\n\routput_tokens\x18\x03 \x01(\x01\x12\x0e\n\x06\x62locks\x18\x04 \x01(\x01\x12\x12\n\nbacklog_ms\x18\x05 \x01(\x01\x12\x16\n\x0eprompts_per_ms\x18\x06 \x01(\x01\x12\x14\n\x0cprompt_share\x18\x07 \x01(\x01\"\xb8\x04\n\x03Job\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x15\n\rprompt_tokens\x18\x03 \x01(\r\x12\x12\n\nmax_tokens\x18\x04 \x01(\r\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x13\n\x0btemperature\x18\x06 \x01(\x01\x12\r\n\x05top_k\x18\x07 \x01(\r\x12\r\n\x05top_p\x18\x08 \x01(\x01\x12\x0c\n\x04seed\x18\t \x01(\x03\x12\x0e\n\x06\x63hoice\x18\n \x01(\r\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12%\n\x06source\x18\x0c \x01(\x0b\x32\x15.splitserve.v1.Source\x12\r\n\x05min_p\x18\r \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x0e \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x0f \x01(\x01\x12\x18\n\x10presence_penalty\x18\x10 \x01(\x01\x12\x35\n\nlogit_bias\x18\x11 \x03(\x0b\x32!.splitserve.v1.Job.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x12 \x01(\t\x12\x13\n\x06rivals\x18\x13 \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0cscore_prompt\x18\x14 \x01(\x08\x12\r\n\x05parks\x18\x15 \x01(\x08\x12\x16\n\tparent_id\x18\x16 \x01(\x04H\x01\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\t\n\x07_rivalsB\x0c\n\n_parent_id\"\xdf\x03\n\x0e\x41ttachResponse\x12\'\n\x04info\x18\x01 \x01(\x0b\x32\x19.splitserve.v1.WorkerInfo\x12+\n\x06report\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.WorkerReport\x12\'\n\x06starts\x18\x03 \x03(\x0b\x32\x17.splitserve.v1.JobStart\x12\x0f\n\x07job_ids\x18\x04 \x03(\x04\x12\x11\n\ttoken_ids\x18\x05 \x03(\x05\x12;\n\x07refused\x18\x06 \x03(\x0b\x32*.splitserve.v1.AttachResponse.RefusedEntry\x12\'\n\x06scores\x18\x07 \x03(\x0b\x32\x17.splitserve.v1.JobScore\x12\x39\n\x06\x66\x61iled\x18\x08 \x03(\x0b\x32).splitserve.v1.AttachResponse.FailedEntry\x12*\n\x06others\x18\t \x01(\x0b\x32\x1a.splitserve.v1.RouterLoads\x1a.\n\x0cRefusedEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x46\x61iledEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"1\n\x0bRouterLoads\x12\"\n\x05loads\x18\x01 \x03(\x0b\x32\x13.splitserve.v1.Load\"?\n\x08JobScore\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12#\n\x05score\x18\x02 \x01(\x0b\x32\x14.splitserve.v1.Score\"\xf6\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0c\n\x04role\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12?\n\x0b\x66ingerprint\x18\x05 \x03(\x0b\x32*.splitserve.v1.WorkerInfo.FingerprintEntry\x12\x15\n\rmax_model_len\x18\x06 \x01(\r\x12\x12\n\nvocab_size\x18\x07 \x01(\r\x12\x14\n\x0cmax_num_seqs\x18\x08 \x01(\r\x12\x1e\n\x16max_num_batched_tokens\x18\t \x01(\r\x12!\n\x19max_prefill_beside_decode\x18\n \x01(\r\x12\x0c\n\x04pool\x18\x0b \x01(\t\x12\x0e\n\x06shapes\x18\x0c \x03(\t\x12\x19\n\x11min_prompt_tokens\x18\r \x01(\r\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xd8\x04\n\x0cWorkerReport\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12*\n\x06\x62locks\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.BlockCounts\x12;\n\x08\x63ounters\x18\x05 \x03(\x0b\x32).splitserve.v1.WorkerReport.CountersEntry\x12\x16\n\x0eresident_bytes\x18\x06 \x01(\x04\x12$\n\x04\x63ost\x18\x07 \x01(\x0b\x32\x16.splitserve.v1.CostFit\x12\x1b\n\x13resident_pool_bytes\x18\x08 \x01(\x04\x12\x13\n\x0bkept_drafts\x18\t \x03(\x04\x12\x15\n\rpull_block_ms\x18\n \x01(\x01\x12G\n\x0freload_block_ms\x18\x0b \x03(\x0b\x32..splitserve.v1.WorkerReport.ReloadBlockMsEntry\x12@\n\x0btier_blocks\x18\x0c \x03(\x0b\x32+.splitserve.v1.WorkerReport.TierBlocksEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x34\n\x12ReloadBlockMsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x31\n\x0fTierBlocksEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\"\xcb\x01\n\x07\x43ostFit\x12<\n\x0cms_by_tokens\x18\x01 \x03(\x0b\x32&.splitserve.v1.CostFit.MsByTokensEntry\x12\x1d\n\x15ms_per_attended_token\x18\x02 \x01(\x01\x12\x14\n\x0cprompt_share\x18\x03 \x01(\x01\x12\x1a\n\x12ms_per_prompt_pair\x18\x04 \x01(\x01\x1a\x31\n\x0fMsByTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"Y\n\x0b\x42lockCounts\x12\r\n\x05total\x18\x01 \x01(\r\x12\x0c\n\x04\x66ree\x18\x02 \x01(\r\x12\x0e\n\x06\x63\x61\x63hed\x18\x03 \x01(\r\x12\x0e\n\x06in_use\x18\x04 \x01(\r\x12\r\n\x05spare\x18\x05 \x01(\r\"\xb7\x02\n\x08JobStart\x12\x0e\n\x06job_id\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x1a\n\x12transferred_tokens\x18\x03 \x01(\r\x12\x10\n\x08queue_ms\x18\x04 \x01(\x01\x12\x12\n\nprefill_ms\x18\x05 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x06 \x01(\x01\x12\x12\n\nfill_error\x18\x07 \x01(\t\x12+\n\rprompt_scores\x18\x08 \x03(\x0b\x32\x14.splitserve.v1.Score\x12:\n\nhit_tokens\x18\t \x03(\x0b\x32&.splitserve.v1.JobStart.HitTokensEntry\x1a\x30\n\x0eHitTokensEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x32S\n\x06\x44\x65\x63ode\x12I\n\x06\x41ttach\x12\x1c.splitserve.v1.AttachRequest\x1a\x1d.splitserve.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,34 +43,54 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_options = b'8\001'
   _globals['_WORKERREPORT_COUNTERSENTRY']._loaded_options = None
   _globals['_WORKERREPORT_COUNTERSENTRY']._serialized_options = b'8\001'
-  _globals['_ATTACHREQUEST']._serialized_start=72
-  _globals['_ATTACHREQUEST']._serialized_end=140
-  _globals['_JOB']._serialized_start=143
-  _globals['_JOB']._serialized_end=710
-  _globals['_JOB_LOGITBIASENTRY']._serialized_start=637
-  _globals['_JOB_LOGITBIASENTRY']._serialized_end=685
-  _globals['_PEER']._serialized_start=712
-  _globals['_PEER']._serialized_end=764
-  _globals['_ATTACHRESPONSE']._serialized_start=767
-  _globals['_ATTACHRESPONSE']._serialized_end=1202
-  _globals['_ATTACHRESPONSE_REFUSEDENTRY']._serialized_start=1109
-  _globals['_ATTACHRESPONSE_REFUSEDENTRY']._serialized_end=1155
-  _globals['_ATTACHRESPONSE_FAILEDENTRY']._serialized_start=1157
-  _globals['_ATTACHRESPONSE_FAILEDENTRY']._serialized_end=1202
-  _globals['_JOBSCORE']._serialized_start=1204
-  _globals['_JOBSCORE']._serialized_end=1267
-  _globals['_WORKERINFO']._serialized_start=1270
-  _globals['_WORKERINFO']._serialized_end=1498
-  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_start=1448
-  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_end=1498
-  _globals['_WORKERREPORT']._serialized_start=1501
-  _globals['_WORKERREPORT']._serialized_end=1818
-  _globals['_WORKERREPORT_COUNTERSENTRY']._serialized_start=1771
-  _globals['_WORKERREPORT_COUNTERSENTRY']._serialized_end=1818
-  _globals['_BLOCKCOUNTS']._serialized_start=1820
-  _globals['_BLOCKCOUNTS']._serialized_end=1894
-  _globals['_JOBSTART']._serialized_start=1897
-  _globals['_JOBSTART']._serialized_end=2101
-  _globals['_DECODE']._serialized_start=2103
-  _globals['_DECODE']._serialized_end=2186
+  _globals['_WORKERREPORT_RELOADBLOCKMSENTRY']._loaded_options = None
+  _globals['_WORKERREPORT_RELOADBLOCKMSENTRY']._serialized_options = b'8\001'
+  _globals['_WORKERREPORT_TIERBLOCKSENTRY']._loaded_options = None
+  _globals['_WORKERREPORT_TIERBLOCKSENTRY']._serialized_options = b'8\001'
+  _globals['_COSTFIT_MSBYTOKENSENTRY']._loaded_options = None
+  _globals['_COSTFIT_MSBYTOKENSENTRY']._serialized_options = b'8\001'
+  _globals['_JOBSTART_HITTOKENSENTRY']._loaded_options = None
+  _globals['_JOBSTART_HITTOKENSENTRY']._serialized_options = b'8\001'
+  _globals['_ATTACHREQUEST']._serialized_start=101
+  _globals['_ATTACHREQUEST']._serialized_end=204
+  _globals['_LOAD']._serialized_start=207
+  _globals['_LOAD']._serialized_end=359
+  _globals['_JOB']._serialized_start=362
+  _globals['_JOB']._serialized_end=930
+  _globals['_JOB_LOGITBIASENTRY']._serialized_start=857
+  _globals['_JOB_LOGITBIASENTRY']._serialized_end=905
+  _globals['_ATTACHRESPONSE']._serialized_start=933
+  _globals['_ATTACHRESPONSE']._serialized_end=1412
+  _globals['_ATTACHRESPONSE_REFUSEDENTRY']._serialized_start=1319
+  _globals['_ATTACHRESPONSE_REFUSEDENTRY']._serialized_end=1365
+  _globals['_ATTACHRESPONSE_FAILEDENTRY']._serialized_start=1367
+  _globals['_ATTACHRESPONSE_FAILEDENTRY']._serialized_end=1412
+  _globals['_ROUTERLOADS']._serialized_start=1414
+  _globals['_ROUTERLOADS']._serialized_end=1463
+  _globals['_JOBSCORE']._serialized_start=1465
+  _globals['_JOBSCORE']._serialized_end=1528
+  _globals['_WORKERINFO']._serialized_start=1531
+  _globals['_WORKERINFO']._serialized_end=1905
+  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_start=1855
+  _globals['_WORKERINFO_FINGERPRINTENTRY']._serialized_end=1905
+  _globals['_WORKERREPORT']._serialized_start=1908
+  _globals['_WORKERREPORT']._serialized_end=2508
+  _globals['_WORKERREPORT_COUNTERSENTRY']._serialized_start=2356
+  _globals['_WORKERREPORT_COUNTERSENTRY']._serialized_end=2403
+  _globals['_WORKERREPORT_RELOADBLOCKMSENTRY']._serialized_start=2405
+  _globals['_WORKERREPORT_RELOADBLOCKMSENTRY']._serialized_end=2457
+  _globals['_WORKERREPORT_TIERBLOCKSENTRY']._serialized_start=2459
+  _globals['_WORKERREPORT_TIERBLOCKSENTRY']._serialized_end=2508
+  _globals['_COSTFIT']._serialized_start=2511
+  _globals['_COSTFIT']._serialized_end=2714
+  _globals['_COSTFIT_MSBYTOKENSENTRY']._serialized_start=2665
+  _globals['_COSTFIT_MSBYTOKENSENTRY']._serialized_end=2714
+  _globals['_BLOCKCOUNTS']._serialized_start=2716
+  _globals['_BLOCKCOUNTS']._serialized_end=2805
+  _globals['_JOBSTART']._serialized_start=2808
+  _globals['_JOBSTART']._serialized_end=3119
+  _globals['_JOBSTART_HITTOKENSENTRY']._serialized_start=3071
+  _globals['_JOBSTART_HITTOKENSENTRY']._serialized_end=3119
+  _globals['_DECODE']._serialized_start=3121
+  _globals['_DECODE']._serialized_end=3204
 # @@protoc_insertion_point(module_scope)

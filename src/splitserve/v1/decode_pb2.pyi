@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from splitserve.v1 import prefill_pb2 as _prefill_pb2
 from splitserve.v1 import score_pb2 as _score_pb2
 import builtins as _builtins
 import sys
@@ -25,23 +26,68 @@ class AttachRequest(_message.Message):
 
     JOBS_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
     @_builtins.property
     def cancelled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def load(self) -> Global___Load:
+        """All that this router has placed here, while there are other routers to tell."""
+
     def __init__(
         self,
         *,
         jobs: _abc.Iterable[Global___Job] | None = ...,
         cancelled: _abc.Iterable[_builtins.int] | None = ...,
+        load: Global___Load | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "jobs", b"jobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "jobs", b"jobs", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    """The fields are those of the router's placement.load.Load."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAMS_FIELD_NUMBER: _builtins.int
+    CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    BACKLOG_MS_FIELD_NUMBER: _builtins.int
+    PROMPTS_PER_MS_FIELD_NUMBER: _builtins.int
+    PROMPT_SHARE_FIELD_NUMBER: _builtins.int
+    streams: _builtins.float
+    context_tokens: _builtins.float
+    output_tokens: _builtins.float
+    blocks: _builtins.float
+    backlog_ms: _builtins.float
+    prompts_per_ms: _builtins.float
+    prompt_share: _builtins.float
+    def __init__(
+        self,
+        *,
+        streams: _builtins.float = ...,
+        context_tokens: _builtins.float = ...,
+        output_tokens: _builtins.float = ...,
+        blocks: _builtins.float = ...,
+        backlog_ms: _builtins.float = ...,
+        prompts_per_ms: _builtins.float = ...,
+        prompt_share: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "blocks", b"blocks", "context_tokens", b"context_tokens", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
@@ -78,7 +124,7 @@ class Job(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    PREFILL_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     MIN_P_FIELD_NUMBER: _builtins.int
     REPETITION_PENALTY_FIELD_NUMBER: _builtins.int
     FREQUENCY_PENALTY_FIELD_NUMBER: _builtins.int
@@ -120,7 +166,7 @@ class Job(_message.Message):
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
-    def prefill(self) -> Global___Peer:
+    def source(self) -> _prefill_pb2.Source:
         """Where to get the prompt's blocks. Unset: compute them here."""
 
     @_builtins.property
@@ -139,7 +185,7 @@ class Job(_message.Message):
         seed: _builtins.int = ...,
         choice: _builtins.int = ...,
         stop_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        prefill: Global___Peer | None = ...,
+        source: _prefill_pb2.Source | None = ...,
         min_p: _builtins.float = ...,
         repetition_penalty: _builtins.float = ...,
         frequency_penalty: _builtins.float = ...,
@@ -151,9 +197,9 @@ class Job(_message.Message):
         parks: _builtins.bool = ...,
         parent_id: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "parent_id", b"parent_id", "prefill", b"prefill", "rivals", b"rivals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "parent_id", b"parent_id", "rivals", b"rivals", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "parent_id", b"parent_id", "parks", b"parks", "prefill", b"prefill", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "rivals", b"rivals", "score_prompt", b"score_prompt", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "rivals", b"rivals", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parent_id: _TypeAlias = _typing.Literal["parent_id"]  # noqa: Y015
     _WhichOneofArgType__parent_id: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id"]  # noqa: Y015
@@ -165,31 +211,6 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
-
-@_typing.final
-class Peer(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    ID_FIELD_NUMBER: _builtins.int
-    BOOT_ID_FIELD_NUMBER: _builtins.int
-    ADDRESS_FIELD_NUMBER: _builtins.int
-    id: _builtins.str
-    boot_id: _builtins.str
-    address: _builtins.str
-    def __init__(
-        self,
-        *,
-        id: _builtins.str = ...,
-        boot_id: _builtins.str = ...,
-        address: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot_id", b"boot_id", "id", b"id"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Peer: _TypeAlias = Peer  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
@@ -243,6 +264,7 @@ class AttachResponse(_message.Message):
     REFUSED_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    OTHERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """In the first response only."""
@@ -273,6 +295,10 @@ class AttachResponse(_message.Message):
     def failed(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
         """Jobs that no worker could go on with, and why."""
 
+    @_builtins.property
+    def others(self) -> Global___RouterLoads:
+        """The load of each other router, soon after any has changed."""
+
     def __init__(
         self,
         *,
@@ -284,14 +310,35 @@ class AttachResponse(_message.Message):
         refused: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         scores: _abc.Iterable[Global___JobScore] | None = ...,
         failed: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        others: Global___RouterLoads | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "report", b"report"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "others", b"others", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "refused", b"refused", "report", b"report", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "others", b"others", "refused", b"refused", "report", b"report", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
+
+@_typing.final
+class RouterLoads(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LOADS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def loads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Load]: ...
+    def __init__(
+        self,
+        *,
+        loads: _abc.Iterable[Global___Load] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loads", b"loads"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RouterLoads: _TypeAlias = RouterLoads  # noqa: Y015
 
 @_typing.final
 class JobScore(_message.Message):
@@ -347,14 +394,29 @@ class WorkerInfo(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_PREFILL_BESIDE_DECODE_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
+    SHAPES_FIELD_NUMBER: _builtins.int
+    MIN_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     role: _builtins.str
     pid: _builtins.int
     max_model_len: _builtins.int
     vocab_size: _builtins.int
+    max_num_seqs: _builtins.int
+    """Its scheduler's profile."""
+    max_num_batched_tokens: _builtins.int
+    max_prefill_beside_decode: _builtins.int
+    pool: _builtins.str
+    """If it belongs to a dedicated pool: the name, and the requests that the pool is for."""
+    min_prompt_tokens: _builtins.int
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def shapes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -365,10 +427,16 @@ class WorkerInfo(_message.Message):
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         max_model_len: _builtins.int = ...,
         vocab_size: _builtins.int = ...,
+        max_num_seqs: _builtins.int = ...,
+        max_num_batched_tokens: _builtins.int = ...,
+        max_prefill_beside_decode: _builtins.int = ...,
+        pool: _builtins.str = ...,
+        shapes: _abc.Iterable[_builtins.str] | None = ...,
+        min_prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "fingerprint", b"fingerprint", "id", b"id", "max_model_len", b"max_model_len", "pid", b"pid", "role", b"role", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "fingerprint", b"fingerprint", "id", b"id", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_prefill_beside_decode", b"max_prefill_beside_decode", "min_prompt_tokens", b"min_prompt_tokens", "pid", b"pid", "pool", b"pool", "role", b"role", "shapes", b"shapes", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -398,23 +466,66 @@ class WorkerReport(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ReloadBlockMsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class TierBlocksEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TRANSPORT_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     COUNTERS_FIELD_NUMBER: _builtins.int
     RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
-    FOREIGN_JOBS_FIELD_NUMBER: _builtins.int
+    COST_FIELD_NUMBER: _builtins.int
     RESIDENT_POOL_BYTES_FIELD_NUMBER: _builtins.int
     KEPT_DRAFTS_FIELD_NUMBER: _builtins.int
+    PULL_BLOCK_MS_FIELD_NUMBER: _builtins.int
+    RELOAD_BLOCK_MS_FIELD_NUMBER: _builtins.int
+    TIER_BLOCKS_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     running: _builtins.int
     waiting: _builtins.int
     resident_bytes: _builtins.int
-    foreign_jobs: _builtins.int
-    """Jobs that came from other routers."""
     resident_pool_bytes: _builtins.int
     """The part of resident_bytes that is blocks of the pool."""
+    pull_block_ms: _builtins.float
+    """The time to read a block from a peer."""
     @_builtins.property
     def blocks(self) -> Global___BlockCounts: ...
     @_builtins.property
@@ -422,9 +533,17 @@ class WorkerReport(_message.Message):
         """Totals since the worker started, by the name of their metric."""
 
     @_builtins.property
+    def cost(self) -> Global___CostFit: ...
+    @_builtins.property
     def kept_drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many checks have kept 0, 1, ... drafts. Empty without speculation."""
 
+    @_builtins.property
+    def reload_block_ms(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """These two by tier."""
+
+    @_builtins.property
+    def tier_blocks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
     def __init__(
         self,
         *,
@@ -434,17 +553,71 @@ class WorkerReport(_message.Message):
         blocks: Global___BlockCounts | None = ...,
         counters: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         resident_bytes: _builtins.int = ...,
-        foreign_jobs: _builtins.int = ...,
+        cost: Global___CostFit | None = ...,
         resident_pool_bytes: _builtins.int = ...,
         kept_drafts: _abc.Iterable[_builtins.int] | None = ...,
+        pull_block_ms: _builtins.float = ...,
+        reload_block_ms: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        tier_blocks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "counters", b"counters", "foreign_jobs", b"foreign_jobs", "kept_drafts", b"kept_drafts", "resident_bytes", b"resident_bytes", "resident_pool_bytes", b"resident_pool_bytes", "running", b"running", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cost", b"cost", "counters", b"counters", "kept_drafts", b"kept_drafts", "pull_block_ms", b"pull_block_ms", "reload_block_ms", b"reload_block_ms", "resident_bytes", b"resident_bytes", "resident_pool_bytes", b"resident_pool_bytes", "running", b"running", "tier_blocks", b"tier_blocks", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerReport: _TypeAlias = WorkerReport  # noqa: Y015
+
+@_typing.final
+class CostFit(_message.Message):
+    """The arguments of a StepCost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MsByTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    MS_BY_TOKENS_FIELD_NUMBER: _builtins.int
+    MS_PER_ATTENDED_TOKEN_FIELD_NUMBER: _builtins.int
+    PROMPT_SHARE_FIELD_NUMBER: _builtins.int
+    MS_PER_PROMPT_PAIR_FIELD_NUMBER: _builtins.int
+    ms_per_attended_token: _builtins.float
+    prompt_share: _builtins.float
+    ms_per_prompt_pair: _builtins.float
+    @_builtins.property
+    def ms_by_tokens(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        ms_by_tokens: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
+        ms_per_attended_token: _builtins.float = ...,
+        prompt_share: _builtins.float = ...,
+        ms_per_prompt_pair: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ms_by_tokens", b"ms_by_tokens", "ms_per_attended_token", b"ms_per_attended_token", "ms_per_prompt_pair", b"ms_per_prompt_pair", "prompt_share", b"prompt_share"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CostFit: _TypeAlias = CostFit  # noqa: Y015
 
 @_typing.final
 class BlockCounts(_message.Message):
@@ -454,10 +627,13 @@ class BlockCounts(_message.Message):
     FREE_FIELD_NUMBER: _builtins.int
     CACHED_FIELD_NUMBER: _builtins.int
     IN_USE_FIELD_NUMBER: _builtins.int
+    SPARE_FIELD_NUMBER: _builtins.int
     total: _builtins.int
     free: _builtins.int
     cached: _builtins.int
     in_use: _builtins.int
+    spare: _builtins.int
+    """Free, or cached and never reused."""
     def __init__(
         self,
         *,
@@ -465,10 +641,11 @@ class BlockCounts(_message.Message):
         free: _builtins.int = ...,
         cached: _builtins.int = ...,
         in_use: _builtins.int = ...,
+        spare: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "free", b"free", "in_use", b"in_use", "total", b"total"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "free", b"free", "in_use", b"in_use", "spare", b"spare", "total", b"total"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -478,25 +655,50 @@ Global___BlockCounts: _TypeAlias = BlockCounts  # noqa: Y015
 class JobStart(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class HitTokensEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     JOB_ID_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     TRANSFERRED_TOKENS_FIELD_NUMBER: _builtins.int
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     PREFILL_MS_FIELD_NUMBER: _builtins.int
     TRANSFER_MS_FIELD_NUMBER: _builtins.int
-    HANDOFF_ERROR_FIELD_NUMBER: _builtins.int
+    FILL_ERROR_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
+    HIT_TOKENS_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
     queue_ms: _builtins.float
     prefill_ms: _builtins.float
     transfer_ms: _builtins.float
-    handoff_error: _builtins.str
-    """Why the hand-off was given up, if it was."""
+    fill_error: _builtins.str
+    """Why the blocks from outside were given up, if they were."""
     @_builtins.property
     def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[_score_pb2.Score]:
         """Of the prompt's tokens from the second on, if the job asked."""
+
+    @_builtins.property
+    def hit_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Those of cached_tokens that came from "host", "disk" or a "peer"."""
 
     def __init__(
         self,
@@ -507,12 +709,13 @@ class JobStart(_message.Message):
         queue_ms: _builtins.float = ...,
         prefill_ms: _builtins.float = ...,
         transfer_ms: _builtins.float = ...,
-        handoff_error: _builtins.str = ...,
+        fill_error: _builtins.str = ...,
         prompt_scores: _abc.Iterable[_score_pb2.Score] | None = ...,
+        hit_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "handoff_error", b"handoff_error", "job_id", b"job_id", "prefill_ms", b"prefill_ms", "prompt_scores", b"prompt_scores", "queue_ms", b"queue_ms", "transfer_ms", b"transfer_ms", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fill_error", b"fill_error", "hit_tokens", b"hit_tokens", "job_id", b"job_id", "prefill_ms", b"prefill_ms", "prompt_scores", b"prompt_scores", "queue_ms", b"queue_ms", "transfer_ms", b"transfer_ms", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -50,6 +50,8 @@ class LeaseRequest(_message.Message):
     FIRST_BLOCK_FIELD_NUMBER: _builtins.int
     RIVALS_FIELD_NUMBER: _builtins.int
     NEXT_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    LENDS_ONLY_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """The worker that the caller means, should another now have its address."""
     first_block: _builtins.int
@@ -58,11 +60,17 @@ class LeaseRequest(_message.Message):
     """If set, score the token after each of token_ids, beside this many of the likeliest."""
     next_token_id: _builtins.int
     """The token after the last."""
+    lends_only: _builtins.bool
+    """Compute nothing: announce, in one response, as many of the blocks as are held."""
     @_builtins.property
     def fingerprint(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Whole blocks only."""
+
+    @_builtins.property
+    def source(self) -> Global___Source:
+        """Where to get some of the blocks before computing the rest."""
 
     def __init__(
         self,
@@ -73,16 +81,79 @@ class LeaseRequest(_message.Message):
         first_block: _builtins.int = ...,
         rivals: _builtins.int | None = ...,
         next_token_id: _builtins.int = ...,
+        lends_only: _builtins.bool = ...,
+        source: Global___Source | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "rivals", b"rivals"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "rivals", b"rivals", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "first_block", b"first_block", "next_token_id", b"next_token_id", "rivals", b"rivals", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "first_block", b"first_block", "lends_only", b"lends_only", "next_token_id", b"next_token_id", "rivals", b"rivals", "source", b"source", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rivals: _TypeAlias = _typing.Literal["rivals"]  # noqa: Y015
     _WhichOneofArgType__rivals: _TypeAlias = _typing.Literal["_rivals", b"_rivals"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
 
 Global___LeaseRequest: _TypeAlias = LeaseRequest  # noqa: Y015
+
+@_typing.final
+class Peer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    BOOT_ID_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    boot_id: _builtins.str
+    address: _builtins.str
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        boot_id: _builtins.str = ...,
+        address: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "boot_id", b"boot_id", "id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Peer: _TypeAlias = Peer  # noqa: Y015
+
+@_typing.final
+class Source(_message.Message):
+    """Whom to ask for a prompt's blocks, and how."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEER_FIELD_NUMBER: _builtins.int
+    LENDS_ONLY_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    MAX_BLOCKS_FIELD_NUMBER: _builtins.int
+    lends_only: _builtins.bool
+    """These two are passed on in the LeaseRequest."""
+    max_blocks: _builtins.int
+    """Ask for no more than the prompt's first so many."""
+    @_builtins.property
+    def peer(self) -> Global___Peer: ...
+    @_builtins.property
+    def source(self) -> Global___Source: ...
+    def __init__(
+        self,
+        *,
+        peer: Global___Peer | None = ...,
+        lends_only: _builtins.bool = ...,
+        source: Global___Source | None = ...,
+        max_blocks: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks", "max_blocks", b"max_blocks", "peer", b"peer", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks", "lends_only", b"lends_only", "max_blocks", b"max_blocks", "peer", b"peer", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_blocks: _TypeAlias = _typing.Literal["max_blocks"]  # noqa: Y015
+    _WhichOneofArgType__max_blocks: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_blocks) -> _WhichOneofReturnType__max_blocks | None: ...
+
+Global___Source: _TypeAlias = Source  # noqa: Y015
 
 @_typing.final
 class LeaseResponse(_message.Message):
@@ -92,11 +163,12 @@ class LeaseResponse(_message.Message):
 
     POOL_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
-    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    COMPUTED_FROM_FIELD_NUMBER: _builtins.int
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     PREFILL_MS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
-    cached_tokens: _builtins.int
+    computed_from: _builtins.int
+    """The first token that the source has computed for this lease, if any."""
     queue_ms: _builtins.float
     prefill_ms: _builtins.float
     @_builtins.property
@@ -114,15 +186,17 @@ class LeaseResponse(_message.Message):
         *,
         pool: _transfer_pb2.PoolEndpoint | None = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
-        cached_tokens: _builtins.int = ...,
+        computed_from: _builtins.int | None = ...,
         queue_ms: _builtins.float = ...,
         prefill_ms: _builtins.float = ...,
         scores: _abc.Iterable[_score_pb2.Score] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["pool", b"pool"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_computed_from", b"_computed_from", "computed_from", b"computed_from", "pool", b"pool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_tokens", b"cached_tokens", "pool", b"pool", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms", "scores", b"scores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_computed_from", b"_computed_from", "blocks", b"blocks", "computed_from", b"computed_from", "pool", b"pool", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms", "scores", b"scores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__computed_from: _TypeAlias = _typing.Literal["computed_from"]  # noqa: Y015
+    _WhichOneofArgType__computed_from: _TypeAlias = _typing.Literal["_computed_from", b"_computed_from"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__computed_from) -> _WhichOneofReturnType__computed_from | None: ...
 
 Global___LeaseResponse: _TypeAlias = LeaseResponse  # noqa: Y015

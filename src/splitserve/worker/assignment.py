@@ -9,6 +9,7 @@ from splitserve.config import Role
 class Assignment:
     id: str
     role: Role
+    pool: str = ""  # the dedicated pool that it belongs to
     host: str = "127.0.0.1"  # empty means the address of its Ray node
     port: int = 0
     cores: tuple[int, ...] = ()  # pinned to these; none means wherever it may run

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from splitserve.checkpoint import fetch_checkpoint
 from splitserve.config import Config
+from splitserve.costs import StepCost
 from splitserve.engine.models.weights import SafetensorsWeights
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.scheduler import Scheduler
@@ -46,12 +47,7 @@ class DraftModel:
 
 
 def make_speculator(
-    config: Config,
-    draft: DraftModel | None,
-    spec: ModelSpec,
-    runner: Runner,
-    options: RunnerOptions,
-    scheduler: Scheduler,
+    config: Config, draft: DraftModel | None, spec: ModelSpec, scheduler: Scheduler, cost: StepCost
 ) -> Speculator:
     drafter: Drafter = NgramDrafter()
     if draft:
@@ -59,8 +55,8 @@ def make_speculator(
         drafter = ModelDrafter(
             draft.runner,
             draft.options,
-            measure_step_cost(draft.runner, draft.options),
+            measure_step_cost(draft.runner, draft.options, draft.spec),
             vocab_sizes=(spec.vocab_size, draft.spec.vocab_size),
             catch_up_tokens=_CATCH_UP_FACTOR * scheduler.profile.max_prefill_beside_decode,
         )
-    return Speculator(scheduler, drafter, measure_step_cost(runner, options), config.spec_tokens)
+    return Speculator(scheduler, drafter, cost, config.spec_tokens)

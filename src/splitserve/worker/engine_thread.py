@@ -10,6 +10,7 @@ from typing import ParamSpec
 
 from splitserve.engine.engine import Engine, StepTimes, clock_ms
 from splitserve.engine.sequence import Event, Reserved, Sequence
+from splitserve.tiers.stack import TierStack
 from splitserve.worker.pool_pages import PoolPages
 
 Arguments = ParamSpec("Arguments")
@@ -19,15 +20,23 @@ class EngineThread:
     """Its methods belong to the event loop. Only the thread touches `scheduler`, through `call`."""
 
     def __init__(
-        self, engine: Engine, pages: PoolPages, on_cache_change: Callable[[dict[bytes, bool]], None]
+        self,
+        engine: Engine,
+        pages: PoolPages,
+        tiers: TierStack,
+        on_cache_change: Callable[[dict[bytes, bool]], None],
     ) -> None:
+        assert engine.cost
         self.scheduler = engine.scheduler
+        self.cost = engine.cost
         self.speculator = engine.speculator
         self.pages = pages
         self.ledger = engine.scheduler.pool.ledger()  # this and the counts: as of the last step
         self.running = 0
+        self.stepping = False
         self.counters: defaultdict[str, float] = defaultdict(float)
         self._engine = engine
+        self._tiers = tiers
         self._on_cache_change = on_cache_change
         self._listeners: dict[Sequence, Callable[[Event], None]] = {}
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
@@ -61,19 +70,31 @@ class EngineThread:
         """Run a function on the engine's thread, between two steps."""
         self._calls.put(functools.partial(function, *args, **kwargs))
 
+    async def ask(
+        self,
+        function: Callable[Arguments, object],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> None:
+        """As `call`, and wait until it has run."""
+        done = asyncio.Event()
+        self.call(function, *args, **kwargs)
+        self.call(self._loop.call_soon_threadsafe, done.set)
+        await done.wait()
+
     async def stop(self) -> None:
         self._calls.put(None)
         await asyncio.wait([self.ended])
 
     def _run(self) -> None:
         try:
-            busy = False
-            while self._run_calls(wait=not busy):
+            while self._run_calls(wait=not self.stepping):
+                self.stepping = True
                 # What admission decides must not wait for the step that follows it.
                 times = self._engine.step(on_scheduled=self._publish)
                 self._publish(times)
                 self.pages.advance(self.scheduler.pool.touched)
-                busy = times is not None
+                self.stepping = times is not None
             self._engine.close()
         except Exception as error:
             self._loop.call_soon_threadsafe(self.ended.set_exception, error)
@@ -92,6 +113,8 @@ class EngineThread:
         scheduler = self.scheduler
         self.ledger, self.running = scheduler.pool.ledger(), len(scheduler.running)
         events, changes = scheduler.take_events(), scheduler.pool.take_changes()
+        if self._tiers.tiers and (doomed := scheduler.pool.take_doomed()):
+            self._tiers.demote(doomed)
         if events or changes or times:
             self._loop.call_soon_threadsafe(self._deliver, events, changes, times)
 

@@ -4,26 +4,36 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 
+import grpc
 import psutil
 
+from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.transport import Transport
-from splitserve.v1.decode_pb2 import BlockCounts, WorkerInfo, WorkerReport
+from splitserve.tiers.stack import TierStack
+from splitserve.v1.decode_pb2 import BlockCounts, CostFit, WorkerInfo, WorkerReport
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.grammars import Grammars
 
 _PROCESS = psutil.Process()
+_FIRST_BYTES_PER_MS = 4e6  # of a read from a peer, until one has been timed
+_TIMING_BLOCKS = 512  # the timing follows about so many of the last blocks read
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Host:
     info: WorkerInfo
     engine: EngineThread
     transport: Transport
+    tiers: TierStack
+    channels: Connections[grpc.aio.Channel]  # to peers
     grammars: Grammars
     block_size: int
     block_bytes: int
     peer_timeout_s: float
     counters: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    def __post_init__(self) -> None:
+        self._pull_block_ms = self.block_bytes / _FIRST_BYTES_PER_MS
 
     def refusal(
         self, token_ids: Sequence[int], longest: int, other_ids: Sequence[int]
@@ -36,19 +46,32 @@ class Host:
             return f"token ids must be from 0 to {self.info.vocab_size - 1:,}, and at least one"
         return None
 
+    def note_read(self, blocks: int, took_ms: float) -> None:
+        self.counters["transfer_bytes"] += blocks * self.block_bytes
+        self.counters["transfer_seconds"] += took_ms / 1e3
+        # Bounded, or one stalled read would keep this worker from the reads that correct it.
+        block_ms = min(took_ms / blocks, 4 * self._pull_block_ms)
+        self._pull_block_ms += min(blocks / _TIMING_BLOCKS, 0.25) * (block_ms - self._pull_block_ms)
+
     def report(self) -> WorkerReport:
-        speculator = self.engine.speculator
+        engine, tiers = self.engine, self.tiers.tiers
+        speculator = engine.speculator
         totals = {
-            "preemptions": self.engine.scheduler.preemptions,
+            "preemptions": engine.scheduler.preemptions,
             "draft_tokens": speculator.drafted_tokens if speculator else 0,
+            "tier_write_failures": sum(tier.write_failures for tier in tiers),
         }
         return WorkerReport(
             transport=self.transport.describe(),
-            running=self.engine.running,
-            waiting=self.engine.waiting,
+            running=engine.running,
+            waiting=engine.waiting,
             resident_bytes=_PROCESS.memory_info().rss,
-            resident_pool_bytes=self.engine.pages.resident_bytes,
-            blocks=BlockCounts(**asdict(self.engine.ledger)),
-            counters={**self.counters, **self.engine.counters, **totals},
+            resident_pool_bytes=engine.pages.resident_bytes,
+            blocks=BlockCounts(**asdict(engine.ledger), spare=engine.scheduler.pool.spare),
+            counters={**self.counters, **engine.counters, **totals},
             kept_drafts=speculator.kept_counts if speculator else (),
+            cost=CostFit(**engine.cost.arguments()),
+            pull_block_ms=self._pull_block_ms,
+            reload_block_ms={tier.name: tier.block_ms for tier in tiers},
+            tier_blocks={tier.name: len(tier.entries) for tier in tiers},
         )

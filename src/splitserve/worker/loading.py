@@ -18,6 +18,7 @@ from splitserve.engine.models.weights import SafetensorsWeights
 from splitserve.engine.plan import Profile
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.step_timing import measure_step_cost
 from splitserve.errors import StartupError
 from splitserve.model_spec import load_spec
 from splitserve.prefill_worker.profile import PREFILL_PROFILES
@@ -27,7 +28,7 @@ from splitserve.worker.drafting import DraftModel, make_speculator
 from splitserve.worker.grammars import Grammars
 
 logger = logging.getLogger(__name__)
-PROTOCOL = "2"
+PROTOCOL = "3"
 _COLOCATED_PROFILES = {
     "cpu": Profile(max_num_seqs=64, max_num_batched_tokens=512, max_prefill_beside_decode=256),
     "cuda": Profile(max_num_seqs=256, max_num_batched_tokens=8192, max_prefill_beside_decode=2048),
@@ -50,6 +51,7 @@ class Loaded:
 
 
 def load_engine(config: Config, assignment: Assignment, report: Callable[[str], None]) -> Loaded:
+    config = config.for_pool(assignment.pool)
     device = _device(config)
     report("loading weights")
     folder = fetch_checkpoint(config.model, config.revision)
@@ -100,9 +102,11 @@ def load_engine(config: Config, assignment: Assignment, report: Callable[[str], 
         "block_size": str(config.block_size),
     }
     profile, root = profiles[assignment.role], chain_root(fingerprint)
-    engine = Engine(runner, Scheduler(BlockPool(blocks), profile, config.block_size, root))
+    cost = measure_step_cost(runner, options, spec)
+    block_pool = BlockPool(blocks, cost.growth(config.block_size, profile.max_num_batched_tokens))
+    engine = Engine(runner, Scheduler(block_pool, profile, config.block_size, root), cost)
     if draft or config.spec_method == "ngram":
-        engine.speculator = make_speculator(config, draft, spec, runner, options, engine.scheduler)
+        engine.speculator = make_speculator(config, draft, spec, engine.scheduler, cost)
     max_model_len = min(options.max_model_len, blocks * config.block_size)
     if max_model_len < options.max_model_len:
         logger.warning("%s: the pool limits max_model_len to %d", assignment.id, max_model_len)

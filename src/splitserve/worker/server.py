@@ -1,12 +1,14 @@
 """Assembles a worker. Every worker serves both roles' services; the role sets its profile."""
 
 import asyncio
+import functools
 import gc
 import logging
 import os
 import uuid
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import asdict
 
 import grpc
 import torch
@@ -15,11 +17,14 @@ from splitserve.config import Config
 from splitserve.decode_worker.service import DecodeService
 from splitserve.directory.publisher import Publisher
 from splitserve.errors import StartupError
+from splitserve.holding import TIERS
+from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
 from splitserve.kv_transfer.transport import Transport
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.network import grpc_server, is_loopback, join_address
 from splitserve.prefill_worker.service import PrefillService
+from splitserve.tiers.stack import TierStack
 from splitserve.v1.decode_pb2 import WorkerInfo
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
@@ -49,10 +54,16 @@ async def running_worker(
         publisher = Publisher(config.redis_url, boot_id) if config.redis_url else None
         if publisher:
             stack.push_async_callback(publisher.close)
-        publish = publisher.update if publisher else lambda _: None
-        engine = EngineThread(loaded.engine, PoolPages(loaded.pool), publish)
+        publish = publisher.update if publisher else lambda tier, changes: None
+        tiers = _start_tiers(config, loaded, publish)
+        stack.callback(tiers.close)
+        pages = PoolPages(loaded.pool)
+        engine = EngineThread(loaded.engine, pages, tiers, functools.partial(publish, 0))
         stack.push_async_callback(engine.stop)
         stack.callback(loaded.grammars.close)
+        channels: Connections[grpc.aio.Channel] = Connections(lambda channel: channel.close())
+        stack.push_async_callback(channels.close)
+        pool = config.pools.get(assignment.pool)
         host = Host(
             info=WorkerInfo(
                 id=assignment.id,
@@ -62,17 +73,21 @@ async def running_worker(
                 fingerprint=loaded.fingerprint,
                 max_model_len=loaded.max_model_len,
                 vocab_size=loaded.vocab_size,
+                **asdict(engine.scheduler.profile),
+                pool=assignment.pool,
+                shapes=pool.shapes if pool else (),
+                min_prompt_tokens=pool.min_prompt_tokens if pool else 0,
             ),
             engine=engine,
             transport=transport,
+            tiers=tiers,
+            channels=channels,
             grammars=loaded.grammars,
             block_size=config.block_size,
             block_bytes=loaded.pool[0].nbytes,
             peer_timeout_s=config.peer_timeout_s,
         )
-        decode = DecodeService(host)
-        stack.push_async_callback(decode.channels.close)
-        add_DecodeServicer_to_server(decode, server)
+        add_DecodeServicer_to_server(DecodeService(host), server)
         add_PrefillServicer_to_server(PrefillService(host), server)
         await server.start()
         stack.push_async_callback(server.stop, None)
@@ -87,6 +102,19 @@ async def serve_worker(
         gc.freeze()  # or each full collection walks all that was imported, stalling streams
         on_ready(address)
         await asyncio.shield(host.engine.ended)
+
+
+def _start_tiers(
+    config: Config, loaded: Loaded, publish: Callable[[int, dict[bytes, bool]], None]
+) -> TierStack:
+    engine, loop = loaded.engine, asyncio.get_running_loop()
+    assert engine.cost
+    stack = TierStack(config, loaded.pool, engine.scheduler, engine.cost)
+    engine.scheduler.reloadable = stack.reloadable
+    for tier in stack.tiers:
+        on_change = functools.partial(publish, TIERS.index(tier.name))
+        tier.start(functools.partial(loop.call_soon_threadsafe, on_change))
+    return stack
 
 
 def _transport(

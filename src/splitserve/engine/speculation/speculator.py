@@ -36,15 +36,12 @@ class Speculator:
         """Whether this step has drafts, or the next is likely to."""
         return bool(plan.drafts or self._choose(plan))
 
-    def learn(self, plan: Plan, took_ms: float) -> None:
+    def learn(self, plan: Plan) -> None:
         for sequence, kept in plan.kept.items():
             drafted = len(plan.drafts[sequence])
             self.drafted_tokens += drafted
             self.kept_counts[kept] += 1
             self.drafter.learn(sequence, drafted, kept)
-        if _only_decodes(plan):
-            tokens = sum(samples for *_, samples in plan.chunks)
-            self._cost.observe(tokens, _attended_tokens(plan), took_ms)
 
     def _choose(self, plan: Plan) -> Counter[Sequence]:
         self._resting_steps -= 1
@@ -59,7 +56,7 @@ class Speculator:
             options += [(chance, depth, sequence) for depth, chance in enumerate(chances)]
         options.sort(key=itemgetter(0), reverse=True)  # stable, so a sequence's stay in order
 
-        streams, attended = len(plan.chunks), _attended_tokens(plan)
+        streams, attended = len(plan.chunks), plan.work()[1]
         room = min(SPARE_SAMPLES, self._scheduler.profile.max_num_batched_tokens - streams)
         best, best_rate = 0, _MIN_GAIN * streams / self._cost.predict_ms(streams, attended)
         expected, drafting_ms = float(streams), 0.0
@@ -82,7 +79,3 @@ def _only_decodes(plan: Plan) -> bool:
         end - start == samples and sequence.params and start >= sequence.prompt_tokens - 1
         for sequence, start, end, samples in plan.chunks
     )
-
-
-def _attended_tokens(plan: Plan) -> float:
-    return sum(end * (1 + samples) for _, _, end, samples in plan.chunks) / 2

@@ -1,5 +1,6 @@
 """What this router has sent to a worker: its guess at that worker's cache when Redis is absent."""
 
+import bisect
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -17,4 +18,4 @@ class PrefixMemory:
             self._hashes.popitem(last=False)
 
     def longest_prefix(self, hashes: Sequence[bytes]) -> int:
-        return next((i for i, h in enumerate(hashes) if h not in self._hashes), len(hashes))
+        return bisect.bisect(hashes, False, key=lambda block_hash: block_hash not in self._hashes)

@@ -1,0 +1,32 @@
+"""Sends requests to splitserve, and keeps each reply's own account of itself."""
+
+import asyncio
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from splitserve.client import AsyncClient
+from splitserve.loadtest.plan import PlannedRequest
+from splitserve.outputs import Completion, join_chunks
+
+
+class Explained(NamedTuple):
+    reply: Completion
+    ttft_ms: float
+
+
+async def ask(client: AsyncClient, prompt: Any, **sampling: Any) -> Explained:
+    began_s, stream = time.perf_counter(), client.stream(prompt, temperature=0, **sampling)
+    chunks = [await anext(stream)]
+    ttft_ms = (time.perf_counter() - began_s) * 1e3
+    return Explained(join_chunks(chunks + [chunk async for chunk in stream]), ttft_ms)
+
+
+async def ask_all(client: AsyncClient, requests: Iterable[PlannedRequest]) -> list[Explained]:
+    """Each at its time."""
+
+    async def ask_later(request: PlannedRequest) -> Explained:
+        await asyncio.sleep(request.send_s)
+        return await ask(client, request.prompt, max_tokens=request.output_tokens, ignore_eos=True)
+
+    return await asyncio.gather(*map(ask_later, requests))

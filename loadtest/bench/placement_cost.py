@@ -1,0 +1,69 @@
+"""The time to place and book a long prompt among many busy workers, which are made up."""
+
+import random
+import time
+
+import numpy as np
+
+from splitserve.config import Config
+from splitserve.holding import Holding
+from splitserve.loadtest.bench.table import at_most
+from splitserve.router.dispatch import Dispatcher, Prefix
+from splitserve.router.fleet import Fleet
+from splitserve.router.link import Link
+from splitserve.router.placement.facts import Demand
+from splitserve.router.placement.load import Load
+from splitserve.v1 import decode_pb2 as pb
+
+_PLACEMENTS = 2000
+
+
+def placement_rows(
+    chain: list[bytes], held: dict[str, Holding], block_size: int
+) -> list[list[str]]:
+    """`held` is by boot id. Every fourth worker is a prefill worker."""
+    rng, dispatcher = random.Random(0), Dispatcher(Config(), Fleet("", 1), None)
+    made = [_link(boot_id, i % 4 == 0, block_size, rng) for i, boot_id in enumerate(held)]
+    links = {link.worker: link for link in made}
+    holdings, tokens, times_ms = (
+        dict(zip(links, held.values(), strict=True)),
+        len(chain) * block_size,
+        [],
+    )
+    for _ in range(_PLACEMENTS):
+        demand = Demand(shape="long_input", prompt_tokens=tokens + 1, output_tokens=256)
+        prefixes = {made[0].worker.kin: Prefix(chain, holdings, cacheable=True)}
+        began_s = time.perf_counter()
+        booking = dispatcher.choose(links, demand, prefixes)
+        times_ms.append((time.perf_counter() - began_s) * 1e3)
+        booking.end([], [])
+    name = f"placement: P99 among those workers (median {np.median(times_ms):.2f} ms)"
+    return [at_most(name, float(np.percentile(times_ms, 99)), 1, " ms")]
+
+
+def _link(boot_id: str, prefills: bool, block_size: int, rng: random.Random) -> Link:
+    info = pb.WorkerInfo(
+        id=boot_id,
+        role="prefill" if prefills else "decode",
+        fingerprint={"block_size": str(block_size)},
+        max_num_seqs=256,
+        max_num_batched_tokens=8192,
+        max_prefill_beside_decode=8192 if prefills else 256,
+    )
+    report = pb.WorkerReport(
+        cost=pb.CostFit(
+            ms_by_tokens={2**i: 8 + 2**i / 40 for i in range(14)},
+            ms_per_attended_token=5e-5,
+            prompt_share=0.9,
+            ms_per_prompt_pair=1e-6,
+        ),
+        blocks=pb.BlockCounts(total=30_000, in_use=10_000, spare=10_000),
+        pull_block_ms=0.1,
+        reload_block_ms={"host": 0.1},
+    )
+    link = Link("", None, pb.AttachResponse(info=info, report=report))
+    streams = 0 if prefills else rng.randrange(20, 100)
+    link.worker.account.others = Load(
+        streams, 2000 * streams, 200 * streams, 100 * streams, rng.uniform(0, 300), 0.005, 0.3
+    )
+    return link

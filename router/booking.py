@@ -1,0 +1,73 @@
+"""A chosen way, and its charges to workers from then until the job ends."""
+
+import time
+
+from splitserve.block_hash import extend_hashes
+from splitserve.router.link import Link
+from splitserve.router.placement.facts import Way, Worker
+from splitserve.router.placement.promises import Promises
+from splitserve.v1.prefill_pb2 import Source
+
+
+def clock_ms() -> float:
+    return time.monotonic() * 1e3
+
+
+class Booking:
+    def __init__(
+        self,
+        way: Way,
+        reason: str,
+        links: dict[Worker, Link],
+        promises: Promises,
+        chain: list[bytes] | None = None,
+        known_blocks: int = 0,
+    ) -> None:
+        """Of the `chain`, all but `known_blocks` are new to the cluster. None is not followed."""
+        self.way = way
+        self.reason = reason
+        self.decode = links[way.decode]
+        self._computer = links[way.prefill or way.decode]
+        self._holder = links[way.holder] if way.holder else None
+        self._promises, self._chain, self._known_blocks = promises, chain, known_blocks
+        self._promise = promises.make(self._computer.worker, chain[known_blocks:] if chain else [])
+        way.decode.account.add_stream(way.stream)
+        if way.work_ms:
+            self._computer.worker.account.add_prompt(self, way.work_ms, clock_ms())
+        self._note_loads()
+
+    def source(self) -> Source | None:
+        source, awaited = None, self.way.awaited_blocks
+        if self._holder:
+            source = Source(
+                peer=self._holder.peer, lends_only=not awaited, max_blocks=awaited or None
+            )
+        return Source(peer=self._computer.peer, source=source) if self.way.prefill else source
+
+    def start(self) -> None:
+        """The first token has come."""
+        now_ms = clock_ms()
+        self._computer.worker.account.end_prompt(self, now_ms)
+        self._computer.note_load()
+        self._promises.keep(self._promise, now_ms)
+        for link in {self._computer, self.decode} if self._chain else ():
+            link.memory.remember(self._chain or [])
+
+    def end(self, prompt_ids: list[int], output_ids: list[int]) -> None:
+        now_ms, decode, chain = clock_ms(), self.decode, self._chain
+        self._computer.worker.account.end_prompt(self, now_ms)
+        self.way.decode.account.end_stream(self.way.stream)
+        self._note_loads()
+        if not self._promise.kept:
+            self._promises.withdraw(self._promise)
+        elif chain is not None:  # a conversation's next turn may come at once
+            computed = (prompt_ids + output_ids)[:-1]
+            extend_hashes(chain, decode.root, computed, decode.worker.block_size)
+            self._promises.keep(
+                self._promises.make(decode.worker, chain[self._known_blocks :]), now_ms
+            )
+            decode.memory.remember(chain)
+
+    def _note_loads(self) -> None:
+        self.decode.note_load()
+        self._computer.note_load()

@@ -1,0 +1,193 @@
+"""Prices each way to serve one request, in milliseconds, from the workers' fitted costs."""
+
+import math
+from itertools import islice
+from typing import NamedTuple
+
+from splitserve.block_hash import reusable_blocks
+from splitserve.holding import Holding
+from splitserve.router.placement.facts import Demand, Way, Worker
+from splitserve.router.placement.load import Load
+
+_LEASE_MS = 3.0  # the round trips to a peer
+_QUIET_STEPS = 64  # a worker that generates is assumed to get a request at least this often
+_FIRST_REUSE_ODDS = 0.25  # of a cached block that has had no hit, against one that has
+_NOTHING = Holding(0, 0, 0)
+
+
+class Prefill(NamedTuple):
+    """A prompt's computing on one worker."""
+
+    worker: Worker
+    holder: Worker | None
+    awaited_blocks: int
+    wait_ms: float
+    work_ms: float
+    inflicted_ms: float  # on the streams there, all together
+    cost_ms: float  # those three, the delay to prompts that arrive meanwhile, and wasted work
+
+
+class Estimates:
+    def __init__(self, demand: Demand, now_ms: float) -> None:
+        self.holders = sorted(demand.holdings, key=demand.holdings.__getitem__, reverse=True)
+        self._demand = demand
+        self._now_ms = now_ms
+        self._sides: dict[Worker, _Side] = {}
+        self._lenders: dict[bytes, list[tuple[Worker, int, float]]] = {}
+
+    def load(self, worker: Worker) -> Load:
+        return self._side(worker).load
+
+    def uncached_tokens(self, worker: Worker) -> int:
+        return self._demand.prompt_tokens - self._side(worker).blocks * worker.block_size
+
+    def prefills(self, worker: Worker, *, for_peer: bool, may_pull: bool) -> list[Prefill]:
+        """First from what the worker has itself, then after a pull from each useful holder."""
+        side, size = self._side(worker), worker.block_size
+        end = side.whole_blocks * size if for_peer else self._demand.prompt_tokens
+        starts: list[tuple[Worker | None, int, int, float]] = [(None, 0, side.blocks, 0)]
+        if may_pull:
+            lenders = (each for each in self._best_lenders(worker) if each[0] is not worker)
+            if lender := next(lenders, None):
+                starts.append((lender[0], 0, *lender[1:]))
+            for computer, blocks in self._demand.promises.items():
+                if computer.kin == worker.kin:
+                    starts.append((computer, blocks, blocks, self.load(computer).backlog_ms))
+        prefills, known_blocks = [], max([blocks for _, _, blocks, _ in starts])
+        for holder, awaited, blocks, ready_ms in starts:
+            if holder and blocks <= side.blocks:
+                continue
+            if holder:
+                ready_ms += _LEASE_MS + (blocks - side.blocks) * worker.pull_block_ms
+            wait_ms = max(side.reload_ms + ready_ms, side.load.backlog_ms) + side.step_ms / 2
+            work_ms, inflicted_ms = side.compute_ms(blocks * size, end)
+            later_ms = side.prompts_per_ms * work_ms * (side.load.backlog_ms + work_ms / 2)
+            wasted_ms = (known_blocks - blocks) * side.block_ms
+            cost_ms = wait_ms + work_ms + inflicted_ms + later_ms + wasted_ms
+            prefills.append(
+                Prefill(worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms)
+            )
+        return prefills
+
+    def local(self, prefill: Prefill) -> Way:
+        worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms = prefill
+        stream, room_ms, tpot_ms, stream_ms = self._side(worker).generating()
+        tpot_ms += inflicted_ms / max(self.load(worker).output_tokens, 1)
+        ttft_ms, cost_ms = room_ms + wait_ms + work_ms, room_ms + cost_ms + stream_ms
+        return Way(worker, None, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms)
+
+    def handoff(self, prefill: Prefill, decode: Worker) -> Way:
+        side, (source, holder, awaited, wait_ms, work_ms, _, cost_ms) = self._side(decode), prefill
+        if side.blocks >= side.whole_blocks:  # so it will not ask
+            (here,) = self.prefills(decode, for_peer=False, may_pull=False)
+            return self.local(here)._replace(prefill=source, work_ms=0)
+        stream, room_ms, tpot_ms, stream_ms = side.generating()
+        # Chunks move while the next is computed, so only the last one is waited for.
+        blocks, size = side.whole_blocks - side.blocks, decode.block_size
+        last_ms = min(blocks, source.chunk_tokens / size) * decode.pull_block_ms
+        move_ms = _LEASE_MS + max(blocks * decode.pull_block_ms - work_ms, last_ms)
+        filled_ms = side.reload_ms + wait_ms + work_ms + move_ms + side.step_ms / 2
+        tail_ms, inflicted_ms = side.compute_ms(side.whole_blocks * size, side.prompt_tokens)
+        ttft_ms = room_ms + max(filled_ms, side.load.backlog_ms) + side.step_ms / 2 + tail_ms
+        cost_ms += ttft_ms - wait_ms - work_ms + inflicted_ms + stream_ms
+        return Way(decode, source, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms)
+
+    def _side(self, worker: Worker) -> "_Side":
+        if not (side := self._sides.get(worker)):
+            side = self._sides[worker] = _Side(worker, self._demand, self._now_ms)
+        return side
+
+    def _best_lenders(self, borrower: Worker) -> list[tuple[Worker, int, float]]:
+        """Holders with their blocks and the time until they lend them, the most useful first."""
+        if borrower.kin not in self._lenders:
+            holdings, block_ms = self._demand.holdings, self._side(borrower).block_ms
+            longest = islice((w for w in self.holders if w.kin == borrower.kin), 2)
+            lenders = [(w, holdings[w].blocks, self._side(w).lend_ms()) for w in longest]
+            self._lenders[borrower.kin] = sorted(lenders, key=lambda x: x[2] - x[1] * block_ms)
+        return self._lenders[borrower.kin]
+
+
+class _Side:
+    """One worker, as this request finds it."""
+
+    def __init__(self, worker: Worker, demand: Demand, now_ms: float) -> None:
+        self._worker, self._demand, cost = worker, demand, worker.cost
+        self.load = load = worker.account.load(now_ms)
+        self.prompt_tokens = demand.prompt_tokens
+        self.whole_blocks = reusable_blocks(demand.prompt_tokens, worker.block_size)
+        blocks, on_device, tier = demand.holdings.get(worker, _NOTHING)
+        chunk_ms = cost.predict_ms(0, 0, worker.chunk_tokens)
+        chunk_ms += cost.pairs_ms(worker.chunk_tokens * demand.prompt_tokens / 2)
+        self.block_ms = chunk_ms * worker.block_size / worker.chunk_tokens  # to compute one
+        reload_block_ms = worker.reload_block_ms.get(tier, 0)
+        blocks = blocks if reload_block_ms < self.block_ms else on_device
+        self.reload_ms = (blocks - on_device) * reload_block_ms
+        promised = demand.promises.get(worker, 0)
+        self.blocks, self._on_device = max(blocks, promised), max(on_device, promised)
+        self._streams = min(round(load.streams), worker.max_num_seqs)
+        self._context = load.context_tokens * self._streams / max(load.streams, 1)
+        decodes = load.output_tokens >= 1
+        self.step_ms = cost.predict_ms(self._streams, self._context) if decodes else 0.0
+        self.prompts_per_ms = load.prompts_per_ms
+        if worker.role != "prefill":
+            self.prompts_per_ms += 1 / (_QUIET_STEPS * cost.predict_ms(1, 0))
+        self._generating: tuple[Load, float, float, float] | None = None
+
+    def compute_ms(self, start: int, end: int) -> tuple[float, float]:
+        """The time for these tokens, and the delay that they inflict on all the streams."""
+        worker, cost, left = self._worker, self._worker.cost, self.load.output_tokens
+        if not self.step_ms or start >= end:
+            return cost.prompt_ms(start, end, worker.chunk_tokens), 0
+        # Chunks stay small only for as long as streams last.
+        steps = min(math.ceil((end - start) / worker.chunk_tokens_beside_decode), int(left))
+        middle = min(end, start + steps * worker.chunk_tokens_beside_decode)
+        pairs = (middle * middle - start * start) / 2 / steps
+        step_ms = cost.predict_ms(self._streams, self._context, (middle - start) / steps, pairs)
+        inflicted_ms = max(step_ms - self.step_ms, 0) * min(steps * self._streams, left)
+        return steps * step_ms + cost.prompt_ms(middle, end, worker.chunk_tokens), inflicted_ms
+
+    def lend_ms(self) -> float:
+        """A reload begins between two steps, and ends between two others."""
+        if self.blocks == self._on_device:
+            return 0
+        return self.reload_ms + 1.5 * max(min(self.load.backlog_ms, self._mixed_ms()), self.step_ms)
+
+    def generating(self) -> tuple[Load, float, float, float]:
+        """The stream's load, its wait for a seat and blocks, its TPOT, and all that it costs."""
+        if self._generating:
+            return self._generating
+        worker, load, demand = self._worker, self.load, self._demand
+        steps, context = demand.output_tokens - 1, demand.prompt_tokens + demand.output_tokens // 2
+        blocks = -(-(demand.prompt_tokens + steps) // worker.block_size) - self._on_device
+        seated = min(self._streams, worker.max_num_seqs - 1)
+        step_ms = worker.cost.predict_ms(seated + 1, self._context + context)
+        tpot_ms = step_ms + min(load.prompt_share, 1) * max(self._mixed_ms() - step_ms, 0)
+        slowed_ms = max(step_ms - self.step_ms, 0) * min(steps * self._streams, load.output_tokens)
+        cost_ms = demand.answers * (steps * tpot_ms + slowed_ms) + self._eviction_ms(blocks)
+        stream = Load(1, context, steps, blocks)
+        self._generating = stream, self._room_ms(blocks, tpot_ms), tpot_ms, cost_ms
+        return self._generating
+
+    def _mixed_ms(self) -> float:
+        """A step with as much of a prompt as streams ever wait for."""
+        worker = self._worker
+        return worker.cost.predict_ms(
+            self._streams, self._context, worker.chunk_tokens_beside_decode
+        )
+
+    def _room_ms(self, blocks: int, tpot_ms: float) -> float:
+        """Until enough streams have ended, if the seats or the pool are full."""
+        worker, load = self._worker, self.load
+        seats = (load.streams + 1) / worker.max_num_seqs
+        pool = (max(worker.used_blocks, load.blocks) + blocks) / max(worker.total_blocks, 1)
+        if not load.streams or max(seats, pool) <= 1:
+            return 0
+        lifetime_ms = (1 + load.output_tokens / load.streams) * tpot_ms
+        return lifetime_ms * max(seats - 1, pool - 1, 0.5 / load.streams)
+
+    def _eviction_ms(self, blocks: int) -> float:
+        """What it will take to get back the cached blocks that these push out."""
+        worker = self._worker
+        evicted, reused = max(blocks - worker.free_blocks, 0), max(blocks - worker.spare_blocks, 0)
+        block_ms = min([self.block_ms, *worker.reload_block_ms.values()])
+        return block_ms * (reused + _FIRST_REUSE_ODDS * (evicted - reused))

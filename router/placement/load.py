@@ -1,0 +1,68 @@
+"""The work that routers have placed on a worker and not yet seen done."""
+
+import math
+import operator
+from typing import NamedTuple
+
+_RATE_WINDOW_MS = 20_000
+_OVERDUE_SHARE = 0.1  # of prompts that should be done by now, and are not
+
+
+class Load(NamedTuple):
+    streams: float = 0
+    context_tokens: float = 0  # of those streams, halfway through their answers
+    output_tokens: float = 0  # that they are expected to give after their first
+    blocks: float = 0  # that they add to the pool
+    backlog_ms: float = 0  # of prompts to compute
+    prompts_per_ms: float = 0  # that arrive to be computed
+    prompt_share: float = 0  # of the worker's time, which those take
+
+    def plus(self, other: "Load") -> "Load":
+        return Load(*map(operator.add, self, other))
+
+
+class Account:
+    """One router's charges to one worker, made when it is chosen so that a burst spreads."""
+
+    def __init__(self) -> None:
+        self.others: Load | None = None  # the other routers' together, if there are any
+        self.turn = 0  # the number of the last placement that chose this worker
+        self._streams = Load()
+        self._prompts_ms: dict[object, float] = {}  # oldest first
+        self._total_ms = 0.0
+        self._working_since_ms = 0.0
+        self._rates = (0.0, 0.0, 0.0)  # prompts_per_ms, prompt_share, and when
+
+    def own(self, now_ms: float) -> Load:
+        left_ms = self._total_ms - (now_ms - self._working_since_ms)
+        backlog_ms = max(left_ms, _OVERDUE_SHARE * self._total_ms)
+        rate, share, then_ms = self._rates
+        fade = math.exp((then_ms - now_ms) / _RATE_WINDOW_MS)
+        return Load(*self._streams[:4], backlog_ms, rate * fade, share * fade)
+
+    def load(self, now_ms: float) -> Load:
+        return self.own(now_ms).plus(self.others) if self.others else self.own(now_ms)
+
+    def add_stream(self, stream: Load) -> None:
+        """Its figures are whole numbers, so that `end_stream` leaves no remainder."""
+        self._streams = self._streams.plus(stream)
+
+    def end_stream(self, stream: Load) -> None:
+        self._streams = Load(*map(operator.sub, self._streams, stream))
+
+    def add_prompt(self, key: object, work_ms: float, now_ms: float) -> None:
+        *_, rate, share = self.own(now_ms)
+        self._rates = rate + 1 / _RATE_WINDOW_MS, share + work_ms / _RATE_WINDOW_MS, now_ms
+        # Time in which it had nothing left to do is no progress on this one.
+        self._working_since_ms = max(self._working_since_ms, now_ms - self._total_ms)
+        self._prompts_ms[key] = work_ms
+        self._total_ms += work_ms
+
+    def end_prompt(self, key: object, now_ms: float) -> None:
+        """Calling it again does nothing."""
+        if key in self._prompts_ms:
+            was_oldest = next(iter(self._prompts_ms)) is key
+            work_ms = self._prompts_ms.pop(key)
+            self._total_ms = self._total_ms - work_ms if self._prompts_ms else 0.0
+            since_ms = now_ms if was_oldest else self._working_since_ms + work_ms
+            self._working_since_ms = min(since_ms, now_ms)

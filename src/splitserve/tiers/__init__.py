@@ -1,0 +1,1 @@
+"""The cache tiers below the device: host memory and local disk."""
