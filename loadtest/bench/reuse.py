@@ -26,6 +26,7 @@ _BLOCK = Config().block_size
 _CONVERSATIONS, _TURNS, _REPLY_TOKENS = 12, 5, 96
 _ONE_CONVERSATION_IN, _TRACE_SCALE, _TRACE_PER_S = 30, 1 / 32, 2.0
 _PREFIXES, _PREFIX_TOKENS, _POOL_BLOCKS, _SHARING_REQUESTS = 12, 1024, 512, 100
+_SHARING_PER_S = 0.5  # at which round robin still keeps up
 
 
 async def reuse_rows(model: str, mooncake: Path | None) -> list[list[str]]:
@@ -100,6 +101,9 @@ async def _shared_prefixes_p90_ms(client: AsyncClient) -> float:
 
     for pair in zip(prefixes[::2], prefixes[1::2], strict=True):
         await ask_all(client, map(question, pair))
-    order, times_s = random.Random(0), itertools.islice(arrivals(1, 0), _SHARING_REQUESTS)
+    order, times_s = (
+        random.Random(0),
+        itertools.islice(arrivals(_SHARING_PER_S, 0), _SHARING_REQUESTS),
+    )
     answers = await ask_all(client, [question(order.choice(prefixes), t) for t in times_s])
     return float(np.percentile([answer.ttft_ms for answer in answers], 90))
