@@ -31,9 +31,12 @@ class Booking:
         self._holder = links[way.holder] if way.holder else None
         self._promises, self._chain, self._known_blocks = promises, chain, known_blocks
         self._promise = promises.make(self._computer.worker, chain[known_blocks:] if chain else [])
+        self._booked_ms = clock_ms()
         way.decode.account.add_stream(way.stream)
         if way.work_ms:
-            self._computer.worker.account.add_prompt(self, way.work_ms, clock_ms())
+            self._computer.worker.account.add_prompt(
+                self, way.work_ms, self._booked_ms, way.is_brief
+            )
         self._note_loads()
 
     def source(self) -> Source | None:
@@ -46,7 +49,10 @@ class Booking:
 
     def start(self) -> None:
         """The first token has come."""
-        now_ms = clock_ms()
+        now_ms, way = clock_ms(), self.way
+        if way.is_brief and way.work_ms:  # a long prompt's own error would drown the overhead
+            late_ms = now_ms - self._booked_ms - way.ttft_ms
+            way.decode.account.learn_overhead(bool(way.prefill), late_ms)
         self._computer.worker.account.end_prompt(self, now_ms)
         self._computer.note_load()
         self._promises.keep(self._promise, now_ms)

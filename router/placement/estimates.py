@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from splitserve.block_hash import reusable_blocks
 from splitserve.holding import Holding
+from splitserve.overtaking import LONG_SHARE, is_brief
 from splitserve.router.placement.facts import Demand, Way, Worker
 from splitserve.router.placement.load import Load
 
@@ -25,6 +26,7 @@ class Prefill(NamedTuple):
     work_ms: float
     inflicted_ms: float  # on the streams there, all together
     cost_ms: float  # those three, the delay to prompts that arrive meanwhile, and wasted work
+    is_brief: bool
 
 
 class Estimates:
@@ -59,25 +61,30 @@ class Estimates:
                 continue
             if holder:
                 ready_ms += _LEASE_MS + (blocks - side.blocks) * worker.pull_block_ms
-            wait_ms = max(side.reload_ms + ready_ms, side.load.backlog_ms) + side.step_ms / 2
+            tokens = end - blocks * size
+            queue_ms, brief = side.queue_ms(tokens), is_brief(tokens, worker.chunk_tokens)
+            wait_ms = max(side.reload_ms + ready_ms, queue_ms) + side.step_ms / 2
             work_ms, inflicted_ms = side.compute_ms(blocks * size, end)
-            later_ms = side.prompts_per_ms * work_ms * (side.load.backlog_ms + work_ms / 2)
+            later_ms = side.prompts_per_ms * work_ms * (queue_ms + work_ms / 2)
+            later_ms += min(side.load.backlog_ms - queue_ms, work_ms)  # and to one overtaken
             wasted_ms = (known_blocks - blocks) * side.block_ms
             cost_ms = wait_ms + work_ms + inflicted_ms + later_ms + wasted_ms
             prefills.append(
-                Prefill(worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms)
+                Prefill(worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms, brief)
             )
         return prefills
 
     def local(self, prefill: Prefill) -> Way:
-        worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms = prefill
+        worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms, brief = prefill
         stream, room_ms, tpot_ms, stream_ms = self._side(worker).generating()
         tpot_ms += inflicted_ms / max(self.load(worker).output_tokens, 1)
         ttft_ms, cost_ms = room_ms + wait_ms + work_ms, room_ms + cost_ms + stream_ms
-        return Way(worker, None, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms)
+        ttft_ms += worker.account.overhead_ms[False]
+        return Way(worker, None, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms, brief)
 
     def handoff(self, prefill: Prefill, decode: Worker) -> Way:
-        side, (source, holder, awaited, wait_ms, work_ms, _, cost_ms) = self._side(decode), prefill
+        source, holder, awaited, wait_ms, work_ms, _, cost_ms, brief = prefill
+        side = self._side(decode)
         if side.blocks >= side.whole_blocks:  # so it will not ask
             (here,) = self.prefills(decode, for_peer=False, may_pull=False)
             return self.local(here)._replace(prefill=source, work_ms=0)
@@ -88,9 +95,13 @@ class Estimates:
         move_ms = _LEASE_MS + max(blocks * decode.pull_block_ms - work_ms, last_ms)
         filled_ms = side.reload_ms + wait_ms + work_ms + move_ms + side.step_ms / 2
         tail_ms, inflicted_ms = side.compute_ms(side.whole_blocks * size, side.prompt_tokens)
-        ttft_ms = room_ms + max(filled_ms, side.load.backlog_ms) + side.step_ms / 2 + tail_ms
+        queue_ms = side.queue_ms(side.prompt_tokens - side.whole_blocks * size)
+        ttft_ms = room_ms + max(filled_ms, queue_ms) + side.step_ms / 2 + tail_ms
         cost_ms += ttft_ms - wait_ms - work_ms + inflicted_ms + stream_ms
-        return Way(decode, source, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms)
+        ttft_ms += decode.account.overhead_ms[True]
+        return Way(
+            decode, source, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms, brief
+        )
 
     def _side(self, worker: Worker) -> "_Side":
         if not (side := self._sides.get(worker)):
@@ -132,6 +143,17 @@ class _Side:
         if worker.role != "prefill":
             self.prompts_per_ms += 1 / (_QUIET_STEPS * cost.predict_ms(1, 0))
         self._generating: tuple[Load, float, float, float] | None = None
+
+    def queue_ms(self, tokens: int) -> float:
+        """What the prompts that are there already add to the time for so many tokens."""
+        worker, load = self._worker, self.load
+        if load.backlog_ms <= load.brief_ms or not is_brief(tokens, worker.chunk_tokens):
+            return load.backlog_ms
+        chunk = worker.chunk_tokens_beside_decode if self.step_ms else worker.chunk_tokens
+        step_ms = self._mixed_ms() if self.step_ms else worker.cost.predict_ms(0, 0, chunk)
+        steps = math.ceil(tokens / (chunk * (1 - LONG_SHARE)))
+        # Half of the step under way, and the long prompts' share of those that follow.
+        return min(load.backlog_ms, load.brief_ms + step_ms * (0.5 + steps * LONG_SHARE))
 
     def compute_ms(self, start: int, end: int) -> tuple[float, float]:
         """The time for these tokens, and the delay that they inflict on all the streams."""

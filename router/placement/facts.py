@@ -61,3 +61,4 @@ class Way(NamedTuple):
     ttft_ms: float
     tpot_ms: float  # of this request, and of those beside it
     cost_ms: float  # all the time that it takes from this request and from others
+    is_brief: bool = False  # that prompt, on the worker that computes it

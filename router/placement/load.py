@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _RATE_WINDOW_MS = 20_000
 _OVERDUE_SHARE = 0.1  # of prompts that should be done by now, and are not
+_OVERHEAD_RATE, _OVERHEAD_STEP_MS = 0.3, 3.0  # the cap makes it follow the median
 
 
 class Load(NamedTuple):
@@ -16,6 +17,7 @@ class Load(NamedTuple):
     backlog_ms: float = 0  # of prompts to compute
     prompts_per_ms: float = 0  # that arrive to be computed
     prompt_share: float = 0  # of the worker's time, which those take
+    brief_ms: float = 0  # of the backlog: the prompts that overtake long ones
 
     def plus(self, other: "Load") -> "Load":
         return Load(*map(operator.add, self, other))
@@ -27,8 +29,11 @@ class Account:
     def __init__(self) -> None:
         self.others: Load | None = None  # the other routers' together, if there are any
         self.turn = 0  # the number of the last placement that chose this worker
+        # Of a TTFT here, what is spent outside steps: without a hand-off, and with one.
+        self.overhead_ms = [0.0, 0.0]
         self._streams = Load()
         self._prompts_ms: dict[object, float] = {}  # oldest first
+        self._brief_ms: dict[object, float] = {}
         self._total_ms = 0.0
         self._working_since_ms = 0.0
         self._rates = (0.0, 0.0, 0.0)  # prompts_per_ms, prompt_share, and when
@@ -38,10 +43,15 @@ class Account:
         backlog_ms = max(left_ms, _OVERDUE_SHARE * self._total_ms)
         rate, share, then_ms = self._rates
         fade = math.exp((then_ms - now_ms) / _RATE_WINDOW_MS)
-        return Load(*self._streams[:4], backlog_ms, rate * fade, share * fade)
+        brief_ms = sum(self._brief_ms.values())
+        return Load(*self._streams[:4], backlog_ms, rate * fade, share * fade, brief_ms)
 
     def load(self, now_ms: float) -> Load:
         return self.own(now_ms).plus(self.others) if self.others else self.own(now_ms)
+
+    def learn_overhead(self, handed_off: bool, late_ms: float) -> None:
+        step_ms = min(max(_OVERHEAD_RATE * late_ms, -_OVERHEAD_STEP_MS), _OVERHEAD_STEP_MS)
+        self.overhead_ms[handed_off] = max(self.overhead_ms[handed_off] + step_ms, 0)
 
     def add_stream(self, stream: Load) -> None:
         """Its figures are whole numbers, so that `end_stream` leaves no remainder."""
@@ -50,19 +60,24 @@ class Account:
     def end_stream(self, stream: Load) -> None:
         self._streams = Load(*map(operator.sub, self._streams, stream))
 
-    def add_prompt(self, key: object, work_ms: float, now_ms: float) -> None:
-        *_, rate, share = self.own(now_ms)
+    def add_prompt(
+        self, key: object, work_ms: float, now_ms: float, is_brief: bool = False
+    ) -> None:
+        *_, rate, share, _ = self.own(now_ms)
         self._rates = rate + 1 / _RATE_WINDOW_MS, share + work_ms / _RATE_WINDOW_MS, now_ms
         # Time in which it had nothing left to do is no progress on this one.
         self._working_since_ms = max(self._working_since_ms, now_ms - self._total_ms)
         self._prompts_ms[key] = work_ms
         self._total_ms += work_ms
+        if is_brief:
+            self._brief_ms[key] = work_ms
 
     def end_prompt(self, key: object, now_ms: float) -> None:
         """Calling it again does nothing."""
         if key in self._prompts_ms:
             was_oldest = next(iter(self._prompts_ms)) is key
             work_ms = self._prompts_ms.pop(key)
+            self._brief_ms.pop(key, None)
             self._total_ms = self._total_ms - work_ms if self._prompts_ms else 0.0
             since_ms = now_ms if was_oldest else self._working_since_ms + work_ms
             self._working_since_ms = min(since_ms, now_ms)

@@ -13,6 +13,7 @@ from splitserve.router.placement.facts import Demand, Way, Worker
 TINY_OUTPUT_TOKENS = 8
 _SPILL_FACTOR = 2  # a request leaves its pool where staying costs so many times as much
 _HOLDERS, _SAMPLED = 2, 3  # priced of each role: those that hold the most, and some at random
+_STALE_ROUNDS = 4  # in which a worker was passed over, until its fit is doubted
 _NOISE = 0.02  # so that routers with one view do not all break a near tie the same way
 
 
@@ -52,6 +53,7 @@ class _Choice:
     ) -> None:
         self._demand, self._policy, self._estimates, self._rng = demand, policy, estimates, rng
         self._away: set[Worker] = set()  # outside the request's pool
+        self._discounts: dict[Worker, float] = {}
         self._seed = zlib.crc32(demand.key) if demand.key else rng.getrandbits(32)
 
     def predict(self, generators: list[Worker], sources: list[Worker]) -> tuple[Way, str]:
@@ -142,7 +144,19 @@ class _Choice:
         home = self._home(workers)
         away = set(workers).difference(home) if len(home) < len(workers) else set()
         self._away |= away
-        return self._likely(home) + self._likely([w for w in workers if w in away] if away else [])
+        likely = self._likely(home)
+        self._doubt_stale_fits(likely, _STALE_ROUNDS * len(workers))
+        return likely + self._likely([w for w in workers if w in away] if away else [])
+
+    def _doubt_stale_fits(self, workers: list[Worker], turns: int) -> None:
+        """Only work corrects a fit, so a worker that once stalled must be tried again."""
+        oldest = max((worker.account.turn for worker in workers), default=0) - turns
+        stale = [worker for worker in workers if worker.account.turn < oldest]
+        for tokens in (1, workers[0].chunk_tokens) if stale else ():
+            step_ms = {worker: worker.cost.predict_ms(0, 0, tokens) for worker in workers}
+            for worker in stale:
+                discount = (1 - _NOISE) * min(step_ms.values()) / step_ms[worker]
+                self._discounts[worker] = min(discount, self._discounts.get(worker, 1))
 
     def _likely(self, workers: list[Worker]) -> list[Worker]:
         if len(workers) <= _HOLDERS + _SAMPLED:
@@ -153,7 +167,7 @@ class _Choice:
         return list(dict.fromkeys(chosen + self._rng.sample(workers, _SAMPLED)))
 
     def _bias(self, worker: Worker) -> float:
-        bias = _SPILL_FACTOR if worker in self._away else 1
+        bias = _SPILL_FACTOR if worker in self._away else self._discounts.get(worker, 1)
         if worker.account.others is None:
             return bias
         mixed = zlib.crc32(worker.id.encode(), self._seed) * 0x9E3779B1 % 2**32

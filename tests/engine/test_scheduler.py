@@ -198,6 +198,34 @@ def test_a_long_prompt_beside_a_stream_gets_only_its_small_budget():
     assert [len(batch.token_ids) for batch in engine.runner.batches] == [32, 8, 5, 5, 3, 1]
 
 
+@pytest.mark.parametrize("cached", [0, 8 * BLOCK])
+def test_a_brief_prompt_overtakes_long_ones_and_the_oldest_still_advances(cached):
+    engine = make(128, budget=32, beside_decode=8)
+    add(engine, [4] * cached + [5], max_tokens=1)
+    run(engine)
+    add(engine, [1], max_tokens=50)
+    engine.step()
+    oldest, second = add(engine, [2] * 100, max_tokens=1), add(engine, [3] * 100, max_tokens=1)
+    engine.step()
+    brief = add(engine, [4] * cached + [6] * 12, max_tokens=1)
+    engine.step(), engine.step()
+    assert (brief.state, oldest.computed, second.computed) == (State.FINISHED, 8 + 2 + 2, 0)
+    engine.step()
+    assert oldest.computed == 20
+    run(engine)
+    for sequence in (oldest, second, brief):
+        assert_complete(sequence)
+
+
+def test_a_brief_prompt_that_finds_no_room_slows_only_one_step():
+    engine = make(100 // BLOCK + 1, budget=16)
+    long = add(engine, [2] * 100, max_tokens=1)
+    engine.step()
+    brief = add(engine, [3] * 8, max_tokens=1)
+    engine.step(), engine.step()
+    assert (brief.state, long.computed) == (State.WAITING, 16 + 4 + 16)
+
+
 def test_a_handoff_does_not_wait_behind_prompts_that_are_short_of_budget():
     engine = make(64, budget=4)
     add(engine, [1] * 40, max_tokens=1)

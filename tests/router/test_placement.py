@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.costs import StepCost
 from splitserve.holding import Holding
 from splitserve.router.placement.facts import Demand, Worker
 from splitserve.router.placement.load import Account, Load
@@ -222,6 +223,42 @@ def test_any_fleet_gives_a_way_that_can_be_carried_out(roles, name, handoff, rng
     assert all(each.kin == way.decode.kin for each in (way.prefill, way.holder) if each)
     assert way.holder is not (way.prefill or way.decode)
     assert not (way.prefill and handoff == "never")
+
+
+def test_a_brief_prompt_is_expected_to_overtake_long_ones_but_not_its_like():
+    def ttft_ms(prompt, earlier_is_brief):
+        only = worker("decode", 2)
+        only.account.add_prompt("earlier", 5000, 0, earlier_is_brief)
+        return decide([only], prompt=prompt)[0].ttft_ms
+
+    assert ttft_ms(30, False) < 300
+    assert min(ttft_ms(30, True), ttft_ms(200, False)) > 5000
+
+
+def test_time_outside_steps_is_learnt_for_each_kind_of_way_and_one_stall_hardly_moves_it():
+    workers = worker("prefill"), worker("decode")
+
+    def ttft_ms(handoff):
+        return decide(workers, prompt=30, handoff=handoff)[0].ttft_ms
+
+    local_ms, handoff_ms = ttft_ms("never"), ttft_ms("always")
+    for extra_ms in [20] * 30 + [10**4]:
+        workers[1].account.learn_overhead(True, handoff_ms + extra_ms - ttft_ms("always"))
+    assert 20 < ttft_ms("always") - handoff_ms < 24
+    assert ttft_ms("never") == local_ms
+
+
+def test_a_worker_whose_fit_is_slow_is_tried_again_now_and_then():
+    stalled = SteadyCost()
+    for _ in range(30):
+        StepCost.observe(stalled, 1000, 1, 100)
+    workers = worker("decode-0"), worker("decode-1", cost=stalled)
+    chosen_ids = []
+    for turn in range(1, 41):
+        way, _ = decide(workers, prompt=30)
+        way.decode.account.turn = turn
+        chosen_ids.append(way.decode.id)
+    assert 3 <= chosen_ids.count("decode-1") <= 5
 
 
 def test_a_backlog_drains_with_time_and_never_looks_done_before_it_is():

@@ -191,3 +191,9 @@ def test_running_workers_get_a_folder_each_and_a_bad_path_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match=r"kv_disk_path: cannot use .*file: Not a directory"):
         DiskStore(tmp_path / "file", bytes(32), 1)
+
+
+async def test_a_host_tier_larger_than_the_machine_is_refused_at_start(tiered):
+    with pytest.raises(StartupError, match=r"kv_offloading_size is 100000 GiB .* memory is free"):
+        async with tiered("host", kv_offloading_size=10**5):
+            pass

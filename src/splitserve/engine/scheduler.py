@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +22,7 @@ from splitserve.engine.sequence import (
     State,
     Token,
 )
+from splitserve.overtaking import LONG_SHARE, is_brief
 
 
 class Scheduler:
@@ -36,6 +38,7 @@ class Scheduler:
         self.reloadable: Callable[[list[bytes], int], int] = lambda hashes, depth: 0
         self._queue: list[tuple[int, int, Sequence]] = []  # a heap; the cancelled leave it lazily
         self._wanting_fill: set[Sequence] = set()  # of those
+        self._newcomers: list[Sequence] = []  # of those, since the last step was planned
         self._parked: set[Sequence] = set()
         self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
@@ -48,6 +51,8 @@ class Scheduler:
         self._enqueue(sequence)
         if sequence.wants_fill:
             self._wanting_fill.add(sequence)
+        elif not sequence.parent:
+            self._newcomers.append(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """The one way out, whatever the cause. Calling it again does nothing."""
@@ -78,6 +83,7 @@ class Scheduler:
             twins = self.pool.longest_prefix(sequence.hashes[first:blocks])
             self.pool.share(twins)
             self._adopt(sequence, twins)
+            sequence.is_brief = self._is_brief(sequence, sequence.computed)
 
     def abandon_fill(self, sequence: Sequence) -> None:
         """Compute locally instead, in other blocks: a read may still land in the reserved ones."""
@@ -102,6 +108,7 @@ class Scheduler:
             prefill_budget = min(self.profile.max_prefill_beside_decode, -(-budget // 2))
         plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
         running, size, filling, index = self.running, self.block_size, State.FILLING, 0
+        newcomers, self._newcomers, long_budget = self._newcomers, [], None
         while index < len(running) or (
             may_admit and self._admit(plan, now_ms, budget, prefill_budget)
         ):
@@ -119,6 +126,11 @@ class Scheduler:
                     continue
                 start = sequence.computed
                 count = min(known - start, budget, prefill_budget)
+                if count and not sequence.is_brief:
+                    if long_budget is None:
+                        long_budget = self._long_budget(min(budget, prefill_budget), newcomers)
+                    count = min(count, long_budget)
+                    long_budget -= count
                 prefill_budget -= count
             if not (count and budget):
                 continue
@@ -226,6 +238,7 @@ class Scheduler:
             plan.to_release.append([source])
             plan.copies.append((source, sequence.blocks[reusable]))
             sequence.computed = tokens - 1
+        sequence.is_brief = self._is_brief(sequence, sequence.computed)
         if sequence.admitted_ms is None:
             sequence.admitted_ms = now_ms
         if not (from_peer := sequence in self._wanting_fill):
@@ -239,6 +252,21 @@ class Scheduler:
             self._events.append(Computed(sequence, hits))
         self._wanting_fill.discard(sequence)
         return True
+
+    def _is_brief(self, sequence: Sequence, known_tokens: int) -> bool:
+        return is_brief(len(sequence.tokens) - known_tokens, self.profile.max_num_batched_tokens)
+
+    def _long_budget(self, budget: int, newcomers: list[Sequence]) -> int:
+        """Of the waiting, only newcomers count: one that finds no room must not slow every step."""
+        is_wanted = any(
+            s.is_brief and s.state is State.RUNNING and len(s.tokens) - s.computed > 1
+            for s in self.running
+        ) or any(
+            self._is_brief(s, len(self._hits(s, None)) * self.block_size)
+            for s in newcomers
+            if s.state is State.WAITING and len(self.running) < self.profile.max_num_seqs
+        )
+        return math.ceil(budget * LONG_SHARE) if is_wanted else budget
 
     def _hits(self, sequence: Sequence, parent: Sequence | None) -> list[int]:
         reusable = sequence.cacheable_blocks(self.block_size)

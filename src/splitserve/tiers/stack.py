@@ -7,6 +7,7 @@ import torch
 from splitserve.config import Config
 from splitserve.costs import StepCost
 from splitserve.engine.eviction import Entry
+from splitserve.engine.kernels.cpu.memory import free_bytes
 from splitserve.engine.scheduler import Scheduler
 from splitserve.errors import StartupError
 from splitserve.kv_transfer.pool_bytes import PoolBytes
@@ -34,6 +35,11 @@ class TierStack:
             self.tiers.append(Tier(name, store, index, pool, PoolBytes(memory)))
 
         if config.kv_offloading_size:
+            if config.kv_offloading_size > (free_gib := free_bytes() / 2**30):
+                raise StartupError(
+                    f"kv_offloading_size is {config.kv_offloading_size:g} GiB for each worker, "
+                    f"and {free_gib:.1f} GiB of memory is free"
+                )
             add("host", HostStore(), "kv_offloading_size")
         if config.kv_disk_path:
             store = DiskStore(Path(config.kv_disk_path), scheduler.root, block_bytes)

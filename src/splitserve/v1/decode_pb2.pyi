@@ -63,6 +63,7 @@ class Load(_message.Message):
     BACKLOG_MS_FIELD_NUMBER: _builtins.int
     PROMPTS_PER_MS_FIELD_NUMBER: _builtins.int
     PROMPT_SHARE_FIELD_NUMBER: _builtins.int
+    BRIEF_MS_FIELD_NUMBER: _builtins.int
     streams: _builtins.float
     context_tokens: _builtins.float
     output_tokens: _builtins.float
@@ -70,6 +71,7 @@ class Load(_message.Message):
     backlog_ms: _builtins.float
     prompts_per_ms: _builtins.float
     prompt_share: _builtins.float
+    brief_ms: _builtins.float
     def __init__(
         self,
         *,
@@ -80,10 +82,11 @@ class Load(_message.Message):
         backlog_ms: _builtins.float = ...,
         prompts_per_ms: _builtins.float = ...,
         prompt_share: _builtins.float = ...,
+        brief_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "blocks", b"blocks", "context_tokens", b"context_tokens", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "blocks", b"blocks", "brief_ms", b"brief_ms", "context_tokens", b"context_tokens", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
