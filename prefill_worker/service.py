@@ -20,6 +20,8 @@ from splitserve.worker.host import Host
 from splitserve.worker.writes import Writes
 
 Context = grpc.aio.ServicerContext[LeaseRequest, LeaseResponse]
+Events = asyncio.Queue[Computed | None]
+_POLL_S = 0.02
 
 
 class PrefillService(PrefillServicer):
@@ -35,10 +37,8 @@ class PrefillService(PrefillServicer):
         lent: list[Entry] = []
         try:
             with ExitStack() as holds:
-                if request.lends_only:
+                if request.lends_only or not await self._compute(request, holds, context):
                     lent = await self._lend(request, holds, context)
-                else:
-                    await self._compute(request, holds, context)
                 async with asyncio.timeout(self._host.peer_timeout_s):
                     await context.read()  # the caller closes its side once it has read everything
                 intact = self._host.engine.scheduler.pool.still_lists(lent)
@@ -67,13 +67,14 @@ class PrefillService(PrefillServicer):
         await context.write(LeaseResponse(pool=host.transport.endpoint, blocks=blocks))
         return lent
 
-    async def _compute(self, request: LeaseRequest, holds: ExitStack, context: Context) -> None:
+    async def _compute(self, request: LeaseRequest, holds: ExitStack, context: Context) -> bool:
+        """False, with nothing announced, if others compute the blocks while it waits for a seat."""
         sequence = Sequence(list(request.token_ids), len(request.token_ids), params=None)
         sequence.wants_fill = request.HasField("source")
         if request.HasField("rivals"):
             targets = [*sequence.tokens[1:], request.next_token_id]
             sequence.scoring = PromptScoring(targets, request.rivals)
-        events: asyncio.Queue[Computed] = asyncio.Queue()
+        events: Events = asyncio.Queue()
 
         def on_event(event: Event) -> None:
             if isinstance(event, Reserved):
@@ -83,13 +84,26 @@ class PrefillService(PrefillServicer):
 
         self._host.engine.submit(sequence, on_event)
         holds.callback(self._host.engine.release, sequence)
-        await self._announce(sequence, request.first_block, events, context)
+        if not sequence.scoring:
+            holds.callback(asyncio.create_task(self._watch_cache(sequence, events)).cancel)
+        return await self._announce(sequence, request.first_block, events, context)
+
+    async def _watch_cache(self, sequence: Sequence, events: Events) -> None:
+        """Or two workers whose seats all wait for the other's blocks would both stand still."""
+        scheduler, hashes = self._host.engine.scheduler, list[bytes]()
+        await asyncio.sleep(_POLL_S)
+        while sequence.admitted_ms is None:
+            extend_hashes(hashes, scheduler.root, sequence.tokens, scheduler.block_size)
+            if len(scheduler.pool.prefix_entries(hashes)) == len(hashes):
+                return events.put_nowait(None)
+            await asyncio.sleep(_POLL_S)
 
     async def _announce(
-        self, sequence: Sequence, announced: int, events: asyncio.Queue[Computed], context: Context
-    ) -> None:
+        self, sequence: Sequence, first_block: int, events: Events, context: Context
+    ) -> bool:
         host, arrived_ms, size = self._host, clock_ms(), self._host.block_size
         scores = sequence.scoring.scores if sequence.scoring else []
+        announced = first_block
         while announced < len(sequence.tokens) // size:
             steps = host.engine.counters["steps"]
             try:
@@ -100,6 +114,8 @@ class PrefillService(PrefillServicer):
                 if host.engine.stepping or host.engine.counters["steps"] > steps:
                     await context.write(LeaseResponse())
                 continue
+            if event is None:  # which comes before any other
+                return False
             assert sequence.admitted_ms is not None
             new_scores = scores[announced * size : len(event.blocks) * size]
             response = LeaseResponse(
@@ -113,6 +129,7 @@ class PrefillService(PrefillServicer):
                 response.computed_from = sequence.cached_tokens
             announced += len(response.blocks)
             await context.write(response)
+        return True
 
     def _problem(self, request: LeaseRequest) -> str | None:
         info = self._host.info

@@ -5,6 +5,7 @@ import time
 from splitserve.block_hash import extend_hashes
 from splitserve.router.link import Link
 from splitserve.router.placement.facts import Way, Worker
+from splitserve.router.placement.load import Load
 from splitserve.router.placement.promises import Promises
 from splitserve.v1.prefill_pb2 import Source
 
@@ -22,6 +23,7 @@ class Booking:
         promises: Promises,
         chain: list[bytes] | None = None,
         known_blocks: int = 0,
+        answers: int = 1,
     ) -> None:
         """Of the `chain`, all but `known_blocks` are new to the cluster. None is not followed."""
         self.way = way
@@ -32,7 +34,9 @@ class Booking:
         self._promises, self._chain, self._known_blocks = promises, chain, known_blocks
         self._promise = promises.make(self._computer.worker, chain[known_blocks:] if chain else [])
         self._booked_ms = clock_ms()
-        way.decode.account.add_stream(way.stream)
+        # The other answers are booked at its first token, and charged here until then.
+        self._siblings = Load(*((answers - 1) * figure for figure in way.stream[:3]))
+        way.decode.account.add_stream(way.stream.plus(self._siblings))
         if way.work_ms:
             self._computer.worker.account.add_prompt(
                 self, way.work_ms, self._booked_ms, way.is_brief
@@ -54,7 +58,8 @@ class Booking:
             late_ms = now_ms - self._booked_ms - way.ttft_ms
             way.decode.account.learn_overhead(bool(way.prefill), late_ms)
         self._computer.worker.account.end_prompt(self, now_ms)
-        self._computer.note_load()
+        self._end_siblings()
+        self._note_loads()
         self._promises.keep(self._promise, now_ms)
         for link in {self._computer, self.decode} if self._chain else ():
             link.memory.remember(self._chain or [])
@@ -63,6 +68,7 @@ class Booking:
         now_ms, decode, chain = clock_ms(), self.decode, self._chain
         self._computer.worker.account.end_prompt(self, now_ms)
         self.way.decode.account.end_stream(self.way.stream)
+        self._end_siblings()
         self._note_loads()
         if not self._promise.kept:
             self._promises.withdraw(self._promise)
@@ -73,6 +79,10 @@ class Booking:
                 self._promises.make(decode.worker, chain[self._known_blocks :]), now_ms
             )
             decode.memory.remember(chain)
+
+    def _end_siblings(self) -> None:
+        self.way.decode.account.end_stream(self._siblings)
+        self._siblings = Load()
 
     def _note_loads(self) -> None:
         self.decode.note_load()

@@ -54,7 +54,7 @@ class Dispatcher:
             prompt_tokens=len(token_ids),
             output_tokens=self._expected_tokens(request, len(token_ids)),
             longest_tokens=len(request.prompt_ids) + max(request.max_tokens, 1),
-            answers=request.sampling.n,
+            answers=request.sampling.n if len(token_ids) == len(request.prompt_ids) else 1,
         )
         try:
             async with asyncio.timeout(_WORKER_WAIT_S):
@@ -133,9 +133,11 @@ class Dispatcher:
         way, reason = place(list(links), demand, self._policy, now_ms, self._rng)
         self.placements += 1
         way.decode.account.turn = (way.prefill or way.decode).account.turn = self.placements
-        if prefix := prefixes.get(kin := way.decode.kin):
-            return Booking(way, reason, links, self._promises, prefix.chain, known[kin])
-        return Booking(way, reason, links, self._promises)
+        kin = way.decode.kin
+        followed = prefixes[kin].chain if kin in prefixes else None
+        return Booking(
+            way, reason, links, self._promises, followed, known.get(kin, 0), demand.answers
+        )
 
     async def _holdings(self, links: list[Link], chain: list[bytes]) -> dict[Worker, Holding]:
         if self._directory:

@@ -47,7 +47,8 @@ class Estimates:
         """First from what the worker has itself, then after a pull from each useful holder."""
         side, size = self._side(worker), worker.block_size
         end = side.whole_blocks * size if for_peer else self._demand.prompt_tokens
-        starts: list[tuple[Worker | None, int, int, float]] = [(None, 0, side.blocks, 0)]
+        own_ms = side.load.backlog_ms if worker in self._demand.promises else 0
+        starts: list[tuple[Worker | None, int, int, float]] = [(None, 0, side.blocks, own_ms)]
         if may_pull:
             lenders = (each for each in self._best_lenders(worker) if each[0] is not worker)
             if lender := next(lenders, None):
@@ -181,11 +182,11 @@ class _Side:
         worker, load, demand = self._worker, self.load, self._demand
         steps, context = demand.output_tokens - 1, demand.prompt_tokens + demand.output_tokens // 2
         blocks = -(-(demand.prompt_tokens + steps) // worker.block_size) - self._on_device
-        seated = min(self._streams, worker.max_num_seqs - 1)
-        step_ms = worker.cost.predict_ms(seated + 1, self._context + context)
+        seated = min(self._streams + demand.answers, worker.max_num_seqs)
+        step_ms = worker.cost.predict_ms(seated, self._context + demand.answers * context)
         tpot_ms = step_ms + min(load.prompt_share, 1) * max(self._mixed_ms() - step_ms, 0)
         slowed_ms = max(step_ms - self.step_ms, 0) * min(steps * self._streams, load.output_tokens)
-        cost_ms = demand.answers * (steps * tpot_ms + slowed_ms) + self._eviction_ms(blocks)
+        cost_ms = demand.answers * steps * tpot_ms + slowed_ms + self._eviction_ms(blocks)
         stream = Load(1, context, steps, blocks)
         self._generating = stream, self._room_ms(blocks, tpot_ms), tpot_ms, cost_ms
         return self._generating

@@ -179,11 +179,13 @@ class _Choice:
         if way.prefill:
             cost_ms += way.ttft_ms * (self._bias(way.prefill) - 1)
         turns = way.decode.account.turn, way.prefill.account.turn if way.prefill else 0
-        return self._breaks_tpot(way), way.ttft_ms > self._policy.ttft_slo_ms, cost_ms, *turns
+        ttft_ms = way.ttft_ms * self._discounts.get(way.prefill or way.decode, 1)
+        return self._breaks_tpot(way), ttft_ms > self._policy.ttft_slo_ms, cost_ms, *turns
 
     def _breaks_tpot(self, way: Way) -> bool:
         has_streams = way.stream.output_tokens or self._estimates.load(way.decode).output_tokens
-        return way.tpot_ms > self._policy.tpot_slo_ms and bool(has_streams)
+        tpot_ms = way.tpot_ms * self._discounts.get(way.decode, 1)
+        return tpot_ms > self._policy.tpot_slo_ms and bool(has_streams)
 
     def _verdict(self, way: Way) -> str:
         breaks_tpot, misses_ttft, *_ = self._rank(way)

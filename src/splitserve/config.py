@@ -224,7 +224,8 @@ class Config(_Settings):
 
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        written = [str(key.value).replace("-", "_") for key, _ in node.value]
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        written = [str(key.value).replace("-", "_") for key, _ in pairs]
         if twice := next((key for key in written if written.count(key) > 1), None):
             raise yaml.YAMLError(f"it sets {twice} twice")
         return super().construct_mapping(node, deep)

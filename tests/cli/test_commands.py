@@ -72,7 +72,8 @@ async def test_more_workers_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
-        up = Server("up", "--model", tiny, *FREE_PORTS, env=os.environ | {"PATH": str(tmp_path)})
+        flags = ["--model", tiny, "--handoff", "always", *FREE_PORTS]
+        up = Server("up", *flags, env=os.environ | {"PATH": str(tmp_path)})
     finally:
         os.sched_setaffinity(0, cores)
     with up:

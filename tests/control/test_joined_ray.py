@@ -46,7 +46,7 @@ def joining(tiny):
 
 async def test_up_hands_off_between_workers_on_a_joined_cluster(joining, tiny):
     prompt = random_prompt(300, 0)
-    with Server("up", *FREE_PORTS, env=joining) as up:
+    with Server("up", "--handoff", "always", *FREE_PORTS, env=joining) as up:
         async with AsyncClient(up.wait_until_up().address) as client:
             reply = await client.generate(prompt, max_tokens=4, **GREEDY)
     assert reply.route.transferred_tokens == 288

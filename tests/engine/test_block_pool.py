@@ -39,7 +39,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule()
     def doom(self):
-        assert not {entry.block for entry in self.pool.take_doomed()} & self.held()
+        assert not {entry.block for entry in self.pool.take_doomed(1000)} & self.held()
 
     @precondition(lambda self: self.holdings)
     @rule(index=st.integers(0, 100))
@@ -87,7 +87,7 @@ def test_a_tail_is_evicted_before_its_prefix(prompts, cost_growth, dooms):
     for prompt in prompts:
         use(pool, prompt)
         if dooms:
-            pool.take_doomed()
+            pool.take_doomed(1000)
         assert all(e.parent is None or e.parent in pool.entries for e in pool.entries.values())
 
 
@@ -113,10 +113,36 @@ def test_blocks_are_doomed_once_and_only_past_the_watermark():
     pool = BlockPool(16)
     for first in range(6):
         use(pool, [first] * 2)
-    assert pool.take_doomed() == []
+    assert pool.take_doomed(1000) == []
     use(pool, [6] * 2)
-    assert [e.hash for e in pool.take_doomed()] == extend_hashes([], b"", [0, 0], 1)[::-1]
-    assert pool.take_doomed() == []
+    assert [e.hash for e in pool.take_doomed(1000)] == extend_hashes([], b"", [0, 0], 1)[::-1]
+    assert pool.take_doomed(1000) == []
+
+
+def test_the_lead_spares_a_small_tier_and_forgets_a_long_prompt():
+    def doomed(tier_blocks, later_prompts):
+        pool = BlockPool(100)
+        use(pool, [0] * 90)
+        for first in range(1, later_prompts + 1):
+            use(pool, [first] * 10)
+        return len(pool.take_doomed(tier_blocks))
+
+    assert (doomed(1000, 1), doomed(1000, 40)) == (88, 25)
+    assert (doomed(20, 1), doomed(20, 40)) == (10, 10)
+
+
+@pytest.mark.parametrize("pressure", [0, 8])
+def test_a_block_that_was_computed_twice_leaves_no_hole_in_its_chain(pressure):
+    pool, hashes = BlockPool(12), extend_hashes([], b"", [0] * 4, 1)
+    use(pool, [0, 0])
+    pool.share(blocks := pool.longest_prefix(hashes[:1]), hit=True)
+    blocks += pool.allocate(3)
+    for depth in range(1, 4):
+        pool.commit(blocks[depth], hashes, depth)
+    pool.release(pool.allocate(pressure))  # 8 evicts the listed twin
+    pool.release(blocks)
+    pool.allocate(9)
+    assert len(pool.longest_prefix(hashes)) == 3
 
 
 def test_a_hash_depends_on_the_model_and_on_every_token_before():

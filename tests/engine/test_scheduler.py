@@ -217,6 +217,20 @@ def test_a_brief_prompt_overtakes_long_ones_and_the_oldest_still_advances(cached
         assert_complete(sequence)
 
 
+@given(st.lists(st.integers(2, 16), min_size=1, max_size=3), st.booleans(), st.booleans())
+def test_no_brief_prompt_waits_out_a_long_one(lengths, has_twin, long_comes_second):
+    engine = make(256, budget=32, beside_decode=8)
+    add(engine, [1], max_tokens=100)
+    engine.step()
+    briefs = [add(engine, [3] * 16, max_tokens=1)] if long_comes_second else []
+    for tail in range(1 + has_twin):
+        add(engine, [2] * 300 + [tail], max_tokens=1)
+    briefs += [add(engine, [4 + i] * n, max_tokens=1) for i, n in enumerate(lengths)]
+    for _ in range(14):
+        engine.step()
+    assert {brief.state for brief in briefs} == {State.FINISHED}
+
+
 def test_a_brief_prompt_that_finds_no_room_slows_only_one_step():
     engine = make(100 // BLOCK + 1, budget=16)
     long = add(engine, [2] * 100, max_tokens=1)

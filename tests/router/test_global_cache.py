@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import random
 import signal
 import threading
 
@@ -165,6 +166,27 @@ async def test_simultaneous_requests_on_two_and_two_compute_their_prefix_once(sh
         await cluster.clean()
 
 
+async def test_workers_whose_seats_all_await_each_others_prefixes_need_no_timeout(shared):
+    async with shared(DECODERS[:2], max_num_seqs=4, kv_blocks=512) as cluster:
+        firsts, rng = [random_prompt(320, i) for i in range(4)], random.Random(1)
+        later = [rng.choice(firsts) + random_prompt(40, 100 + i) for i in range(92)]
+        replies = await burst(cluster, firsts + later, max_tokens=30, **GREEDY)
+        await cluster.clean()
+    assert any(reply.route.transferred_tokens for reply in replies)
+    assert not any("failed" in reply.route.reason for reply in replies)
+
+
+async def test_every_answer_is_charged_from_the_start_and_only_until_the_end(shared):
+    async with shared(DECODERS[:1]) as cluster:
+        (link,), (host,) = cluster.front.router.fleet.links.values(), cluster.hosts.values()
+        brake = Brake(host, after_steps=0)
+        asking = asyncio.create_task(cluster.front.client.generate([1, 2], n=5, max_tokens=9))
+        await until(lambda: link.worker.account.own(0).streams == 5)
+        brake.release()
+        await asking
+        await until(lambda: link.worker.account.own(0)[:4] == (0, 0, 0, 0))
+
+
 @pytest.mark.parametrize(("workers", "handoff"), [(DECODERS, "auto"), (TWO_AND_TWO, "always")])
 async def test_a_burst_of_long_prompts_with_one_output_token_spreads(shared, workers, handoff):
     async with shared(workers, handoff=handoff) as cluster:
@@ -268,10 +290,10 @@ async def test_answers_that_prove_tiny_come_to_be_served_by_the_prefill_worker(s
     async with shared(["prefill-0", "decode-0"]) as cluster:
         ask = {"logit_bias": {7: 100}, "stop_token_ids": [7], "prompt_version": "label"}
         client = cluster.front.client
-        routes = [(await client.generate(random_prompt(300, i), **ask)).route for i in range(32)]
+        routes = [(await client.generate(random_prompt(129, i), **ask)).route for i in range(32)]
     ways = [(r.prefill_worker, r.decode_worker, r.transferred_tokens) for r in routes]
-    assert ways[0] == ("prefill-0", "decode-0", 288)
-    assert ("prefill-0", "prefill-0", 0) in ways[-4:]
+    assert ways[0] == ("prefill-0", "decode-0", 128)
+    assert ("prefill-0", "prefill-0", 0) in ways[-8:]
 
 
 async def test_hits_are_counted_by_tier_under_a_bounded_number_of_versions(shared):

@@ -248,14 +248,20 @@ def test_time_outside_steps_is_learnt_for_each_kind_of_way_and_one_stall_hardly_
     assert ttft_ms("never") == local_ms
 
 
-def test_a_worker_whose_fit_is_slow_is_tried_again_now_and_then():
+def test_a_prompt_cannot_overtake_the_one_that_computes_its_prefix():
+    way, _ = decide([worker("decode", 2, backlog_ms=5000)], promised={"decode": 62})
+    assert way.ttft_ms > 5000
+
+
+@pytest.mark.parametrize("slo", [{}, {"tpot_slo_ms": 30}, {"ttft_slo_ms": 150}])
+def test_a_worker_whose_fit_is_slow_is_tried_again_now_and_then(slo):
     stalled = SteadyCost()
     for _ in range(30):
         StepCost.observe(stalled, 1000, 1, 100)
     workers = worker("decode-0"), worker("decode-1", cost=stalled)
     chosen_ids = []
     for turn in range(1, 41):
-        way, _ = decide(workers, prompt=30)
+        way, _ = decide(workers, prompt=30, **slo)
         way.decode.account.turn = turn
         chosen_ids.append(way.decode.id)
     assert 3 <= chosen_ids.count("decode-1") <= 5

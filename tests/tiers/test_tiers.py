@@ -4,6 +4,7 @@ import asyncio
 import struct
 import threading
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -106,6 +107,8 @@ async def test_a_read_that_hangs_is_left_its_blocks_and_the_request_moves_on(tie
         await until(lambda: cluster.hosts["decode-0"].engine.ledger.in_use == 2)
         go.set()
         await cluster.clean()
+        await cluster.same(random_prompt(127, "large"), 1)
+        assert (await cluster.same(PROMPT[:17])).usage.cached_tokens == 16
 
 
 async def test_a_block_that_is_overwritten_during_its_copy_is_not_kept(tiered):
@@ -188,6 +191,8 @@ def test_running_workers_get_a_folder_each_and_a_bad_path_is_named(tmp_path):
     assert second.found() == []
     first.close()
     assert len(DiskStore(tmp_path, bytes(32), 1).found()) == 1
+    with pytest.raises(StartupError, match="kv_disk_path: ~nobody-here/kv is in no user's"):
+        DiskStore(Path("~nobody-here/kv"), bytes(32), 1)
     (tmp_path / "file").touch()
     with pytest.raises(StartupError, match=r"kv_disk_path: cannot use .*file: Not a directory"):
         DiskStore(tmp_path / "file", bytes(32), 1)

@@ -1,9 +1,12 @@
 """Who uses which KV block, and which blocks the prefix cache remembers. Holds no tensor."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from splitserve.engine.eviction import Entry, EvictionOrder
+
+_BURST_MEMORY = 4  # a large allocation is forgotten after so many times its blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +29,8 @@ class BlockPool:
         self._idle = EvictionOrder(cost_growth)
         self._entry_of: dict[int, Entry] = {}
         self._changes: dict[bytes, bool] = {}
-        self._watermark = -(-total // 4)
+        self._twins: dict[int, Entry] = {}  # private blocks, each as it would be listed
+        self._burst_blocks = 0.0  # the largest recent allocation
 
     @property
     def available(self) -> int:
@@ -73,21 +77,24 @@ class BlockPool:
             raise ValueError(f"{count} blocks wanted; {self.available} available")
         blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
         self.touched = max(self.touched, self.total - len(self._free))
-        self._watermark = max(self._watermark, count)
+        self._burst_blocks = max(self._burst_blocks - count / _BURST_MEMORY, count)
         self._users.update(dict.fromkeys(blocks, 1))
         return blocks
 
     def commit(self, block: int, hashes: Sequence[bytes], depth: int) -> None:
         """Publish the block of `hashes[depth]`. If its twin got there first, it stays private."""
-        if (block_hash := hashes[depth]) not in self.entries:
-            entry = Entry(block_hash, hashes[depth - 1] if depth else None, depth, block)
-            self.entries[block_hash] = self._entry_of[block] = entry
-            self._changes[block_hash] = True
+        entry = Entry(hashes[depth], hashes[depth - 1] if depth else None, depth, block)
+        if entry.hash not in self.entries:
+            self._list(entry)
+        elif block not in self._entry_of:
+            self._twins[block] = entry
 
     def release(self, blocks: Sequence[int]) -> None:
         """`blocks` are in the order of their tokens."""
         tail_priority = 0.0
         for block in reversed(blocks):
+            if self._users[block] == 1 and block in self._twins:
+                tail_priority = self._retire_twin(self._twins.pop(block), tail_priority)
             if entry := self._entry_of.get(block):
                 tail_priority = self._idle.value(entry, tail_priority)
             self._users[block] -= 1
@@ -103,9 +110,28 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
-    def take_doomed(self) -> list[Entry]:
-        """Those that have come within a quarter of the pool, or one prompt, of being evicted."""
-        return self._idle.doom(self._watermark - len(self._free))
+    def take_doomed(self, tier_blocks: int) -> list[Entry]:
+        """Those that have come within a quarter of the pool, or one prompt, of being evicted.
+
+        They take up a tier while they are still here, so they never fill more than half of it.
+        """
+        lead = max(min(self.total, tier_blocks) / 4, min(self._burst_blocks, tier_blocks / 2))
+        return self._idle.doom(math.ceil(lead) - len(self._free))
+
+    def _list(self, entry: Entry) -> None:
+        self.entries[entry.hash] = self._entry_of[entry.block] = entry
+        self._changes[entry.hash] = True
+
+    def _retire_twin(self, private: Entry, tail_priority: float) -> float:
+        """The blocks after it hang off the listed one, which must outlast them."""
+        if not (listed := self.entries.get(private.hash)):
+            self._list(private)
+            return tail_priority
+        priority = self._idle.value(listed, tail_priority)
+        if listed.block not in self._users:
+            self._idle.remove(listed)
+            self._idle.add(listed)
+        return priority
 
     def _evict(self) -> int:
         entry = self._idle.pop()

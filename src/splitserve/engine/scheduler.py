@@ -5,7 +5,7 @@ import itertools
 import math
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 
 from splitserve.block_hash import extend_hashes
 from splitserve.engine.batch import SPARE_SAMPLES
@@ -38,7 +38,8 @@ class Scheduler:
         self.reloadable: Callable[[list[bytes], int], int] = lambda hashes, depth: 0
         self._queue: list[tuple[int, int, Sequence]] = []  # a heap; the cancelled leave it lazily
         self._wanting_fill: set[Sequence] = set()  # of those
-        self._newcomers: list[Sequence] = []  # of those, since the last step was planned
+        self._briefs: set[Sequence] = set()  # of those, as the cache was when they came
+        self._lacked_blocks = 0  # what the first of them asked for in vain
         self._parked: set[Sequence] = set()
         self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
@@ -51,14 +52,15 @@ class Scheduler:
         self._enqueue(sequence)
         if sequence.wants_fill:
             self._wanting_fill.add(sequence)
-        elif not sequence.parent:
-            self._newcomers.append(sequence)
+        elif not sequence.parent and self._is_brief(sequence, self._hits(sequence, None)):
+            self._briefs.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """The one way out, whatever the cause. Calling it again does nothing."""
         if sequence.state is State.WAITING:
             self.waiting -= 1
             self._wanting_fill.discard(sequence)
+            self._briefs.discard(sequence)
         elif sequence.state not in (State.NEW, State.FINISHED):
             self._take_blocks(sequence)
         sequence.state, sequence.parent = State.FINISHED, None
@@ -83,7 +85,7 @@ class Scheduler:
             twins = self.pool.longest_prefix(sequence.hashes[first:blocks])
             self.pool.share(twins)
             self._adopt(sequence, twins)
-            sequence.is_brief = self._is_brief(sequence, sequence.computed)
+            sequence.is_brief = self._is_brief(sequence, range(blocks))
 
     def abandon_fill(self, sequence: Sequence) -> None:
         """Compute locally instead, in other blocks: a read may still land in the reserved ones."""
@@ -108,7 +110,7 @@ class Scheduler:
             prefill_budget = min(self.profile.max_prefill_beside_decode, -(-budget // 2))
         plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
         running, size, filling, index = self.running, self.block_size, State.FILLING, 0
-        newcomers, self._newcomers, long_budget = self._newcomers, [], None
+        long_budget: int | None = None
         while index < len(running) or (
             may_admit and self._admit(plan, now_ms, budget, prefill_budget)
         ):
@@ -128,7 +130,7 @@ class Scheduler:
                 count = min(known - start, budget, prefill_budget)
                 if count and not sequence.is_brief:
                     if long_budget is None:
-                        long_budget = self._long_budget(min(budget, prefill_budget), newcomers)
+                        long_budget = self._long_budget(min(budget, prefill_budget))
                     count = min(count, long_budget)
                     long_budget -= count
                 prefill_budget -= count
@@ -219,14 +221,17 @@ class Scheduler:
             return False
         size, tokens = self.block_size, len(sequence.tokens)
         reusable, hits = sequence.reusable_blocks(size), self._hits(sequence, parent)
-        if not (parent or self._wanting_fill) and self._is_under_way(sequence, len(hits), plan):
+        is_pressed = parent or self._wanting_fill or self._briefs
+        if not is_pressed and self._is_under_way(sequence, len(hits), plan):
             return False
         missing = -(-tokens // size) - len(hits)
-        if missing + self.pool.idle_among(hits) > self.pool.available:
+        if (needed := missing + self.pool.idle_among(hits)) > self.pool.available:
+            self._lacked_blocks = needed
             return self._unpark() and self._admit(plan, now_ms, budget, prefill_budget)
 
         heapq.heappop(self._queue)
-        self.waiting -= 1
+        self.waiting, self._lacked_blocks = self.waiting - 1, 0
+        self._briefs.discard(sequence)
         self.running.append(sequence)
         self.pool.share(hits, hit=not parent)
         sequence.blocks = array("i", hits + self.pool.allocate(missing))
@@ -238,7 +243,7 @@ class Scheduler:
             plan.to_release.append([source])
             plan.copies.append((source, sequence.blocks[reusable]))
             sequence.computed = tokens - 1
-        sequence.is_brief = self._is_brief(sequence, sequence.computed)
+        sequence.is_brief = self._is_brief(sequence, hits)
         if sequence.admitted_ms is None:
             sequence.admitted_ms = now_ms
         if not (from_peer := sequence in self._wanting_fill):
@@ -253,18 +258,18 @@ class Scheduler:
         self._wanting_fill.discard(sequence)
         return True
 
-    def _is_brief(self, sequence: Sequence, known_tokens: int) -> bool:
-        return is_brief(len(sequence.tokens) - known_tokens, self.profile.max_num_batched_tokens)
+    def _is_brief(self, sequence: Sequence, ready_blocks: Sized) -> bool:
+        uncached_tokens = len(sequence.tokens) - len(ready_blocks) * self.block_size
+        return is_brief(uncached_tokens, self.profile.max_num_batched_tokens)
 
-    def _long_budget(self, budget: int, newcomers: list[Sequence]) -> int:
-        """Of the waiting, only newcomers count: one that finds no room must not slow every step."""
-        is_wanted = any(
+    def _long_budget(self, budget: int) -> int:
+        """Long prompts leave nothing for a brief one that could not be admitted."""
+        has_seat = len(self.running) < self.profile.max_num_seqs
+        is_wanted = (
+            self._briefs and has_seat and self._lacked_blocks <= self.pool.available
+        ) or any(
             s.is_brief and s.state is State.RUNNING and len(s.tokens) - s.computed > 1
             for s in self.running
-        ) or any(
-            self._is_brief(s, len(self._hits(s, None)) * self.block_size)
-            for s in newcomers
-            if s.state is State.WAITING and len(self.running) < self.profile.max_num_seqs
         )
         return math.ceil(budget * LONG_SHARE) if is_wanted else budget
 

@@ -28,6 +28,8 @@ class DiskStore:
             self._folder, self._lock = _claim(path.expanduser() / root.hex()[:16])
         except OSError as error:
             raise StartupError(f"kv_disk_path: cannot use {path}: {error.strerror}") from None
+        except RuntimeError:
+            raise StartupError(f"kv_disk_path: {path} is in no user's home") from None
 
     def found(self) -> list[Entry]:
         entries = []

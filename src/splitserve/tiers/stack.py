@@ -24,6 +24,7 @@ class TierStack:
         self, config: Config, memory: torch.Tensor, scheduler: Scheduler, cost: StepCost
     ) -> None:
         self.tiers: list[Tier] = []  # fastest first
+        self.least_blocks = 0  # that one of them has room for
         self._scheduler = scheduler
         self._cost = cost
         pool, block_bytes = scheduler.pool, memory[0].nbytes
@@ -31,6 +32,7 @@ class TierStack:
         def add(name: str, store: Store, setting: str) -> None:
             if not (capacity := int(getattr(config, setting) * 2**30 // block_bytes)):
                 raise StartupError(f"{setting} is in GiB, and holds no block of {block_bytes:,} B")
+            self.least_blocks = min(self.least_blocks or capacity, capacity)
             index = TierIndex(capacity, pool.cost_growth)
             self.tiers.append(Tier(name, store, index, pool, PoolBytes(memory)))
 

@@ -49,7 +49,7 @@ class Tier:
         now_s = time.monotonic()
         if (waited_s := now_s - min(self._reads_began_s, default=now_s)) > _STUCK_S:
             return 1e3 * waited_s
-        return self._read_ms * math.exp2((self._timed_s - now_s) / _TIMING_HALF_LIFE_S)
+        return self._usual_ms(now_s)
 
     def start(self, on_change: Callable[[dict[bytes, bool]], object]) -> None:
         """`on_change` is called from several threads."""
@@ -69,8 +69,7 @@ class Tier:
             self._memory.put(block, data)
         self._reads_began_s.remove(began_s)
         with self._lock:
-            before_ms, self._timed_s = self.block_ms, time.monotonic()
-            self._read_ms = before_ms + _TIMING_RATE * (1e3 * (self._timed_s - began_s) - before_ms)
+            self._note_read(began_s, time.monotonic())
             self._index.renew(block_hash, hits=1)
             if not data and self._index.drop(block_hash):
                 self._on_change({block_hash: False})
@@ -83,6 +82,15 @@ class Tier:
         self._has_work.set()
         self._thread.join(_STUCK_S)
         self._store.close()
+
+    def _usual_ms(self, now_s: float) -> float:
+        return self._read_ms * math.exp2((self._timed_s - now_s) / _TIMING_HALF_LIFE_S)
+
+    def _note_read(self, began_s: float, now_s: float) -> None:
+        """Bounded, or one stalled read would keep the tier from the reads that correct it."""
+        usual_ms = self._usual_ms(now_s)
+        took_ms = min(1e3 * (now_s - began_s), 4 * max(usual_ms, 1))
+        self._read_ms, self._timed_s = usual_ms + _TIMING_RATE * (took_ms - usual_ms), now_s
 
     def _run(self) -> None:
         while self._has_work.wait() and not self._closed:

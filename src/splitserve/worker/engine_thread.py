@@ -113,7 +113,7 @@ class EngineThread:
         scheduler = self.scheduler
         self.ledger, self.running = scheduler.pool.ledger(), len(scheduler.running)
         events, changes = scheduler.take_events(), scheduler.pool.take_changes()
-        if self._tiers.tiers and (doomed := scheduler.pool.take_doomed()):
+        if self._tiers.tiers and (doomed := scheduler.pool.take_doomed(self._tiers.least_blocks)):
             self._tiers.demote(doomed)
         if events or changes or times:
             self._loop.call_soon_threadsafe(self._deliver, events, changes, times)
