@@ -35,8 +35,12 @@ class Booking:
         self._promise = promises.make(self._computer.worker, chain[known_blocks:] if chain else [])
         self._booked_ms = clock_ms()
         # The other answers are booked at its first token, and charged here until then.
-        self._siblings = Load(*((answers - 1) * figure for figure in way.stream[:3]))
-        way.decode.account.add_stream(way.stream.plus(self._siblings))
+        self._until_start = Load(*((answers - 1) * figure for figure in way.stream[:3]))
+        if way.work_ms and not way.is_brief:
+            self._until_start = self._until_start._replace(
+                late_streams=answers, late_context_tokens=answers * way.stream.context_tokens
+            )
+        way.decode.account.add_stream(way.stream.plus(self._until_start))
         if way.work_ms:
             self._computer.worker.account.add_prompt(
                 self, way.work_ms, self._booked_ms, way.is_brief
@@ -58,7 +62,7 @@ class Booking:
             late_ms = now_ms - self._booked_ms - way.ttft_ms
             way.decode.account.learn_overhead(bool(way.prefill), late_ms)
         self._computer.worker.account.end_prompt(self, now_ms)
-        self._end_siblings()
+        self._end_waiting()
         self._note_loads()
         self._promises.keep(self._promise, now_ms)
         for link in {self._computer, self.decode} if self._chain else ():
@@ -68,7 +72,7 @@ class Booking:
         now_ms, decode, chain = clock_ms(), self.decode, self._chain
         self._computer.worker.account.end_prompt(self, now_ms)
         self.way.decode.account.end_stream(self.way.stream)
-        self._end_siblings()
+        self._end_waiting()
         self._note_loads()
         if not self._promise.kept:
             self._promises.withdraw(self._promise)
@@ -80,9 +84,9 @@ class Booking:
             )
             decode.memory.remember(chain)
 
-    def _end_siblings(self) -> None:
-        self.way.decode.account.end_stream(self._siblings)
-        self._siblings = Load()
+    def _end_waiting(self) -> None:
+        self.way.decode.account.end_stream(self._until_start)
+        self._until_start = Load()
 
     def _note_loads(self) -> None:
         self.decode.note_load()

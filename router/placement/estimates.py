@@ -136,10 +136,13 @@ class _Side:
         self.reload_ms = (blocks - on_device) * reload_block_ms
         promised = demand.promises.get(worker, 0)
         self.blocks, self._on_device = max(blocks, promised), max(on_device, promised)
-        self._streams = min(round(load.streams), worker.max_num_seqs)
-        self._context = load.context_tokens * self._streams / max(load.streams, 1)
-        decodes = load.output_tokens >= 1
-        self.step_ms = cost.predict_ms(self._streams, self._context) if decodes else 0.0
+        # The streams that run beside the prompt, and later beside the answer.
+        now = self._later = self._batch(load.streams, load.context_tokens)
+        uncached_tokens = demand.prompt_tokens - self.blocks * worker.block_size
+        if load.late_streams and is_brief(uncached_tokens, worker.chunk_tokens):
+            context = load.context_tokens - load.late_context_tokens
+            now = self._batch(load.streams - load.late_streams, context)
+        self._streams, self._context, self.step_ms = now
         self.prompts_per_ms = load.prompts_per_ms
         if worker.role != "prefill":
             self.prompts_per_ms += 1 / (_QUIET_STEPS * cost.predict_ms(1, 0))
@@ -182,14 +185,22 @@ class _Side:
         worker, load, demand = self._worker, self.load, self._demand
         steps, context = demand.output_tokens - 1, demand.prompt_tokens + demand.output_tokens // 2
         blocks = -(-(demand.prompt_tokens + steps) // worker.block_size) - self._on_device
-        seated = min(self._streams + demand.answers, worker.max_num_seqs)
-        step_ms = worker.cost.predict_ms(seated, self._context + demand.answers * context)
+        streams, their_context, their_step_ms = self._later
+        seated = min(streams + demand.answers, worker.max_num_seqs)
+        step_ms = worker.cost.predict_ms(seated, their_context + demand.answers * context)
         tpot_ms = step_ms + min(load.prompt_share, 1) * max(self._mixed_ms() - step_ms, 0)
-        slowed_ms = max(step_ms - self.step_ms, 0) * min(steps * self._streams, load.output_tokens)
+        slowed_ms = max(step_ms - their_step_ms, 0) * min(steps * streams, load.output_tokens)
         cost_ms = demand.answers * steps * tpot_ms + slowed_ms + self._eviction_ms(blocks)
         stream = Load(1, context, steps, blocks)
         self._generating = stream, self._room_ms(blocks, tpot_ms), tpot_ms, cost_ms
         return self._generating
+
+    def _batch(self, streams: float, context_tokens: float) -> tuple[int, float, float]:
+        """Those of them that have seats, their context, and their step's time if they take any."""
+        seated = min(round(streams), self._worker.max_num_seqs)
+        context = context_tokens * seated / max(streams, 1)
+        decodes = seated and self.load.output_tokens >= 1
+        return seated, context, self._worker.cost.predict_ms(seated, context) if decodes else 0.0
 
     def _mixed_ms(self) -> float:
         """A step with as much of a prompt as streams ever wait for."""

@@ -18,6 +18,8 @@ class Load(NamedTuple):
     prompts_per_ms: float = 0  # that arrive to be computed
     prompt_share: float = 0  # of the worker's time, which those take
     brief_ms: float = 0  # of the backlog: the prompts that overtake long ones
+    late_streams: float = 0  # of the streams: those whose long prompts are not yet computed
+    late_context_tokens: float = 0
 
     def plus(self, other: "Load") -> "Load":
         return Load(*map(operator.add, self, other))
@@ -44,7 +46,8 @@ class Account:
         rate, share, then_ms = self._rates
         fade = math.exp((then_ms - now_ms) / _RATE_WINDOW_MS)
         brief_ms = sum(self._brief_ms.values())
-        return Load(*self._streams[:4], backlog_ms, rate * fade, share * fade, brief_ms)
+        prompts = backlog_ms, rate * fade, share * fade, brief_ms
+        return Load(*self._streams[:4], *prompts, *self._streams[8:])
 
     def load(self, now_ms: float) -> Load:
         return self.own(now_ms).plus(self.others) if self.others else self.own(now_ms)
@@ -63,7 +66,8 @@ class Account:
     def add_prompt(
         self, key: object, work_ms: float, now_ms: float, is_brief: bool = False
     ) -> None:
-        *_, rate, share, _ = self.own(now_ms)
+        load = self.own(now_ms)
+        rate, share = load.prompts_per_ms, load.prompt_share
         self._rates = rate + 1 / _RATE_WINDOW_MS, share + work_ms / _RATE_WINDOW_MS, now_ms
         # Time in which it had nothing left to do is no progress on this one.
         self._working_since_ms = max(self._working_since_ms, now_ms - self._total_ms)

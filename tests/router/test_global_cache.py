@@ -180,11 +180,13 @@ async def test_every_answer_is_charged_from_the_start_and_only_until_the_end(sha
     async with shared(DECODERS[:1]) as cluster:
         (link,), (host,) = cluster.front.router.fleet.links.values(), cluster.hosts.values()
         brake = Brake(host, after_steps=0)
-        asking = asyncio.create_task(cluster.front.client.generate([1, 2], n=5, max_tokens=9))
+        asking = asyncio.create_task(cluster.front.client.generate([1] * 300, n=5, max_tokens=9))
         await until(lambda: link.worker.account.own(0).streams == 5)
+        assert link.worker.account.own(0).late_streams == 5
         brake.release()
         await asking
         await until(lambda: link.worker.account.own(0)[:4] == (0, 0, 0, 0))
+        assert link.worker.account.own(0).late_streams == 0
 
 
 @pytest.mark.parametrize(("workers", "handoff"), [(DECODERS, "auto"), (TWO_AND_TWO, "always")])

@@ -235,6 +235,13 @@ def test_a_brief_prompt_is_expected_to_overtake_long_ones_but_not_its_like():
     assert min(ttft_ms(30, True), ttft_ms(200, False)) > 5000
 
 
+def test_streams_that_still_await_long_prompts_slow_a_brief_requests_answer_but_not_its_start():
+    awaited = worker("decode", 2)
+    awaited.account.add_stream(Load(6, 6000, 600, late_streams=6, late_context_tokens=6000))
+    with_them, without = (decide([each], prompt=30)[0] for each in (awaited, worker("decode", 2)))
+    assert with_them.ttft_ms == without.ttft_ms and with_them.tpot_ms > 1.5 * without.tpot_ms
+
+
 def test_time_outside_steps_is_learnt_for_each_kind_of_way_and_one_stall_hardly_moves_it():
     workers = worker("prefill"), worker("decode")
 

@@ -64,6 +64,8 @@ class Load(_message.Message):
     PROMPTS_PER_MS_FIELD_NUMBER: _builtins.int
     PROMPT_SHARE_FIELD_NUMBER: _builtins.int
     BRIEF_MS_FIELD_NUMBER: _builtins.int
+    LATE_STREAMS_FIELD_NUMBER: _builtins.int
+    LATE_CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     streams: _builtins.float
     context_tokens: _builtins.float
     output_tokens: _builtins.float
@@ -72,6 +74,8 @@ class Load(_message.Message):
     prompts_per_ms: _builtins.float
     prompt_share: _builtins.float
     brief_ms: _builtins.float
+    late_streams: _builtins.float
+    late_context_tokens: _builtins.float
     def __init__(
         self,
         *,
@@ -83,10 +87,12 @@ class Load(_message.Message):
         prompts_per_ms: _builtins.float = ...,
         prompt_share: _builtins.float = ...,
         brief_ms: _builtins.float = ...,
+        late_streams: _builtins.float = ...,
+        late_context_tokens: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "blocks", b"blocks", "brief_ms", b"brief_ms", "context_tokens", b"context_tokens", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "blocks", b"blocks", "brief_ms", b"brief_ms", "context_tokens", b"context_tokens", "late_context_tokens", b"late_context_tokens", "late_streams", b"late_streams", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
