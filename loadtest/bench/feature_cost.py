@@ -22,7 +22,7 @@ _SATURATING_STREAMS = 64
 
 
 async def feature_rows(model: str, large_model: str) -> list[list[str]]:
-    async with _client(model, *SPLIT, "--colocated=0") as split:
+    async with _client(model, *SPLIT, "--colocated=0", "--handoff=always") as split:
         one, eight = (partial(_first_tokens_s, split, n) for n in (1, 8))
         rows = [at_most(*await _ratio("time of n=8 over n=1", eight, one, 11), 1.2, "x")]
     async with _client(model) as plain, _client(model, "--spec-method=ngram") as ngram:
