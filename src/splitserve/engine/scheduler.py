@@ -5,7 +5,7 @@ import itertools
 import math
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Iterable, Mapping
 
 from splitserve.block_hash import extend_hashes
 from splitserve.engine.batch import SPARE_SAMPLES
@@ -52,7 +52,7 @@ class Scheduler:
         self._enqueue(sequence)
         if sequence.wants_fill:
             self._wanting_fill.add(sequence)
-        elif not sequence.parent and self._is_brief(sequence, self._hits(sequence, None)):
+        elif not sequence.parent and self._is_brief(sequence, len(self._hits(sequence, None))):
             self._briefs.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
@@ -85,7 +85,7 @@ class Scheduler:
             twins = self.pool.longest_prefix(sequence.hashes[first:blocks])
             self.pool.share(twins)
             self._adopt(sequence, twins)
-            sequence.is_brief = self._is_brief(sequence, range(blocks))
+            sequence.is_brief = self._is_brief(sequence, blocks)
 
     def abandon_fill(self, sequence: Sequence) -> None:
         """Compute locally instead, in other blocks: a read may still land in the reserved ones."""
@@ -243,7 +243,7 @@ class Scheduler:
             plan.to_release.append([source])
             plan.copies.append((source, sequence.blocks[reusable]))
             sequence.computed = tokens - 1
-        sequence.is_brief = self._is_brief(sequence, hits)
+        sequence.is_brief = self._is_brief(sequence, len(hits))
         if sequence.admitted_ms is None:
             sequence.admitted_ms = now_ms
         if not (from_peer := sequence in self._wanting_fill):
@@ -258,8 +258,8 @@ class Scheduler:
         self._wanting_fill.discard(sequence)
         return True
 
-    def _is_brief(self, sequence: Sequence, ready_blocks: Sized) -> bool:
-        uncached_tokens = len(sequence.tokens) - len(ready_blocks) * self.block_size
+    def _is_brief(self, sequence: Sequence, ready_blocks: int) -> bool:
+        uncached_tokens = len(sequence.tokens) - ready_blocks * self.block_size
         return is_brief(uncached_tokens, self.profile.max_num_batched_tokens)
 
     def _long_budget(self, budget: int) -> int:

@@ -109,7 +109,7 @@ class Sequence:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[bytes] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in the pool once the launched steps end
-    is_brief: bool = False  # what it had left to compute when it began to run
+    is_brief: bool = False  # judged when it began to run, so a long prompt's end is not
     committed: int = 0  # leading blocks that the prefix cache has been given
     awaited: int = 0  # samples launched and not yet in `tokens`
     sample_index: int = 0  # which sample of its step the last of those is
