@@ -8,7 +8,6 @@ import grpc
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.sequence import Score, Sequence
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.network import internal_channel
 from splitserve.v1.decode_pb2 import JobStart
 from splitserve.v1.prefill_pb2 import LeaseRequest, LeaseResponse, Source
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
@@ -27,14 +26,14 @@ class Pull:
         self._host, self._sequence, self._source, self._writes = host, sequence, source, writes
 
     async def run(self, first_block: int, blocks: list[int]) -> None:
-        peer = self._source.peer
+        peer, wire = self._source.peer, self._host.wire
         if self._source.HasField("max_blocks"):
             blocks = blocks[: max(self._source.max_blocks - first_block, 0)]
         if not blocks:
             return
-        connection = self._host.channels.use(peer.boot_id, lambda: internal_channel(peer.address))
+        connection = self._host.channels.use(peer.boot_id, lambda: wire.channel(peer.address))
         async with connection as channel:
-            call = PrefillStub(channel).Lease()
+            call = PrefillStub(channel).Lease(metadata=wire.metadata)
             try:
                 await self._lease(call, first_block, blocks)
             finally:

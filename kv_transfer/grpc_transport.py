@@ -10,9 +10,9 @@ import torch
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.network import internal_channel
 from splitserve.v1.transfer_pb2 import PoolEndpoint, ReadBlocksRequest, ReadBlocksResponse
 from splitserve.v1.transfer_pb2_grpc import BlockSourceServicer, BlockSourceStub
+from splitserve.wire import Wire
 
 _MESSAGE_BYTES = 2 * 2**20
 
@@ -20,9 +20,12 @@ _MESSAGE_BYTES = 2 * 2**20
 class GrpcTransport(BlockSourceServicer):
     """Peers can read the pool once this is added to the gRPC server at `address`."""
 
-    def __init__(self, pool: torch.Tensor, boot_id: str, address: str, timeout_s: float) -> None:
+    def __init__(
+        self, pool: torch.Tensor, boot_id: str, address: str, wire: Wire, timeout_s: float
+    ) -> None:
         self.endpoint = PoolEndpoint(boot_id=boot_id, grpc_address=address)
         self._pool = PoolBytes(pool)
+        self._wire = wire
         self._timeout_s = timeout_s
         self._channels: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
 
@@ -38,10 +41,11 @@ class GrpcTransport(BlockSourceServicer):
         remaining = list(local_blocks)
         try:
             async with self._channels.use(
-                source.boot_id, lambda: internal_channel(source.grpc_address)
+                source.boot_id, lambda: self._wire.channel(source.grpc_address)
             ) as channel:
-                stub = BlockSourceStub(channel)
-                async for response in stub.ReadBlocks(request, timeout=self._timeout_s):
+                async for response in BlockSourceStub(channel).ReadBlocks(
+                    request, timeout=self._timeout_s, metadata=self._wire.metadata
+                ):
                     del remaining[: await asyncio.to_thread(self._store, response.data, remaining)]
         except grpc.aio.AioRpcError as error:
             raise TransferError(f"gRPC read failed: {error.code().name.lower()}") from error

@@ -8,19 +8,20 @@ from typing import Any
 
 import grpc
 
-from splitserve.network import internal_channel
 from splitserve.router.link import Link
 from splitserve.v1.controller_pb2 import Member, WatchRequest
 from splitserve.v1.controller_pb2_grpc import ControllerStub
 from splitserve.v1.decode_pb2 import AttachResponse
 from splitserve.v1.decode_pb2_grpc import DecodeStub
+from splitserve.wire import Wire
 
 logger = logging.getLogger(__name__)
 _RECONNECT_S = 0.25
 
 
 class Fleet:
-    def __init__(self, tokenizer_digest: str, timeout_s: float) -> None:
+    def __init__(self, tokenizer_digest: str, wire: Wire, timeout_s: float) -> None:
+        self.wire = wire
         self.links: dict[str, Link] = {}  # by address
         self.vocab_size = 0  # this and the next outlive the workers that they came from
         self.max_model_len = 0
@@ -49,8 +50,10 @@ class Fleet:
         """Without its controller, the fleet stays as it was."""
         while True:
             with contextlib.suppress(grpc.aio.AioRpcError):
-                async with internal_channel(controller_address) as channel:
-                    async for response in ControllerStub(channel).Watch(WatchRequest()):
+                async with self.wire.channel(controller_address) as channel:
+                    async for response in ControllerStub(channel).Watch(
+                        WatchRequest(), metadata=self.wire.metadata
+                    ):
                         self.set_members(response.members)
             await asyncio.sleep(_RECONNECT_S)
 
@@ -80,8 +83,10 @@ class Fleet:
         """A live link is never cut for leaving the membership: its streams go on to their end."""
         while any(member.address == address for member in self._members):
             with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):
-                async with internal_channel(address) as channel:
-                    await self._attach(address, DecodeStub(channel).Attach())
+                async with self.wire.channel(address) as channel:
+                    await self._attach(
+                        address, DecodeStub(channel).Attach(metadata=self.wire.metadata)
+                    )
             await asyncio.sleep(_RECONNECT_S)
         del self._keepers[address]
 

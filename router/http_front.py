@@ -15,7 +15,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from splitserve.errors import InvalidRequestError, UnavailableError
-from splitserve.network import MAX_REQUEST_BYTES, is_loopback
+from splitserve.network import is_loopback
 from splitserve.outputs import Chunk, join_chunks
 from splitserve.router.core import Router
 from splitserve.router.inputs import TokenIds, parse
@@ -49,14 +49,14 @@ def http_app(router: Router) -> Starlette:
 
     async def complete(request: Request) -> Response:
         chat = request.scope["path"].endswith("/chat/completions")
-        asked = read_request(read_body(await _body(request)), chat)
+        asked = read_request(read_body(await _body(request, config.max_request_bytes)), chat)
         check_model(options := asked.options)
         chunks, prompt_tokens = await router.accept(asked.prompts, options)
         reply = Reply(config.model_name, chat, options, prompt_tokens, router.special_ids)
         return _Generation(chunks, reply, options.stream)
 
     async def tokenize(request: Request) -> Response:
-        values = read_body(await _body(request))
+        values = read_body(await _body(request, config.max_request_bytes))
         prompt, *others = take_prompts(values, chat="messages" in values)
         check_model(options := parse(TokenizeOptions, values))
         if others or isinstance(prompt, TokenIds):
@@ -66,7 +66,11 @@ def http_app(router: Router) -> Starlette:
         return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": limit})
 
     async def detokenize(request: Request) -> Response:
-        check_model(asked := parse(DetokenizeRequest, read_body(await _body(request))))
+        check_model(
+            asked := parse(
+                DetokenizeRequest, read_body(await _body(request, config.max_request_bytes))
+            )
+        )
         text = await router.detokenize(TokenIds(ids=asked.tokens, field="tokens"))
         return JSONResponse({"prompt": text})
 
@@ -143,12 +147,12 @@ class _Generation(Response):
         await send({"type": "http.response.body", "body": end})
 
 
-async def _body(request: Request) -> bytes:
+async def _body(request: Request, limit: int) -> bytes:
     body = bytearray()
     async for part in request.stream():
         body += part
-        if len(body) > MAX_REQUEST_BYTES:
-            raise HTTPException(413, f"the body is over the limit of {MAX_REQUEST_BYTES:,} bytes")
+        if len(body) > limit:
+            raise HTTPException(413, f"the body is over the limit of {limit:,} bytes")
     return bytes(body)
 
 

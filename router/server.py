@@ -9,7 +9,7 @@ import uvicorn
 
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
-from splitserve.network import grpc_server, listen
+from splitserve.network import grpc_server, keepalive, listen
 from splitserve.router.connection_age import MAX_AGE_S, CloseOldConnections
 from splitserve.router.core import Router
 from splitserve.router.fleet import Fleet
@@ -17,6 +17,7 @@ from splitserve.router.grpc_front import GrpcFront
 from splitserve.router.http_front import http_app
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.v1.controller_pb2 import Member
+from splitserve.wire import Wire
 
 _FINISH_S, _SHUTDOWN_S = 2, 3  # open requests may finish, and then are told that they will not
 
@@ -38,11 +39,16 @@ class _HttpServer(uvicorn.Server):
 async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[RunningRouter]:
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "--http-port"))
-        server, grpc_port = grpc_server(config.host, config.grpc_port, "--grpc-port", MAX_AGE_S)
+        limits = [
+            ("grpc.max_receive_message_length", config.max_request_bytes),
+            ("grpc.max_connection_age_ms", round(MAX_AGE_S * 1e3)),
+            *keepalive(60),
+        ]
+        server, grpc_port = grpc_server(config.host, config.grpc_port, "--grpc-port", limits)
         directory = Directory(config.redis_url) if config.redis_url else None
         if directory:
             stack.push_async_callback(directory.close)
-        fleet = Fleet(tokenizer.digest, config.peer_timeout_s)
+        fleet = Fleet(tokenizer.digest, Wire(config), config.peer_timeout_s)
         stack.push_async_callback(fleet.close)
         if config.worker_addresses:
             addresses = dict.fromkeys(part.strip() for part in config.worker_addresses.split(","))

@@ -14,6 +14,7 @@ from splitserve.router.link import Link
 from splitserve.router.placement.facts import Demand
 from splitserve.router.placement.load import Load
 from splitserve.v1 import decode_pb2 as pb
+from splitserve.wire import Wire
 
 _PLACEMENTS = 2000
 
@@ -22,7 +23,7 @@ def placement_rows(
     chain: list[bytes], held: dict[str, Holding], block_size: int
 ) -> list[list[str]]:
     """`held` is by boot id. Every fourth worker is a prefill worker."""
-    rng, dispatcher = random.Random(0), Dispatcher(Config(), Fleet("", 1), None)
+    rng, dispatcher = random.Random(0), Dispatcher(Config(), Fleet("", Wire(Config()), 1), None)
     made = [_link(boot_id, i % 4 == 0, block_size, rng) for i, boot_id in enumerate(held)]
     links = {link.worker: link for link in made}
     holdings, tokens, times_ms = (

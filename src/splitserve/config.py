@@ -9,13 +9,24 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from splitserve.errors import StartupError
 
 Role = Literal["prefill", "decode", "colocated"]
 Shape = Literal["short", "long_input", "long_output", "long_conversation", "structured_or_parallel"]
 SpecMethod = Literal["none", "ngram", "draft_model"]
+Priority = Literal["high", "normal", "low"]
+DEFAULT_TENANT = "default"
 FILE_VERSION = 1
 ENV_PREFIX = "SPLITSERVE_"
 # What Kubernetes puts in every pod's environment for a Service named splitserve or splitserve-*.
@@ -27,7 +38,19 @@ Positive = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Amount = Annotated[float, Field(gt=0)]
 Drafts = Annotated[int, Field(ge=1, le=32)]
-PoolName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")]
+Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")]
+Timeout = Annotated[float, Field(ge=1, le=86_400)]
+_SECRET_SETTINGS = ("redis_url", "admin_token", "api_key", "cluster_secret", "tenants")
+
+
+def _fits_a_header(value: str) -> str:
+    if not re.fullmatch(r"(?! )[ -~]{1,512}(?<! )", value):
+        raise ValueError("must be 1 to 512 printable ASCII characters, with no space at an end")
+    return value
+
+
+# Strict, or YAML would turn the key 0123 into 83.
+Secret = Annotated[str, Field(strict=True), AfterValidator(_fits_a_header)]
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -36,18 +59,47 @@ def _setting(default: Any, description: str) -> Any:
 
 class _Settings(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        hide_input_in_errors=True,
     )
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_booleans(cls, value: object) -> object:
-        if isinstance(value, bool):  # YAML reads yes, no, on and off as booleans, which pass as 1
-            raise ValueError("no setting takes a boolean")
+    def _no_booleans(cls, value: object, info: ValidationInfo) -> object:
+        """YAML reads yes, no, on and off as booleans, which would pass as 1 and 0."""
+        if (
+            isinstance(value, bool)
+            and cls.model_fields[info.field_name or ""].annotation is not bool
+        ):
+            raise ValueError("it does not take a boolean")
         return value
 
 
-class Pool(_Settings):
+class _Section(_Settings):
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, values: object) -> object:
+        if isinstance(values, dict):
+            values = {str(key).replace("-", "_"): value for key, value in values.items()}
+            for key in values:
+                _check_known(key, cls.model_fields, f"key of a {cls.__name__.lower()}")
+        return values
+
+
+class Tenant(_Section):
+    """Those who call with some API keys. Each router applies the quotas by itself."""
+
+    api_keys: tuple[Secret, ...] = Field(min_length=1, repr=False)
+    priority: Priority = "normal"
+    tokens_per_s: Amount | None = None
+    max_requests: Positive = 4096
+    cache_group: Name | None = None  # the tenants of one share their cached prefixes
+
+
+class Pool(_Section):
     """Workers that are dedicated to some requests."""
 
     role: Role = "decode"
@@ -61,15 +113,6 @@ class Pool(_Settings):
     spec_method: SpecMethod | None = None
     spec_model: str | None = None
     spec_tokens: Drafts | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, values: object) -> object:
-        if isinstance(values, dict):
-            values = {str(key).replace("-", "_"): value for key, value in values.items()}
-            for key in values:
-                _check_known(key, cls.model_fields, "key of a pool")
-        return values
 
     @model_validator(mode="after")
     def _is_dedicated(self) -> Self:
@@ -86,12 +129,16 @@ class Config(_Settings):
     prefill: Count = _setting(1, "Prefill workers.")
     decode: Count = _setting(1, "Decode workers.")
     colocated: Count = _setting(0, "Workers that do both.")
-    pools: dict[PoolName, Pool] = _setting({}, "More workers, dedicated to shapes: YAML or JSON.")
+    pools: dict[Name, Pool] = _setting({}, "More workers, dedicated to shapes: YAML or JSON.")
     routing_policy: Literal["predictive", "round_robin", "least_loaded", "threshold"] = _setting(
         "predictive", "How workers are chosen. All but predictive are baselines."
     )
-    ttft_slo_ms: Amount | None = _setting(None, "The time to the first token that placement keeps.")
-    tpot_slo_ms: Amount | None = _setting(None, "The time for each later token that it keeps.")
+    ttft_slo_ms: Amount | None = _setting(None, "The time to the first token to keep, or refuse.")
+    tpot_slo_ms: Amount | None = _setting(None, "The same for each later token.")
+    max_queued_requests: Positive = _setting(1024, "Answers that may await their first token.")
+    max_request_bytes: Annotated[int, Field(ge=1024, le=2**30)] = _setting(
+        8 * 2**20, "The largest HTTP body or gRPC request."
+    )
     handoff: Literal["auto", "always", "never"] = _setting(
         "auto", "When a prefill worker computes the prompt."
     )
@@ -99,9 +146,14 @@ class Config(_Settings):
     transport: Literal["auto", "ucx", "grpc"] = _setting(
         "auto", "What moves KV blocks. auto is UCX wherever NIXL is installed."
     )
-    peer_timeout_s: Annotated[float, Field(ge=1)] = _setting(
-        10.0, "How long a worker may be silent, a read may take, and a lease may lie unclaimed."
+    require_rdma: bool = _setting(False, "End a worker whose KV blocks would move over TCP.")
+    peer_timeout_s: Timeout = _setting(
+        10.0, "How long a read may take, and a lease may be silent or lie unclaimed."
     )
+    liveness_timeout_s: Timeout = _setting(
+        3.0, "How long a worker may be silent, or its step overdue, before its streams move."
+    )
+    drain_timeout_s: Timeout = _setting(30.0, "How long a part may take to drain before it exits.")
 
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "auto is a GPU if there is one.")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
@@ -134,13 +186,33 @@ class Config(_Settings):
     host: str = _setting("127.0.0.1", "The address to listen on.")
     grpc_port: Port = _setting(50051, "The router's gRPC port. 0 picks a free one.")
     http_port: Port = _setting(8000, "The router's HTTP port. 0 picks a free one.")
-    admin_token: str | None = _setting(None, "Opens /admin/status beyond loopback.")
     redis_url: str | None = _setting(None, "The prefix directory. Default: up starts its own.")
     ray_address: str | None = _setting(None, "A Ray cluster to join. Default: start a private one.")
     controller_address: str = _setting("127.0.0.1:50052", "Where the controller listens.")
     worker_addresses: str | None = _setting(
         None, "host:port,... of workers for a router that has no controller."
     )
+
+    api_key: Secret | None = _setting(None, "The key of the tenant named default.")
+    tenants: dict[Name, Tenant] = _setting({}, "Their keys, quotas and priorities: YAML or JSON.")
+    admin_token: Secret | None = _setting(None, "Opens the /admin routes.")
+    allow_unauthenticated: bool = _setting(
+        False, "Listen beyond loopback with no API key, or with no cluster secret."
+    )
+    ssl_certfile: str | None = _setting(None, "A PEM certificate chain: TLS on both fronts.")
+    ssl_keyfile: str | None = _setting(None, "Its key.")
+    cluster_secret: Secret | None = _setting(
+        None, "What workers and the controller ask of callers. Default: up makes one."
+    )
+    cluster_certfile: str | None = _setting(None, "A PEM certificate: mutual TLS between parts.")
+    cluster_keyfile: str | None = _setting(None, "Its key.")
+    cluster_ca_certs: str | None = _setting(None, "The authority that signed the parts'.")
+
+    @property
+    def keyed_tenants(self) -> dict[str, Tenant]:
+        """With none, anyone may call, as the default tenant."""
+        default = {DEFAULT_TENANT: Tenant(api_keys=(self.api_key,))} if self.api_key else {}
+        return default | self.tenants
 
     @property
     def min_kv_blocks(self) -> int:
@@ -153,7 +225,7 @@ class Config(_Settings):
 
     def to_environment(self) -> dict[str, str]:
         values = self.model_dump(exclude_defaults=True)
-        values |= {"pools": json.dumps(values["pools"])} if self.pools else {}
+        values |= {key: json.dumps(values[key]) for key in values.keys() & {"pools", "tenants"}}
         return {ENV_PREFIX + key.upper(): str(value) for key, value in values.items()}
 
     def for_pool(self, name: str) -> "Config":
@@ -166,13 +238,13 @@ class Config(_Settings):
             own = {"spec_method": None, "spec_model": self.spec_model if inherits else None} | own
         return self.model_copy(update=own)
 
-    @field_validator("pools", mode="before")
+    @field_validator("pools", "tenants", mode="before")
     @classmethod
     def _from_text(cls, value: object) -> object:
         try:
             return yaml.load(value, _Loader) if isinstance(value, str) else value
         except yaml.YAMLError as error:
-            raise ValueError(" ".join(str(error).split())) from None
+            raise ValueError(_describe(error)) from None
 
     @field_validator("block_size")
     @classmethod
@@ -210,12 +282,35 @@ class Config(_Settings):
                 raise ValueError(f"pools.{name}: {error}") from None
         return self
 
+    @model_validator(mode="after")
+    def _secrets_agree(self) -> Self:
+        if self.api_key and DEFAULT_TENANT in self.tenants:
+            raise ValueError(f"api_key and tenants.{DEFAULT_TENANT} name one tenant; keep one")
+        owners = [(f"tenant {n}", key) for n, t in self.keyed_tenants.items() for key in t.api_keys]
+        owners += [
+            ("admin_token", self.admin_token or ""),
+            ("cluster_secret", self.cluster_secret or ""),
+        ]
+        first_owner: dict[str, str] = {}
+        for owner, secret in owners:
+            if secret and first_owner.setdefault(secret, owner) != owner:
+                raise ValueError(f"{first_owner[secret]} and {owner} share a secret")
+        for names in (
+            ("ssl_certfile", "ssl_keyfile"),
+            ("cluster_certfile", "cluster_keyfile", "cluster_ca_certs"),
+        ):
+            if len({bool(getattr(self, name)) for name in names}) > 1:
+                raise ValueError(f"set all of {', '.join(names)}, or none")
+        return self
+
     def _check_worker(self) -> None:
         if self.kv_blocks and self.kv_blocks < self.min_kv_blocks:
             raise ValueError(
                 f"the KV pool is too small: kv_blocks is {self.kv_blocks:,}, and one request may "
                 f"need {self.min_kv_blocks:,}; raise --kv-blocks or lower --max-model-len"
             )
+        if self.require_rdma and self.transport == "grpc":
+            raise ValueError("require_rdma is set, and transport is grpc, which has no RDMA")
         if self.spec_method == "draft_model" and not self.spec_model:
             raise ValueError("spec_method is draft_model, so spec_model must name one")
         if self.spec_model and self.spec_method not in (None, "draft_model"):
@@ -248,7 +343,7 @@ def load_config(
         first = error.errors()[0]
         message = first["msg"].removeprefix("Value error, ")
         if first["loc"]:
-            secret = first["loc"][0] in ("redis_url", "admin_token")
+            secret = first["loc"][0] in _SECRET_SETTINGS
             path = ".".join(map(str, first["loc"]))
             message = f"{path}: {message}" + f" (got {first['input']!r})" * (not secret)
         raise StartupError(message) from None
@@ -262,7 +357,7 @@ def _from_file(file: Path) -> dict[str, object]:
     try:
         content = yaml.load(file.read_bytes(), _Loader)
     except (OSError, yaml.YAMLError) as error:
-        raise StartupError(f"cannot read {file}: {' '.join(str(error).split())}") from None
+        raise StartupError(f"cannot read {file}: {_describe(error)}") from None
     if content is None:
         return {}
     if not isinstance(content, dict):
@@ -273,6 +368,14 @@ def _from_file(file: Path) -> dict[str, object]:
     for key in values:
         _check_known(key, Config.model_fields, f"key in {file}")
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _describe(error: Exception) -> str:
+    """YAML's own message quotes the line, which may hold a secret."""
+    if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
+        problem = re.sub(r"'[^']{4,}'(?<!>')", "here", error.problem or "")
+        return f"{error.context or 'in YAML'}: {problem}, at line {mark.line + 1}, column {mark.column + 1}"
+    return " ".join(str(error).split())
 
 
 def _check_known(name: str, known: Iterable[str], kind: str) -> None:

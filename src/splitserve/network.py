@@ -1,15 +1,13 @@
-"""Listening and connecting, with the same limits everywhere."""
+"""Addresses and listening sockets."""
 
 import ipaddress
 import socket
+from collections.abc import Sequence
+from typing import Any
 
 import grpc
 
 from splitserve.errors import StartupError
-
-MAX_REQUEST_BYTES = 32 * 2**20
-# Inside the cluster, messages are bounded by the model's context and the pool's block size.
-_UNLIMITED = ("grpc.max_receive_message_length", -1)
 
 
 def join_address(host: str, port: int) -> str:
@@ -50,34 +48,47 @@ def check_port(host: str, port: int, setting: str) -> int:
         return int(probe.getsockname()[1])
 
 
+def check_guarded(host: str, is_guarded: bool, setting: str) -> None:
+    if not (is_guarded or is_loopback(host)):
+        raise StartupError(
+            f"anyone who reaches {host} could use it: set {setting}, or --allow-unauthenticated"
+        )
+
+
 def grpc_server(
-    host: str, port: int, setting: str, client_age_s: float | None = None
+    host: str,
+    port: int,
+    setting: str,
+    options: Sequence[tuple[str, int]] = (),
+    credentials: grpc.ServerCredentials | None = None,
+    interceptors: Sequence[Any] = (),
 ) -> tuple[grpc.aio.Server, int]:
-    """A public one has a `client_age_s`, after which a connection takes no new calls."""
-    limits = [_UNLIMITED]
-    if client_age_s:
-        limits = [("grpc.max_receive_message_length", MAX_REQUEST_BYTES)]
-        limits.append(("grpc.max_connection_age_ms", round(client_age_s * 1e3)))
     if port:
         check_port(host, port, setting)  # gRPC would log a page before it raised
     # With SO_REUSEPORT, which is gRPC's default, a second server would silently share the port.
-    server = grpc.aio.server(options=[("grpc.so_reuseport", 0), *limits])
+    options = [("grpc.so_reuseport", 0), *options]
+    server = grpc.aio.server(interceptors=interceptors, options=options)
+    address = join_address(host, port)
     try:
-        return server, server.add_insecure_port(join_address(host, port))
+        if credentials:
+            return server, server.add_secure_port(address, credentials)
+        return server, server.add_insecure_port(address)
     except RuntimeError:
-        raise StartupError(f"cannot listen on {join_address(host, port)}") from None
+        raise StartupError(f"cannot listen on {address}") from None
+
+
+def keepalive(period_s: float) -> list[tuple[str, int]]:
+    """Drops a peer that is gone, and never one that is only silent or pings often."""
+    period_ms = round(period_s * 1e3)
+    return [
+        ("grpc.keepalive_time_ms", period_ms),
+        ("grpc.keepalive_timeout_ms", 2 * period_ms),
+        ("grpc.http2.ping_timeout_ms", 2 * period_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
 
 
 def client_options(address: str) -> list[tuple[str, int]]:
     """A proxy named in the environment cannot reach this machine's loopback."""
     return [("grpc.enable_http_proxy", 0)] if is_loopback(address.rpartition(":")[0]) else []
-
-
-def internal_channel(address: str) -> grpc.aio.Channel:
-    options = [
-        _UNLIMITED,
-        ("grpc.enable_http_proxy", 0),
-        # A new channel must not inherit the back-off of one to a dead worker on the same port.
-        ("grpc.use_local_subchannel_pool", 1),
-    ]
-    return grpc.aio.insecure_channel(address, options)

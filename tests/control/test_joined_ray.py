@@ -8,9 +8,11 @@ import sys
 import pytest
 
 from splitserve.client import AsyncClient
-from splitserve.network import check_port, internal_channel
+from splitserve.config import Config
+from splitserve.network import check_port
 from splitserve.v1.controller_pb2 import WatchRequest
 from splitserve.v1.controller_pb2_grpc import ControllerStub
+from splitserve.wire import Wire
 from support.checkpoints import assert_greedy
 from support.clusters import GREEDY, random_prompt
 from support.processes import FREE_PORTS, Server
@@ -59,7 +61,7 @@ async def test_the_next_controller_adopts_a_worker_unless_its_settings_changed(j
         flags = ["--prefill", 0, "--controller-address", address, *flags]
         with Server("controller", *flags, env=joining) as controller:
             controller.wait_for("decode-0: ready")
-            async with internal_channel(address) as channel:
+            async with Wire(Config()).channel(address) as channel:
                 (member,) = (await ControllerStub(channel).Watch(WatchRequest()).read()).members
         return member.address
 

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.network import internal_channel, split_address
+from splitserve.network import split_address
 from splitserve.v1.prefill_pb2 import LeaseRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
 from support.checkpoints import assert_greedy
@@ -152,7 +152,9 @@ async def test_peers_that_differ_are_not_paired_and_the_difference_is_named(
             fingerprint=cluster.hosts["decode-0"].info.fingerprint,
             token_ids=range(32),
         )
-        async with internal_channel(cluster.addresses["prefill-0"]) as channel:
+        async with cluster.hosts["decode-0"].wire.channel(
+            cluster.addresses["prefill-0"]
+        ) as channel:
             with pytest.raises(grpc.aio.AioRpcError, match=f"{name} is .* on prefill-0"):
                 await PrefillStub(channel).Lease(iter([request])).read()
 

@@ -23,8 +23,9 @@ def with_config(command: Callable[..., None]) -> Callable[..., None]:
     file_option = typer.Option("--config", help="A YAML file of settings.")
     options: dict[str, Any] = {"config_file": Annotated[Path | None, file_option]}
     for name, field in Config.model_fields.items():
-        # Taken as text: Config parses it, as it does a variable's.
-        options[name] = Annotated[str | None, _option(name, field)]
+        # All but switches are taken as text: Config parses it, as it does a variable's.
+        kind = bool if field.annotation is bool else str
+        options[name] = Annotated[kind | None, _option(name, field)]
     keyword = inspect.Parameter.KEYWORD_ONLY
     parameters = [
         inspect.Parameter(n, keyword, default=None, annotation=a) for n, a in options.items()
@@ -37,6 +38,8 @@ def with_config(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _option(name: str, field: FieldInfo) -> Any:
+    if field.annotation is bool:
+        return typer.Option(f"--{name.replace('_', '-')}", help=field.description)
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
     default = "" if field.default in (None, {}) else f" Default: {field.default}."
     return typer.Option(

@@ -14,9 +14,10 @@ from splitserve.config import Config
 from splitserve.control.actor import WorkerActor, WorkerState
 from splitserve.control.roster import roster
 from splitserve.errors import StartupError
-from splitserve.network import grpc_server, split_address
+from splitserve.network import split_address
 from splitserve.v1.controller_pb2 import Member, WatchRequest, WatchResponse
 from splitserve.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
+from splitserve.wire import Wire
 from splitserve.worker.assignment import Assignment
 
 logger = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ class Controller(ControllerServicer):
 
     async def run(self) -> None:
         """Raises StartupError if a worker fails before it has ever been ready."""
-        server, _ = grpc_server(
+        server, _ = Wire(self._config).server(
             *split_address(self._config.controller_address), "--controller-address"
         )
         add_ControllerServicer_to_server(self, server)

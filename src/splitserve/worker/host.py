@@ -11,6 +11,7 @@ from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.transport import Transport
 from splitserve.tiers.stack import TierStack
 from splitserve.v1.decode_pb2 import BlockCounts, CostFit, WorkerInfo, WorkerReport
+from splitserve.wire import Wire
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.grammars import Grammars
 
@@ -25,6 +26,7 @@ class Host:
     engine: EngineThread
     transport: Transport
     tiers: TierStack
+    wire: Wire
     channels: Connections[grpc.aio.Channel]  # to peers
     grammars: Grammars
     block_size: int

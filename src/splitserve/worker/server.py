@@ -22,13 +22,14 @@ from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
 from splitserve.kv_transfer.transport import Transport
 from splitserve.kv_transfer.ucx import UcxTransport
-from splitserve.network import grpc_server, is_loopback, join_address
+from splitserve.network import is_loopback, join_address
 from splitserve.prefill_worker.service import PrefillService
 from splitserve.tiers.stack import TierStack
 from splitserve.v1.decode_pb2 import WorkerInfo
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
 from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
+from splitserve.wire import Wire
 from splitserve.worker.assignment import Assignment
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.host import Host
@@ -43,13 +44,13 @@ async def running_worker(
     config: Config, assignment: Assignment, loaded: Loaded
 ) -> AsyncIterator[tuple[Host, str]]:
     """A warm worker and its address. `host.engine.ended` raises if its engine fails."""
-    boot_id = uuid.uuid4().hex
-    server, port = grpc_server(assignment.host, assignment.port, "--port")
+    boot_id, wire = uuid.uuid4().hex, Wire(config)
+    server, port = wire.server(assignment.host, assignment.port, "--port")
     address = join_address(assignment.host, port)
     async with AsyncExitStack() as stack:
         if is_loopback(assignment.host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        transport = _transport(config, loaded.pool, boot_id, server, address)
+        transport = _transport(config, loaded.pool, boot_id, server, address, wire)
         stack.push_async_callback(transport.close)
         publisher = Publisher(config.redis_url, boot_id) if config.redis_url else None
         if publisher:
@@ -81,6 +82,7 @@ async def running_worker(
             engine=engine,
             transport=transport,
             tiers=tiers,
+            wire=wire,
             channels=channels,
             grammars=loaded.grammars,
             block_size=config.block_size,
@@ -118,7 +120,12 @@ def _start_tiers(
 
 
 def _transport(
-    config: Config, pool: torch.Tensor, boot_id: str, server: grpc.aio.Server, address: str
+    config: Config,
+    pool: torch.Tensor,
+    boot_id: str,
+    server: grpc.aio.Server,
+    address: str,
+    wire: Wire,
 ) -> Transport:
     if config.transport != "grpc":
         try:
@@ -131,6 +138,6 @@ def _transport(
             raise StartupError(
                 f"UCX cannot start ({error}): check the UCX_* variables, or set --transport grpc"
             ) from error
-    transport = GrpcTransport(pool, boot_id, address, config.peer_timeout_s)
+    transport = GrpcTransport(pool, boot_id, address, wire, config.peer_timeout_s)
     add_BlockSourceServicer_to_server(transport, server)
     return transport
