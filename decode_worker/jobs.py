@@ -1,7 +1,24 @@
 """Reads a router's job as a sequence for the engine."""
 
+from splitserve.engine.engine import clock_ms
 from splitserve.engine.sequence import GenerationParams, PromptScoring, Sequence
+from splitserve.tenancy import Tenancy
 from splitserve.v1.decode_pb2 import Job
+from splitserve.v1.prefill_pb2 import Claim
+
+_PATIENCE_MS = 60_000  # the slack of work without a deadline, so that it cannot starve
+
+
+def read_claim(claim: Claim) -> tuple[Tenancy, float]:
+    """With the time at which it is due."""
+    slack_ms = min(claim.slack_ms, _PATIENCE_MS) if claim.HasField("slack_ms") else _PATIENCE_MS
+    tenancy = Tenancy(claim.tenant, claim.priority, claim.salt) if claim.tenant else Tenancy()
+    return tenancy, clock_ms() + slack_ms
+
+
+def claim_of(sequence: Sequence) -> Claim:
+    name, priority, salt = sequence.tenancy
+    return Claim(tenant=name, priority=priority, salt=salt, slack_ms=sequence.due_ms - clock_ms())
 
 
 def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
@@ -23,6 +40,7 @@ def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
     )
     tokens = list(job.token_ids)
     scoring = PromptScoring(tokens[1 : job.prompt_tokens], job.rivals) if job.score_prompt else None
+    tenancy, due_ms = read_claim(job.claim)
     return Sequence(
         tokens,
         job.prompt_tokens,
@@ -32,4 +50,6 @@ def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
         scoring=scoring,
         parks=job.parks,
         parent=parent,
+        tenancy=tenancy,
+        due_ms=due_ms,
     )

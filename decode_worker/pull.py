@@ -5,6 +5,7 @@ from typing import Any
 
 import grpc
 
+from splitserve.decode_worker.jobs import claim_of
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.sequence import Score, Sequence
 from splitserve.kv_transfer.transport import TransferError
@@ -38,6 +39,8 @@ class Pull:
                 await self._lease(call, first_block, blocks)
             finally:
                 call.cancel()
+        if self._sequence.scoring and len(self.scores) != self.blocks * self._host.block_size:
+            raise TransferError("the peer sent blocks without their scores")
         self.outcome.transferred_tokens = self.blocks * self._host.block_size
         self._host.counters["transfers"] += bool(self.blocks)
 
@@ -49,6 +52,7 @@ class Pull:
             fingerprint=host.info.fingerprint,
             token_ids=sequence.tokens[:end],
             first_block=first_block,
+            claim=claim_of(sequence),
             lends_only=source.lends_only,
             source=source.source if source.HasField("source") else None,
         )

@@ -31,8 +31,12 @@ class DecodeService(DecodeServicer):
     async def Attach(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AttachRequest], context: Context
     ) -> None:
-        session = _Session(self._host)
+        host = self._host
+        if host.draining.is_set() or host.is_stalled:
+            return await context.write(pb.AttachResponse(info=host.info, report=host.report()))
+        session = _Session(host)
         self._sessions.add(session)
+        host.routers += 1
         self._note_load_change()
         jobs = session.send(context), self._report(session), self._relay(session)
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -42,11 +46,14 @@ class DecodeService(DecodeServicer):
                     session.start(job)
                 for job_id in request.cancelled:
                     session.end(job_id)
+                if request.drain:
+                    host.draining.set()
                 if request.HasField("load"):
                     session.load.CopyFrom(request.load)
                     self._note_load_change(session)
         finally:
             self._sessions.remove(session)
+            host.routers -= 1
             self._note_load_change()
             for task in tasks:
                 task.cancel()
@@ -80,6 +87,7 @@ class _Running:
     start: pb.JobStart = field(default_factory=pb.JobStart)
     compiling: asyncio.Task[None] | None = None
     fill: Fill | None = None
+    expiry: asyncio.TimerHandle | None = None
     started: bool = False
 
 
@@ -102,6 +110,9 @@ class _Session:
         parent = self.jobs.get(job.parent_id) if job.HasField("parent_id") else None
         sequence = sequence_of(job, parent.sequence if parent else None)
         running = self.jobs[job.id] = _Running(job.id, sequence, job.source, clock_ms())
+        if job.HasField("timeout_ms"):
+            loop = asyncio.get_running_loop()
+            running.expiry = loop.call_later(job.timeout_ms / 1e3, self.end, job.id)
         if job.grammar:
             running.compiling = asyncio.create_task(self._compile(running, job.grammar))
         else:
@@ -110,10 +121,9 @@ class _Session:
     def end(self, job_id: int) -> None:
         if running := self.jobs.pop(job_id, None):
             self._host.engine.release(running.sequence)
-            if running.compiling:
-                running.compiling.cancel()
-            if running.fill:
-                running.fill.cancel()
+            for pending in (running.compiling, running.fill, running.expiry):
+                if pending:
+                    pending.cancel()
 
     async def send(self, context: Context) -> None:
         while True:

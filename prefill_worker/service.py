@@ -6,8 +6,9 @@ from typing import Any
 
 import grpc
 
-from splitserve.block_hash import extend_hashes
+from splitserve.block_hash import extend_hashes, salted
 from splitserve.decode_worker.fill import Fill
+from splitserve.decode_worker.jobs import read_claim
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.eviction import Entry
 from splitserve.engine.loan import Loan
@@ -50,7 +51,7 @@ class PrefillService(PrefillServicer):
     async def _lend(self, request: LeaseRequest, holds: ExitStack, context: Context) -> list[Entry]:
         """Only a reload waits for the running step. Other blocks are held from that step's end."""
         host, engine = self._host, self._host.engine
-        pool, root = engine.scheduler.pool, engine.scheduler.root
+        pool, root = engine.scheduler.pool, salted(engine.scheduler.root, request.claim.salt)
         hashes = extend_hashes([], root, request.token_ids, host.block_size)
         loan, writes = Loan(pool, hashes), Writes(host)
         holds.callback(writes.when_quiet, lambda: engine.call(loan.release))
@@ -70,6 +71,7 @@ class PrefillService(PrefillServicer):
     async def _compute(self, request: LeaseRequest, holds: ExitStack, context: Context) -> bool:
         """False, with nothing announced, if others compute the blocks while it waits for a seat."""
         sequence = Sequence(list(request.token_ids), len(request.token_ids), params=None)
+        sequence.tenancy, sequence.due_ms = read_claim(request.claim)
         sequence.wants_fill = request.HasField("source")
         if request.HasField("rivals"):
             targets = [*sequence.tokens[1:], request.next_token_id]
@@ -91,9 +93,10 @@ class PrefillService(PrefillServicer):
     async def _watch_cache(self, sequence: Sequence, events: Events) -> None:
         """Or two workers whose seats all wait for the other's blocks would both stand still."""
         scheduler, hashes = self._host.engine.scheduler, list[bytes]()
+        root = salted(scheduler.root, sequence.tenancy.salt)
         await asyncio.sleep(_POLL_S)
         while sequence.admitted_ms is None:
-            extend_hashes(hashes, scheduler.root, sequence.tokens, scheduler.block_size)
+            extend_hashes(hashes, root, sequence.tokens, scheduler.block_size)
             if len(scheduler.pool.prefix_entries(hashes)) == len(hashes):
                 return events.put_nowait(None)
             await asyncio.sleep(_POLL_S)

@@ -11,6 +11,7 @@ from splitserve.router.validation import ValidRequest
 from splitserve.v1.score_pb2 import Score
 
 _SCORED_TOKENS = 128  # in one chunk: more would hold up other streams, and outgrow a gRPC message
+_UNREAD_TOKENS = 1024  # an answer so far ahead of its client stops, and resumes when that reads
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -29,6 +30,10 @@ class Answer(Generation):
         self._sent_tokens = 0
         self._echoed_tokens = 0 if request.echo is not None else len(request.prompt_ids)
 
+    @property
+    def is_far_ahead(self) -> bool:
+        return len(self.token_ids) - self._sent_tokens >= _UNREAD_TOKENS
+
     def on_token(self, token_id: int) -> None:
         super().on_token(token_id)
         text = self._text
@@ -40,6 +45,8 @@ class Answer(Generation):
             if text.stopped:
                 self.finish_reason = "stop"
                 self.close()
+        elif self.running and self.is_far_ahead:
+            self.stop()
 
     def take_chunk(self, first: Generation) -> Chunk | None:
         """`first` is the generation that computed the prompt. The caller sets the index."""
@@ -61,6 +68,8 @@ class Answer(Generation):
                 self._logprob(self.token_ids[i], self.scores[i]) for i in range(start, end)
             ]
         chunk.token_ids, self._unsent_text, self._sent_tokens = self.token_ids[start:end], "", end
+        if not (self.running or self.finish_reason):  # it may have been waiting for this
+            self._more_soon()
         if self._reader:
             self._reader.read(chunk)
         return chunk

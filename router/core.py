@@ -1,23 +1,28 @@
 """A request from validation to its last chunk. Both fronts are thin layers over this."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import AsyncGenerator, Sequence
-from typing import NamedTuple
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import NamedTuple, cast
 
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
 from splitserve.errors import UnavailableError
 from splitserve.outputs import Chunk, Route, Usage
+from splitserve.router.admission import Queue, RefusalError, Ticket
 from splitserve.router.dispatch import Dispatcher
 from splitserve.router.fleet import Fleet
 from splitserve.router.grammar_trial import GrammarTrial
 from splitserve.router.inputs import Sampling, TokenIds
+from splitserve.router.keys import Keys
 from splitserve.router.metrics import Metrics
-from splitserve.router.prompts import Limits, Prompt, tokenize
+from splitserve.router.prompts import Limits, Prompt
 from splitserve.router.searches import BeamSearch, Draws, Search
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.router.validation import Validator, ValidRequest
+
+_PLACE_BYTES = 256 * 1024  # a large request counts as several in the queue, which so bounds memory
 
 
 class Accepted(NamedTuple):
@@ -27,28 +32,71 @@ class Accepted(NamedTuple):
 
 class Router:
     def __init__(
-        self, config: Config, tokenizer: Tokenizer, fleet: Fleet, directory: Directory | None
+        self,
+        config: Config,
+        keys: Keys,
+        tokenizer: Tokenizer,
+        fleet: Fleet,
+        directory: Directory | None,
     ) -> None:
         self.config = config
         self.fleet = fleet
+        self.keys = keys
         self.metrics = Metrics(fleet)
         self.special_ids = tokenizer.special_ids
         self._tokenizer = tokenizer
+        self._queue = Queue(config.max_queued_requests)
         self._trial = GrammarTrial(tokenizer)
         self._validator = Validator(tokenizer, self._trial)
         self.dispatcher = Dispatcher(config, fleet, directory)
 
-    async def accept(self, prompts: Sequence[Prompt], sampling: Sampling) -> Accepted:
-        """Raises before any work is done."""
+    @contextlib.contextmanager
+    def admit(
+        self, authorization: str, request_bytes: int, timeout_s: float | None = None
+    ) -> Iterator[Ticket]:
+        """Before the request is even parsed, so that refusing a flood costs little."""
+        now_s = time.monotonic()
+        deadline_s = None if timeout_s is None else now_s + timeout_s
+        ticket = Ticket(self.keys.quota(authorization), self._queue, deadline_s)
+        try:
+            ticket.claim(1, 1 + request_bytes // _PLACE_BYTES, now_s)
+            yield ticket
+        except RefusalError as refusal:
+            self.metrics.refusals.labels(ticket.tenancy.name, refusal.cause).inc()
+            raise
+        finally:
+            ticket.close()
+
+    async def accept(
+        self, prompts: Sequence[Prompt], sampling: Sampling, ticket: Ticket
+    ) -> Accepted:
+        """Raises for all that is known before the first token."""
         arrived_s = time.monotonic()
-        requests = await self._validator.validate(prompts, sampling, self._limits())
-        return Accepted(self._stream(requests, arrived_s), sum(len(r.prompt_ids) for r in requests))
+        requests = await self._validator.validate(prompts, sampling, self._limits(), ticket)
+        for request in requests:
+            self.dispatcher.suspects.check(request)
+        answers, tokens = len(requests) * sampling.n, sum(len(r.prompt_ids) for r in requests)
+        ticket.claim(answers, answers, time.monotonic())
+        ticket.quota.spent_tokens += tokens
+        chunks = self._stream(requests, arrived_s)
+        try:
+            await anext(chunks)
+        except RefusalError:
+            ticket.quota.spent_tokens -= tokens
+            raise
+        return Accepted(cast(AsyncGenerator[Chunk, None], chunks), tokens)
 
-    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        return (await tokenize(prompt, self._tokenizer, self._limits(), add_special_tokens)).ids
+    async def tokenize(
+        self, prompt: Prompt, ticket: Ticket, add_special_tokens: bool | None = None
+    ) -> list[int]:
+        return (
+            await self._validator.tokenize(prompt, self._limits(), ticket, add_special_tokens)
+        ).ids
 
-    async def detokenize(self, token_ids: TokenIds) -> str:
-        return await asyncio.to_thread(self._tokenizer.decode, await self.tokenize(token_ids))
+    async def detokenize(self, token_ids: TokenIds, ticket: Ticket) -> str:
+        return await asyncio.to_thread(
+            self._tokenizer.decode, await self.tokenize(token_ids, ticket)
+        )
 
     async def close(self) -> None:
         await self._trial.close()
@@ -62,7 +110,7 @@ class Router:
                 self.dispatcher.learn(request, len(answer.token_ids))
 
     def _limits(self) -> Limits:
-        if not self.fleet.links:
+        if not self.fleet.takes_work:
             raise UnavailableError("no worker is ready")
         return Limits(
             vocab_size=self.fleet.vocab_size,
@@ -72,16 +120,23 @@ class Router:
 
     async def _stream(
         self, requests: list[ValidRequest], arrived_s: float
-    ) -> AsyncGenerator[Chunk, None]:
+    ) -> AsyncGenerator[Chunk | None, None]:
+        """It first gives None, once every prompt is placed."""
         changed, sampling = asyncio.Event(), requests[0].sampling
         kind = BeamSearch if sampling.use_beam_search else Draws
         searches: list[Search] = [kind(request, changed, self._tokenizer) for request in requests]
         answers = [(answer, search.first) for search in searches for answer in search.answers]
         unfinished = len(answers)
-        timer = self.metrics.begin(requests[0].shape, arrived_s)
+        timer, queued = self.metrics.begin(requests[0].shape, arrived_s), True
         try:
+            for search in searches:
+                await search.advance(self.dispatcher)
+            yield None
             while unfinished:
                 changed.clear()
+                if queued and all(search.first.first_start for search in searches):
+                    queued = False
+                    requests[0].ticket.leave_queue()
                 for search in searches:
                     await search.advance(self.dispatcher)
                 for index, (answer, first) in enumerate(answers):
@@ -96,8 +151,8 @@ class Router:
                         yield chunk
                 if unfinished:
                     await changed.wait()
-        except Exception:
-            timer.end("failed")
+        except Exception as error:
+            timer.end("refused" if isinstance(error, RefusalError) else "failed")
             raise
         finally:
             timer.end("cancelled")
@@ -129,7 +184,7 @@ def _route(search: Search) -> Route:
         notes.append(f"{origin} failed ({start.fill_error})")
     elif source and not start.transferred_tokens:
         notes.append(f"{source.id} had no whole block that the decode worker lacked")
-    notes += [f"resumed after {loss}" for loss in last.losses]
+    notes += last.notes
     took_part = (source if start.transferred_tokens else None, way.decode)
     return Route(
         shape=first.request.shape,

@@ -3,13 +3,16 @@
 import asyncio
 import math
 import random
+import time
+from dataclasses import replace
 from typing import NamedTuple
 
-from splitserve.block_hash import extend_hashes, reusable_blocks
+from splitserve.block_hash import extend_hashes, reusable_blocks, salted
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
 from splitserve.errors import UnavailableError
 from splitserve.holding import Holding
+from splitserve.router.admission import RefusalError
 from splitserve.router.booking import Booking, clock_ms
 from splitserve.router.fleet import Fleet
 from splitserve.router.link import Link
@@ -18,8 +21,11 @@ from splitserve.router.placement.load import Load
 from splitserve.router.placement.output_lengths import OutputLengths
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.promises import Promises
+from splitserve.router.placement.refusal import judge
+from splitserve.router.retries import Suspects
 from splitserve.router.validation import ValidRequest
 
+Revision = tuple[str, ...]
 _WORKER_WAIT_S = 60  # for a request that was accepted: long enough to replace a small worker
 
 
@@ -34,6 +40,7 @@ class Prefix(NamedTuple):
 class Dispatcher:
     def __init__(self, config: Config, fleet: Fleet, directory: Directory | None) -> None:
         self.placements = 0
+        self.suspects = Suspects()
         self._fleet = fleet
         self._directory = directory
         self._policy = Policy(
@@ -47,24 +54,28 @@ class Dispatcher:
         self._promises = Promises()
         self._rng = random.Random()
 
-    async def book(self, request: ValidRequest, token_ids: list[int], cacheable: bool) -> Booking:
-        """A prompt to be scored is not `cacheable`: it is computed whatever workers hold."""
-        demand = Demand(
-            shape=request.shape,
-            prompt_tokens=len(token_ids),
-            output_tokens=self._expected_tokens(request, len(token_ids)),
-            longest_tokens=len(request.prompt_ids) + max(request.max_tokens, 1),
-            answers=request.sampling.n if len(token_ids) == len(request.prompt_ids) else 1,
-        )
+    async def book(
+        self,
+        request: ValidRequest,
+        token_ids: list[int],
+        cacheable: bool,
+        revision: Revision | None,
+    ) -> Booking:
+        """A prompt to be scored is not `cacheable`. A new request may be refused as too late."""
+        demand = self._demand(request, len(token_ids))
+        waited_s = time.monotonic() - (self._fleet.unserved_since_s or time.monotonic())
         try:
-            async with asyncio.timeout(_WORKER_WAIT_S):
-                while not (booking := await self._try_booking(demand, token_ids, cacheable)):
+            async with asyncio.timeout(_WORKER_WAIT_S - waited_s):
+                while not (
+                    booking := await self._try_booking(demand, token_ids, cacheable, revision)
+                ):
                     if self._fleet.closed:
                         raise UnavailableError("the router is shutting down")
-                    if not self._fitting(demand):
+                    if not self._fitting(demand, revision):
                         await self._fleet.next_change()
         except TimeoutError:
             raise UnavailableError(f"no worker became ready in {_WORKER_WAIT_S} s") from None
+        request.ticket.is_placed = True
         return booking
 
     def book_beside(self, first: Booking, request: ValidRequest, known_tokens: int) -> Booking:
@@ -73,11 +84,43 @@ class Dispatcher:
         stream = Load(1, known_tokens + tokens // 2, tokens - 1, 1 + tokens // worker.block_size)
         way = first.way._replace(prefill=None, holder=None, awaited_blocks=0)
         way = way._replace(work_ms=0, stream=stream)
-        return Booking(way, first.reason, {worker: first.decode}, self._promises)
+        return Booking(
+            way, first.reason, {worker: first.decode}, self._promises, request.ticket.tenancy
+        )
+
+    def book_move(
+        self, request: ValidRequest, token_ids: list[int], origin: Link, target: Link | None = None
+    ) -> Booking | None:
+        """Away from a draining worker that holds its blocks. None if there is nowhere to go."""
+        demand, source = self._demand(request, len(token_ids)), origin.worker
+        demand.answers, blocks = 1, reusable_blocks(len(token_ids), source.block_size)
+        demand.holdings[source] = Holding(blocks, blocks, 0)
+        links = {target.worker: target} if target else self._fitting(demand, origin.revision)
+        if not (links := {worker: link for worker, link in links.items() if link.takes_work}):
+            return None
+        policy = replace(self._policy, name="predictive", handoff="never")
+        way, reason = place(list(links), demand, policy, clock_ms(), self._rng)
+        way = way._replace(holder=source if way.decode.kin == source.kin else None)
+        return Booking(way, reason, links | {source: origin}, self._promises, demand.tenancy)
 
     def learn(self, request: ValidRequest, output_tokens: int) -> None:
         if not request.sampling.ignore_eos:
             self._lengths.learn(_kind(request), request.max_tokens, output_tokens)
+
+    def _demand(self, request: ValidRequest, known_tokens: int) -> Demand:
+        sampling, deadline_s = request.sampling, request.ticket.deadline_s
+        is_endless = sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids)
+        return Demand(
+            shape=request.shape,
+            prompt_tokens=known_tokens,
+            output_tokens=self._expected_tokens(request, known_tokens),
+            longest_tokens=len(request.prompt_ids) + max(request.max_tokens, 1),
+            least_tokens=request.max_tokens if is_endless else sampling.min_tokens,
+            timeout_ms=math.inf if deadline_s is None else deadline_s * 1e3 - clock_ms(),
+            answers=sampling.n if known_tokens == len(request.prompt_ids) else 1,
+            tenancy=request.ticket.tenancy,
+            is_new=not request.ticket.is_placed,
+        )
 
     def _expected_tokens(self, request: ValidRequest, known_tokens: int) -> int:
         tokens, done = request.max_tokens, known_tokens - len(request.prompt_ids)
@@ -86,9 +129,12 @@ class Dispatcher:
             tokens = min(tokens, max(expected, request.sampling.min_tokens, 2 * done))
         return max(tokens - done, 1)
 
-    def _fitting(self, demand: Demand) -> dict[Worker, Link]:
+    def _fitting(self, demand: Demand, revision: Revision | None) -> dict[Worker, Link]:
         """Where another worker generates, a prefill worker needs room for the prompt alone."""
-        links = {link.worker: link for link in self._fleet.links.values() if link.alive}
+        alive = [
+            x for x in self._fleet.links.values() if x.alive and revision in (None, x.revision)
+        ]
+        links = {link.worker: link for link in [x for x in alive if x.takes_work] or alive}
         longest = source = demand.longest_tokens
         if any(w.role != "prefill" and w.max_model_len >= longest for w in links):
             source = demand.prompt_tokens
@@ -99,14 +145,18 @@ class Dispatcher:
         }
 
     async def _try_booking(
-        self, demand: Demand, token_ids: list[int], cacheable: bool
+        self,
+        demand: Demand,
+        token_ids: list[int],
+        cacheable: bool,
+        revision: Revision | None,
     ) -> Booking | None:
-        links, prefixes = self._fitting(demand), {}
+        links, prefixes = self._fitting(demand, revision), {}
         families = {worker.kin: link for worker, link in links.items()} if len(links) > 1 else {}
         for kin, link in families.items():
             size = link.worker.block_size
             reusable = token_ids[: reusable_blocks(len(token_ids), size) * size]
-            chain = extend_hashes([], link.root, reusable, size)
+            chain = extend_hashes([], salted(link.root, demand.tenancy.salt), reusable, size)
             family = [each for worker, each in links.items() if worker.kin == kin]
             holdings = await self._holdings(family, chain) if chain and cacheable else {}
             prefixes[kin] = Prefix(chain, holdings, cacheable)
@@ -115,7 +165,10 @@ class Dispatcher:
         return None
 
     def choose(
-        self, links: dict[Worker, Link], demand: Demand, prefixes: dict[bytes, Prefix]
+        self,
+        links: dict[Worker, Link],
+        demand: Demand,
+        prefixes: dict[bytes, Prefix],
     ) -> Booking:
         """It never waits, so each request sees the charges of the one before."""
         now_ms, known = clock_ms(), {}
@@ -131,12 +184,21 @@ class Dispatcher:
                 else:
                     demand.promises[promise.worker] = known[kin]
         way, reason = place(list(links), demand, self._policy, now_ms, self._rng)
+        if demand.is_new and (late := judge(way, demand, self._policy, now_ms)):
+            raise RefusalError(late.cause, late.message, late.late_ms / 1e3)
         self.placements += 1
         way.decode.account.turn = (way.prefill or way.decode).account.turn = self.placements
         kin = way.decode.kin
         followed = prefixes[kin].chain if kin in prefixes else None
         return Booking(
-            way, reason, links, self._promises, followed, known.get(kin, 0), demand.answers
+            way,
+            reason,
+            links,
+            self._promises,
+            demand.tenancy,
+            followed,
+            known.get(kin, 0),
+            demand.answers,
         )
 
     async def _holdings(self, links: list[Link], chain: list[bytes]) -> dict[Worker, Holding]:
@@ -148,5 +210,5 @@ class Dispatcher:
         return {worker: Holding(blocks, blocks, 0) for worker, blocks in lengths if blocks}
 
 
-def _kind(request: ValidRequest) -> tuple[str, str]:
-    return request.shape, request.sampling.prompt_version
+def _kind(request: ValidRequest) -> tuple[str, ...]:
+    return request.ticket.tenancy.name, request.shape, request.sampling.prompt_version

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
@@ -26,18 +27,23 @@ class Fleet:
         self.vocab_size = 0  # this and the next outlive the workers that they came from
         self.max_model_len = 0
         self.closed = False
+        self.unserved_since_s: float | None = None  # while it has no link
         self._tokenizer_digest = tokenizer_digest
         self._timeout_s = timeout_s
         self._members: Sequence[Member] = []
         self._keepers: dict[str, asyncio.Task[None]] = {}
-        self._mismatched: set[str] = set()
+        self._unusable: dict[str, str] = {}  # the state of each address that answers in vain
         self._was_complete = False
         self._changed = asyncio.Event()
 
     @property
     def ready(self) -> bool:
         """First true once every worker is warm; after that, while any can serve."""
-        return self._was_complete and bool(self.links)
+        return self._was_complete and self.takes_work
+
+    @property
+    def takes_work(self) -> bool:
+        return any(link.takes_work for link in self.links.values())
 
     def set_members(self, members: Sequence[Member]) -> None:
         self._members = members
@@ -49,7 +55,7 @@ class Fleet:
     async def follow(self, controller_address: str) -> None:
         """Without its controller, the fleet stays as it was."""
         while True:
-            with contextlib.suppress(grpc.aio.AioRpcError):
+            with self._contact(controller_address):
                 async with self.wire.channel(controller_address) as channel:
                     async for response in ControllerStub(channel).Watch(
                         WatchRequest(), metadata=self.wire.metadata
@@ -75,20 +81,37 @@ class Fleet:
         for member in self._members:
             if member.address not in self.links and member.id not in linked:
                 state = "unreachable" if member.address else "starting"
-                state = "mismatched" if member.address in self._mismatched else state
+                state = self._unusable.get(member.address, state)
                 workers.append(_describe(member.id, member.role, None) | {"state": state})
         return sorted(workers, key=lambda worker: worker["id"])
 
     async def _keep(self, address: str) -> None:
         """A live link is never cut for leaving the membership: its streams go on to their end."""
         while any(member.address == address for member in self._members):
-            with contextlib.suppress(grpc.aio.AioRpcError, TimeoutError):
+            with self._contact(address):
                 async with self.wire.channel(address) as channel:
                     await self._attach(
                         address, DecodeStub(channel).Attach(metadata=self.wire.metadata)
                     )
             await asyncio.sleep(_RECONNECT_S)
         del self._keepers[address]
+        self._unusable.pop(address, None)
+
+    @contextlib.contextmanager
+    def _contact(self, address: str) -> Iterator[None]:
+        try:
+            yield
+        except (grpc.aio.AioRpcError, TimeoutError) as error:
+            code = None if isinstance(error, TimeoutError) else error.code()
+            if code == grpc.StatusCode.UNAUTHENTICATED:
+                self._note_mismatch(address, "its cluster_secret is not this router's")
+            else:
+                self._unusable.pop(address, None)
+
+    def _note_mismatch(self, address: str, problem: str) -> None:
+        if self._unusable.get(address) != "mismatched":
+            logger.error("%s is not used: %s", address, problem)
+        self._unusable[address] = "mismatched"
 
     async def _attach(self, address: str, call: Any) -> None:
         async with asyncio.timeout(self._timeout_s):
@@ -96,24 +119,27 @@ class Fleet:
         if not isinstance(first, AttachResponse):
             return
         if first.info.fingerprint["tokenizer"] != self._tokenizer_digest:
-            if address not in self._mismatched:
-                logger.error("%s is not used: its tokenizer is not this router's", first.info.id)
-            self._mismatched.add(address)
+            return self._note_mismatch(address, "its tokenizer is not this router's")
+        if first.report.state:
+            self._unusable[address] = first.report.state
             return
-        self._mismatched.discard(address)
+        self._unusable.pop(address, None)
         link = Link(address, call, first)
         self._warn_of_mismatch(link)
         self.links[address] = link
         self._note_change()
         try:
             await link.run(self._timeout_s)
-        except (grpc.aio.AioRpcError, TimeoutError):
-            logger.warning("lost %s", link.info.id)
         finally:
+            if link.report.state:
+                self._unusable[address] = link.report.state
+            if link.report.state != "draining" and not self.closed:
+                logger.warning("lost %s", link.info.id)
             del self.links[address]
             self._note_change()
 
     def _note_change(self) -> None:
+        self.unserved_since_s = None if self.links else self.unserved_since_s or time.monotonic()
         if workers := [link.info for link in self.links.values()]:
             # The least, so that any worker that generates can take or resume any request.
             generators = [info for info in workers if info.role != "prefill"] or workers
@@ -142,7 +168,7 @@ def _describe(worker_id: str, role: str, link: Link | None) -> dict[str, Any]:
     return {
         "id": worker_id,
         "role": role or None,
-        "state": "ready",
+        "state": report.state or "ready",
         "pid": link.info.pid if link else None,
         "transport": report.transport or None,
         "running": report.running,

@@ -1,19 +1,20 @@
 """A sequence of tokens that some worker is continuing, and the one way to start or resume it."""
 
 import asyncio
+import time
 
-from splitserve.errors import InvalidRequestError, UnavailableError
+from splitserve.errors import InvalidRequestError
 from splitserve.router.booking import Booking
 from splitserve.router.dispatch import Dispatcher
+from splitserve.router.link import Link
+from splitserve.router.retries import Retries
 from splitserve.router.validation import ValidRequest
 from splitserve.v1.decode_pb2 import Job, JobStart
 from splitserve.v1.score_pb2 import Score
 
-_MAX_LOSSES = 3  # so that a request that kills workers cannot kill them all
-
 
 class Generation:
-    """Tokens are taken in as they arrive, so that a client that does not read holds no worker."""
+    """Tokens are taken in as they arrive, whether or not its client reads them."""
 
     def __init__(self, request: ValidRequest, changed: asyncio.Event, choice: int = 0) -> None:
         self.request = request
@@ -27,50 +28,60 @@ class Generation:
         self.running = False
         self.first_start: tuple[Booking, JobStart] | None = None
         self.cached_tokens = len(request.prompt_ids)  # that no attempt has computed
-        self.losses: list[str] = []
+        self.retries = Retries()
+        self.notes: list[str] = []  # of the workers that it has left
         self._choice = choice
         self._job_id = 0
         self._failure: str | None = None
+        self._scout: Generation | None = None
+        self._scouted_blocks: int | None = None  # that it had when its scout ended
 
     async def keep_running(self, dispatcher: Dispatcher, parent: "Generation | None") -> None:
         """A parent has computed all but this one's last token. It starts where those blocks are."""
-        if self.running or self.finish_reason:
+        if self.finish_reason:
+            return
+        if self.running:
+            assert self.booking
+            if self.booking.decode.draining and self.booking.started:
+                self._move(dispatcher, self.booking.decode)
             return
         if self._failure:
             raise InvalidRequestError(self._failure)
-        if len(self.losses) >= _MAX_LOSSES:
-            raise UnavailableError(f"the request was given up: {'; '.join(self.losses)}")
+        await self.retries.begin_try(self.request, dispatcher.suspects)
         request, sampling = self.request, self.request.sampling
         token_ids = request.prompt_ids + self.token_ids
         job = Job(
-            token_ids=token_ids,
-            prompt_tokens=len(request.prompt_ids),
-            max_tokens=self.max_tokens,
-            choice=self._choice,
-            parks=self.parks,
-            score_prompt=sampling.echo and sampling.logprobs and not (parent or self.token_ids),
+            score_prompt=sampling.echo and sampling.logprobs and not (parent or self.token_ids)
         )
-        job.MergeFrom(request.job)
-        if not self.booking and parent and parent.booking and parent.booking.decode.alive:
-            booking = dispatcher.book_beside(parent.booking, request, len(token_ids))
+        booking, home = None, parent.booking if parent and not self.booking else None
+        if home and home.decode.draining:
+            booking = dispatcher.book_move(request, token_ids, home.decode)
+        if parent and home and home.decode.alive and not booking:
+            booking = dispatcher.book_beside(home, request, len(token_ids))
             job.parent_id = parent._job_id
-        else:
-            booking = await dispatcher.book(request, token_ids, cacheable=not job.score_prompt)
-        if source := booking.source():
-            job.source.CopyFrom(source)
-        self.booking, self.running = booking, True
-        self._job_id = booking.decode.submit(job, self)
+        if not booking:
+            # Each answer is wholly one revision's: that of the worker that gave the first token.
+            first = self.first_start or (parent and parent.first_start)
+            revision = first[0].decode.revision if first else None
+            booking = await dispatcher.book(request, token_ids, not job.score_prompt, revision)
+        self._submit(booking, job)
 
     def close(self) -> None:
         """Free whatever a worker still holds for it."""
+        self.stop()
+        self.parks = False
+
+    def stop(self) -> None:
+        """End this attempt. `keep_running` makes another."""
         if self.booking and (self.running or self.parks):
             self.booking.decode.cancel(self._job_id)
-        self.parks = False
+            self.booking.decode.release(self)
         self._settle()
 
     def on_start(self, start: JobStart) -> None:
         assert self.booking
         self.booking.start()
+        self._release_sources()
         self.first_start = self.first_start or (self.booking, start)
         self.cached_tokens = min(self.cached_tokens, start.cached_tokens)
 
@@ -79,24 +90,89 @@ class Generation:
 
     def on_token(self, token_id: int) -> None:
         self.token_ids.append(token_id)
+        self.retries.note_token()
+        if self.running:
+            self.request.ticket.quota.spent_tokens += 1
         stop_token = token_id in self.request.stop_token_ids
         if stop_token or len(self.token_ids) >= self.max_tokens:
             self.finish_reason = "stop" if stop_token else "length"
             self._settle()
 
-    def on_lost(self, cause: str) -> None:
+    def on_lost(self, link: Link, cause: str) -> None:
+        """Of a source too, for which the decode worker would otherwise wait out its timeout."""
+        if not self.running:
+            return
         assert self.booking
-        self.losses.append(f"{self.booking.decode.info.id} {cause}")
-        self._settle()
+        self.notes.append(f"resumed after {link.info.id} {cause}")
+        if link in (self.booking.decode, self.booking.computer):
+            self.retries.note_loss(f"{link.info.id} {cause}")
+        self.stop()
         self.changed.set()
 
     def on_failed(self, cause: str) -> None:
         self._failure = cause
-        self._settle()
+        self.stop()
         self.changed.set()
 
+    def _submit(self, booking: Booking, job: Job) -> None:
+        request = self.request
+        job.MergeFrom(request.job)
+        job.token_ids.extend(request.prompt_ids + self.token_ids)
+        job.prompt_tokens, job.max_tokens = len(request.prompt_ids), self.max_tokens
+        job.choice, job.parks = self._choice, self.parks
+        if source := booking.source():
+            job.source.CopyFrom(source)
+        if (deadline_s := request.ticket.deadline_s) is not None:
+            job.timeout_ms = (deadline_s - time.monotonic()) * 1e3
+            job.claim.slack_ms = job.timeout_ms - booking.service_ms
+        if self.token_ids:  # a stream is waiting
+            job.claim.slack_ms = 0
+        self.booking, self.running = booking, True
+        self._job_id = booking.decode.submit(job, self)
+        for link in (booking.decode, *booking.sources):
+            link.hold(self)
+
+    def _move(self, dispatcher: Dispatcher, origin: Link) -> None:
+        """It goes on while a scout gets its blocks to a peer, and follows as it begins a block.
+
+        So it pauses only for the few blocks that are newer, and has one token to compute.
+        """
+        prompt_ids, scout, size = self.request.prompt_ids, self._scout, origin.worker.block_size
+        token_ids = prompt_ids + self.token_ids
+        blocks = (len(token_ids) - 1) // size
+        if not scout or not scout.booking or not scout.booking.decode.takes_work:
+            self._dismiss_scout()
+            token_ids = token_ids[: max(blocks * size + 1, len(prompt_ids))]
+            if booking := dispatcher.book_move(self.request, token_ids, origin):
+                self._scout = scout = Generation(self.request, self.changed, self._choice)
+                scout.token_ids, scout.parks = token_ids[len(prompt_ids) :], True
+                scout.max_tokens = len(scout.token_ids) + 1
+                scout._submit(booking, Job())
+        elif self._scouted_blocks is None:
+            self._scouted_blocks = None if scout.running else blocks
+        elif blocks > self._scouted_blocks:
+            booking = dispatcher.book_move(self.request, token_ids, origin, scout.booking.decode)
+            assert booking
+            self.stop()
+            self.notes.append(f"moved from {origin.info.id}, which was draining")
+            self._submit(booking, Job())
+
+    def _dismiss_scout(self) -> None:
+        if self._scout:
+            self._scout.close()
+        self._scout = self._scouted_blocks = None
+
+    def _release_sources(self) -> None:
+        for link in self.booking.sources if self.booking else ():
+            link.release(self)
+
     def _settle(self) -> None:
+        self.retries.end_try()
+        self._dismiss_scout()
         if self.booking and self.running:
             self.running = False
+            self._release_sources()
             self.booking.decode.forget(self._job_id)
+            if not self.parks:
+                self.booking.decode.release(self)
             self.booking.end(self.request.prompt_ids, self.token_ids)

@@ -10,7 +10,7 @@ import hashlib
 import json
 import sys
 from asyncio.subprocess import DEVNULL, PIPE, Process
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 from splitserve import grammar_compiler
 from splitserve.errors import UnavailableError
@@ -26,13 +26,14 @@ class GrammarTrial:
         self._tokenizer = tokenizer
         self._process: Process | None = None
         self._turn = asyncio.Lock()
+        self._lines = defaultdict[str, asyncio.Lock](asyncio.Lock)  # so that tenants alternate
         self._verdicts: OrderedDict[bytes, list[str]] = OrderedDict()
 
-    async def approve(self, grammar: str) -> str:
+    async def approve(self, grammar: str, tenant: str) -> str:
         """The grammar in the form that workers take. Raises ValueError."""
         key = hashlib.sha256(grammar.encode()).digest()
         if key not in self._verdicts:
-            async with self._turn:
+            async with self._lines[tenant], self._turn:
                 if key not in self._verdicts:
                     self._verdicts[key] = await self._try(grammar)
         self._verdicts.move_to_end(key)

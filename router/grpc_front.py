@@ -1,14 +1,23 @@
 """The gRPC API, with health and reflection."""
 
+import asyncio
+import contextlib
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from splitserve.errors import InvalidRequestError, UnavailableError
+from splitserve.errors import (
+    AuthenticationError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
+from splitserve.router.admission import Ticket
 from splitserve.router.core import Router
 from splitserve.router.grpc_messages import fields_of, read_prompts, write_chunk
 from splitserve.router.inputs import Sampling, TokenIds, parse
@@ -39,37 +48,48 @@ class GrpcFront(InferenceServicer):
                     )
                 published = ready
             else:
-                await self._router.fleet.next_change()
+                with contextlib.suppress(TimeoutError):  # a drain shows only in a report
+                    await asyncio.wait_for(self._router.fleet.next_change(), 0.5)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with _as_status(context):
+        async with self._admit(request, context) as ticket:
             values = fields_of(request)
             sampling = parse(Sampling, values.pop("sampling", {}))
-            accepted = await self._router.accept(read_prompts(values), sampling)
+            accepted = await self._router.accept(read_prompts(values), sampling, ticket)
             async with aclosing(accepted.chunks):
                 async for chunk in accepted.chunks:
                     await context.write(write_chunk(chunk))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _as_status(context):
+        async with self._admit(request, context) as ticket:
             values = fields_of(request)
             add_special_tokens = values.pop("add_special_tokens", None)
-            token_ids = await self._router.tokenize(read_prompts(values)[0], add_special_tokens)
+            token_ids = await self._router.tokenize(
+                read_prompts(values)[0], ticket, add_special_tokens
+            )
             return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
-        async with _as_status(context):
+        async with self._admit(request, context) as ticket:
             ids = TokenIds(ids=fields_of(request).get("token_ids", []), field="token_ids")
-            return pb.DetokenizeResponse(text=await self._router.detokenize(ids))
+            return pb.DetokenizeResponse(text=await self._router.detokenize(ids, ticket))
 
-
-@asynccontextmanager
-async def _as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except InvalidRequestError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-    except UnavailableError as error:
-        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+    @asynccontextmanager
+    async def _admit(self, request: Message, context: Context) -> AsyncIterator[Ticket]:
+        """And gives each error its status."""
+        codes, metadata = grpc.StatusCode, dict(list(context.invocation_metadata() or ()))
+        authorization, timeout_s = str(metadata.get("authorization", "")), context.time_remaining()
+        try:
+            with self._router.admit(authorization, request.ByteSize(), timeout_s) as ticket:
+                yield ticket
+        except InvalidRequestError as error:
+            await context.abort(codes.INVALID_ARGUMENT, str(error))
+        except AuthenticationError as error:
+            await context.abort(codes.UNAUTHENTICATED, str(error))
+        except OverloadedError as error:
+            hint = ("grpc-retry-pushback-ms", str(round(error.retry_after_s * 1e3)))
+            await context.abort(codes.RESOURCE_EXHAUSTED, str(error), (hint,))
+        except UnavailableError as error:
+            await context.abort(codes.UNAVAILABLE, str(error))

@@ -1,42 +1,36 @@
-"""The OpenAI routes, the probes, the metrics and the status."""
+"""The OpenAI routes, the probes and the metrics."""
 
 import asyncio
-import secrets
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from splitserve.errors import InvalidRequestError, UnavailableError
-from splitserve.network import is_loopback
 from splitserve.outputs import Chunk, join_chunks
+from splitserve.router.admin import admin_routes
+from splitserve.router.admission import Ticket
 from splitserve.router.core import Router
+from splitserve.router.http_bodies import declared_bytes, read_json
+from splitserve.router.http_errors import REFUSALS, NotFoundError, refuse, status_of
 from splitserve.router.inputs import TokenIds, parse
 from splitserve.router.openai_replies import DONE, Reply, error_body, event
 from splitserve.router.openai_requests import (
     Addressed,
     DetokenizeRequest,
     TokenizeOptions,
-    read_body,
     read_request,
     take_prompts,
 )
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-
-
-class _UnknownModelError(InvalidRequestError):
-    pass
-
-
-_STATUSES: dict[type[Exception], int] = {UnavailableError: 503, _UnknownModelError: 404}
 
 
 def http_app(router: Router) -> Starlette:
@@ -45,36 +39,44 @@ def http_app(router: Router) -> Starlette:
     def check_model(asked: Addressed) -> None:
         if asked.model not in (None, config.model_name):
             message = f"model {asked.model!r:.80} is not served here; use {config.model_name!r}"
-            raise _UnknownModelError(message, "model")
+            raise NotFoundError(message, "model")
+
+    @asynccontextmanager
+    async def admit(request: Request) -> AsyncIterator[tuple[dict[str, Any], Ticket]]:
+        limit = config.max_request_bytes
+        size = min(declared_bytes(request, limit), limit)
+        with router.admit(request.headers.get("authorization", ""), size) as ticket:
+            yield await read_json(request, limit), ticket
 
     async def complete(request: Request) -> Response:
         chat = request.scope["path"].endswith("/chat/completions")
-        asked = read_request(read_body(await _body(request, config.max_request_bytes)), chat)
-        check_model(options := asked.options)
-        chunks, prompt_tokens = await router.accept(asked.prompts, options)
-        reply = Reply(config.model_name, chat, options, prompt_tokens, router.special_ids)
-        return _Generation(chunks, reply, options.stream)
+        async with AsyncExitStack() as holds:
+            values, ticket = await holds.enter_async_context(admit(request))
+            asked = read_request(values, chat)
+            check_model(options := asked.options)
+            chunks, prompt_tokens = await router.accept(asked.prompts, options, ticket)
+            holds.push_async_callback(chunks.aclose)
+            reply = Reply(config.model_name, chat, options, prompt_tokens, router.special_ids)
+            return _Generation(chunks, reply, holds.pop_all())
 
     async def tokenize(request: Request) -> Response:
-        values = read_body(await _body(request, config.max_request_bytes))
-        prompt, *others = take_prompts(values, chat="messages" in values)
-        check_model(options := parse(TokenizeOptions, values))
-        if others or isinstance(prompt, TokenIds):
-            raise InvalidRequestError("prompt must be one text", "prompt")
-        ids = await router.tokenize(prompt, options.add_special_tokens)
+        async with admit(request) as (values, ticket):
+            prompt, *others = take_prompts(values, chat="messages" in values)
+            check_model(options := parse(TokenizeOptions, values))
+            if others or isinstance(prompt, TokenIds):
+                raise InvalidRequestError("prompt must be one text", "prompt")
+            ids = await router.tokenize(prompt, ticket, options.add_special_tokens)
         limit = router.fleet.max_model_len
         return JSONResponse({"tokens": ids, "count": len(ids), "max_model_len": limit})
 
     async def detokenize(request: Request) -> Response:
-        check_model(
-            asked := parse(
-                DetokenizeRequest, read_body(await _body(request, config.max_request_bytes))
-            )
-        )
-        text = await router.detokenize(TokenIds(ids=asked.tokens, field="tokens"))
+        async with admit(request) as (values, ticket):
+            check_model(asked := parse(DetokenizeRequest, values))
+            text = await router.detokenize(TokenIds(ids=asked.tokens, field="tokens"), ticket)
         return JSONResponse({"prompt": text})
 
-    async def models(_: Request) -> Response:
+    async def models(request: Request) -> Response:
+        router.keys.quota(request.headers.get("authorization", ""))
         model = {"id": config.model_name, "object": "model", "created": started_s}
         model |= {"owned_by": "splitserve", "max_model_len": router.fleet.max_model_len or None}
         return JSONResponse({"object": "list", "data": [model]})
@@ -88,11 +90,6 @@ def http_app(router: Router) -> Starlette:
     async def metrics(_: Request) -> Response:
         return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def status(request: Request) -> Response:
-        if not is_loopback(config.host):
-            _check_admin(request, config.admin_token)
-        return JSONResponse({"model": config.model_name, "workers": router.fleet.status()})
-
     routes = [
         Route("/v1/completions", complete, methods=["POST"]),
         Route("/v1/chat/completions", complete, methods=["POST"]),
@@ -103,17 +100,18 @@ def http_app(router: Router) -> Starlette:
         Route("/readyz", readyz),
         Route("/health", readyz),  # vLLM's name, which load generators probe
         Route("/metrics", metrics),
-        Route("/admin/status", status),
+        *admin_routes(router),
     ]
-    refusals = (InvalidRequestError, UnavailableError, HTTPException, ClientDisconnect)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(refusals, _refuse))
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(REFUSALS, refuse))
 
 
 class _Generation(Response):
     """Stops generating as soon as the client leaves, whether it streams or not."""
 
-    def __init__(self, chunks: AsyncGenerator[Chunk, None], reply: Reply, stream: bool) -> None:
-        self._chunks, self._reply, self._stream = chunks, reply, stream
+    def __init__(
+        self, chunks: AsyncGenerator[Chunk, None], reply: Reply, holds: AsyncExitStack
+    ) -> None:
+        self._chunks, self._reply, self._holds = chunks, reply, holds
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def whole() -> None:
@@ -122,8 +120,10 @@ class _Generation(Response):
             body = await asyncio.to_thread(write, completion) if large else write(completion)
             await Response(body, media_type="application/json")(scope, receive, send)
 
-        async with aclosing(self._chunks):
-            work = asyncio.create_task(self._send_events(send) if self._stream else whole())
+        async with self._holds:
+            work = asyncio.create_task(
+                self._send_events(send) if self._reply.options.stream else whole()
+            )
             # With the body read, the next message is the client's leaving or the reply's end.
             left = asyncio.ensure_future(receive())
             try:
@@ -143,30 +143,5 @@ class _Generation(Response):
                 body = self._reply.events(chunk)
                 await send({"type": "http.response.body", "body": body, "more_body": True})
         except (InvalidRequestError, UnavailableError) as error:
-            end = event(error_body(str(error), _STATUSES.get(type(error), 400))) + DONE
+            end = event(error_body(str(error), status_of(error))) + DONE
         await send({"type": "http.response.body", "body": end})
-
-
-async def _body(request: Request, limit: int) -> bytes:
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > limit:
-            raise HTTPException(413, f"the body is over the limit of {limit:,} bytes")
-    return bytes(body)
-
-
-def _check_admin(request: Request, token: str | None) -> None:
-    if not token:
-        raise HTTPException(403, "the router listens beyond loopback and has no admin_token")
-    given = request.headers.get("authorization", "")
-    if not secrets.compare_digest(given.encode("latin-1"), f"Bearer {token}".encode()):
-        raise HTTPException(401, "send the admin token as `Authorization: Bearer TOKEN`")
-
-
-async def _refuse(_: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        status = error.status_code
-        return JSONResponse(error_body(error.detail, status), status, error.headers)
-    status = _STATUSES.get(type(error), 400)
-    return JSONResponse(error_body(str(error), status, getattr(error, "field", None)), status)

@@ -13,9 +13,14 @@ from splitserve.router.pacer import Pacer
 from splitserve.router.placement.facts import Worker
 from splitserve.router.placement.load import Load
 from splitserve.router.placement.prefix_memory import PrefixMemory
+from splitserve.standstill import standstill
+from splitserve.tasks import first_to_end
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.prefill_pb2 import Peer
 from splitserve.v1.score_pb2 import Score
+
+# Workers that agree in these give the same answers, but for rounding.
+_REVISION = ("weights", "tokenizer", "rope", "norm_eps", "heads")
 
 
 class Receiver(Protocol):
@@ -27,7 +32,7 @@ class Receiver(Protocol):
 
     def on_token(self, token_id: int) -> None: ...
 
-    def on_lost(self, cause: str) -> None: ...
+    def on_lost(self, link: "Link", cause: str) -> None: ...
 
     def on_failed(self, cause: str) -> None: ...
 
@@ -37,6 +42,7 @@ class Link:
         self.info = info = first.info
         self.peer = Peer(id=info.id, boot_id=info.boot_id, address=address)
         self.root = chain_root(info.fingerprint)
+        self.revision = tuple(info.fingerprint.get(name, "") for name in _REVISION)
         self.worker = Worker(
             id=info.id,
             role=info.role,
@@ -56,10 +62,31 @@ class Link:
         self.alive = True
         self._call = call
         self._receivers: dict[int, Receiver] = {}
+        self._users: dict[Receiver, None] = {}  # that have a job here, or need blocks from here
+        self._responses = 0
         self._job_ids = itertools.count()
         self._outgoing = pb.AttachRequest()
         self._has_commands = asyncio.Event()
         self._pacer = Pacer()
+
+    @property
+    def draining(self) -> bool:
+        return self.alive and self.report.state == "draining"
+
+    @property
+    def takes_work(self) -> bool:
+        return self.alive and not self.report.state
+
+    def hold(self, user: Receiver) -> None:
+        """The link to a draining worker stays until `release`, and the user hears of its loss."""
+        self._users[user] = None
+
+    def release(self, user: Receiver) -> None:
+        self._users.pop(user, None)
+
+    def ask_to_drain(self) -> None:
+        self._outgoing.drain = True
+        self._has_commands.set()
 
     def submit(self, job: pb.Job, receiver: Receiver) -> int:
         job.id = next(self._job_ids)
@@ -81,22 +108,26 @@ class Link:
             self._has_commands.set()
 
     async def run(self, timeout_s: float) -> None:
-        """Carry jobs until the worker leaves, fails or falls silent; then they are all lost."""
-        sender = asyncio.create_task(self._send())
+        """Carry jobs until the worker has drained, fails, stalls or falls silent."""
+        silence = standstill(lambda: self._responses, lambda: timeout_s)
         try:
-            while True:
-                async with asyncio.timeout(timeout_s):
-                    response = await self._call.read()
-                if not isinstance(response, pb.AttachResponse):
-                    return
-                self._deliver(response)
+            await first_to_end(self._receive(), self._send(), silence)
         finally:
-            self.alive = False
-            sender.cancel()
-            receivers, self._receivers = self._receivers, {}
-            for receiver in receivers.values():
-                receiver.on_lost("was lost")
-            await asyncio.gather(sender, return_exceptions=True)
+            self._end()
+
+    def _end(self) -> None:
+        self.alive = False
+        users, self._users = self._users, {}
+        for user in users:
+            user.on_lost(self, "was lost")
+
+    async def _receive(self) -> None:
+        while isinstance(response := await self._call.read(), pb.AttachResponse):
+            self._responses += 1
+            self._deliver(response)
+            if self.report.state == "stalled" or (self.report.state and not self._users):
+                break
+        self._end()
 
     async def _send(self) -> None:
         while True:
@@ -106,7 +137,10 @@ class Link:
             if self.worker.account.others is not None:
                 load = self.worker.account.own(time.monotonic() * 1e3)
                 request.load.CopyFrom(pb.Load(**load._asdict()))
-            await self._call.write(request)
+            try:
+                await self._call.write(request)
+            except asyncio.InvalidStateError:  # the call has ended
+                return
 
     def _read_report(self, report: pb.WorkerReport) -> None:
         self.report, worker, blocks = report, self.worker, report.blocks
@@ -138,7 +172,7 @@ class Link:
                 held[receiver.changed] = None
         for job_id, cause in response.refused.items():
             if receiver := receivers.pop(job_id, None):
-                receiver.on_lost(f"refused it ({cause})")
+                receiver.on_lost(self, f"refused it ({cause})")
         for job_id, cause in response.failed.items():
             if receiver := receivers.pop(job_id, None):
                 receiver.on_failed(cause)

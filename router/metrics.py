@@ -16,10 +16,10 @@ from prometheus_client.registry import Collector
 from splitserve.outputs import Chunk
 from splitserve.router.fleet import Fleet
 from splitserve.router.validation import ValidRequest
+from splitserve.tenancy import DEFAULT_TENANT
 
 _SECONDS = (*(m * 10.0**e for e in range(-3, 2) for m in (1, 1.5, 2, 3, 5, 7.5)), 120)
 _WORKER_COUNTERS = {
-    "preemptions": "Sequences sent back to the queue to free blocks.",
     "transfers": "Hand-offs and prefixes that this worker pulled.",
     "transfer_failures": "Pulls and reloads given up for local prefill.",
     "transfer_bytes": "KV bytes pulled.",
@@ -30,7 +30,6 @@ _WORKER_COUNTERS = {
     "tier_write_failures": "Times that a cache tier could not take a block, and paused.",
 }
 _MAX_PROMPT_VERSIONS = 32
-_TENANT = "default"  # requests are not authenticated, so all have one tenant
 _STEP_PHASES = ("prepare", "draft", "forward", "sample", "update", "send")
 
 
@@ -60,6 +59,8 @@ class Metrics:
         self.active = Gauge("splitserve_active_requests", "Open requests.", registry=registry)
         text = "Prompt tokens by the tier that had them, or `miss`."
         self._prefix_tokens = counter("prefix_tokens", text, "tenant", "prompt_version", "tier")
+        text, labels = "Requests refused before any work.", ["tenant", "cause"]
+        self.refusals = Counter("splitserve_refusals", text, labels, registry=registry)
         self._versions = {""}
 
     def count_hits(self, request: ValidRequest, cached: int, hits: Mapping[str, int]) -> None:
@@ -67,7 +68,11 @@ class Metrics:
         version = request.sampling.prompt_version
         if len(self._versions) <= _MAX_PROMPT_VERSIONS:
             self._versions.add(version)
-        labels = request.shape, _TENANT, version if version in self._versions else "other"
+        labels = (
+            request.shape,
+            request.ticket.tenancy.name,
+            version if version in self._versions else "other",
+        )
         self._prefix_tokens.labels(*labels, "miss").inc(len(request.prompt_ids) - cached)
         for tier, tokens in [*hits.items(), ("device", cached)]:
             if tokens := min(tokens, cached):
@@ -147,6 +152,7 @@ class _Workers(Collector):
                 blocks.add_metric([*who, state], worker["blocks"][state])
         counters = {name: counter(name, text) for name, text in _WORKER_COUNTERS.items()}
         phases = counter("step_seconds", "Time in each phase of a step.", "phase")
+        preempted = counter("preemptions", "Sequences sent back to the queue.", "tenant")
         resident = gauge("resident_bytes", "The process's resident memory.")
         pool = gauge("resident_pool_bytes", "The part of it that is KV blocks.")
         tiers = gauge("tier_blocks", "KV blocks in a tier below the device.", "tier")
@@ -158,6 +164,8 @@ class _Workers(Collector):
             pool.add_metric(who, link.report.resident_pool_bytes)
             for tier, count in link.report.tier_blocks.items():
                 tiers.add_metric([*who, tier], count)
+            for tenant, count in (link.report.preemptions or {DEFAULT_TENANT: 0}).items():
+                preempted.add_metric([*who, tenant], count)
             for name, family in counters.items():
                 family.add_metric(who, totals.get(name, 0))
             for phase in _STEP_PHASES:
@@ -166,5 +174,5 @@ class _Workers(Collector):
                 buckets = [(str(n), total) for n, total in enumerate(itertools.accumulate(counts))]
                 buckets.append(("+Inf", sum(counts)))
                 kept.add_metric(who, buckets, sum(n * count for n, count in enumerate(counts)))
-        yield from (ready, running, waiting, blocks, tiers, resident, pool, phases, kept)
+        yield from (ready, running, waiting, blocks, tiers, resident, pool, phases, preempted, kept)
         yield from counters.values()

@@ -18,7 +18,8 @@ def event(content: object) -> bytes:
 
 
 def error_body(message: str, status: int, field: str | None = None) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kinds = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
+    kind = kinds.get(status, "invalid_request_error")
     return {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
 

@@ -38,10 +38,12 @@ class Draws:
         self.first.parks = len(self.answers) > 1
 
     async def advance(self, dispatcher: Dispatcher) -> None:
-        await self.first.keep_running(dispatcher, None)
-        if self.first.token_ids:  # so the prompt's blocks are there to share
-            for answer in self.answers[1:]:
-                await answer.keep_running(dispatcher, self.first)
+        # After the first one's first token, the prompt's blocks are there to share.
+        for answer in self.answers if self.first.token_ids else self.answers[:1]:
+            if not answer.is_far_ahead:
+                await answer.keep_running(dispatcher, None if answer is self.first else self.first)
+        if self.first.parks and self.first.finish_reason and all(a.token_ids for a in self.answers):
+            self.first.close()
 
     def close(self) -> None:
         for answer in self.answers:
@@ -86,8 +88,8 @@ class BeamSearch:
         self._beams.extend([zip(s.rival_ids, s.rival_logprobs, strict=True) for s in scores])
         if self._request.sampling.logprobs:
             self._scores.append(scores)
-        losses = (loss for step in (self.last, *self._round) for loss in step.losses)
-        self.last, self._round[0].losses = self._round[0], list(dict.fromkeys(losses))
+        notes = (note for step in (self.last, *self._round) for note in step.notes)
+        self.last, self._round[0].notes = self._round[0], list(dict.fromkeys(notes))
         for step in self._parents:
             step.close()
         self._parents, self._round = self._round, [self._step_after(b) for b in self._beams.live]

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from dataclasses import dataclass
 
+import grpc
 import uvicorn
 
 from splitserve.config import Config
@@ -15,11 +17,14 @@ from splitserve.router.core import Router
 from splitserve.router.fleet import Fleet
 from splitserve.router.grpc_front import GrpcFront
 from splitserve.router.http_front import http_app
+from splitserve.router.keys import Keys
 from splitserve.router.tokenizer import Tokenizer
+from splitserve.tls import read_key_pair
 from splitserve.v1.controller_pb2 import Member
 from splitserve.wire import Wire
 
-_FINISH_S, _SHUTDOWN_S = 2, 3  # open requests may finish, and then are told that they will not
+_FINISH_S = 2  # for open requests, when it is stopped rather than drained
+_FAREWELL_S = 1  # in which the rest are told that they will not finish
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,7 @@ class RunningRouter:
     router: Router
     grpc_port: int
     http_port: int
+    drain: Callable[[], Awaitable[None]]  # takes no more requests, and waits for the open ones
 
 
 class _HttpServer(uvicorn.Server):
@@ -37,6 +43,10 @@ class _HttpServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[RunningRouter]:
+    keys, credentials = Keys(config), None
+    if config.ssl_certfile and config.ssl_keyfile:
+        pair = read_key_pair(config.ssl_certfile, config.ssl_keyfile)
+        credentials = grpc.ssl_server_credentials([pair])
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "--http-port"))
         limits = [
@@ -44,11 +54,13 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
             ("grpc.max_connection_age_ms", round(MAX_AGE_S * 1e3)),
             *keepalive(60),
         ]
-        server, grpc_port = grpc_server(config.host, config.grpc_port, "--grpc-port", limits)
+        server, grpc_port = grpc_server(
+            config.host, config.grpc_port, "--grpc-port", limits, credentials
+        )
         directory = Directory(config.redis_url) if config.redis_url else None
         if directory:
             stack.push_async_callback(directory.close)
-        fleet = Fleet(tokenizer.digest, Wire(config), config.peer_timeout_s)
+        fleet = Fleet(tokenizer.digest, Wire(config), config.liveness_timeout_s)
         stack.push_async_callback(fleet.close)
         if config.worker_addresses:
             addresses = dict.fromkeys(part.strip() for part in config.worker_addresses.split(","))
@@ -56,7 +68,7 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
         else:
             stack.callback(asyncio.create_task(fleet.follow(config.controller_address)).cancel)
 
-        router = Router(config, tokenizer, fleet, directory)
+        router = Router(config, keys, tokenizer, fleet, directory)
         stack.push_async_callback(router.close)
         stack.callback(asyncio.create_task(GrpcFront(router, server).publish_health()).cancel)
         await server.start()
@@ -66,15 +78,28 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
             log_config=None,
             access_log=False,
             timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
-            timeout_graceful_shutdown=_SHUTDOWN_S,
+            ssl_certfile=config.ssl_certfile,
+            ssl_keyfile=config.ssl_keyfile,
         )
         http = _HttpServer(options)
         serving = asyncio.create_task(http.serve([http_socket]))
+        stopping: list[asyncio.Task[None]] = [serving]
+
+        async def finish(timeout_s: float) -> None:
+            if not http.should_exit:
+                http.should_exit = True
+                grace_s = config.drain_timeout_s + _FINISH_S + 2 * _FAREWELL_S
+                stopping.append(asyncio.create_task(server.stop(grace_s)))
+            await asyncio.wait(stopping, timeout=timeout_s)
+
         try:
-            yield RunningRouter(router, grpc_port, http_socket.getsockname()[1])
+            drain = functools.partial(finish, config.drain_timeout_s)
+            yield RunningRouter(router, grpc_port, http_socket.getsockname()[1], drain)
         finally:
-            http.should_exit = True
-            stopping = asyncio.gather(serving, server.stop(_SHUTDOWN_S))
-            await asyncio.wait([stopping], timeout=_FINISH_S)
+            await finish(_FINISH_S)
             await fleet.close()
-            await stopping
+            await finish(_FAREWELL_S)
+            for connection in list(http.server_state.connections):  # of clients that do not read
+                connection.transport.abort()
+            await server.stop(None)
+            await asyncio.gather(*stopping)

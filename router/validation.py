@@ -2,11 +2,13 @@
 
 import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from splitserve.config import Shape
 from splitserve.errors import InvalidRequestError
+from splitserve.router.admission import Ticket
 from splitserve.router.chat_inputs import Chat
 from splitserve.router.conflicts import check_conflicts, check_size
 from splitserve.router.grammar import constrains_calls, write_grammar
@@ -16,9 +18,11 @@ from splitserve.router.markup import Markup
 from splitserve.router.prompts import Limits, Prompt, Tokenized, check_ids, tokenize
 from splitserve.router.shape import classify
 from splitserve.router.tokenizer import Tokenizer
+from splitserve.tenancy import Tenancy
 from splitserve.v1.decode_pb2 import Job
 
 MAX_ANSWERS = 1024  # prompts times n
+_TENANT_THREADS = 4  # so that one tenant's long prompts leave threads for the others'
 _GREEDY_BELOW = 1e-5
 
 
@@ -34,15 +38,19 @@ class ValidRequest:
     echo: str | None
     markup: Markup | None
     job: Job  # the fields that all its jobs share
+    ticket: Ticket
 
 
 class Validator:
     def __init__(self, tokenizer: Tokenizer, trial: GrammarTrial) -> None:
         self._tokenizer = tokenizer
         self._trial = trial
+        self._threads = defaultdict[Tenancy, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_TENANT_THREADS)
+        )
 
     async def validate(
-        self, prompts: Sequence[Prompt], sampling: Sampling, limits: Limits
+        self, prompts: Sequence[Prompt], sampling: Sampling, limits: Limits, ticket: Ticket
     ) -> list[ValidRequest]:
         if len(prompts) * sampling.n > MAX_ANSWERS:
             raise InvalidRequestError(
@@ -57,18 +65,30 @@ class Validator:
         if self._tokenizer.defaults and not sampling.use_beam_search:
             unset = self._tokenizer.defaults.keys() - sampling.model_fields_set - {"max_tokens"}
             sampling = sampling.model_copy(update={k: self._tokenizer.defaults[k] for k in unset})
-        tokenized = [await tokenize(prompt, self._tokenizer, limits) for prompt in prompts]
+        tokenized = [await self.tokenize(prompt, limits, ticket) for prompt in prompts]
         grammar = ""
         if sampling.structured_outputs or constrains_calls(chat, None):
-            grammar = await self._grammar(sampling, chat, tokenized[0].markup)
+            grammar = await self._grammar(sampling, chat, tokenized[0].markup, ticket)
         check_size(sampling, [len(prompt.ids) for prompt in tokenized], len(grammar))
         return [
-            await self._validate_one(*pair, sampling, grammar, limits)
+            await self._validate_one(*pair, sampling, grammar, limits, ticket)
             for pair in zip(prompts, tokenized, strict=True)
         ]
 
+    async def tokenize(
+        self, prompt: Prompt, limits: Limits, ticket: Ticket, add_special_tokens: bool | None = None
+    ) -> Tokenized:
+        async with self._threads[ticket.tenancy]:
+            return await tokenize(prompt, self._tokenizer, limits, add_special_tokens)
+
     async def _validate_one(
-        self, prompt: Prompt, tokenized: Tokenized, sampling: Sampling, grammar: str, limits: Limits
+        self,
+        prompt: Prompt,
+        tokenized: Tokenized,
+        sampling: Sampling,
+        grammar: str,
+        limits: Limits,
+        ticket: Ticket,
     ) -> ValidRequest:
         tokenizer, chat = self._tokenizer, prompt if isinstance(prompt, Chat) else None
         ids = tokenized.ids
@@ -80,6 +100,7 @@ class Validator:
         stop_ids = frozenset([*sampling.stop_token_ids, *eos_ids])
         job = _shared_job(sampling, stop_ids, limits.vocab_size)
         job.grammar = grammar
+        job.claim.tenant, job.claim.priority, job.claim.salt = ticket.tenancy
         echo = prompt if sampling.echo and isinstance(prompt, str) else None
         if sampling.echo and echo is None:
             echo = await asyncio.to_thread(tokenizer.decode, ids)
@@ -98,13 +119,16 @@ class Validator:
             echo=echo,
             markup=tokenized.markup,
             job=job,
+            ticket=ticket,
         )
 
-    async def _grammar(self, sampling: Sampling, chat: Chat | None, markup: Markup | None) -> str:
+    async def _grammar(
+        self, sampling: Sampling, chat: Chat | None, markup: Markup | None, ticket: Ticket
+    ) -> str:
         structured, markers = sampling.structured_outputs, self._tokenizer.markers
         try:
             grammar = await asyncio.to_thread(write_grammar, structured, chat, markup, markers)
-            return await self._trial.approve(grammar)
+            return await self._trial.approve(grammar, ticket.tenancy.name)
         except (ValueError, RecursionError) as error:
             fields = [sampling.spelling("structured_outputs")] if structured else []
             fields += ["tools"] if constrains_calls(chat, structured) else []

@@ -124,12 +124,17 @@ class _Side:
 
     def __init__(self, worker: Worker, demand: Demand, now_ms: float) -> None:
         self._worker, self._demand, cost = worker, demand, worker.cost
-        self.load = load = worker.account.load(now_ms)
         self.prompt_tokens = demand.prompt_tokens
         self.whole_blocks = reusable_blocks(demand.prompt_tokens, worker.block_size)
         blocks, on_device, tier = demand.holdings.get(worker, _NOTHING)
         chunk_ms = cost.predict_ms(0, 0, worker.chunk_tokens)
         chunk_ms += cost.pairs_ms(worker.chunk_tokens * demand.prompt_tokens / 2)
+        load = worker.account.load(now_ms)
+        work_ms = chunk_ms * demand.prompt_tokens / worker.chunk_tokens
+        if (ahead := worker.account.backlog_ahead(demand.tenancy, work_ms)) < 1:
+            backlog_ms = min(ahead * load.backlog_ms + chunk_ms / 2, load.backlog_ms)
+            load = load._replace(backlog_ms=backlog_ms, brief_ms=ahead * load.brief_ms)
+        self.load = load
         self.block_ms = chunk_ms * worker.block_size / worker.chunk_tokens  # to compute one
         reload_block_ms = worker.reload_block_ms.get(tier, 0)
         blocks = blocks if reload_block_ms < self.block_ms else on_device
@@ -212,8 +217,9 @@ class _Side:
     def _room_ms(self, blocks: int, tpot_ms: float) -> float:
         """Until enough streams have ended, if the seats or the pool are full."""
         worker, load = self._worker, self.load
-        seats = (load.streams + 1) / worker.max_num_seqs
-        pool = (max(worker.used_blocks, load.blocks) + blocks) / max(worker.total_blocks, 1)
+        ahead = worker.account.streams_ahead(self._demand.tenancy)
+        seats = (ahead * load.streams + 1) / worker.max_num_seqs
+        pool = (ahead * max(worker.used_blocks, load.blocks) + blocks) / max(worker.total_blocks, 1)
         if not load.streams or max(seats, pool) <= 1:
             return 0
         lifetime_ms = (1 + load.output_tokens / load.streams) * tpot_ms

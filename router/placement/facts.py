@@ -1,5 +1,6 @@
 """What placement knows of a worker and of a request, and what it answers."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from splitserve.costs import StepCost
 from splitserve.holding import Holding
 from splitserve.router.placement.load import Account, Load
+from splitserve.tenancy import Tenancy
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
@@ -43,7 +45,11 @@ class Demand:
     prompt_tokens: int  # with any output that is being resumed
     output_tokens: int  # expected of each answer
     longest_tokens: int = 0  # that it may reach
+    least_tokens: int = 1  # that it is certain to give
+    timeout_ms: float = math.inf
     answers: int = 1
+    tenancy: Tenancy = field(default_factory=Tenancy)
+    is_new: bool = False  # nothing of its request has been placed, so it may still be refused
     holdings: dict[Worker, Holding] = field(default_factory=dict)
     promises: dict[Worker, int] = field(default_factory=dict)  # leading blocks under way there
     key: bytes = b""  # equal for requests that begin with the same uncached block

@@ -2,8 +2,12 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from typing import NamedTuple
 
+from splitserve.tenancy import Tenancy
+
+_ANYONE = Tenancy()
 _RATE_WINDOW_MS = 20_000
 _OVERDUE_SHARE = 0.1  # of prompts that should be done by now, and are not
 _OVERHEAD_RATE, _OVERHEAD_STEP_MS = 0.3, 3.0  # the cap makes it follow the median
@@ -34,7 +38,9 @@ class Account:
         # Of a TTFT here, what is spent outside steps: without a hand-off, and with one.
         self.overhead_ms = [0.0, 0.0]
         self._streams = Load()
-        self._prompts_ms: dict[object, float] = {}  # oldest first
+        self._prompts_ms: dict[object, tuple[float, Tenancy]] = {}  # oldest first
+        self._tenant_ms: dict[Tenancy, float] = {}
+        self._tenant_streams: dict[Tenancy, float] = {}
         self._brief_ms: dict[object, float] = {}
         self._total_ms = 0.0
         self._working_since_ms = 0.0
@@ -52,26 +58,41 @@ class Account:
     def load(self, now_ms: float) -> Load:
         return self.own(now_ms).plus(self.others) if self.others else self.own(now_ms)
 
+    def backlog_ahead(self, tenancy: Tenancy, work_ms: float) -> float:
+        """The part of the backlog that is served before so much more of this tenant's."""
+        return _part_ahead(self._tenant_ms, tenancy, work_ms)
+
+    def streams_ahead(self, tenancy: Tenancy) -> float:
+        return _part_ahead(self._tenant_streams, tenancy, 1)
+
     def learn_overhead(self, handed_off: bool, late_ms: float) -> None:
         step_ms = min(max(_OVERHEAD_RATE * late_ms, -_OVERHEAD_STEP_MS), _OVERHEAD_STEP_MS)
         self.overhead_ms[handed_off] = max(self.overhead_ms[handed_off] + step_ms, 0)
 
-    def add_stream(self, stream: Load) -> None:
+    def add_stream(self, stream: Load, tenancy: Tenancy = _ANYONE) -> None:
         """Its figures are whole numbers, so that `end_stream` leaves no remainder."""
         self._streams = self._streams.plus(stream)
+        _add(self._tenant_streams, tenancy, stream.streams)
 
-    def end_stream(self, stream: Load) -> None:
+    def end_stream(self, stream: Load, tenancy: Tenancy = _ANYONE) -> None:
         self._streams = Load(*map(operator.sub, self._streams, stream))
+        _add(self._tenant_streams, tenancy, -stream.streams)
 
     def add_prompt(
-        self, key: object, work_ms: float, now_ms: float, is_brief: bool = False
+        self,
+        key: object,
+        work_ms: float,
+        now_ms: float,
+        is_brief: bool = False,
+        tenancy: Tenancy = _ANYONE,
     ) -> None:
         load = self.own(now_ms)
         rate, share = load.prompts_per_ms, load.prompt_share
         self._rates = rate + 1 / _RATE_WINDOW_MS, share + work_ms / _RATE_WINDOW_MS, now_ms
         # Time in which it had nothing left to do is no progress on this one.
         self._working_since_ms = max(self._working_since_ms, now_ms - self._total_ms)
-        self._prompts_ms[key] = work_ms
+        self._prompts_ms[key] = work_ms, tenancy
+        _add(self._tenant_ms, tenancy, work_ms)
         self._total_ms += work_ms
         if is_brief:
             self._brief_ms[key] = work_ms
@@ -80,8 +101,23 @@ class Account:
         """Calling it again does nothing."""
         if key in self._prompts_ms:
             was_oldest = next(iter(self._prompts_ms)) is key
-            work_ms = self._prompts_ms.pop(key)
+            work_ms, tenancy = self._prompts_ms.pop(key)
+            _add(self._tenant_ms, tenancy, -work_ms)
             self._brief_ms.pop(key, None)
             self._total_ms = self._total_ms - work_ms if self._prompts_ms else 0.0
             since_ms = now_ms if was_oldest else self._working_since_ms + work_ms
             self._working_since_ms = min(since_ms, now_ms)
+
+
+def _add(amounts: dict[Tenancy, float], tenancy: Tenancy, change: float) -> None:
+    if (amount := amounts.pop(tenancy, 0) + change) > 1e-6:
+        amounts[tenancy] = amount
+
+
+def _part_ahead(amounts: Mapping[Tenancy, float], tenancy: Tenancy, more: float) -> float:
+    """Workers share fairly, so no tenant gets more, for its weight, than this one meanwhile."""
+    if not amounts.keys() - {tenancy}:
+        return 1
+    level = (amounts.get(tenancy, 0) + more) / tenancy.weight
+    ahead = sum(min(amount, level * other.weight) for other, amount in amounts.items())
+    return ahead / sum(amounts.values())

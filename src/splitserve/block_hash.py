@@ -1,4 +1,4 @@
-"""A block's identity: a SHA-256 chain over the model's fingerprint and every token so far."""
+"""A block's identity: a SHA-256 chain over the fingerprint, the tenant's salt and the tokens."""
 
 import hashlib
 import json
@@ -23,6 +23,10 @@ def extend_hashes(
 def reusable_blocks(tokens: int, block_size: int) -> int:
     """How many blocks may come from a cache: the last token is computed, for its logits."""
     return (tokens - 1) // block_size
+
+
+def salted(root: bytes, salt: str) -> bytes:
+    return hashlib.sha256(b"salt" + root + salt.encode()).digest() if salt else root
 
 
 def chain_root(fingerprint: Mapping[str, str]) -> bytes:

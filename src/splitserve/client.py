@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
 import grpc
@@ -12,8 +13,13 @@ from splitserve.client_messages import (
     read_chunk,
     tokenize_request,
 )
-from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError
-from splitserve.network import client_options
+from splitserve.errors import (
+    AuthenticationError,
+    InvalidRequestError,
+    OverloadedError,
+    SplitserveError,
+    UnavailableError,
+)
 from splitserve.outputs import (
     Choice,
     Chunk,
@@ -24,16 +30,19 @@ from splitserve.outputs import (
     Usage,
     join_chunks,
 )
+from splitserve.tls import open_channel
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 __all__ = [
     "AsyncClient",
+    "AuthenticationError",
     "Choice",
     "Chunk",
     "Client",
     "Completion",
     "InvalidRequestError",
     "Logprob",
+    "OverloadedError",
     "Prompt",
     "Route",
     "Sampling",
@@ -86,16 +95,26 @@ class Sampling(_TemplateOptions, total=False):
 
 
 class Client:
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.insecure_channel(address, client_options(address))
+    """`tls` is True for the public authorities, or a PEM file of those to trust."""
+
+    def __init__(
+        self,
+        address: str = _DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool | str | Path = False,
+    ) -> None:
+        self._address, self._metadata = address, _authorization(api_key)
+        self._channel: grpc.Channel = open_channel(grpc, address, tls)
         self._stub = InferenceStub(self._channel)
 
     def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[Sampling]
     ) -> Generator[Chunk, None, None]:
         """Closing the generator cancels the request."""
-        call = self._stub.Generate(generate_request(prompt, sampling), timeout=timeout_s)
+        call = self._stub.Generate(
+            generate_request(prompt, sampling), timeout=timeout_s, metadata=self._metadata
+        )
         try:
             with _our_errors(self._address):
                 yield from map(read_chunk, call)
@@ -110,12 +129,14 @@ class Client:
     def tokenize(
         self, prompt: str | Sequence[Mapping[str, Any]], **options: Unpack[TokenizeOptions]
     ) -> list[int]:
+        request = tokenize_request(prompt, options)
         with _our_errors(self._address):
-            return list(self._stub.Tokenize(tokenize_request(prompt, options)).token_ids)
+            return list(self._stub.Tokenize(request, metadata=self._metadata).token_ids)
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = detokenize_request(token_ids)
         with _our_errors(self._address):
-            return self._stub.Detokenize(detokenize_request(token_ids)).text
+            return str(self._stub.Detokenize(request, metadata=self._metadata).text)
 
     def close(self) -> None:
         self._channel.close()
@@ -130,16 +151,24 @@ class Client:
 class AsyncClient:
     """Make it inside the event loop that will use it."""
 
-    def __init__(self, address: str = _DEFAULT_ADDRESS) -> None:
-        self._address = address
-        self._channel = grpc.aio.insecure_channel(address, client_options(address))
+    def __init__(
+        self,
+        address: str = _DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool | str | Path = False,
+    ) -> None:
+        self._address, self._metadata = address, _authorization(api_key)
+        self._channel: grpc.aio.Channel = open_channel(grpc.aio, address, tls)
         self._stub = InferenceStub(self._channel)
 
     async def stream(
         self, prompt: Prompt, *, timeout_s: float | None = None, **sampling: Unpack[Sampling]
     ) -> AsyncGenerator[Chunk, None]:
         """Closing the generator, or cancelling its task, cancels the request."""
-        call = self._stub.Generate(generate_request(prompt, sampling), timeout=timeout_s)
+        call = self._stub.Generate(
+            generate_request(prompt, sampling), timeout=timeout_s, metadata=self._metadata
+        )
         try:
             with _our_errors(self._address):
                 async for response in call:
@@ -156,12 +185,14 @@ class AsyncClient:
     async def tokenize(
         self, prompt: str | Sequence[Mapping[str, Any]], **options: Unpack[TokenizeOptions]
     ) -> list[int]:
+        request = tokenize_request(prompt, options)
         with _our_errors(self._address):
-            return list((await self._stub.Tokenize(tokenize_request(prompt, options))).token_ids)
+            return list((await self._stub.Tokenize(request, metadata=self._metadata)).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
+        request = detokenize_request(token_ids)
         with _our_errors(self._address):
-            return (await self._stub.Detokenize(detokenize_request(token_ids))).text
+            return str((await self._stub.Detokenize(request, metadata=self._metadata)).text)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -178,10 +209,22 @@ def _our_errors(address: str) -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise _error(error.code(), error.details(), address) from None
+        raise _error(error, address) from None
 
 
-def _error(code: grpc.StatusCode, details: str | None, address: str) -> Exception:
+def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise AuthenticationError("the API key has a character that is not printable ASCII")
+    return (("authorization", f"Bearer {api_key}"),) if api_key else ()
+
+
+def _error(error: Any, address: str) -> Exception:
+    code, details = error.code(), error.details()
+    hint_ms = dict(list(error.trailing_metadata() or ())).get("grpc-retry-pushback-ms")
+    if code == grpc.StatusCode.RESOURCE_EXHAUSTED and hint_ms:
+        return OverloadedError(details, int(hint_ms) / 1e3)
+    if code == grpc.StatusCode.UNAUTHENTICATED:
+        return AuthenticationError(details)
     if code == grpc.StatusCode.INVALID_ARGUMENT:
         return InvalidRequestError(details or code.name)
     if code == grpc.StatusCode.UNAVAILABLE:

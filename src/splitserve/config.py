@@ -21,12 +21,12 @@ from pydantic import (
 )
 
 from splitserve.errors import StartupError
+from splitserve.tenancy import DEFAULT_TENANT
 
 Role = Literal["prefill", "decode", "colocated"]
 Shape = Literal["short", "long_input", "long_output", "long_conversation", "structured_or_parallel"]
 SpecMethod = Literal["none", "ngram", "draft_model"]
 Priority = Literal["high", "normal", "low"]
-DEFAULT_TENANT = "default"
 FILE_VERSION = 1
 ENV_PREFIX = "SPLITSERVE_"
 # What Kubernetes puts in every pod's environment for a Service named splitserve or splitserve-*.
@@ -374,7 +374,8 @@ def _describe(error: Exception) -> str:
     """YAML's own message quotes the line, which may hold a secret."""
     if isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark):
         problem = re.sub(r"'[^']{4,}'(?<!>')", "here", error.problem or "")
-        return f"{error.context or 'in YAML'}: {problem}, at line {mark.line + 1}, column {mark.column + 1}"
+        place = f"line {mark.line + 1}, column {mark.column + 1}"
+        return f"{error.context or 'in YAML'}: {problem}, at {place}"
     return " ".join(str(error).split())
 
 

@@ -9,6 +9,14 @@ class StartupError(SplitserveError):
     """A part of the cluster cannot start as configured."""
 
 
+class WorkerError(SplitserveError):
+    """A worker cannot go on."""
+
+
+class AuthenticationError(SplitserveError):
+    """The call has no API key, or one that the cluster does not know."""
+
+
 class InvalidRequestError(SplitserveError):
     """The request is wrong, and sending it again will not help."""
 
@@ -19,3 +27,11 @@ class InvalidRequestError(SplitserveError):
 
 class UnavailableError(SplitserveError):
     """The cluster cannot serve the request now; it may later."""
+
+
+class OverloadedError(UnavailableError):
+    """The request was refused before any work, for the cluster's load or its tenant's quota."""
+
+    def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s

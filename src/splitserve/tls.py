@@ -1,9 +1,13 @@
-"""Reads certificates, so that a bad one is a clear error at start."""
+"""Reads certificates, so that a bad one is a clear error, and opens clients' channels."""
 
 import ssl
 from pathlib import Path
+from typing import Any
+
+import grpc
 
 from splitserve.errors import StartupError
+from splitserve.network import client_options
 
 
 def read_key_pair(certfile: str, keyfile: str) -> tuple[bytes, bytes]:
@@ -16,6 +20,14 @@ def read_key_pair(certfile: str, keyfile: str) -> tuple[bytes, bytes]:
             f"{certfile} and {keyfile} must be a PEM certificate and its unencrypted key: "
             f"{error.strerror}"
         ) from None
+
+
+def open_channel(api: Any, address: str, tls: bool | str | Path) -> Any:
+    """`api` is `grpc` or `grpc.aio`. `tls` may name the authorities to trust."""
+    if not tls:
+        return api.insecure_channel(address, client_options(address))
+    credentials = grpc.ssl_channel_credentials(None if tls is True else read_authority(tls))
+    return api.secure_channel(address, credentials, client_options(address))
 
 
 def read_authority(file: str | Path) -> bytes:

@@ -29,8 +29,11 @@ class Wire:
             self._serving = grpc.ssl_server_credentials([pair], authority, require_client_auth=True)
             self._calling = grpc.ssl_channel_credentials(authority, *pair)
 
-    def server(self, host: str, port: int, setting: str) -> tuple[grpc.aio.Server, int]:
+    def check(self, host: str) -> None:
         check_guarded(host, self._is_guarded, "--cluster-secret")
+
+    def server(self, host: str, port: int, setting: str) -> tuple[grpc.aio.Server, int]:
+        self.check(host)
         guards = [_Guard(self._secret)] if self._secret else []
         return grpc_server(host, port, setting, self._options, self._serving, guards)
 

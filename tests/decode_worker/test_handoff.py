@@ -71,7 +71,7 @@ async def test_a_pool_of_seven_blocks_with_prompts_of_four_and_three(tiny):
 async def test_outputs_that_total_four_times_the_pool(tiny):
     async with cluster_of(tiny, kv_blocks=16) as cluster:
         await asyncio.gather(*(cluster.same(random_prompt(20, i), 128) for i in range(8)))
-        assert cluster.hosts["decode-0"].engine.scheduler.preemptions > 0
+        assert cluster.hosts["decode-0"].engine.scheduler.preemptions.total() > 0
         await cluster.clean()
 
 
@@ -86,7 +86,7 @@ async def test_a_seeded_request_is_the_same_alone_handed_off_and_preempted(tiny)
         crowd = [cluster.front.client.generate(prompt, **sampling) for _ in range(4)]
         replies = await asyncio.gather(*crowd)
         assert any(reply.route.prefill_worker for reply in replies)
-        assert cluster.hosts["decode-0"].engine.scheduler.preemptions > 0
+        assert cluster.hosts["decode-0"].engine.scheduler.preemptions.total() > 0
     assert [reply.token_ids for reply in replies] == [alone.token_ids] * 4
 
 

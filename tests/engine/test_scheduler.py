@@ -184,7 +184,7 @@ def test_a_full_pool_preempts_the_youngest_and_all_finish(overlaps):
         assert engine.step()
         assert old.state is not State.WAITING
     run(engine)
-    assert engine.scheduler.preemptions > 0
+    assert engine.scheduler.preemptions.total() > 0
     assert_complete(old)
     assert_complete(young)
 

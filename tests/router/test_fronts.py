@@ -332,7 +332,7 @@ async def test_readiness_health_and_errors_follow_the_workers(tiny):
 async def test_beyond_loopback_the_status_needs_the_admin_token(
     cluster, monkeypatch, token, sent, status
 ):
-    monkeypatch.setattr("splitserve.router.http_front.is_loopback", lambda _: False)
+    monkeypatch.setattr("splitserve.router.keys.is_loopback", lambda _: False)
     front = await cluster.add_router(admin_token=token)
     headers = {"authorization": f"Bearer {sent}"} if sent else {}
     assert (await front.http.get("/admin/status", headers=headers)).status_code == status

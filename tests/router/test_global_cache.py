@@ -1,6 +1,7 @@
 """One cache across workers and routers, on a real Redis."""
 
 import asyncio
+import re
 import collections
 import random
 import signal
@@ -252,7 +253,8 @@ async def test_a_holder_that_has_just_died_costs_only_the_hit(shared):
 
         transport.read = read_as_it_dies
         reply = await cluster.same(prompt, 20)
-        assert reply.usage.cached_tokens == 0 and "failed" in reply.route.reason
+        assert reply.usage.cached_tokens == 0
+        assert re.search("from prefill-0 failed|after prefill-0 was lost", reply.route.reason)
         await cluster.clean()
 
 

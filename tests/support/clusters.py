@@ -26,6 +26,7 @@ from support.waiting import until
 GREEDY = {"temperature": 0, "ignore_eos": True}
 DEFAULTS = {"dtype": "float32", "handoff": "always", "kv_blocks": 64, "max_num_batched_tokens": 48}
 DEFAULTS |= {"grpc_port": 0, "http_port": 0, "served_model_name": "tiny", "device": "cpu"}
+DEFAULTS |= {"liveness_timeout_s": 60}  # or a Brake would count as a stall
 
 
 def random_prompt(length, seed):

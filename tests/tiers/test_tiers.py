@@ -83,7 +83,7 @@ async def test_a_preempted_sequence_is_swapped_rather_than_recomputed(tiered):
         brake.release()
         await both
         await cluster.idle()
-        assert host.engine.scheduler.preemptions == 1
+        assert host.engine.scheduler.preemptions.total() == 1
         assert host.engine.counters["step_tokens"] <= 2 * 249 + 2 * 16
 
 

@@ -24,12 +24,16 @@ def stoppable() -> Iterator[None]:
         yield
 
 
-def run_until_stopped(main: Coroutine[Any, Any, None]) -> None:
-    """Inside an event loop a stop signal must cancel, not interrupt."""
+def run_until_stopped(
+    main: Coroutine[Any, Any, None], draining: asyncio.Event | None = None
+) -> None:
+    """Inside an event loop a stop signal must cancel, not interrupt. SIGTERM sets `draining`."""
 
     async def run() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.create_task(main)
         _on_stop(lambda: loop.call_soon_threadsafe(task.cancel))
+        if draining:
+            signal.signal(signal.SIGTERM, lambda *_: loop.call_soon_threadsafe(draining.set))
         try:
             with contextlib.suppress(asyncio.CancelledError):
                 await task

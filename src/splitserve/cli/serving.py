@@ -42,7 +42,8 @@ def up(
                 if sample:
                     await asyncio.to_thread(show_sample, cluster.grpc_address)
 
-            run_until_stopped(cluster.serve(on_ready))
+            draining = asyncio.Event()
+            run_until_stopped(cluster.serve(on_ready, draining), draining)
 
 
 @with_config
@@ -60,9 +61,11 @@ def router(config: Config) -> None:
             async with running_router(config, tokenizer) as running:
                 print(f"gRPC on port {running.grpc_port}, HTTP on {running.http_port}", flush=True)
                 gc.freeze()  # or each full collection walks all that was imported, stalling streams
-                await asyncio.Future()
+                await draining.wait()
+                await running.drain()
 
-        run_until_stopped(serve())
+        draining = asyncio.Event()
+        run_until_stopped(serve(), draining)
 
 
 @with_config
@@ -99,6 +102,7 @@ def worker(
         )
     with stoppable():
         from splitserve.network import check_port
+        from splitserve.wire import Wire
         from splitserve.worker.assignment import Assignment
         from splitserve.worker.loading import load_engine
         from splitserve.worker.server import serve_worker
@@ -114,5 +118,6 @@ def worker(
         def on_ready(address: str) -> None:
             report(f"ready on {address}")
 
-        loaded = load_engine(config, assignment, report)
-        run_until_stopped(serve_worker(config, assignment, loaded, on_ready))
+        Wire(config).check(config.host)
+        loaded, draining = load_engine(config, assignment, report), asyncio.Event()
+        run_until_stopped(serve_worker(config, assignment, loaded, on_ready, draining), draining)

@@ -1,28 +1,33 @@
 """A worker as a Ray actor. Ray starts it and tells when it dies; tokens never pass through Ray."""
 
+import asyncio
 import dataclasses
 import logging
 import os
+import signal
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import ray
 import uvloop
 
 from splitserve.config import Config
-from splitserve.errors import StartupError
+from splitserve.errors import SplitserveError
 from splitserve.logs import configure_logging
+from splitserve.wire import Wire
 from splitserve.worker.assignment import Assignment
 
 logger = logging.getLogger(__name__)
-_POLL_S = 30  # so that a departed controller's question does not hold a thread for good
+_POLL_S = 1  # an answer is also the sign of life
 
 
 @dataclass(frozen=True)
 class WorkerState:
     phase: str = "starting"
     address: str = ""  # once it is warm
-    error: str = ""  # once it has failed
+    end: str = ""  # why it no longer serves
+    was_ready: bool = False
 
 
 class WorkerActor:
@@ -34,6 +39,8 @@ class WorkerActor:
         configure_logging()
         self._state = WorkerState()
         self._changed = threading.Condition()
+        self._drain: Callable[[], object] = lambda: self._set("stopped", end="it was drained")
+        signal.signal(signal.SIGTERM, lambda *_: self.drain())
         threading.Thread(target=self._serve, args=(config, assignment), daemon=True).start()
 
     def next_state(self, seen: WorkerState | None) -> WorkerState:
@@ -41,23 +48,33 @@ class WorkerActor:
             self._changed.wait_for(lambda: self._state != seen, _POLL_S)
             return self._state
 
+    def drain(self) -> None:
+        self._drain()
+
     def _serve(self, config: Config, assignment: Assignment) -> None:
         try:
             from splitserve.worker.loading import load_engine  # keeps torch out of the controller
             from splitserve.worker.server import serve_worker
 
             def on_ready(address: str) -> None:
-                self._set(WorkerState("ready", address))
+                loop = asyncio.get_running_loop()
+                self._drain = lambda: loop.is_closed() or loop.call_soon_threadsafe(draining.set)
+                self._set("ready", address)
 
-            loaded = load_engine(config, assignment, lambda phase: self._set(WorkerState(phase)))
-            uvloop.run(serve_worker(config, assignment, loaded, on_ready))
-        except StartupError as error:
-            self._set(WorkerState("failed", error=str(error)))
+            Wire(config).check(assignment.host)
+            loaded, draining = load_engine(config, assignment, self._set), asyncio.Event()
+            uvloop.run(serve_worker(config, assignment, loaded, on_ready, draining))
+            self._set("stopped", end="it was drained")
+        except SplitserveError as error:
+            self._set("failed", end=str(error))
         except BaseException as error:
             logger.exception("%s failed", assignment.id)
-            self._set(WorkerState("failed", error=f"{type(error).__name__}: {error}"))
+            self._set("failed", end=f"{type(error).__name__}: {error}")
 
-    def _set(self, state: WorkerState) -> None:
+    def _set(self, phase: str, address: str = "", end: str = "") -> None:
         with self._changed:
-            self._state = state
+            if not self._state.end:
+                self._state = WorkerState(
+                    phase, address, end, self._state.was_ready or bool(address)
+                )
             self._changed.notify_all()

@@ -17,7 +17,10 @@ _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 
 @contextlib.contextmanager
 def child(
-    command: Sequence[str], environment: Mapping[str, str] | None = None, grace_s: float = _GRACE_S
+    command: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+    grace_s: float = _GRACE_S,
+    stop: signal.Signals = signal.SIGTERM,
 ) -> Iterator[subprocess.Popen[bytes]]:
     """In a session of its own, so that Ctrl-C reaches only the parent, which stops it in order."""
     process = subprocess.Popen(
@@ -31,7 +34,7 @@ def child(
     try:
         yield process
     finally:
-        process.terminate()
+        process.send_signal(stop)
         try:
             process.wait(grace_s)
         except subprocess.TimeoutExpired:

@@ -1,6 +1,8 @@
 """Keeps each worker alive as a detached Ray actor, and tells routers who the workers are."""
 
 import asyncio
+import contextlib
+import functools
 import hashlib
 import logging
 import time
@@ -15,6 +17,8 @@ from splitserve.control.actor import WorkerActor, WorkerState
 from splitserve.control.roster import roster
 from splitserve.errors import StartupError
 from splitserve.network import split_address
+from splitserve.standstill import FATAL_TIMEOUTS, standstill
+from splitserve.tasks import first_to_end
 from splitserve.v1.controller_pb2 import Member, WatchRequest, WatchResponse
 from splitserve.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
 from splitserve.wire import Wire
@@ -26,13 +30,15 @@ _STABLE_S = 30  # a worker that lived this long is replaced at once
 # Settings that no worker reads, and that may change while workers are adopted.
 _NOT_FOR_WORKERS = {"prefill", "decode", "colocated", "handoff", "handoff_min_tokens"}
 _NOT_FOR_WORKERS |= {"pools", "routing_policy", "ttft_slo_ms", "tpot_slo_ms"}
-_NOT_FOR_WORKERS |= {"served_model_name", "host", "grpc_port", "http_port", "admin_token"}
+_NOT_FOR_WORKERS |= {"served_model_name", "host", "grpc_port", "http_port"}
 _NOT_FOR_WORKERS |= {"ray_address", "controller_address", "worker_addresses"}
+_NOT_FOR_WORKERS |= {"max_queued_requests", "max_request_bytes", "ssl_certfile", "ssl_keyfile"}
+_ROUTERS_SECRETS: dict[str, object] = {"api_key": None, "tenants": {}, "admin_token": None}
 
 
 class Controller(ControllerServicer):
     def __init__(self, config: Config, on_phase: Callable[[str, str], None]) -> None:
-        self._config = config
+        self._config = config.model_copy(update=_ROUTERS_SECRETS)  # Ray keeps what actors are given
         self._on_phase = on_phase
         self._gpus = 0 if config.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
         self._assignments = roster(config, self._gpus)
@@ -46,18 +52,15 @@ class Controller(ControllerServicer):
         )
         add_ControllerServicer_to_server(self, server)
         await server.start()
-        _kill_actors(keep={self._actor_name(assignment) for assignment in self._assignments})
-        keepers = [asyncio.create_task(self._keep_alive(a)) for a in self._assignments]
         try:
-            await asyncio.gather(*keepers)
+            await first_to_end(self._retire_others(), *map(self._keep_alive, self._assignments))
         finally:
-            for keeper in keepers:
-                keeper.cancel()
             await server.stop(None)
 
     def stop_workers(self) -> None:
         """Without this they outlive the controller, and the next one adopts them."""
-        _kill_actors(keep=set())
+        for name in ray.util.list_named_actors():
+            ray.kill(ray.get_actor(name))
 
     async def Watch(self, request: WatchRequest, context: Any) -> AsyncIterator[WatchResponse]:
         while True:
@@ -73,21 +76,58 @@ class Controller(ControllerServicer):
         was_ready, backoff_s = False, 0.0
         while True:
             began_s = time.monotonic()
-            actor, state = self._actor(assignment), None
-            while not (state and state.error):
-                try:
-                    state = await actor.next_state.remote(state)
-                except ray.exceptions.RayError:
-                    state = WorkerState("failed", error="its process ended")
-                was_ready |= bool(state.address)
-                self._publish(assignment.id, state)
-            ray.kill(actor)
+            actor = await asyncio.to_thread(self._actor, assignment)
+            state = await self._follow(actor, functools.partial(self._publish, assignment.id))
+            await asyncio.to_thread(ray.kill, actor)
+            was_ready |= state.was_ready or state.phase == "stopped"
             if not was_ready:
-                raise StartupError(f"{assignment.id} cannot start: {state.error}")
-            stable = time.monotonic() - began_s > _STABLE_S
+                raise StartupError(f"{assignment.id} cannot start: {state.end}")
+            stable = time.monotonic() - began_s > _STABLE_S or state.phase == "stopped"
             backoff_s = 0.1 if stable else min(2 * backoff_s + 0.1, _MAX_BACKOFF_S)
-            logger.warning("replacing %s: %s", assignment.id, state.error)
+            logger.warning("replacing %s: %s", assignment.id, state.end)
             await asyncio.sleep(backoff_s)
+
+    async def _retire_others(self) -> None:
+        """Those of an earlier controller, with more workers or other settings. It never returns."""
+
+        async def retire(name: str) -> None:
+            with contextlib.suppress(ValueError):  # it has ended by itself
+                actor = await asyncio.to_thread(ray.get_actor, name)
+                logger.info("draining %s, which is no longer wanted", name.rpartition("-")[0])
+                actor.drain.remote()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(2 * self._config.drain_timeout_s):
+                        await self._follow(actor, lambda _: None)
+                await asyncio.to_thread(ray.kill, actor)
+
+        names = set(await asyncio.to_thread(ray.util.list_named_actors))
+        await asyncio.gather(*map(retire, names - set(map(self._actor_name, self._assignments))))
+        await asyncio.Future()
+
+    async def _follow(self, actor: Any, on_state: Callable[[WorkerState], None]) -> WorkerState:
+        """Until it has ended, or has been silent for long since it was ready."""
+        state, answers, end = WorkerState(""), 0, "it does not answer"
+
+        async def ask() -> None:
+            nonlocal state, answers, end
+            while not state.end:
+                try:
+                    state, answers = await actor.next_state.remote(state), answers + 1
+                except ray.exceptions.ActorUnavailableError:  # Ray cannot tell yet
+                    await asyncio.sleep(1)
+                except ray.exceptions.RayError:
+                    end = "its process ended"
+                    return
+                else:
+                    on_state(state)
+
+        limit_s = FATAL_TIMEOUTS * self._config.liveness_timeout_s
+        await first_to_end(
+            ask(), standstill(lambda: answers if state.was_ready else object(), lambda: limit_s)
+        )
+        if not state.end:
+            on_state(state := WorkerState("failed", "", end, state.was_ready))
+        return state
 
     def _actor_name(self, assignment: Assignment) -> str:
         """It holds the settings, so that a worker started with others is never adopted."""
@@ -116,8 +156,3 @@ class Controller(ControllerServicer):
             self._addresses[worker_id] = state.address
             self._changed.set()
             self._changed = asyncio.Event()
-
-
-def _kill_actors(keep: set[str]) -> None:
-    for name in set(ray.util.list_named_actors()) - keep:
-        ray.kill(ray.get_actor(name))

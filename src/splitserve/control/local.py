@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import os
+import secrets
 import shutil
+import signal
 import sys
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
@@ -21,6 +23,10 @@ from splitserve.control.ray_runtime import ray_runtime
 from splitserve.errors import StartupError
 from splitserve.model_spec import load_spec
 from splitserve.network import check_port, join_address, listen, reachable_host
+from splitserve.router.keys import Keys
+from splitserve.tasks import first_to_end
+from splitserve.tls import read_key_pair
+from splitserve.wire import Wire
 
 _LOOPBACK = "127.0.0.1"
 
@@ -33,10 +39,14 @@ class Progress(Protocol):
 
 @contextlib.contextmanager
 def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"]:
+    Keys(config), Wire(config)  # what they refuse, they refuse before anything starts
+    if config.ssl_certfile and config.ssl_keyfile:
+        read_key_pair(config.ssl_certfile, config.ssl_keyfile)
     with listen(config.host, config.http_port, "--http-port") as http:
         grpc_port = check_port(config.host, config.grpc_port, "--grpc-port")
         settled = {"http_port": http.getsockname()[1], "grpc_port": grpc_port}
     settled |= {"served_model_name": config.model_name, "worker_addresses": None}
+    settled["cluster_secret"] = config.cluster_secret or secrets.token_hex(32)
     settled["controller_address"] = join_address(_LOOPBACK, check_port(_LOOPBACK, 0, ""))
 
     progress.note(f"Fetching {config.model}")
@@ -62,7 +72,9 @@ def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"
         stack.callback(controller.stop_workers)
         environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
         command = [sys.executable, "-P", "-m", "splitserve", "router"]
-        router = stack.enter_context(child(command, environment | config.to_environment()))
+        router = stack.enter_context(
+            child(command, environment | config.to_environment(), stop=signal.SIGINT)
+        )
         yield LocalCluster(config, controller.run, router, progress)
 
 
@@ -76,22 +88,30 @@ class LocalCluster:
     ) -> None:
         host = reachable_host(config.host)
         self.grpc_address = join_address(host, config.grpc_port)
-        self.http_url = f"http://{join_address(host, config.http_port)}"
+        self.http_url = (
+            f"{'https' if config.ssl_certfile else 'http'}://{join_address(host, config.http_port)}"
+        )
         self._control = control
         self._router = router
         self._progress = progress
 
-    async def serve(self, on_ready: Callable[[], Awaitable[None]]) -> None:
-        """Until cancelled, or until a part fails that cannot be replaced."""
-        tasks = [asyncio.ensure_future(job) for job in (self._control(), self._watch(on_ready))]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.wait(tasks)
+    async def serve(self, on_ready: Callable[[], Awaitable[None]], draining: asyncio.Event) -> None:
+        """Until cancelled or drained, or until a part fails that cannot be replaced."""
 
-    async def _watch(self, on_ready: Callable[[], Awaitable[None]]) -> None:
+        async def drain() -> None:
+            await draining.wait()
+            self._router.terminate()
+            await self._router_ended()
+
+        async def watch() -> None:
+            await self._await_ready(on_ready)
+            await self._router_ended()
+            if not draining.is_set() and self._router.returncode:
+                raise StartupError(f"the router ended with status {self._router.returncode}")
+
+        await first_to_end(self._control(), watch(), drain())
+
+    async def _await_ready(self, on_ready: Callable[[], Awaitable[None]]) -> None:
         self._progress.phase("router", "starting")
         async with httpx.AsyncClient(trust_env=False, verify=False) as http:
             while self._router.poll() is None:
@@ -101,9 +121,10 @@ class LocalCluster:
                         await on_ready()
                         break
                 await asyncio.sleep(0.1)
+
+    async def _router_ended(self) -> None:
         while self._router.poll() is None:  # noqa: ASYNC110
-            await asyncio.sleep(0.5)
-        raise StartupError(f"the router ended with status {self._router.returncode}")
+            await asyncio.sleep(0.2)
 
 
 def _fetch_draft(settings: Config | Pool) -> dict[str, str]:

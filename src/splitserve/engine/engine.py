@@ -44,6 +44,7 @@ class Engine:
         self.scheduler = scheduler
         self.cost = cost  # every step corrects it
         self.speculator: Speculator | None = None
+        self.plan: Plan | None = None  # of the step that is being awaited
         self._ahead: _Launched | None = None
 
     def step(self, on_scheduled: Callable[[], None] = lambda: None) -> StepTimes | None:
@@ -56,14 +57,14 @@ class Engine:
         if not (launched := self._ahead or self._launch(on_scheduled, speculator)):
             return None
         plan, batch, prepare_ms, draft_ms = launched
-        launched_ms = clock_ms()
+        self.plan, launched_ms = plan, clock_ms()
         sampling = build_sampling(plan, batch, self.scheduler.fail)
         prepare_ms += clock_ms() - launched_ms
         wait = self.runner.sample(sampling)
         overlaps = self.runner.overlaps and not (speculator and speculator.is_active(plan))
         self._ahead = self._launch(on_scheduled, None) if overlaps else None
         result = wait()
-        ran_ms = clock_ms()
+        self.plan, ran_ms = None, clock_ms()
         self.scheduler.update(result.samples, result.scores)
         if speculator:
             speculator.learn(plan)
@@ -84,6 +85,7 @@ class Engine:
         began_ms, draft_ms = clock_ms(), 0.0
         if (plan := self.scheduler.schedule(began_ms)) is None:
             return None
+        self.plan = self.plan or plan
         if speculator:
             planned_ms = clock_ms()
             speculator.add_drafts(plan)

@@ -1,16 +1,17 @@
-"""Decides each step: computed tokens catch up with known ones, oldest first, under one budget."""
+"""Decides each step: computed tokens catch up with known ones, in turn, under one budget."""
 
-import heapq
 import itertools
 import math
 from array import array
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 
-from splitserve.block_hash import extend_hashes
+from splitserve.block_hash import extend_hashes, salted
 from splitserve.engine.batch import SPARE_SAMPLES
 from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.fair_queue import FairQueue
 from splitserve.engine.plan import Plan, Profile
+from splitserve.engine.preemption import cheapest_victim, reserve_blocks, victim_for
 from splitserve.engine.sequence import (
     Computed,
     Event,
@@ -23,6 +24,7 @@ from splitserve.engine.sequence import (
     Token,
 )
 from splitserve.overtaking import LONG_SHARE, is_brief
+from splitserve.tenancy import Tenancy, fair_share
 
 
 class Scheduler:
@@ -30,13 +32,13 @@ class Scheduler:
         self.pool = pool
         self.profile = profile
         self.block_size = block_size
-        self.running: list[Sequence] = []  # all that hold blocks, in order of admission
-        self.waiting = 0
-        self.preemptions = 0
+        self.running: list[Sequence] = []  # all that hold blocks, in the order of their turns
+        self.preemptions = Counter[str]()  # by tenant
         self.root = root
         # How many blocks of a chain, from a depth on, are better reloaded than computed.
         self.reloadable: Callable[[list[bytes], int], int] = lambda hashes, depth: 0
-        self._queue: list[tuple[int, int, Sequence]] = []  # a heap; the cancelled leave it lazily
+        self._seats = Counter[Tenancy]()  # of those that are running
+        self._queue = FairQueue(profile.max_num_batched_tokens)
         self._wanting_fill: set[Sequence] = set()  # of those
         self._briefs: set[Sequence] = set()  # of those, as the cache was when they came
         self._lacked_blocks = 0  # what the first of them asked for in vain
@@ -45,9 +47,15 @@ class Scheduler:
         self._in_flight: deque[Plan] = deque()
         self._events: list[Event] = []
 
+    @property
+    def waiting(self) -> int:
+        return len(self._queue)
+
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that the sequence, at its longest, fits in the pool."""
-        sequence.arrival = sequence.parent.arrival if sequence.parent else next(self._arrivals)
+        sequence.arrival = next(self._arrivals)
+        if parent := sequence.parent:
+            sequence.arrival, sequence.due_ms = parent.arrival, parent.due_ms
         sequence.cached_tokens = sequence.prompt_tokens
         self._enqueue(sequence)
         if sequence.wants_fill:
@@ -58,7 +66,7 @@ class Scheduler:
     def finish(self, sequence: Sequence) -> None:
         """The one way out, whatever the cause. Calling it again does nothing."""
         if sequence.state is State.WAITING:
-            self.waiting -= 1
+            self._queue.remove(sequence)
             self._wanting_fill.discard(sequence)
             self._briefs.discard(sequence)
         elif sequence.state not in (State.NEW, State.FINISHED):
@@ -104,15 +112,18 @@ class Scheduler:
     def schedule(self, now_ms: float) -> Plan | None:
         """The next step, or None if nothing can run. Each plan is handed to `update` in turn."""
         budget = prefill_budget = self.profile.max_num_batched_tokens
+        plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
+        self._put_in_order(plan, now_ms)
         if any(len(s.tokens) + s.awaited > s.prompt_tokens for s in self.running):
             prefill_budget = self.profile.max_prefill_beside_decode
-        if self._queue and self._queue[0][-1].parent:  # a stream is waiting there too
+        if (first := self._next_in_line()) and first.parent:  # a stream is waiting there too
             prefill_budget = min(self.profile.max_prefill_beside_decode, -(-budget // 2))
-        plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
         running, size, filling, index = self.running, self.block_size, State.FILLING, 0
         long_budget: int | None = None
-        while index < len(running) or (
-            may_admit and self._admit(plan, now_ms, budget, prefill_budget)
+        chunks, most_chunks = plan.chunks, self.profile.max_num_seqs
+        while len(chunks) < most_chunks and (
+            index < len(running)
+            or (may_admit and self._admit(plan, now_ms, budget, prefill_budget))
         ):
             sequence = running[index]
             index += 1
@@ -130,7 +141,7 @@ class Scheduler:
                 count = min(known - start, budget, prefill_budget)
                 if count and not sequence.is_brief:
                     if long_budget is None:
-                        long_budget = self._long_budget(min(budget, prefill_budget))
+                        long_budget = self._long_budget(sequence, min(budget, prefill_budget))
                     count = min(count, long_budget)
                     long_budget -= count
                 prefill_budget -= count
@@ -149,13 +160,13 @@ class Scheduler:
                     if self._in_flight:
                         return None  # no victim's blocks are free until its step has ended
                     if not self._preempt_after(index):
-                        continue  # it waits, with its blocks, for an older one to end
+                        continue  # it waits, with its blocks, for one before it to end
                 sequence.blocks.extend(self.pool.allocate(1))
             if start < sequence.prompt_tokens:
                 plan.completes.update(sequence.hashes[start // size : end // size])
             budget -= end - start
-            plan.chunks.append((sequence, start, end, samples))
-        return self._launch(plan) if plan.chunks else None
+            chunks.append((sequence, start, end, samples))
+        return self._launch(plan) if chunks else None
 
     def make_room(self, sequence: Sequence, drafts: int) -> int:
         """How many drafts its blocks can take. Nobody is preempted for a guess."""
@@ -198,22 +209,54 @@ class Scheduler:
             self.pool.release(blocks)
 
     def _launch(self, plan: Plan) -> Plan:
+        tokens = dict.fromkeys(self._seats, 0)
         for sequence, start, end, samples in plan.chunks:
             sequence.computed = end
+            tokens[sequence.tenancy] += end - start
             if start < sequence.cached_tokens:
                 sequence.cached_tokens = start
             if samples and end >= sequence.prompt_tokens:
                 sequence.awaited += sequence.params is not None
+        self._queue.charge(tokens)
         self._in_flight.append(plan)
         return plan
 
+    def _put_in_order(self, plan: Plan, now_ms: float) -> None:
+        """One whose turn comes before a running one's is admitted before that uses the budget."""
+        queue, running = self._queue, self.running
+        queue.sort(running, self._seats)
+        while running and (first := self._next_in_line()) and not first.parent:
+            if queue.rank(first) >= queue.rank(running[-1]):
+                return
+            self._lacked_blocks = 0
+            if not self._admit(plan, now_ms, 1, 1):
+                return self._take_share(first)
+            queue.sort(running, self._seats)
+
+    def _take_share(self, sequence: Sequence) -> None:
+        """Only before its first admission, so two tenants cannot evict each other for good."""
+        wanted = self._lacked_blocks if sequence.admitted_ms is None else 0
+        lacking = wanted - self.pool.available
+        while lacking > 0 and (
+            victim := victim_for(sequence, wanted, self.running, self.pool.total)
+        ):
+            lacking -= len(victim.blocks)
+            self._preempt(victim)
+
+    def _next_in_line(self) -> Sequence | None:
+        """A tenant short of its share of the seats gets an extra one; the last in turn waits."""
+        seats, queue = self.profile.max_num_seqs, self._queue
+        if len(self.running) < seats:
+            return queue.first()
+        if len(self.running) >= 2 * seats:
+            return None
+        present = {*self._seats, *queue.tenancies}
+        return queue.first(lambda t: self._seats[t] < max(int(fair_share(t, present, seats)), 1))
+
     def _admit(self, plan: Plan, now_ms: float, budget: int, prefill_budget: int) -> bool:
-        """Give the oldest waiting sequence blocks for all its tokens, if it can start now."""
-        while self._queue and self._queue[0][-1].state is State.FINISHED:
-            heapq.heappop(self._queue)
-        if not self._queue or len(self.running) >= self.profile.max_num_seqs:
+        """Give the next waiting sequence blocks for all its tokens, if it can start now."""
+        if not (sequence := self._next_in_line()):
             return False
-        sequence = self._queue[0][-1]
         # With budget, an heir is certain to be in this plan, and so is the copy that it needs.
         parent = sequence.usable_parent() if budget else None
         # A fill needs no budget, so no sequence that lacks it may hold one up.
@@ -225,12 +268,15 @@ class Scheduler:
         if not is_pressed and self._is_under_way(sequence, len(hits), plan):
             return False
         missing = -(-tokens // size) - len(hits)
-        if (needed := missing + self.pool.idle_among(hits)) > self.pool.available:
+        needed = missing + self.pool.idle_among(hits)
+        needed += reserve_blocks(len(self.running), self.pool.total)
+        if needed > self.pool.available:
             self._lacked_blocks = needed
             return self._unpark() and self._admit(plan, now_ms, budget, prefill_budget)
 
-        heapq.heappop(self._queue)
-        self.waiting, self._lacked_blocks = self.waiting - 1, 0
+        self._queue.remove(sequence)
+        self._lacked_blocks = 0
+        self._seats[sequence.tenancy] += 1
         self._briefs.discard(sequence)
         self.running.append(sequence)
         self.pool.share(hits, hit=not parent)
@@ -262,15 +308,17 @@ class Scheduler:
         uncached_tokens = len(sequence.tokens) - ready_blocks * self.block_size
         return is_brief(uncached_tokens, self.profile.max_num_batched_tokens)
 
-    def _long_budget(self, budget: int) -> int:
-        """Long prompts leave nothing for a brief one that could not be admitted."""
-        has_seat = len(self.running) < self.profile.max_num_seqs
-        is_wanted = (
-            self._briefs and has_seat and self._lacked_blocks <= self.pool.available
-        ) or any(
-            s.is_brief and s.state is State.RUNNING and len(s.tokens) - s.computed > 1
+    def _long_budget(self, first_long: Sequence, budget: int) -> int:
+        """They leave nothing for another tenant's brief prompt, or one that cannot be admitted."""
+        has_room = len(self.running) < self.profile.max_num_seqs
+        has_room &= self._lacked_blocks <= self.pool.available
+        briefs = [*self._briefs] if has_room else []
+        briefs += (
+            s
             for s in self.running
+            if s.is_brief and s.state is State.RUNNING and len(s.tokens) - s.computed > 1
         )
+        is_wanted = any(brief.tenancy == first_long.tenancy for brief in briefs)
         return math.ceil(budget * LONG_SHARE) if is_wanted else budget
 
     def _hits(self, sequence: Sequence, parent: Sequence | None) -> list[int]:
@@ -278,8 +326,12 @@ class Scheduler:
         if parent:
             sequence.hashes = parent.hashes[:reusable]
             return parent.blocks[:reusable].tolist()
-        extend_hashes(sequence.hashes, self.root, sequence.tokens, self.block_size)
+        self._hash(sequence)
         return self.pool.longest_prefix(sequence.hashes[:reusable])
+
+    def _hash(self, sequence: Sequence) -> None:
+        root = salted(self.root, sequence.tenancy.salt)
+        extend_hashes(sequence.hashes, root, sequence.tokens, self.block_size)
 
     def _catch_up(self, sequence: Sequence, plan: Plan) -> bool:
         """Take what others have computed since its admission. False if they are about to."""
@@ -312,23 +364,28 @@ class Scheduler:
         return bool(parked)
 
     def _preempt_after(self, index: int) -> bool:
-        """Free a block by sending the youngest sequences from `index` on back to the queue."""
-        for victim in reversed(self.running[index:]):
-            if victim.state is State.RUNNING and victim.params:
-                self.preemptions += 1
-                self._take_blocks(victim)
-                self._enqueue(victim)
-                if self.pool.available:
-                    return True
-        return False
+        """Free a block by sending sequences from `index` on back to the queue."""
+        while not self.pool.available and (
+            victim := cheapest_victim(self.running[index:], self.running)
+        ):
+            self._preempt(victim)
+        return bool(self.pool.available)
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.preemptions[victim.tenancy.name] += 1
+        self._take_blocks(victim)
+        self._enqueue(victim)
 
     def _enqueue(self, sequence: Sequence) -> None:
         sequence.state = State.WAITING
-        self.waiting += 1
-        heapq.heappush(self._queue, (sequence.arrival, next(self._arrivals), sequence))
+        self._queue.push(sequence)
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._seats -= Counter([sequence.tenancy])
 
     def _take_blocks(self, sequence: Sequence) -> None:
-        (self._parked if sequence.state is State.PARKED else self.running).remove(sequence)
+        (self._parked.remove if sequence.state is State.PARKED else self._unseat)(sequence)
         blocks, sequence.blocks = sequence.blocks, array("i")
         self._release(blocks)
 
@@ -340,7 +397,7 @@ class Scheduler:
 
     def _commit(self, sequence: Sequence, valid_tokens: int) -> None:
         complete = valid_tokens // self.block_size
-        extend_hashes(sequence.hashes, self.root, sequence.tokens, self.block_size)
+        self._hash(sequence)
         for depth in range(sequence.committed, complete):
             self.pool.commit(sequence.blocks[depth], sequence.hashes, depth)
         sequence.committed = complete
@@ -359,7 +416,7 @@ class Scheduler:
             reason = "length"
         self._events.append(Token(sequence, token_id, reason, score))
         if reason and sequence.parks:
-            self.running.remove(sequence)
+            self._unseat(sequence)
             self._parked.add(sequence)
             sequence.state = State.PARKED
         elif reason:

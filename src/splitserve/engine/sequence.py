@@ -15,6 +15,7 @@ from splitserve.engine.processors import (
     Processor,
     RepetitionPenalty,
 )
+from splitserve.tenancy import Tenancy
 
 FinishReason = Literal["stop", "length"]
 
@@ -103,6 +104,10 @@ class Sequence:
     scoring: PromptScoring | None = None
     parks: bool = False  # when it finishes, until it is cancelled
     parent: "Sequence | None" = None  # may hold the KV of all but this one's last token
+    tenancy: Tenancy = field(default_factory=Tenancy)
+    due_ms: float = (
+        0.0  # when it should start at the latest; of one tenant's, the soonest goes first
+    )
 
     state: State = State.NEW
     arrival: int = 0  # lower is older; an heir is as old as its parent

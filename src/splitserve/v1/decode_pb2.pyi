@@ -27,6 +27,9 @@ class AttachRequest(_message.Message):
     JOBS_FIELD_NUMBER: _builtins.int
     CANCELLED_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
+    drain: _builtins.bool
+    """Drain, and then exit."""
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
     @_builtins.property
@@ -41,10 +44,11 @@ class AttachRequest(_message.Message):
         jobs: _abc.Iterable[Global___Job] | None = ...,
         cancelled: _abc.Iterable[_builtins.int] | None = ...,
         load: Global___Load | None = ...,
+        drain: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "jobs", b"jobs", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "drain", b"drain", "jobs", b"jobs", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -144,6 +148,8 @@ class Job(_message.Message):
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
     PARKS_FIELD_NUMBER: _builtins.int
     PARENT_ID_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
+    TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     prompt_tokens: _builtins.int
     max_tokens: _builtins.int
@@ -168,6 +174,8 @@ class Job(_message.Message):
     """Keep its blocks when it finishes, until it is cancelled or the pool needs them."""
     parent_id: _builtins.int
     """A job that may hold the KV of all but this one's last token."""
+    timeout_ms: _builtins.float
+    """Until its client's deadline, when the worker drops it unasked."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output that another worker has already produced."""
@@ -180,6 +188,8 @@ class Job(_message.Message):
 
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
+    @_builtins.property
+    def claim(self) -> _prefill_pb2.Claim: ...
     def __init__(
         self,
         *,
@@ -205,19 +215,25 @@ class Job(_message.Message):
         score_prompt: _builtins.bool = ...,
         parks: _builtins.bool = ...,
         parent_id: _builtins.int | None = ...,
+        claim: _prefill_pb2.Claim | None = ...,
+        timeout_ms: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "parent_id", b"parent_id", "rivals", b"rivals", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "_timeout_ms", b"_timeout_ms", "claim", b"claim", "parent_id", b"parent_id", "rivals", b"rivals", "source", b"source", "timeout_ms", b"timeout_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "rivals", b"rivals", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "_timeout_ms", b"_timeout_ms", "choice", b"choice", "claim", b"claim", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "rivals", b"rivals", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout_ms", b"timeout_ms", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__parent_id: _TypeAlias = _typing.Literal["parent_id"]  # noqa: Y015
     _WhichOneofArgType__parent_id: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id"]  # noqa: Y015
     _WhichOneofReturnType__rivals: _TypeAlias = _typing.Literal["rivals"]  # noqa: Y015
     _WhichOneofArgType__rivals: _TypeAlias = _typing.Literal["_rivals", b"_rivals"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_ms: _TypeAlias = _typing.Literal["timeout_ms"]  # noqa: Y015
+    _WhichOneofArgType__timeout_ms: _TypeAlias = _typing.Literal["_timeout_ms", b"_timeout_ms"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__parent_id) -> _WhichOneofReturnType__parent_id | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_ms) -> _WhichOneofReturnType__timeout_ms | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
 
@@ -515,6 +531,26 @@ class WorkerReport(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PreemptionsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     TRANSPORT_FIELD_NUMBER: _builtins.int
     RUNNING_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
@@ -527,6 +563,8 @@ class WorkerReport(_message.Message):
     PULL_BLOCK_MS_FIELD_NUMBER: _builtins.int
     RELOAD_BLOCK_MS_FIELD_NUMBER: _builtins.int
     TIER_BLOCKS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
     transport: _builtins.str
     running: _builtins.int
     waiting: _builtins.int
@@ -535,6 +573,8 @@ class WorkerReport(_message.Message):
     """The part of resident_bytes that is blocks of the pool."""
     pull_block_ms: _builtins.float
     """The time to read a block from a peer."""
+    state: _builtins.str
+    """"draining", "stalled", or empty while it takes new work."""
     @_builtins.property
     def blocks(self) -> Global___BlockCounts: ...
     @_builtins.property
@@ -553,6 +593,10 @@ class WorkerReport(_message.Message):
 
     @_builtins.property
     def tier_blocks(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
+    @_builtins.property
+    def preemptions(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By tenant."""
+
     def __init__(
         self,
         *,
@@ -568,10 +612,12 @@ class WorkerReport(_message.Message):
         pull_block_ms: _builtins.float = ...,
         reload_block_ms: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         tier_blocks: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        state: _builtins.str = ...,
+        preemptions: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cost", b"cost"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cost", b"cost", "counters", b"counters", "kept_drafts", b"kept_drafts", "pull_block_ms", b"pull_block_ms", "reload_block_ms", b"reload_block_ms", "resident_bytes", b"resident_bytes", "resident_pool_bytes", b"resident_pool_bytes", "running", b"running", "tier_blocks", b"tier_blocks", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cost", b"cost", "counters", b"counters", "kept_drafts", b"kept_drafts", "preemptions", b"preemptions", "pull_block_ms", b"pull_block_ms", "reload_block_ms", b"reload_block_ms", "resident_bytes", b"resident_bytes", "resident_pool_bytes", b"resident_pool_bytes", "running", b"running", "state", b"state", "tier_blocks", b"tier_blocks", "transport", b"transport", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

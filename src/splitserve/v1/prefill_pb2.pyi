@@ -52,6 +52,7 @@ class LeaseRequest(_message.Message):
     NEXT_TOKEN_ID_FIELD_NUMBER: _builtins.int
     LENDS_ONLY_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    CLAIM_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """The worker that the caller means, should another now have its address."""
     first_block: _builtins.int
@@ -72,6 +73,8 @@ class LeaseRequest(_message.Message):
     def source(self) -> Global___Source:
         """Where to get some of the blocks before computing the rest."""
 
+    @_builtins.property
+    def claim(self) -> Global___Claim: ...
     def __init__(
         self,
         *,
@@ -83,16 +86,50 @@ class LeaseRequest(_message.Message):
         next_token_id: _builtins.int = ...,
         lends_only: _builtins.bool = ...,
         source: Global___Source | None = ...,
+        claim: Global___Claim | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "rivals", b"rivals", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "claim", b"claim", "rivals", b"rivals", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "boot_id", b"boot_id", "fingerprint", b"fingerprint", "first_block", b"first_block", "lends_only", b"lends_only", "next_token_id", b"next_token_id", "rivals", b"rivals", "source", b"source", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "boot_id", b"boot_id", "claim", b"claim", "fingerprint", b"fingerprint", "first_block", b"first_block", "lends_only", b"lends_only", "next_token_id", b"next_token_id", "rivals", b"rivals", "source", b"source", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__rivals: _TypeAlias = _typing.Literal["rivals"]  # noqa: Y015
     _WhichOneofArgType__rivals: _TypeAlias = _typing.Literal["_rivals", b"_rivals"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
 
 Global___LeaseRequest: _TypeAlias = LeaseRequest  # noqa: Y015
+
+@_typing.final
+class Claim(_message.Message):
+    """Whose work it is, and how soon it is needed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    SLACK_MS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    priority: _builtins.str
+    salt: _builtins.str
+    slack_ms: _builtins.float
+    """How long it can wait before it starts. Unset: it has no deadline."""
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        priority: _builtins.str = ...,
+        salt: _builtins.str = ...,
+        slack_ms: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_slack_ms", b"_slack_ms", "slack_ms", b"slack_ms"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slack_ms", b"_slack_ms", "priority", b"priority", "salt", b"salt", "slack_ms", b"slack_ms", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__slack_ms: _TypeAlias = _typing.Literal["slack_ms"]  # noqa: Y015
+    _WhichOneofArgType__slack_ms: _TypeAlias = _typing.Literal["_slack_ms", b"_slack_ms"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__slack_ms) -> _WhichOneofReturnType__slack_ms | None: ...
+
+Global___Claim: _TypeAlias = Claim  # noqa: Y015
 
 @_typing.final
 class Peer(_message.Message):

@@ -35,6 +35,7 @@ class EngineThread:
         self.running = 0
         self.stepping = False
         self.counters: defaultdict[str, float] = defaultdict(float)
+        self._rounds = 0
         self._engine = engine
         self._tiers = tiers
         self._on_cache_change = on_cache_change
@@ -47,6 +48,14 @@ class EngineThread:
     @property
     def waiting(self) -> int:
         return max(len(self._listeners) - self.running, 0)
+
+    def progress(self) -> object:
+        """It differs from one call to the next, unless a step has been under way since."""
+        return self._rounds if self.stepping else object()
+
+    def predicted_step_ms(self) -> float:
+        plan = self._engine.plan
+        return self.cost.predict_ms(*plan.work()) if plan else 0
 
     def submit(self, sequence: Sequence, listener: Callable[[Event], None]) -> None:
         self._listeners[sequence] = listener
@@ -82,14 +91,15 @@ class EngineThread:
         self.call(self._loop.call_soon_threadsafe, done.set)
         await done.wait()
 
-    async def stop(self) -> None:
+    async def stop(self, timeout_s: float) -> None:
+        """A step that hangs is left behind."""
         self._calls.put(None)
-        await asyncio.wait([self.ended])
+        await asyncio.wait([self.ended], timeout=timeout_s + self.predicted_step_ms() / 1e3)
 
     def _run(self) -> None:
         try:
             while self._run_calls(wait=not self.stepping):
-                self.stepping = True
+                self.stepping, self._rounds = True, self._rounds + 1
                 # What admission decides must not wait for the step that follows it.
                 times = self._engine.step(on_scheduled=self._publish)
                 self._publish(times)

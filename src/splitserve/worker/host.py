@@ -1,5 +1,6 @@
 """What a worker's services share."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -33,6 +34,9 @@ class Host:
     block_bytes: int
     peer_timeout_s: float
     counters: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    draining: asyncio.Event = field(default_factory=asyncio.Event)
+    routers: int = 0  # that are attached
+    is_stalled: bool = False
 
     def __post_init__(self) -> None:
         self._pull_block_ms = self.block_bytes / _FIRST_BYTES_PER_MS
@@ -59,12 +63,13 @@ class Host:
         engine, tiers = self.engine, self.tiers.tiers
         speculator = engine.speculator
         totals = {
-            "preemptions": engine.scheduler.preemptions,
             "draft_tokens": speculator.drafted_tokens if speculator else 0,
             "tier_write_failures": sum(tier.write_failures for tier in tiers),
         }
         return WorkerReport(
             transport=self.transport.describe(),
+            state="stalled" if self.is_stalled else "draining" * self.draining.is_set(),
+            preemptions=dict(engine.scheduler.preemptions),
             running=engine.running,
             waiting=engine.waiting,
             resident_bytes=_PROCESS.memory_info().rss,

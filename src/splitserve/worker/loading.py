@@ -28,7 +28,7 @@ from splitserve.worker.drafting import DraftModel, make_speculator
 from splitserve.worker.grammars import Grammars
 
 logger = logging.getLogger(__name__)
-PROTOCOL = "3"
+PROTOCOL = "4"
 _COLOCATED_PROFILES = {
     "cpu": Profile(max_num_seqs=64, max_num_batched_tokens=512, max_prefill_beside_decode=256),
     "cuda": Profile(max_num_seqs=256, max_num_batched_tokens=8192, max_prefill_beside_decode=2048),

@@ -24,6 +24,7 @@ from splitserve.kv_transfer.transport import Transport
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.network import is_loopback, join_address
 from splitserve.prefill_worker.service import PrefillService
+from splitserve.tasks import first_to_end
 from splitserve.tiers.stack import TierStack
 from splitserve.v1.decode_pb2 import WorkerInfo
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
@@ -33,6 +34,7 @@ from splitserve.wire import Wire
 from splitserve.worker.assignment import Assignment
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.host import Host
+from splitserve.worker.liveness import watch_engine
 from splitserve.worker.loading import Loaded
 from splitserve.worker.pool_pages import PoolPages
 
@@ -43,7 +45,7 @@ logger = logging.getLogger(__name__)
 async def running_worker(
     config: Config, assignment: Assignment, loaded: Loaded
 ) -> AsyncIterator[tuple[Host, str]]:
-    """A warm worker and its address. `host.engine.ended` raises if its engine fails."""
+    """A warm worker and its address."""
     boot_id, wire = uuid.uuid4().hex, Wire(config)
     server, port = wire.server(assignment.host, assignment.port, "--port")
     address = join_address(assignment.host, port)
@@ -60,7 +62,7 @@ async def running_worker(
         stack.callback(tiers.close)
         pages = PoolPages(loaded.pool)
         engine = EngineThread(loaded.engine, pages, tiers, functools.partial(publish, 0))
-        stack.push_async_callback(engine.stop)
+        stack.push_async_callback(engine.stop, config.liveness_timeout_s)
         stack.callback(loaded.grammars.close)
         channels: Connections[grpc.aio.Channel] = Connections(lambda channel: channel.close())
         stack.push_async_callback(channels.close)
@@ -97,13 +99,36 @@ async def running_worker(
 
 
 async def serve_worker(
-    config: Config, assignment: Assignment, loaded: Loaded, on_ready: Callable[[str], None]
+    config: Config,
+    assignment: Assignment,
+    loaded: Loaded,
+    on_ready: Callable[[str], None],
+    draining: asyncio.Event,
 ) -> None:
-    """Serve until cancelled, or until the engine fails."""
+    """Serve until cancelled or drained. Routers can set `draining` too. Raises on a fault."""
     async with running_worker(config, assignment, loaded) as (host, address):
+        host.draining = draining
         gc.freeze()  # or each full collection walks all that was imported, stalling streams
         on_ready(address)
-        await asyncio.shield(host.engine.ended)
+        await first_to_end(
+            asyncio.shield(host.engine.ended),
+            watch_engine(host, config.liveness_timeout_s),
+            _drain(host, config.drain_timeout_s),
+        )
+
+
+async def _drain(host: Host, timeout_s: float) -> None:
+    """A router leaves once its streams have moved or ended, and none of its jobs needs a lease."""
+    await host.draining.wait()
+    logger.info("%s: draining", host.info.id)
+    try:
+        async with asyncio.timeout(timeout_s):
+            while host.routers:  # noqa: ASYNC110
+                await asyncio.sleep(0.05)
+    except TimeoutError:
+        logger.warning(
+            "%s: still in use after drain_timeout_s; routers resume the rest", host.info.id
+        )
 
 
 def _start_tiers(

@@ -1,0 +1,44 @@
+"""The operator's routes."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from splitserve.errors import InvalidRequestError
+from splitserve.router.core import Router
+from splitserve.router.http_bodies import read_json
+from splitserve.router.http_errors import NotFoundError
+from splitserve.router.inputs import Strict, parse
+
+
+class _Drain(Strict):
+    worker: str
+
+
+def admin_routes(router: Router) -> list[Route]:
+    config, fleet = router.config, router.fleet
+
+    def check(request: Request) -> None:
+        only_reads = request.method != "POST"
+        router.keys.check_admin(request.headers.get("authorization", ""), only_reads=only_reads)
+        if "origin" in request.headers and not only_reads:  # any web page can post to loopback
+            raise HTTPException(403, "admin calls are not taken from browsers")
+
+    async def status(request: Request) -> Response:
+        check(request)
+        return JSONResponse({"model": config.model_name, "workers": fleet.status()})
+
+    async def drain(request: Request) -> Response:
+        check(request)
+        name = parse(_Drain, await read_json(request, 1024)).worker
+        links = [link for link in fleet.links.values() if link.info.id == name]
+        if not links:
+            names = ", ".join(sorted(link.info.id for link in fleet.links.values())) or "none"
+            raise NotFoundError(f"no worker {name!r} is in use; there are: {names:.400}", "worker")
+        if len(links) > 1:
+            raise InvalidRequestError(f"{len(links)} workers are named {name!r}", "worker")
+        links[0].ask_to_drain()
+        return JSONResponse({"worker": name, "pid": links[0].info.pid}, 202)
+
+    return [Route("/admin/status", status), Route("/admin/drain", drain, methods=["POST"])]

@@ -1,0 +1,84 @@
+"""Each tenant's quotas and its share of the queue. A request holds a ticket while it is open."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from splitserve.errors import OverloadedError
+from splitserve.tenancy import Tenancy, fair_share
+
+BURST_S = 5  # of its token rate, which a quiet tenant saves up
+
+
+class RefusalError(OverloadedError):
+    def __init__(self, cause: str, message: str, retry_after_s: float = 1.0) -> None:
+        super().__init__(message, min(max(retry_after_s, 0.1), 600))
+        self.cause = cause  # for the metric
+
+
+@dataclass(slots=True, eq=False)
+class Quota:
+    """Tokens are charged as they are used, and a tenant in debt waits until it is paid off."""
+
+    tenancy: Tenancy
+    max_requests: int
+    tokens_per_s: float | None = None
+    open_answers: int = 0
+    spent_tokens: float = 0  # and not yet paid off
+    _paid_s: float = -math.inf
+
+    def debt_s(self, now_s: float) -> float:
+        if not self.tokens_per_s:
+            return 0
+        paid = (now_s - self._paid_s) * self.tokens_per_s
+        self.spent_tokens, self._paid_s = max(self.spent_tokens - paid, 0), now_s
+        return self.spent_tokens / self.tokens_per_s - BURST_S
+
+
+class Queue:
+    """Counts the answers that await their first token. They wait on the workers."""
+
+    def __init__(self, limit: int) -> None:
+        self.places = Counter[Tenancy]()
+        self._limit = limit
+
+    def is_full_for(self, tenancy: Tenancy, own_places: int) -> bool:
+        """A tenant within its share gets in beyond the limit, up to twice that."""
+        total, held = self.places.total() - own_places, self.places[tenancy] - own_places
+        if total < self._limit:
+            return False
+        return total >= 2 * self._limit or held >= fair_share(tenancy, +self.places, self._limit)
+
+
+class Ticket:
+    def __init__(self, quota: Quota, queue: Queue, deadline_s: float | None) -> None:
+        self.quota = quota
+        self.tenancy = quota.tenancy
+        self.deadline_s = deadline_s
+        self.is_placed = False
+        self._queue = queue
+        self._answers = self._places = 0
+
+    def claim(self, answers: int, places: int, now_s: float) -> None:
+        """Replaces its earlier claim, unless others have reached a limit. One may pass it."""
+        quota, name = self.quota, self.tenancy.name
+        if (debt_s := quota.debt_s(now_s)) > 0:
+            message = f"tenant {name} is over its rate of {quota.tokens_per_s:,g} tokens a second"
+            raise RefusalError("rate", message, debt_s)
+        if quota.open_answers - self._answers >= quota.max_requests:
+            message = f"tenant {name} is at its limit of {quota.max_requests:,} open requests"
+            raise RefusalError("concurrency", message)
+        if self._queue.is_full_for(self.tenancy, self._places):
+            raise RefusalError("queue", "the queue is full")
+        self._hold(answers, places)
+
+    def leave_queue(self) -> None:
+        self._hold(self._answers, 0)
+
+    def close(self) -> None:
+        self._hold(0, 0)
+
+    def _hold(self, answers: int, places: int) -> None:
+        self.quota.open_answers += answers - self._answers
+        self._queue.places[self.tenancy] += places - self._places
+        self._answers, self._places = answers, places
