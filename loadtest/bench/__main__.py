@@ -16,6 +16,8 @@ from splitserve.loadtest.bench.directory_cost import directory_rows
 from splitserve.loadtest.bench.feature_cost import feature_rows
 from splitserve.loadtest.bench.footprint import idle_rows, memory_rows
 from splitserve.loadtest.bench.handoff_cost import added_ttft_rows, transfer_rows
+from splitserve.loadtest.bench.overload import measure_overload
+from splitserve.loadtest.bench.pauses import pause_rows
 from splitserve.loadtest.bench.policies import compare_policies
 from splitserve.loadtest.bench.reuse import reuse_rows
 from splitserve.loadtest.bench.router_cost import router_rows
@@ -27,7 +29,16 @@ from splitserve.logs import configure_logging
 from splitserve.model_spec import load_spec, weight_files
 from splitserve.worker.cores import usable_cores
 
-_PARTS = ("speed", "goodput", "features", "overheads", "cache", "policies", "directory")
+_PARTS: tuple[str, ...] = (
+    "speed",
+    "goodput",
+    "features",
+    "overheads",
+    "cache",
+    "policies",
+    "directory",
+)
+_PARTS += ("pauses", "overload")
 
 
 async def run(given: argparse.Namespace) -> None:
@@ -68,6 +79,10 @@ async def run(given: argparse.Namespace) -> None:
         await compare_policies(model, given.goodput_requests)
     if "directory" in parts:
         print_targets("A large fleet", await directory_rows())
+    if "pauses" in parts:
+        print_targets("Faults", await pause_rows(model))
+    if "overload" in parts:
+        await measure_overload(model)
 
 
 def main() -> None:

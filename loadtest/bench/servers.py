@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import httpx
 import psutil
@@ -58,10 +59,10 @@ async def splitserve(command: str, *flags: str) -> AsyncIterator[Server]:
 
 
 @contextlib.contextmanager
-def redis() -> Iterator[str]:
+def redis(folder: Path | None = None) -> Iterator[str]:
     if not (program := shutil.which("redis-server")):
         raise StartupError("this benchmark needs redis-server on PATH")
-    with private_redis(program) as url:
+    with private_redis(program, folder) as url:
         yield url
 
 

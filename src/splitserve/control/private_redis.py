@@ -11,11 +11,11 @@ from splitserve.errors import StartupError
 
 
 @contextlib.contextmanager
-def private_redis(program: str) -> Iterator[str]:
+def private_redis(program: str, folder: Path | None = None) -> Iterator[str]:
     """Gives its URL: a socket in a private folder, so that there is no port to collide on."""
-    with tempfile.TemporaryDirectory(prefix="splitserve-", dir="/tmp") as folder:
-        socket = Path(folder, "redis.sock")
-        options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", folder]
+    with tempfile.TemporaryDirectory(prefix="splitserve-", dir="/tmp") as own:
+        socket = Path(folder or own, "redis.sock")
+        options = ["--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", own]
         with child([program, *options]) as process:
             while not socket.exists():
                 if process.poll() is not None:

@@ -1,0 +1,1 @@
+"""Mixed requests under seeded faults, each checked against its undisturbed answer."""

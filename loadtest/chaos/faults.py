@@ -1,0 +1,54 @@
+"""Does harm to a local cluster from outside: by signals, and through its admin route."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+import httpx
+
+from splitserve.errors import SplitserveError
+
+Worker = dict[str, Any]
+_RECOVERY_S = 300
+
+
+class Saboteur:
+    def __init__(self, http: httpx.AsyncClient) -> None:
+        self._http = http
+        self._harmed: set[int] = set()  # the status may still call these ready
+
+    async def wait_for(self, condition: Callable[[list[Worker]], bool], what: str) -> list[Worker]:
+        """The condition is given the workers that are ready."""
+        deadline_s = time.monotonic() + _RECOVERY_S
+        while True:
+            listed = (await self._http.get("/admin/status")).json()["workers"]
+            ready = [w for w in listed if w["state"] == "ready" and w["pid"] not in self._harmed]
+            if condition(ready):
+                return ready
+            if time.monotonic() > deadline_s:
+                raise SplitserveError(f"after {_RECOVERY_S} s the cluster is not {what}: {listed}")
+            await asyncio.sleep(0.1)
+
+    def kill(self, worker: Worker) -> None:
+        self._harmed.add(worker["pid"])
+        os.kill(worker["pid"], signal.SIGKILL)
+
+    async def drain(self, worker: Worker, by_signal: bool) -> None:
+        self._harmed.add(worker["pid"])
+        if by_signal:
+            return os.kill(worker["pid"], signal.SIGTERM)
+        (await self._http.post("/admin/drain", json={"worker": worker["id"]})).raise_for_status()
+
+    async def freeze(self, worker: Worker, duration_s: float) -> None:
+        self._harmed.add(pid := worker["pid"])
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            await asyncio.sleep(duration_s)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+            self._harmed.remove(pid)
