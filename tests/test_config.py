@@ -25,7 +25,15 @@ def test_flags_win_over_variables_and_variables_over_the_file(load):
 
 
 def test_a_configuration_survives_the_environment(load):
-    config = Config(dtype="float32", kv_blocks=9, peer_timeout_s=1.5, admin_token="a b", prefill=0)
+    config = Config(
+        dtype="float32",
+        kv_blocks=9,
+        peer_timeout_s=1.5,
+        admin_token="a b",
+        prefill=0,
+        require_rdma=True,
+        tenants={"a": {"api_keys": ["1"], "tokens_per_s": 5}},
+    )
     assert load(**config.to_environment()) == config
 
 
@@ -53,6 +61,20 @@ def test_a_file_saved_on_windows(load, encoding):
         ("pools: {a: {shapes: [short]}, a: {}}", {}, "sets a twice"),
         ("pools: {decode: {shapes: [short]}}", {}, "pools.decode: that is the name of a role"),
         ("", {"SPLITSERVE_POOLS": "{a: ["}, "pools: while parsing"),
+        (
+            "tenants: {a: {api_key: [hunter2]}}",
+            {},
+            "key of a tenant: api_key; did you mean api_keys",
+        ),
+        ("tenants: {a: {api_keys: hunter2}}", {}, "tenants.a.api_keys: .*tuple"),
+        ("tenants: {a: {api_keys: [0123]}}", {}, "tenants.a.api_keys.0: .*string"),
+        ("tenants: {a: {api_keys: [hunter2]}}\napi_key: hunter2", {}, "tenant a share a secret"),
+        ("api_key: hunter2\nadmin_token: hunter2", {}, "admin_token share a secret"),
+        ("api_key: hunter2é", {}, "api_key: .*ASCII"),
+        ("api_key: *hunter2", {}, "line 1"),
+        ("api_key: hunter2: x", {}, "line 1"),
+        ("", {"SPLITSERVE_TENANTS": "{a: {api_keys: [hunter2"}, "tenants: while parsing"),
+        ("ssl_certfile: a.pem", {}, "set all of ssl_certfile, ssl_keyfile"),
         ("kv_blocks: 1", {}, "pool is too small"),
         ("block_size: 24", {}, "block_size: must be a power of two"),
         ("dtype: int4", {}, "dtype: .*'float32'"),
@@ -63,7 +85,7 @@ def test_a_file_saved_on_windows(load, encoding):
 def test_a_mistake_is_one_line_that_names_it(load, text, environ, message):
     with pytest.raises(StartupError, match=message) as refusal:
         load(text, **environ)
-    assert "\n" not in str(refusal.value)
+    assert "\n" not in str(refusal.value) and "hunter2" not in str(refusal.value)
 
 
 def test_the_variables_that_kubernetes_adds_for_a_service_are_not_settings(load):

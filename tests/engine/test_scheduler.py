@@ -17,6 +17,7 @@ from splitserve.engine.sequence import (
     Token,
 )
 from splitserve.engine.speculation.ngram import NgramDrafter
+from splitserve.tenancy import Tenancy
 from support.hashing_device import (
     BLOCK,
     VOCAB,
@@ -31,6 +32,8 @@ from support.hashing_device import (
     speculate,
 )
 
+TENANTS = [Tenancy(), Tenancy("b"), Tenancy("c", "low", "c"), Tenancy("d", "high", "d")]
+
 
 class Traffic:
     """Requests, their heirs, leases, cancellations, and fills that succeed, fail or land late."""
@@ -40,7 +43,7 @@ class Traffic:
         self.capacity = engine.scheduler.pool.total * BLOCK
         self.stems = [rng.choices(range(VOCAB), k=self.capacity) for _ in range(2)]
         self.requests, self.leases, self.fills, self.late_reads = [], {}, [], []
-        self.scores = {}
+        self.scores, self.tenants = {}, TENANTS[: rng.randint(1, len(TENANTS))]
         self.scheduler.reloadable = self.reloadable
 
     def reloadable(self, hashes, depth):
@@ -67,11 +70,12 @@ class Traffic:
             "rivals": self.rng.choice([None, 0]),
         }
         fields["parks"] = self.rng.random() < 0.3
+        fields |= {"tenancy": self.rng.choice(self.tenants), "due_ms": self.rng.choice([0, 0, -1])}
         self.requests.append(add(self.engine, prompt, fields, **params))
 
     def lease(self):
         tokens = self.rng.choice(self.stems)[: self.rng.randint(1, self.capacity // BLOCK) * BLOCK]
-        sequence = Sequence(tokens, len(tokens), None)
+        sequence = Sequence(tokens, len(tokens), None, tenancy=self.rng.choice(self.tenants))
         self.leases[sequence] = []
         sequence.wants_fill = self.rng.random() < 0.3
         if self.rng.random() < 0.3:

@@ -1,6 +1,7 @@
 """The policy and its bookkeeping, on made-up workers and a made-up clock."""
 
 import collections
+import math
 import random
 
 import pytest
@@ -15,6 +16,8 @@ from splitserve.router.placement.output_lengths import OutputLengths
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.prefix_memory import PrefixMemory
 from splitserve.router.placement.promises import Promises
+from splitserve.router.placement.refusal import judge
+from splitserve.tenancy import Tenancy
 from support.costs import SteadyCost
 
 ROLES = {"prefill": (16, 512, 512), "decode": (64, 256, 8), "colocated": (64, 512, 256)}
@@ -313,3 +316,33 @@ def test_memory_is_bounded_by_the_pool_and_forgets_tails_first():
     memory.remember([b"x", b"y"])
     assert memory.longest_prefix([b"a", b"b", b"c"]) == 2
     assert memory.longest_prefix([b"x", b"y", b"z"]) == 2
+
+
+def lateness(workers, tenant="default", prompt=1000, timeout_ms=math.inf, least=1, **slos):
+    demand = Demand(
+        shape="short", prompt_tokens=prompt, output_tokens=64, longest_tokens=prompt + 64
+    )
+    demand.tenancy, demand.timeout_ms, demand.least_tokens = Tenancy(tenant), timeout_ms, least
+    way, _ = place(workers, demand, policy := Policy(**slos), 0, random.Random(0))
+    return (late := judge(way, demand, policy, 0)) and late.cause
+
+
+def test_only_a_promise_that_load_would_break_is_a_reason_to_refuse():
+    idle, busy, swamped = ([worker("colocated-0", backlog_ms=ms)] for ms in (0, 500, 60_000))
+    assert not lateness(swamped)
+    assert [lateness(w, ttft_slo_ms=4000) for w in (idle, busy, swamped)] == [None, None, "slo"]
+    assert [lateness(w, ttft_slo_ms=1000) for w in (idle, busy, swamped)] == [None, None, "slo"]
+    assert [lateness(w, timeout_ms=4000) for w in (busy, swamped)] == [None, "deadline"]
+    assert lateness(busy, timeout_ms=4000, least=500) == lateness(idle, timeout_ms=50) == "deadline"
+    by_streams = [lateness([worker("decode-0", n)], prompt=8, tpot_slo_ms=50) for n in (2, 40)]
+    assert by_streams == [None, "slo"]
+
+
+def test_a_flood_is_no_reason_to_refuse_another_tenant_but_a_crowd_is():
+    flooded, crowded = [worker("colocated-0", streams=60, backlog_ms=60_000)], [worker("decode-0")]
+    for name in map(str, range(60)):
+        crowded[0].account.add_stream(Load(1, 100, 200, 10), Tenancy(name))
+        crowded[0].account.add_prompt(name, 1000, 0, tenancy=Tenancy(name))
+    for slo in ({"ttft_slo_ms": 15_000}, {"tpot_slo_ms": 50}):
+        assert lateness(flooded, **slo) == lateness(crowded, "quiet", **slo) == "slo"
+        assert not lateness(flooded, "quiet", **slo)

@@ -113,7 +113,8 @@ class Scheduler:
         """The next step, or None if nothing can run. Each plan is handed to `update` in turn."""
         budget = prefill_budget = self.profile.max_num_batched_tokens
         plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
-        self._put_in_order(plan, now_ms)
+        if not self._put_in_order(plan, now_ms):
+            return None
         if any(len(s.tokens) + s.awaited > s.prompt_tokens for s in self.running):
             prefill_budget = self.profile.max_prefill_beside_decode
         if (first := self._next_in_line()) and first.parent:  # a stream is waiting there too
@@ -221,27 +222,28 @@ class Scheduler:
         self._in_flight.append(plan)
         return plan
 
-    def _put_in_order(self, plan: Plan, now_ms: float) -> None:
-        """One whose turn comes before a running one's is admitted before that uses the budget."""
+    def _put_in_order(self, plan: Plan, now_ms: float) -> bool:
+        """One whose turn comes before a running one's is admitted before that uses the budget.
+
+        False if it needs a victim's blocks, which are not free until its step has ended.
+        """
         queue, running = self._queue, self.running
         queue.sort(running, self._seats)
         while running and (first := self._next_in_line()) and not first.parent:
             if queue.rank(first) >= queue.rank(running[-1]):
-                return
+                break
             self._lacked_blocks = 0
-            if not self._admit(plan, now_ms, 1, 1):
-                return self._take_share(first)
-            queue.sort(running, self._seats)
-
-    def _take_share(self, sequence: Sequence) -> None:
-        """Only before its first admission, so two tenants cannot evict each other for good."""
-        wanted = self._lacked_blocks if sequence.admitted_ms is None else 0
-        lacking = wanted - self.pool.available
-        while lacking > 0 and (
-            victim := victim_for(sequence, wanted, self.running, self.pool.total)
-        ):
-            lacking -= len(victim.blocks)
+            if self._admit(plan, now_ms, 1, 1):
+                queue.sort(running, self._seats)
+                continue
+            # Only before its first admission, so two tenants cannot evict each other for good.
+            wanted = self._lacked_blocks if first.admitted_ms is None else 0
+            if not (wanted and (victim := victim_for(first, wanted, running, self.pool.total))):
+                break
+            if self._in_flight:
+                return False
             self._preempt(victim)
+        return True
 
     def _next_in_line(self) -> Sequence | None:
         """A tenant short of its share of the seats gets an extra one; the last in turn waits."""
