@@ -1,7 +1,8 @@
 """Moves blocks through gRPC, for machines where NIXL cannot be installed."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+import contextlib
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -24,6 +25,7 @@ class GrpcTransport(BlockSourceServicer):
         self, pool: torch.Tensor, boot_id: str, address: str, wire: Wire, timeout_s: float
     ) -> None:
         self.endpoint = PoolEndpoint(boot_id=boot_id, grpc_address=address)
+        self.on_read: Callable[[PoolEndpoint], None] = lambda _: None
         self._pool = PoolBytes(pool)
         self._wire = wire
         self._timeout_s = timeout_s
@@ -31,6 +33,17 @@ class GrpcTransport(BlockSourceServicer):
 
     def describe(self) -> str:
         return "grpc"
+
+    def peer_lanes(self) -> set[str]:
+        return {"tcp"}
+
+    @contextlib.asynccontextmanager
+    async def twin(self, pool: torch.Tensor) -> AsyncIterator["GrpcTransport"]:
+        twin = GrpcTransport(pool, "", "", self._wire, self._timeout_s)
+        try:
+            yield twin
+        finally:
+            await twin.close()
 
     async def read(
         self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]
@@ -51,6 +64,7 @@ class GrpcTransport(BlockSourceServicer):
             raise TransferError(f"gRPC read failed: {error.code().name.lower()}") from error
         if remaining:
             raise TransferError(f"gRPC read ended {len(remaining)} blocks short")
+        self.on_read(source)
 
     async def close(self) -> None:
         await self._channels.close()

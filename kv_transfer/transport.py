@@ -1,7 +1,10 @@
 """What a worker needs from a transport."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
+
+import torch
 
 from splitserve.v1.transfer_pb2 import PoolEndpoint
 
@@ -12,9 +15,16 @@ class TransferError(Exception):
 
 class Transport(Protocol):
     endpoint: PoolEndpoint  # what peers need to read this worker's pool
+    on_read: Callable[[PoolEndpoint], None]  # told of each read from a peer that succeeds
 
     def describe(self) -> str:
         """The transport in use, for operators."""
+
+    def peer_lanes(self) -> set[str] | None:
+        """The lanes of its connections with peers, whoever opened them. None if it cannot tell."""
+
+    def twin(self, pool: torch.Tensor) -> AbstractAsyncContextManager["Transport"]:
+        """One of its kind with no connections yet, to read into another pool."""
 
     async def read(
         self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]

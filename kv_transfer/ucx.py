@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
+import uuid
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from splitserve.environment import temporary_environment
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.kv_transfer.ucx_log import process_log
@@ -27,6 +27,7 @@ class UcxTransport:
     """Raises ImportError where NIXL is not installed."""
 
     def __init__(self, pool: torch.Tensor, boot_id: str) -> None:
+        self.on_read: Callable[[PoolEndpoint], None] = lambda _: None
         self._log = process_log()
         self._pool = pool
         self._block_bytes = pool[0].nbytes
@@ -34,12 +35,29 @@ class UcxTransport:
         # The agent takes no lock, and a read on one host copies inside the call that posts it.
         self._thread = ThreadPoolExecutor(1, "ucx")
         self._peers: Connections[asyncio.Future[bytes]] = Connections(self._disconnect)
-        with temporary_environment(self._log.environment):
+        with self._log.loading():
             self._thread.submit(self._start_agent, boot_id).result()
         self.endpoint = PoolEndpoint(boot_id=boot_id, ucx=self._local)
 
     def describe(self) -> str:
-        return "/".join(filter(None, ["ucx", self._log.transport(self._pool.is_cuda)]))
+        own, with_peers = self._log.lanes(self.endpoint.boot_id, self._pool.is_cuda)
+        return "/".join(["ucx", *(own + with_peers)[-1:]])
+
+    def peer_lanes(self) -> set[str] | None:
+        own, with_peers = self._log.lanes(self.endpoint.boot_id, self._pool.is_cuda)
+        return set(with_peers) if own or with_peers else None
+
+    @contextlib.asynccontextmanager
+    async def twin(self, pool: torch.Tensor) -> AsyncIterator["UcxTransport"]:
+        twin = await asyncio.to_thread(UcxTransport, pool, uuid.uuid4().hex)
+        try:
+            yield twin
+        finally:
+            await twin._peers.close()
+            # Its threads, sockets and pinned memory must not wait for the garbage collector.
+            await twin._call(twin._stop_agent)
+            await twin.close()
+            self._log.forget(twin.endpoint.boot_id)
 
     async def read(
         self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]
@@ -53,29 +71,32 @@ class UcxTransport:
         local = self._descriptors(self._local, local_blocks)
         remote = self._descriptors(source.ucx, remote_blocks)
         try:
+            if source.boot_id == self.endpoint.boot_id:  # an agent knows itself by its name
+                return await self._read(local, remote, source.boot_id.encode())
             async with self._peers.use(source.boot_id, connect) as peer:
                 await self._read(local, remote, await peer)
         except Exception as error:  # NIXL's errors have no base class of their own
             raise TransferError(f"UCX read failed: {error}") from error
+        self.on_read(source)
 
     async def close(self) -> None:
         await self._peers.close()
         self._thread.shutdown(wait=False)
 
     async def _read(self, local: Any, remote: Any, peer: bytes) -> None:
-        agent, began_s = self._agent, time.monotonic()
+        began_s = time.monotonic()
 
         def post() -> Any:  # on one host this is the whole read, for one change of thread
-            read = agent.createXferReq(
+            read = self._agent.createXferReq(
                 self._nixl.NIXL_READ, local, remote, peer, "", self._backends
             )
-            return self._pending(read, lambda handle: agent.postXferReq(handle, ""))
+            return self._pending(read, lambda handle: self._agent.postXferReq(handle, ""))
 
         handle = await self._call(post)
         while handle is not None:
             waited_s = time.monotonic() - began_s
             await asyncio.sleep(min(max(waited_s / 20, _POLL_S[0]), _POLL_S[1]))
-            handle = await self._call(self._pending, handle, agent.getXferStatus)
+            handle = await self._call(self._pending, handle, self._agent.getXferStatus)
 
     def _pending(self, handle: Any, advance: Callable[[Any], Any]) -> Any:
         """The handle while its read goes on. Once that has ended, it is released."""
@@ -109,6 +130,9 @@ class UcxTransport:
         regions = self._nixl.nixlRegDList(self._segment(self._local), [region])
         self._agent.registerMem(regions, self._backends)
         self._local.agent_metadata = self._agent.getLocalMD()
+
+    def _stop_agent(self) -> None:
+        del self._agent, self._pool  # in this order, since the agent may write to the pool
 
     def _descriptors(self, pool: UcxEndpoint, blocks: Sequence[int]) -> Any:
         rows = np.empty((len(blocks), 3), np.uint64)  # address, bytes, device
