@@ -1,5 +1,6 @@
 """What a worker's services share."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -33,6 +34,7 @@ class Host:
     block_bytes: int
     peer_timeout_s: float
     counters: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    fatal: asyncio.Future[None] = field(default_factory=asyncio.Future)  # its error ends the worker
 
     def __post_init__(self) -> None:
         self._pull_block_ms = self.block_bytes / _FIRST_BYTES_PER_MS

@@ -16,10 +16,12 @@ import torch
 from splitserve.config import Config
 from splitserve.decode_worker.service import DecodeService
 from splitserve.directory.publisher import Publisher
+from splitserve.doctor.machine import check_machine
 from splitserve.errors import StartupError
 from splitserve.holding import TIERS
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
+from splitserve.kv_transfer.probe import Prober
 from splitserve.kv_transfer.transport import Transport
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.network import is_loopback, join_address
@@ -27,14 +29,18 @@ from splitserve.prefill_worker.service import PrefillService
 from splitserve.tiers.stack import TierStack
 from splitserve.v1.decode_pb2 import WorkerInfo
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
+from splitserve.v1.doctor_pb2_grpc import add_DoctorServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
 from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
 from splitserve.wire import Wire
 from splitserve.worker.assignment import Assignment
+from splitserve.worker.doctor_service import DoctorService
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.host import Host
+from splitserve.worker.lane_watch import LaneWatch
 from splitserve.worker.loading import Loaded
 from splitserve.worker.pool_pages import PoolPages
+from splitserve.worker.preflight import check_transport, heed
 
 logger = logging.getLogger(__name__)
 
@@ -50,8 +56,12 @@ async def running_worker(
     async with AsyncExitStack() as stack:
         if is_loopback(assignment.host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        heed(assignment.id, check_machine(config, loaded.pool))
         transport = _transport(config, loaded.pool, boot_id, server, address, wire)
         stack.push_async_callback(transport.close)
+        await check_transport(config, assignment, transport, loaded.pool, wire)
+        prober = Prober(transport, loaded.pool)
+        stack.push_async_callback(prober.close)
         publisher = Publisher(config.redis_url, boot_id) if config.redis_url else None
         if publisher:
             stack.push_async_callback(publisher.close)
@@ -89,6 +99,8 @@ async def running_worker(
             block_bytes=loaded.pool[0].nbytes,
             peer_timeout_s=config.peer_timeout_s,
         )
+        transport.on_read = LaneWatch(host, prober, config.require_rdma).note_read
+        add_DoctorServicer_to_server(DoctorService(host, config, loaded.pool, prober), server)
         add_DecodeServicer_to_server(DecodeService(host), server)
         add_PrefillServicer_to_server(PrefillService(host), server)
         await server.start()
@@ -99,11 +111,13 @@ async def running_worker(
 async def serve_worker(
     config: Config, assignment: Assignment, loaded: Loaded, on_ready: Callable[[str], None]
 ) -> None:
-    """Serve until cancelled, or until the engine fails."""
+    """Serve until cancelled, or until the engine fails or `host.fatal` does."""
     async with running_worker(config, assignment, loaded) as (host, address):
         gc.freeze()  # or each full collection walks all that was imported, stalling streams
         on_ready(address)
-        await asyncio.shield(host.engine.ended)
+        ends = host.engine.ended, host.fatal
+        ended, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        ended.pop().result()
 
 
 def _start_tiers(
@@ -131,8 +145,9 @@ def _transport(
         try:
             return UcxTransport(pool, boot_id)
         except ImportError as error:
-            if config.transport == "ucx":
-                raise StartupError(f"transport is ucx, but NIXL does not load: {error}") from error
+            if config.transport == "ucx" or config.require_rdma:
+                need = "require_rdma is set" if config.require_rdma else "transport is ucx"
+                raise StartupError(f"{need}, but NIXL does not load: {error}") from error
             logger.warning("NIXL does not load (%s), so KV blocks move over gRPC", error)
         except Exception as error:
             raise StartupError(

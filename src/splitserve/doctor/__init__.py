@@ -1,0 +1,1 @@
+"""The checks that `splitserve doctor` and a starting worker share."""

@@ -1,0 +1,62 @@
+"""A worker's part in `splitserve doctor`."""
+
+import asyncio
+from typing import Any
+
+import torch
+
+from splitserve.config import Config
+from splitserve.doctor.check import Check, Status
+from splitserve.doctor.machine import check_machine, rdma_ports
+from splitserve.doctor.redis_check import check_redis
+from splitserve.kv_transfer.probe import Prober
+from splitserve.kv_transfer.transport import TransferError
+from splitserve.v1 import doctor_pb2 as pb
+from splitserve.v1.doctor_pb2_grpc import DoctorServicer
+from splitserve.worker.host import Host
+from splitserve.worker.preflight import check_lanes_known
+
+_NO_REDIS = Check("redis", "warn", "none, so routers go by what they remember: set --redis-url")
+
+
+class DoctorService(DoctorServicer):
+    def __init__(self, host: Host, config: Config, pool: torch.Tensor, prober: Prober) -> None:
+        self._host, self._config, self._pool, self._prober = host, config, pool, prober
+
+    async def Examine(self, request: pb.ExamineRequest, context: Any) -> pb.ExamineResponse:
+        config, transport = self._config, self._host.transport
+        checks = [
+            *await asyncio.to_thread(check_machine, config, self._pool),
+            *check_lanes_known(transport, config.require_rdma),
+            await check_redis(config.redis_url) if config.redis_url else _NO_REDIS,
+        ]
+        return pb.ExamineResponse(
+            findings=[pb.Finding(**check._asdict()) for check in checks],
+            pool=transport.endpoint,
+            pool_blocks=len(self._pool),
+        )
+
+    async def Probe(self, request: pb.ProbeRequest, context: Any) -> pb.ProbeResponse:
+        try:
+            measured = await self._prober.measure(request.source, request.source_blocks)
+        except TransferError as error:
+            advice = "check that the two reach each other, with one --transport and the same UCX_*"
+            return pb.ProbeResponse(finding=_pair("fail", f"{error}: {advice}"))
+        bytes_per_s = measured.read_bytes / measured.read_s
+        status: Status = "ok"
+        detail = (
+            f"{measured.transport} at {bytes_per_s / 1e9:.2f} GB/s, "
+            f"reading {measured.read_bytes / 2**20:.3g} MiB"
+        )
+        if measured.lanes is None:
+            detail += "; UCX's log does not reach the worker, so the lane is unknown"
+        elif "tcp" in measured.lanes and (self._config.require_rdma or rdma_ports()):
+            status = "fail" if self._config.require_rdma else "warn"
+            detail += "; that is TCP, not RDMA: see both workers' rdma checks, then the fabric"
+        return pb.ProbeResponse(
+            finding=_pair(status, detail), transport=measured.transport, bytes_per_s=bytes_per_s
+        )
+
+
+def _pair(status: Status, detail: str) -> pb.Finding:
+    return pb.Finding(name="pair", status=status, detail=detail)
