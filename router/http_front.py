@@ -18,6 +18,7 @@ from splitserve.errors import InvalidRequestError, UnavailableError
 from splitserve.network import is_loopback
 from splitserve.outputs import Chunk, join_chunks
 from splitserve.router.core import Router
+from splitserve.router.doctor import examine
 from splitserve.router.inputs import TokenIds, parse
 from splitserve.router.openai_replies import DONE, Reply, error_body, event
 from splitserve.router.openai_requests import (
@@ -93,6 +94,11 @@ def http_app(router: Router) -> Starlette:
             _check_admin(request, config.admin_token)
         return JSONResponse({"model": config.model_name, "workers": router.fleet.status()})
 
+    async def doctor(request: Request) -> Response:
+        if not is_loopback(config.host):
+            _check_admin(request, config.admin_token)
+        return JSONResponse(await examine(router.fleet))
+
     routes = [
         Route("/v1/completions", complete, methods=["POST"]),
         Route("/v1/chat/completions", complete, methods=["POST"]),
@@ -104,6 +110,7 @@ def http_app(router: Router) -> Starlette:
         Route("/health", readyz),  # vLLM's name, which load generators probe
         Route("/metrics", metrics),
         Route("/admin/status", status),
+        Route("/admin/doctor", doctor, methods=["POST"]),
     ]
     refusals = (InvalidRequestError, UnavailableError, HTTPException, ClientDisconnect)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(refusals, _refuse))
