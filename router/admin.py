@@ -7,6 +7,7 @@ from starlette.routing import Route
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.core import Router
+from splitserve.router.doctor import examine
 from splitserve.router.http_bodies import read_json
 from splitserve.router.http_errors import NotFoundError
 from splitserve.router.inputs import Strict, parse
@@ -41,4 +42,12 @@ def admin_routes(router: Router) -> list[Route]:
         links[0].ask_to_drain()
         return JSONResponse({"worker": name, "pid": links[0].info.pid}, 202)
 
-    return [Route("/admin/status", status), Route("/admin/drain", drain, methods=["POST"])]
+    async def doctor(request: Request) -> Response:
+        check(request)
+        return JSONResponse(await examine(fleet))
+
+    return [
+        Route("/admin/status", status),
+        Route("/admin/doctor", doctor, methods=["POST"]),
+        Route("/admin/drain", drain, methods=["POST"]),
+    ]

@@ -1,20 +1,22 @@
-"""The commands that talk to a running cluster."""
+"""The commands that ask a running cluster for answers."""
 
-import json
 import sys
 from contextlib import closing
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from splitserve.cli.admin import CaCerts
 from splitserve.config import Config, load_config
-from splitserve.errors import InvalidRequestError, SplitserveError, UnavailableError
+from splitserve.errors import InvalidRequestError
 from splitserve.outputs import Completion, join_chunks
 
 if TYPE_CHECKING:
     from splitserve.client import Client, Prompt, Sampling
 
 Address = Annotated[str, typer.Option(help="The router's gRPC host:port. Default: as up's.")]
+ApiKey = Annotated[str | None, typer.Option(help="Default: SPLITSERVE_API_KEY.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Default: as many as fit.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
 Seed = Annotated[int | None, typer.Option(help="Makes a sampled answer repeatable.")]
@@ -27,11 +29,13 @@ def generate(
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.0,
     seed: Seed = None,
+    api_key: ApiKey = None,
+    ca_certs: CaCerts = None,
 ) -> None:
     """Stream one answer. How it was served goes to standard error."""
     text = sys.stdin.read() if prompt == "-" else prompt
     sampling: Sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    with _client(address) as client:
+    with open_client(load_config({"api_key": api_key}), address, ca_certs) as client:
         stream_answer(client, text if raw else [{"role": "user", "content": text}], sampling)
 
 
@@ -41,11 +45,13 @@ def chat(
     max_tokens: MaxTokens = None,
     temperature: Temperature = 0.7,
     seed: Seed = None,
+    api_key: ApiKey = None,
+    ca_certs: CaCerts = None,
 ) -> None:
     """Hold a conversation. Ctrl-C drops an answer, and Ctrl-D leaves."""
     messages = [{"role": "system", "content": system}] if system else []
     sampling: Sampling = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-    with _client(address) as client:
+    with open_client(load_config({"api_key": api_key}), address, ca_certs) as client:
         while True:
             try:
                 question = {"role": "user", "content": input("> ")}
@@ -61,43 +67,6 @@ def chat(
                 print(f"error: {error}", file=sys.stderr)
             else:
                 messages += [question, {"role": "assistant", "content": answer.text}]
-
-
-def status(
-    url: Annotated[str, typer.Option(help="The router's HTTP address. Default: as up's.")] = "",
-    admin_token: Annotated[str, typer.Option(help="Default: SPLITSERVE_ADMIN_TOKEN.")] = "",
-    as_json: Annotated[bool, typer.Option("--json", help="Print /admin/status as it is.")] = False,
-) -> None:
-    """Show each worker's state, load and pool."""
-    import httpx
-    from rich.console import Console
-    from rich.table import Table
-
-    from splitserve.network import is_loopback
-
-    config = load_config({"admin_token": admin_token or None})
-    url = url or _local_address(config, config.http_port)
-    url = url.rstrip("/") if "://" in url else f"http://{url}"
-    headers = {"authorization": f"Bearer {config.admin_token}"} if config.admin_token else {}
-    try:
-        use_proxy = not is_loopback(httpx.URL(url).host)
-        response = httpx.get(f"{url}/admin/status", headers=headers, trust_env=use_proxy)
-        content = response.json()
-        if response.is_error:
-            raise SplitserveError(f"{url}: {content['error']['message']}")
-        workers = content["workers"]
-    except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise UnavailableError(f"no router answers HTTP at {url}: {error}") from None
-    except (ValueError, LookupError, TypeError):
-        raise SplitserveError(f"{url} is not a splitserve router") from None
-    if as_json:
-        return print(json.dumps(content, indent=2))
-    columns = ("id", "role", "state", "pid", "transport", "running", "waiting")
-    table = Table(*columns, "blocks in use/cached/total", box=None, pad_edge=False)
-    for worker in workers:
-        blocks = "{in_use}/{cached}/{total}".format(**worker["blocks"])
-        table.add_row(*("-" if worker[c] is None else str(worker[c]) for c in columns), blocks)
-    Console(width=200, markup=False).print(content["model"], table, highlight=False)
 
 
 def stream_answer(client: "Client", prompt: "Prompt", sampling: "Sampling") -> Completion:
@@ -130,14 +99,10 @@ def _explain(completion: Completion) -> str:
     )
 
 
-def _client(address: str) -> "Client":
+def open_client(config: Config, address: str, ca_certs: Path | None) -> "Client":
+    """What is not given is as the configuration has it."""
     from splitserve.client import Client
-
-    config = load_config({})
-    return Client(address or _local_address(config, config.grpc_port))
-
-
-def _local_address(config: Config, port: int) -> str:
     from splitserve.network import join_address, reachable_host
 
-    return join_address(reachable_host(config.host), port)
+    address = address or join_address(reachable_host(config.host), config.grpc_port)
+    return Client(address, api_key=config.api_key, tls=ca_certs or bool(config.ssl_certfile))

@@ -37,6 +37,7 @@ class Host:
     draining: asyncio.Event = field(default_factory=asyncio.Event)
     routers: int = 0  # that are attached
     is_stalled: bool = False
+    fatal: asyncio.Future[None] = field(default_factory=asyncio.Future)  # its error ends the worker
 
     def __post_init__(self) -> None:
         self._pull_block_ms = self.block_bytes / _FIRST_BYTES_PER_MS

@@ -16,10 +16,12 @@ import torch
 from splitserve.config import Config
 from splitserve.decode_worker.service import DecodeService
 from splitserve.directory.publisher import Publisher
+from splitserve.doctor.machine import check_machine
 from splitserve.errors import StartupError
 from splitserve.holding import TIERS
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
+from splitserve.kv_transfer.probe import Prober
 from splitserve.kv_transfer.transport import Transport
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.network import is_loopback, join_address
@@ -28,15 +30,19 @@ from splitserve.tasks import first_to_end
 from splitserve.tiers.stack import TierStack
 from splitserve.v1.decode_pb2 import WorkerInfo
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
+from splitserve.v1.doctor_pb2_grpc import add_DoctorServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
 from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
 from splitserve.wire import Wire
 from splitserve.worker.assignment import Assignment
+from splitserve.worker.doctor_service import DoctorService
 from splitserve.worker.engine_thread import EngineThread
 from splitserve.worker.host import Host
+from splitserve.worker.lane_watch import LaneWatch
 from splitserve.worker.liveness import watch_engine
 from splitserve.worker.loading import Loaded
 from splitserve.worker.pool_pages import PoolPages
+from splitserve.worker.preflight import check_transport, heed
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +58,12 @@ async def running_worker(
     async with AsyncExitStack() as stack:
         if is_loopback(assignment.host):
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        heed(assignment.id, check_machine(config, loaded.pool))
         transport = _transport(config, loaded.pool, boot_id, server, address, wire)
         stack.push_async_callback(transport.close)
+        await check_transport(config, assignment, transport, loaded.pool, wire)
+        prober = Prober(transport, loaded.pool)
+        stack.push_async_callback(prober.close)
         publisher = Publisher(config.redis_url, boot_id) if config.redis_url else None
         if publisher:
             stack.push_async_callback(publisher.close)
@@ -91,6 +101,8 @@ async def running_worker(
             block_bytes=loaded.pool[0].nbytes,
             peer_timeout_s=config.peer_timeout_s,
         )
+        transport.on_read = LaneWatch(host, prober, config.require_rdma).note_read
+        add_DoctorServicer_to_server(DoctorService(host, config, loaded.pool, prober), server)
         add_DecodeServicer_to_server(DecodeService(host), server)
         add_PrefillServicer_to_server(PrefillService(host), server)
         await server.start()
@@ -112,6 +124,7 @@ async def serve_worker(
         on_ready(address)
         await first_to_end(
             asyncio.shield(host.engine.ended),
+            host.fatal,
             watch_engine(host, config.liveness_timeout_s),
             _drain(host, config.drain_timeout_s),
         )
@@ -156,8 +169,9 @@ def _transport(
         try:
             return UcxTransport(pool, boot_id)
         except ImportError as error:
-            if config.transport == "ucx":
-                raise StartupError(f"transport is ucx, but NIXL does not load: {error}") from error
+            if config.transport == "ucx" or config.require_rdma:
+                need = "require_rdma is set" if config.require_rdma else "transport is ucx"
+                raise StartupError(f"{need}, but NIXL does not load: {error}") from error
             logger.warning("NIXL does not load (%s), so KV blocks move over gRPC", error)
         except Exception as error:
             raise StartupError(
