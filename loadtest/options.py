@@ -91,7 +91,7 @@ class Options:
         two = len(self.urls) == 2
         no_slo = self.slo_ttft_ms is None and self.slo_tpot_ms is None
         paced = self.rate or self.bursty or self.jitter or self.sweep
-        has_grpc = any(url.lower().startswith("grpc:") for url in self.urls)
+        has_grpc = any(url.lower().startswith(("grpc:", "grpcs:")) for url in self.urls)
         problems = {
             "give the server's URL, as in http://127.0.0.1:8000": not (self.urls or self.dry_run),
             "give one URL, or two to compare": len(self.urls) > 2,

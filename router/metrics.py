@@ -153,6 +153,7 @@ class _Workers(Collector):
         counters = {name: counter(name, text) for name, text in _WORKER_COUNTERS.items()}
         phases = counter("step_seconds", "Time in each phase of a step.", "phase")
         preempted = counter("preemptions", "Sequences sent back to the queue.", "tenant")
+        degraded = gauge("transport_degraded", "1 if it has RDMA devices, and has read over TCP.")
         resident = gauge("resident_bytes", "The process's resident memory.")
         pool = gauge("resident_pool_bytes", "The part of it that is KV blocks.")
         tiers = gauge("tier_blocks", "KV blocks in a tier below the device.", "tier")
@@ -162,6 +163,7 @@ class _Workers(Collector):
             who, totals = [link.info.id, link.info.role], link.report.counters
             resident.add_metric(who, link.report.resident_bytes)
             pool.add_metric(who, link.report.resident_pool_bytes)
+            degraded.add_metric(who, totals.get("transport_degraded", 0))
             for tier, count in link.report.tier_blocks.items():
                 tiers.add_metric([*who, tier], count)
             for tenant, count in (link.report.preemptions or {DEFAULT_TENANT: 0}).items():
@@ -174,5 +176,17 @@ class _Workers(Collector):
                 buckets = [(str(n), total) for n, total in enumerate(itertools.accumulate(counts))]
                 buckets.append(("+Inf", sum(counts)))
                 kept.add_metric(who, buckets, sum(n * count for n, count in enumerate(counts)))
-        yield from (ready, running, waiting, blocks, tiers, resident, pool, phases, preempted, kept)
+        yield from (
+            ready,
+            degraded,
+            running,
+            waiting,
+            blocks,
+            tiers,
+            resident,
+            pool,
+            phases,
+            preempted,
+            kept,
+        )
         yield from counters.values()

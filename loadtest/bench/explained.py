@@ -1,11 +1,12 @@
 """Sends requests to splitserve, and keeps each reply's own account of itself."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from splitserve.client import AsyncClient
+from splitserve.client import AsyncClient, OverloadedError
 from splitserve.loadtest.plan import PlannedRequest
 from splitserve.outputs import Completion, join_chunks
 
@@ -22,11 +23,17 @@ async def ask(client: AsyncClient, prompt: Any, **sampling: Any) -> Explained:
     return Explained(join_chunks(chunks + [chunk async for chunk in stream]), ttft_ms)
 
 
-async def ask_all(client: AsyncClient, requests: Iterable[PlannedRequest]) -> list[Explained]:
+async def ask_all(
+    client: AsyncClient, requests: Iterable[PlannedRequest], skip_refused: bool = False
+) -> list[Explained]:
     """Each at its time."""
 
-    async def ask_later(request: PlannedRequest) -> Explained:
+    async def ask_later(request: PlannedRequest) -> Explained | None:
         await asyncio.sleep(request.send_s)
-        return await ask(client, request.prompt, max_tokens=request.output_tokens, ignore_eos=True)
+        with contextlib.suppress(*[OverloadedError] * skip_refused):
+            return await ask(
+                client, request.prompt, max_tokens=request.output_tokens, ignore_eos=True
+            )
+        return None
 
-    return await asyncio.gather(*map(ask_later, requests))
+    return [answer for answer in await asyncio.gather(*map(ask_later, requests)) if answer]

@@ -1,13 +1,14 @@
 """The highest rate of chats and documents at which nine requests in ten meet their SLOs."""
 
 import asyncio
+import itertools
 import random
 import statistics
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from splitserve.loadtest.bench.race import check_served, request, serve, ttft_s
+from splitserve.loadtest.bench.race import check_served, is_refused, request, serve, ttft_s
 from splitserve.loadtest.driver import Watch, drive
 from splitserve.loadtest.plan import PlannedRequest
 from splitserve.loadtest.record import Record
@@ -114,6 +115,7 @@ async def _passes(target: Target, slo: Slo, workload: list[Arrival]) -> bool:
             sent.append(asyncio.create_task(drive(target, [planned], watch=watch)))
             await asyncio.wait(sent, timeout=pause_s)
     await asyncio.gather(*sent)
-    check_served(target, misses)  # a server that fails must not pass for a slow one
-    await serve(target, [request(*KINDS["chat"])])  # by its end, dropped requests are gone
+    # A server that fails must not pass for a slow one.
+    check_served(target, itertools.filterfalse(is_refused, misses))
+    await drive(target, [request(*KINDS["chat"])])  # by its end, dropped requests are gone
     return not watch.stop.is_set()

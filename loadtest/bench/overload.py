@@ -10,6 +10,7 @@ import psutil
 
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.bench.goodput import KINDS, chats_and_documents, slo_from, unloaded_times
+from splitserve.loadtest.bench.race import is_refused
 from splitserve.loadtest.bench.servers import splitserve, workers
 from splitserve.loadtest.bench.table import at_least, at_most, print_table, print_targets
 from splitserve.loadtest.driver import Watch, drive
@@ -132,7 +133,7 @@ def _p90_ms(records: list[Record]) -> float:
 
 
 def _check_only_refused(records: list[Record]) -> None:
-    if failed := next((r for r in records if r.error and "429" not in r.error), None):
+    if failed := next((r for r in records if r.error and not is_refused(r)), None):
         raise SplitserveError(f"a request failed: {failed.error}")
 
 

@@ -85,7 +85,7 @@ class _Trial:
             splitserve("router", *self._flags) as router,
             AsyncClient(router.grpc_address) as client,
         ):
-            answers = await ask_all(client, requests)
+            answers = await ask_all(client, requests, skip_refused=True)
         return statistics.median(
             abs(a.reply.route.predicted_ttft_ms / a.ttft_ms - 1) for a in answers
         )

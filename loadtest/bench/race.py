@@ -43,6 +43,10 @@ def check_served(target: Target, records: Iterable[Record]) -> None:
         raise SplitserveError(f"a request to {target.info.url} failed: {error}")
 
 
+def is_refused(record: Record) -> bool:
+    return (record.error or "").startswith("HTTP 429")
+
+
 def medians(rounds: Iterable[Figures]) -> Figures:
     return Figures(*map(statistics.median, zip(*map(astuple, rounds), strict=True)))
 

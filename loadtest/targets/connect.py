@@ -13,7 +13,7 @@ from splitserve.loadtest.targets.grpc_target import GrpcTarget
 from splitserve.loadtest.targets.inspection import Inspector
 from splitserve.loadtest.targets.openai_target import OpenAITarget
 from splitserve.loadtest.targets.target import ServerInfo, Target, authorization
-from splitserve.network import client_options
+from splitserve.tls import open_channel
 
 _CONNECT_TIMEOUT_S = 10
 
@@ -28,7 +28,7 @@ async def open_target(
     admin_token: str = "",
 ) -> AsyncIterator[Target]:
     """Tenants take the keys in turn. `status_url` is the HTTP side of a gRPC target."""
-    parts = _parse(url, ("http", "https", "grpc"))
+    parts = _parse(url, ("http", "https", "grpc", "grpcs"))
     if not all(key.isascii() and key.isprintable() for key in (*api_keys, admin_token)):
         raise SplitserveError("an API key or the admin token has a character that is not ASCII")
     # A connection for each request: an idle one holds a thread of llama.cpp's, and a server
@@ -36,18 +36,18 @@ async def open_target(
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
         headers = authorization(api_keys, 0)
-        if parts.scheme != "grpc":
+        if parts.scheme in ("http", "https"):
             root = _root(parts)
             inspector = Inspector(http, root, headers, admin_token)
             info = await inspector.describe(root, model)
             yield OpenAITarget(http, root, api_keys, inspector, info)
             return
-        info, http_side = ServerInfo(f"grpc://{parts.netloc}", model), None
+        info, http_side = ServerInfo(f"{parts.scheme}://{parts.netloc}", model), None
         if status_url:
             root = _root(_parse(status_url, ("http", "https")))
             http_side = Inspector(http, root, headers, admin_token)
             info = await http_side.describe(info.url, model)
-        async with grpc.aio.insecure_channel(parts.netloc, client_options(parts.netloc)) as channel:
+        async with open_channel(grpc.aio, parts.netloc, parts.scheme == "grpcs") as channel:
             await _connect(channel, info.url)
             yield GrpcTarget(channel, api_keys, http_side, info)
 
@@ -57,7 +57,11 @@ def _parse(url: str, schemes: tuple[str, ...]) -> SplitResult:
         raise SplitserveError("a URL is stored in results, so it takes no credentials or query")
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
-        if parts.scheme in schemes and parts.hostname and (parts.port or parts.scheme != "grpc"):
+        if (
+            parts.scheme in schemes
+            and parts.hostname
+            and (parts.port or "grpc" not in parts.scheme)
+        ):
             return parts
     forms = " or ".join(f"{scheme}://host:port" for scheme in schemes)
     raise SplitserveError(f"cannot use the URL {url!r}; write {forms}")

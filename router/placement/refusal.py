@@ -25,7 +25,7 @@ def judge(way: Way, demand: Demand, policy: Policy, now_ms: float) -> Lateness |
     if needed_ms > demand.timeout_ms * (_IDLE_DOUBT if is_idle else 1):
         message = f"it would take {needed_ms:,.0f} ms; its deadline is in {demand.timeout_ms:,.0f}"
         return Lateness("deadline", message, needed_ms - demand.timeout_ms)
-    if is_idle:
+    if is_idle or policy.name != "predictive":
         return None
     # A prompt too long for the SLO at any load is held to it only for its wait.
     alone_ms = computer.cost.prompt_ms(0, demand.prompt_tokens, computer.chunk_tokens)

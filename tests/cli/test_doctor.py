@@ -40,7 +40,7 @@ def test_with_no_router_it_checks_the_machine_alone(redis_server, monkeypatch, t
 
 
 async def test_it_asks_a_router_with_the_admin_token(tiny, monkeypatch):
-    monkeypatch.setattr("splitserve.router.http_front.is_loopback", lambda _: False)
+    monkeypatch.setattr("splitserve.router.keys.is_loopback", lambda _: False)
     async with cluster_of(tiny, admin_token="sesame") as cluster:
         monkeypatch.setenv("SPLITSERVE_HTTP_PORT", str(cluster.front.http.base_url.port))
         refused = await asyncio.to_thread(doctor)

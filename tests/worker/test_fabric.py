@@ -108,7 +108,9 @@ async def test_a_fatal_read_ends_the_worker(tiny, monkeypatch, tmp_path):
     loaded, ready = load_engine(config, assignment, lambda _: None), asyncio.Future()
     async with cluster_of(tiny, []) as cluster:
         await add_tcp_worker(cluster, "prefill-0")
-        serving = asyncio.create_task(serve_worker(config, assignment, loaded, ready.set_result))
+        serving = asyncio.create_task(
+            serve_worker(config, assignment, loaded, ready.set_result, asyncio.Event())
+        )
         cluster.addresses["decode-0"] = await asyncio.wait_for(ready, 30)
         await cluster.same(
             random_prompt(40, 0), front=await cluster.add_router("prefill-0", "decode-0")

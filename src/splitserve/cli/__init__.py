@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from splitserve.cli import asking, audit, doctor, loadtest, serving
+from splitserve.cli import asking, audit, doctor, loadtest, operating, serving
 from splitserve.errors import SplitserveError
 from splitserve.logs import configure_logging
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(serving.up, asking.generate, asking.chat, asking.status, doctor.doctor),
+    *(serving.up, asking.generate, asking.chat, operating.status, operating.drain, doctor.doctor),
     *(serving.router, serving.controller, serving.worker),
     *(loadtest.loadtest, audit.audit),
 ):

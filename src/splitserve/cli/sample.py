@@ -2,6 +2,7 @@
 
 from splitserve.cli.asking import stream_answer
 from splitserve.client import Client
+from splitserve.config import Config
 from splitserve.errors import SplitserveError
 
 _QUESTION = "Why does the bakery keep mixing and serving in separate rooms?"
@@ -24,11 +25,12 @@ slowly. Since the change, large orders take as long as before, but they no longe
 else, and the queue at the counter moves at a steady pace all morning."""
 
 
-def show_sample(address: str) -> None:
+def show_sample(config: Config, address: str) -> None:
     print(f"\nA sample request, after a story about a bakery: {_QUESTION}\n", flush=True)
     messages = [{"role": "user", "content": f"{_STORY}\n\n{_QUESTION} Answer in two sentences."}]
+    key = next((tenant.api_keys[0] for tenant in config.keyed_tenants.values()), None)
     try:
-        with Client(address) as client:
+        with Client(address, api_key=key, tls=config.ssl_certfile or False) as client:
             stream_answer(client, messages, {"max_tokens": 96, "temperature": 0})
     except SplitserveError as error:
         print(f"The sample was refused: {error}")

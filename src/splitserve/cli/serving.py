@@ -40,7 +40,7 @@ def up(
             async def on_ready() -> None:
                 progress.note(f"Ready: gRPC on {cluster.grpc_address}, HTTP on {cluster.http_url}")
                 if sample:
-                    await asyncio.to_thread(show_sample, cluster.grpc_address)
+                    await asyncio.to_thread(show_sample, config, cluster.grpc_address)
 
             draining = asyncio.Event()
             run_until_stopped(cluster.serve(on_ready, draining), draining)
@@ -101,8 +101,10 @@ def worker(
             f"--pool {pool} is not among the pools: {', '.join(config.pools) or 'none'}"
         )
     with stoppable():
-        from splitserve.network import check_port
         from splitserve.wire import Wire
+
+        Wire(config).check(config.host)
+        from splitserve.network import check_port
         from splitserve.worker.assignment import Assignment
         from splitserve.worker.loading import load_engine
         from splitserve.worker.server import serve_worker
@@ -118,6 +120,5 @@ def worker(
         def on_ready(address: str) -> None:
             report(f"ready on {address}")
 
-        Wire(config).check(config.host)
         loaded, draining = load_engine(config, assignment, report), asyncio.Event()
         run_until_stopped(serve_worker(config, assignment, loaded, on_ready, draining), draining)
