@@ -1,14 +1,16 @@
 """A conversation as a client sends it, in OpenAI's form."""
 
-import contextlib
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
-from splitserve.router.inputs import JsonObject, Strict
+from splitserve.router.inputs import JsonObject, Strict, check_count
+from splitserve.router.json_limits import check_depth, load_json
 
 MAX_MESSAGES = 16_384
+MAX_CALLS = 16_384  # in all of a chat's messages
+MAX_TOOLS = 128
 TOOL_MODES = ("auto", "none", "required")
 
 
@@ -16,6 +18,7 @@ class _Open(BaseModel):
     """Clients send back what they were given, with keys of their own. Templates see them all."""
 
     model_config = ConfigDict(extra="allow", strict=True, frozen=True)
+    __pydantic_extra__: dict[str, Annotated[Any, AfterValidator(check_depth)]] = Field(init=False)
 
 
 class PastFunction(_Open):
@@ -26,9 +29,12 @@ class PastFunction(_Open):
     @classmethod
     def _as_an_object(cls, value: object) -> object:
         """Templates expect one. A call that was cut short stays the text that it is."""
-        with contextlib.suppress(orjson.JSONDecodeError):
-            return orjson.loads(value or "{}") if isinstance(value, str) else value
-        return value
+        try:
+            return check_depth(
+                load_json(value.encode() or b"{}") if isinstance(value, str) else value
+            )
+        except orjson.JSONDecodeError:
+            return value
 
 
 class PastCall(_Open):
@@ -53,7 +59,8 @@ class Message(_Open):
         for part in value:
             kind = part.get("type") if isinstance(part, dict) else None
             if kind != "text" or not isinstance(part.get("text"), str):
-                raise ValueError(f"only text parts are supported, not {kind!r}")
+                found = f", not {kind!r:.80}" if isinstance(kind, str) and kind != "text" else ""
+                raise ValueError(f"each part must have the type text and a text{found}")
         return "\n".join(part["text"] for part in value)
 
     @field_validator("tool_calls")
@@ -85,7 +92,7 @@ class NamedChoice(Strict):
 
 class Chat(Strict):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
-    tools: list[Tool] = Field(default_factory=list, max_length=128, fail_fast=True)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Any = "auto"  # one of TOOL_MODES, or a NamedChoice
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
@@ -96,6 +103,23 @@ class Chat(Strict):
         if isinstance(self.tool_choice, NamedChoice):
             return [f for f in functions if f.name == self.tool_choice.function.name]
         return functions
+
+    def count_chars(self) -> int:
+        """Of its messages, calls and tools, without all that a template puts around them."""
+        calls = [call.function for message in self.messages for call in message.tool_calls or ()]
+        parts = [(call.name, call.arguments) for call in calls]
+        parts += [(tool.description or "", tool.parameters) for tool in self.callable_tools]
+        chars = sum(len(text) + len(orjson.dumps(value).decode()) for text, value in parts)
+        return chars + sum(len(message.content) for message in self.messages)
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _few_calls(cls, value: object) -> object:
+        if isinstance(value, list) and len(value) <= MAX_MESSAGES:
+            lists = (message.get("tool_calls") for message in value if isinstance(message, dict))
+            count = sum(len(calls) for calls in lists if isinstance(calls, list))
+            check_count("messages", count, MAX_CALLS, "tool calls")
+        return value
 
     @field_validator("tools")
     @classmethod

@@ -42,7 +42,7 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a program, and may raise anything
             raise InvalidRequestError(
-                f"messages: the model's chat template refuses them: {error}", "messages"
+                f"messages: the model's chat template refuses them: {error!s:.300}", "messages"
             ) from None
         reasoning, names = self._reasoning(text), frozenset(f.name for f in chat.callable_tools)
         marked = names or reasoning != "none"

@@ -60,10 +60,14 @@ class _Writer:
     def answer(self, structured: StructuredOutputs) -> str:
         if structured.regex is not None:
             _check_size(structured.regex)
+            if (len(structured.regex) - len(structured.regex.rstrip("\\"))) % 2:
+                raise ValueError("the regex ends in a backslash that escapes nothing")
             pattern = llguidance.regex_to_lark(structured.regex, "dw")  # \d and \w in ASCII
             return f"/{pattern}/" if pattern else '""'
         if structured.choice:
-            return " | ".join(json.dumps(text, ensure_ascii=False) for text in structured.choice)
+            _check_size("".join(structured.choice))
+            literals = (json.dumps(text, ensure_ascii=False) for text in structured.choice)
+            return " | ".join(literals).replace("\x7f", r"\u007f")  # Lark takes no bare DEL
         if structured.grammar:
             _check_size(structured.grammar)
             return self._part({LARK_OR_GBNF: structured.grammar})

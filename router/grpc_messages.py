@@ -8,32 +8,72 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from splitserve.errors import InvalidRequestError
 from splitserve.outputs import Chunk, Logprob, Route, usage_fields
-from splitserve.router.chat_inputs import MAX_MESSAGES, TOOL_MODES, Chat
-from splitserve.router.inputs import TokenIds, parse
+from splitserve.router.chat_inputs import MAX_CALLS, MAX_MESSAGES, MAX_TOOLS, TOOL_MODES, Chat
+from splitserve.router.grpc_methods import decode
+from splitserve.router.inputs import (
+    MAX_ANSWERS,
+    MAX_CHOICES,
+    MAX_KEYS,
+    MAX_TOKEN_IDS,
+    Sampling,
+    TokenIds,
+    check_count,
+    parse,
+)
 from splitserve.router.prompts import Prompt
 from splitserve.v1 import inference_pb2 as pb
 
 _SOURCES = ("prompt", "messages", "token_ids", "prompts")
+# Checked before a list is copied, for an entry takes two bytes to send and microseconds to read.
+_MOST_ENTRIES = {
+    "messages": MAX_MESSAGES,
+    "tools": MAX_TOOLS,
+    "prompts": MAX_ANSWERS,
+    "token_ids": MAX_TOKEN_IDS,
+    "logit_bias": MAX_KEYS,
+    "choice": MAX_CHOICES,
+}
 
 
-def fields_of(message: Message, name: str = "the request") -> dict[str, Any]:
+def read_generate(request: bytes) -> tuple[list[Prompt], Sampling]:
+    values = _fields_of(decode(pb.GenerateRequest, request))
+    sampling = parse(Sampling, values.pop("sampling", {}))
+    return _read_prompts(values), sampling
+
+
+def read_tokenize(request: bytes) -> tuple[Prompt, bool | None]:
+    values = _fields_of(decode(pb.TokenizeRequest, request))
+    add_special_tokens = values.pop("add_special_tokens", None)
+    return _read_prompts(values)[0], add_special_tokens
+
+
+def read_detokenize(request: bytes) -> TokenIds:
+    values = _fields_of(decode(pb.DetokenizeRequest, request))
+    return TokenIds(ids=values.get("token_ids", []), field="token_ids")
+
+
+def _fields_of(message: Message, name: str = "the request") -> dict[str, Any]:
     """Those that are set, as plain values. One from a newer client is never dropped silently."""
     if len(unknown := UnknownFieldSet(message)):
         raise InvalidRequestError(f"field {unknown[0].field_number} of {name} is not supported")
     values: dict[str, Any] = {}
     for field, value in message.ListFields():
+        if most := _MOST_ENTRIES.get(field.name):
+            check_count(field.name, len(value), most)
+        if field.name == "messages":
+            check_count("messages", sum(len(m.tool_calls) for m in value), MAX_CALLS, "tool calls")
         if field.message_type is None:
-            values[field.name] = list(value) if field.is_repeated else value
+            values[field.name] = value[:] if field.is_repeated else value
         elif field.message_type.GetOptions().map_entry:
             values[field.name] = dict(value)
-        elif field.is_repeated:  # no more than it takes to be refused
-            values[field.name] = [fields_of(item, field.name) for item in value[: MAX_MESSAGES + 1]]
+        elif field.is_repeated:
+            values[field.name] = [_fields_of(item, field.name) for item in value]
         else:
-            values[field.name] = fields_of(value, field.name)
+            values[field.name] = _fields_of(value, field.name)
     return values
 
 
-def read_prompts(values: dict[str, Any]) -> list[Prompt]:
+def _read_prompts(values: dict[str, Any]) -> list[Prompt]:
     """`values` are a request's fields, less those that are not about its prompts."""
     given = [name for name in _SOURCES if name in values]
     if len(given) != 1:

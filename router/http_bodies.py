@@ -13,7 +13,8 @@ _BODY_TIMEOUT_S = 60
 
 def declared_bytes(request: Request, limit: int) -> int:
     """A body of unknown length may reach the limit."""
-    return int(request.headers.get("content-length", limit))
+    digits = request.headers.get("content-length", str(limit))
+    return int(digits.strip().lstrip("0") or 0)  # int() counts leading zeros against its own limit
 
 
 async def read_json(request: Request, limit: int) -> dict[str, Any]:

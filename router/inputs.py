@@ -4,6 +4,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 import orjson
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -14,29 +15,34 @@ from pydantic import (
 )
 
 from splitserve.errors import InvalidRequestError
+from splitserve.router.json_limits import check_depth, load_json
 
 Model = TypeVar("Model", bound=BaseModel)
 Value = TypeVar("Value")
-_MAX_KEYS = 1024
+MAX_ANSWERS = 1024  # prompts times n
+MAX_CHOICES = 65_536  # more than fit in a grammar
+MAX_KEYS = 1024
+MAX_TOKEN_IDS = 2**20  # in one list
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 _Bias = dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]]
 
 
 def _from_json_text(value: object) -> object:
     try:
-        return orjson.loads(value) if isinstance(value, str) else value
+        return load_json(value.encode()) if isinstance(value, str) else value
     except orjson.JSONDecodeError as error:
         raise ValueError(f"not valid JSON: {error}") from None
 
 
 def _bounded(value: Value) -> Value:
     """pydantic would write an error for each bad entry, for seconds. Lists have `fail_fast`."""
-    if isinstance(value, dict) and len(value) > _MAX_KEYS:
-        raise ValueError(f"it has {len(value):,} keys; the limit is {_MAX_KEYS:,}")
+    if isinstance(value, dict) and len(value) > MAX_KEYS:
+        raise ValueError(f"it has {len(value):,} keys; the limit is {MAX_KEYS:,}")
     return value
 
 
-JsonObject = Annotated[dict[str, Any], BeforeValidator(_from_json_text)]  # gRPC sends it as text
+Schema = Annotated[dict[str, Any], AfterValidator(check_depth)]
+JsonObject = Annotated[Schema, BeforeValidator(_from_json_text)]  # gRPC sends it as text
 
 
 class Strict(BaseModel):
@@ -54,7 +60,7 @@ class StructuredOutputs(Strict):
     json_schema: JsonObject | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    choice: list[str] | None = Field(None, min_length=1, max_length=MAX_CHOICES, fail_fast=True)
     grammar: str | None = Field(None, min_length=1)
 
     @model_validator(mode="after")
@@ -101,6 +107,13 @@ class Sampling(Strict):
 class TokenIds(Strict):
     ids: list[int]
     field: str  # what the client calls them
+
+
+def check_count(field: str, count: int, limit: int, what: str = "entries") -> None:
+    if count > limit:
+        raise InvalidRequestError(
+            f"{field}: it has {count:,} {what}; the limit is {limit:,}", field
+        )
 
 
 def parse(model: type[Model], values: dict[str, Any]) -> Model:

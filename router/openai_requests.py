@@ -8,7 +8,19 @@ from pydantic import Field, model_validator
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.chat_inputs import Chat
-from splitserve.router.inputs import Sampling, Strict, StructuredOutputs, TokenIds, parse
+from splitserve.router.inputs import (
+    MAX_ANSWERS,
+    MAX_KEYS,
+    MAX_TOKEN_IDS,
+    Sampling,
+    Schema,
+    Strict,
+    StructuredOutputs,
+    TokenIds,
+    check_count,
+    parse,
+)
+from splitserve.router.json_limits import load_json
 from splitserve.router.prompts import Prompt
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
@@ -30,7 +42,7 @@ class NamedSchema(Strict):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # the schema is enforced either way
-    json_schema: dict[str, Any] = Field(alias="schema")
+    json_schema: Schema = Field(alias="schema")
 
 
 class ResponseFormat(Strict):
@@ -68,7 +80,7 @@ class TokenizeOptions(Addressed):
 
 
 class DetokenizeRequest(Addressed):
-    tokens: list[int] = Field(fail_fast=True)
+    tokens: list[int] = Field(max_length=MAX_TOKEN_IDS, fail_fast=True)
 
 
 class _CompletionLogprobs(Strict):
@@ -84,11 +96,15 @@ class OpenAIRequest:
 def read_body(body: bytes) -> dict[str, Any]:
     """The parameters that ask for anything."""
     try:
-        content = orjson.loads(body)
+        content = load_json(body)
     except orjson.JSONDecodeError as error:
         raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"the body: {error}") from None
     if not isinstance(content, dict):
         raise InvalidRequestError("the body must be a JSON object")
+    if len(content) > MAX_KEYS:
+        raise InvalidRequestError(f"the body has {len(content):,} keys; the limit is {MAX_KEYS:,}")
     return {
         name: value
         for name, value in content.items()
@@ -114,10 +130,10 @@ def read_request(values: dict[str, Any], chat: bool) -> OpenAIRequest:
             raise InvalidRequestError(
                 "set response_format or structured_outputs, not both", "response_format"
             )
-        form = (
-            {"json": asked.json_schema.json_schema} if asked.json_schema else {"json_object": True}
+        schema = asked.json_schema.json_schema if asked.json_schema else None
+        changes["structured_outputs"] = StructuredOutputs.model_construct(
+            json=schema, json_object=schema is None
         )
-        changes["structured_outputs"] = StructuredOutputs.model_validate(form)
     return OpenAIRequest(prompts, options.model_copy(update=changes) if changes else options)
 
 
@@ -132,7 +148,9 @@ def take_prompts(values: dict[str, Any], chat: bool) -> list[Prompt]:
         ]
     given = values.pop(field)
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
-    return [_completion_prompt(prompt) for prompt in (given if several else [given])]
+    prompts = given if several else [given]
+    check_count(field, len(prompts), MAX_ANSWERS, "prompts")
+    return [_completion_prompt(prompt) for prompt in prompts]
 
 
 def _refuse_differing(name: str, value: int, synonym: str, other: object) -> None:
@@ -143,8 +161,10 @@ def _refuse_differing(name: str, value: int, synonym: str, other: object) -> Non
 def _completion_prompt(prompt: Any) -> Prompt:
     if isinstance(prompt, str):
         return prompt
-    if isinstance(prompt, list) and set(map(type, prompt)) <= {int}:
-        return TokenIds(ids=prompt, field="prompt")
+    if isinstance(prompt, list):
+        check_count("prompt", len(prompt), MAX_TOKEN_IDS)
+        if set(map(type, prompt)) <= {int}:
+            return TokenIds.model_construct(ids=prompt, field="prompt")
     raise InvalidRequestError(
         "prompt must be text, a list of token ids, or a list of those", "prompt"
     )

@@ -33,17 +33,25 @@ async def tokenize(
     if isinstance(prompt, TokenIds):
         check_ids(prompt.field, prompt.ids, limits)
         return Tokenized(prompt.field, prompt.ids)
+
+    def check_chars(count: int) -> None:
+        if count > limits.max_model_len * tokenizer.longest_token_chars:
+            raise InvalidRequestError(
+                f"{field} has {count:,} characters; "
+                f"max_model_len is {limits.max_model_len:,} tokens",
+                field,
+            )
+
+    def render(chat: Chat) -> tuple[str, Markup | None]:
+        check_chars(chat.count_chars())
+        return tokenizer.template.render(chat)
+
     if isinstance(prompt, Chat):
         field = "messages"
-        text, markup = await asyncio.to_thread(tokenizer.template.render, prompt)
+        text, markup = await asyncio.to_thread(render, prompt)
     else:
         field, text, markup = "prompt", prompt, None
-    if len(text) > limits.max_model_len * tokenizer.longest_token_chars:
-        raise InvalidRequestError(
-            f"{field} has {len(text):,} characters; "
-            f"max_model_len is {limits.max_model_len:,} tokens",
-            field,
-        )
+    check_chars(len(text))
     if add_special_tokens is None:
         add_special_tokens = field == "prompt"  # a chat template writes its own
     if len(text) < _INLINE_CHARS:

@@ -13,7 +13,7 @@ from splitserve.router.chat_inputs import Chat
 from splitserve.router.conflicts import check_conflicts, check_size
 from splitserve.router.grammar import constrains_calls, write_grammar
 from splitserve.router.grammar_trial import GrammarTrial
-from splitserve.router.inputs import Sampling
+from splitserve.router.inputs import MAX_ANSWERS, Sampling
 from splitserve.router.markup import Markup
 from splitserve.router.prompts import Limits, Prompt, Tokenized, check_ids, tokenize
 from splitserve.router.shape import classify
@@ -21,7 +21,6 @@ from splitserve.router.tokenizer import Tokenizer
 from splitserve.tenancy import Tenancy
 from splitserve.v1.decode_pb2 import Job
 
-MAX_ANSWERS = 1024  # prompts times n
 _TENANT_THREADS = 4  # so that one tenant's long prompts leave threads for the others'
 _GREEDY_BELOW = 1e-5
 
@@ -65,7 +64,13 @@ class Validator:
         if self._tokenizer.defaults and not sampling.use_beam_search:
             unset = self._tokenizer.defaults.keys() - sampling.model_fields_set - {"max_tokens"}
             sampling = sampling.model_copy(update={k: self._tokenizer.defaults[k] for k in unset})
-        tokenized = [await self.tokenize(prompt, limits, ticket) for prompt in prompts]
+        tokenized: list[Tokenized] = []
+        for prompt in prompts:
+            if tokenized:
+                await asyncio.sleep(0)  # short ones are tokenised on the loop, and add up
+            tokenized.append(await self.tokenize(prompt, limits, ticket))
+            # One that does not fit is refused before the next is tokenised or a grammar compiled.
+            _max_tokens(tokenized[-1], sampling, None, limits.max_model_len)
         grammar = ""
         if sampling.structured_outputs or constrains_calls(chat, None):
             grammar = await self._grammar(sampling, chat, tokenized[0].markup, ticket)

@@ -1,9 +1,9 @@
 """One cache across workers and routers, on a real Redis."""
 
 import asyncio
-import re
 import collections
 import random
+import re
 import signal
 import threading
 
