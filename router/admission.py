@@ -51,10 +51,13 @@ class Queue:
 
 
 class Ticket:
-    def __init__(self, quota: Quota, queue: Queue, deadline_s: float | None) -> None:
+    def __init__(
+        self, quota: Quota, queue: Queue, deadline_s: float | None, request_bytes: int = 0
+    ) -> None:
         self.quota = quota
         self.tenancy = quota.tenancy
         self.deadline_s = deadline_s
+        self.request_bytes = request_bytes
         self.is_placed = False
         self._queue = queue
         self._answers = self._places = 0

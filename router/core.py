@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from typing import NamedTuple, cast
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from typing import NamedTuple, TypeVar, cast
 
 from splitserve.config import Config
 from splitserve.directory.lookup import Directory
@@ -22,6 +22,8 @@ from splitserve.router.searches import BeamSearch, Draws, Search
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.router.validation import Validator, ValidRequest
 
+Asked = TypeVar("Asked")
+_INLINE_BYTES = 8192  # a larger request is parsed in a thread
 _PLACE_BYTES = 256 * 1024  # a large request counts as several in the queue, which so bounds memory
 
 
@@ -57,7 +59,7 @@ class Router:
         """Before the request is even parsed, so that refusing a flood costs little."""
         now_s = time.monotonic()
         deadline_s = None if timeout_s is None else now_s + timeout_s
-        ticket = Ticket(self.keys.quota(authorization), self._queue, deadline_s)
+        ticket = Ticket(self.keys.quota(authorization), self._queue, deadline_s, request_bytes)
         try:
             ticket.claim(1, 1 + request_bytes // _PLACE_BYTES, now_s)
             yield ticket
@@ -66,6 +68,12 @@ class Router:
             raise
         finally:
             ticket.close()
+
+    async def read(self, ticket: Ticket, parse: Callable[[], Asked]) -> Asked:
+        if ticket.request_bytes <= _INLINE_BYTES:
+            return parse()
+        async with self._validator.threads[ticket.tenancy]:
+            return await asyncio.to_thread(parse)
 
     async def accept(
         self, prompts: Sequence[Prompt], sampling: Sampling, ticket: Ticket

@@ -24,7 +24,6 @@ from splitserve.v1 import inference_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 SERVICE_NAME = _SERVICE.full_name
-_INLINE_BYTES = 8192  # a larger request is read in a thread
 Asked = TypeVar("Asked")
 
 
@@ -77,8 +76,7 @@ class GrpcFront:
         authorization, timeout_s = str(metadata.get("authorization", "")), context.time_remaining()
         try:
             with self._router.admit(authorization, len(request), timeout_s) as ticket:
-                large = len(request) > _INLINE_BYTES
-                yield await asyncio.to_thread(read, request) if large else read(request), ticket
+                yield await self._router.read(ticket, lambda: read(request)), ticket
         except AuthenticationError as error:
             await context.abort(codes.UNAUTHENTICATED, str(error))
         except OverloadedError as error:

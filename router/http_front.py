@@ -52,7 +52,7 @@ def http_app(router: Router) -> Starlette:
         chat = request.scope["path"].endswith("/chat/completions")
         async with AsyncExitStack() as holds:
             values, ticket = await holds.enter_async_context(admit(request))
-            asked = read_request(values, chat)
+            asked = await router.read(ticket, lambda: read_request(values, chat))
             check_model(options := asked.options)
             chunks, prompt_tokens = await router.accept(asked.prompts, options, ticket)
             holds.push_async_callback(chunks.aclose)
@@ -61,7 +61,8 @@ def http_app(router: Router) -> Starlette:
 
     async def tokenize(request: Request) -> Response:
         async with admit(request) as (values, ticket):
-            prompt, *others = take_prompts(values, chat="messages" in values)
+            chat = "messages" in values
+            prompt, *others = await router.read(ticket, lambda: take_prompts(values, chat))
             check_model(options := parse(TokenizeOptions, values))
             if others or isinstance(prompt, TokenIds):
                 raise InvalidRequestError("prompt must be one text", "prompt")

@@ -44,7 +44,7 @@ class Validator:
     def __init__(self, tokenizer: Tokenizer, trial: GrammarTrial) -> None:
         self._tokenizer = tokenizer
         self._trial = trial
-        self._threads = defaultdict[Tenancy, asyncio.Semaphore](
+        self.threads = defaultdict[Tenancy, asyncio.Semaphore](
             lambda: asyncio.Semaphore(_TENANT_THREADS)
         )
 
@@ -83,7 +83,7 @@ class Validator:
     async def tokenize(
         self, prompt: Prompt, limits: Limits, ticket: Ticket, add_special_tokens: bool | None = None
     ) -> Tokenized:
-        async with self._threads[ticket.tenancy]:
+        async with self.threads[ticket.tenancy]:
             return await tokenize(prompt, self._tokenizer, limits, add_special_tokens)
 
     async def _validate_one(

@@ -34,12 +34,14 @@ def reachable_host(host: str) -> str:
 def listen(host: str, port: int, setting: str) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0].lower()
         raise StartupError(
             f"cannot listen on {join_address(host, port)}: {cause}; change --host or {setting}"
         ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # its connections inherit it
+    return listener
 
 
 def check_port(host: str, port: int, setting: str) -> int:
