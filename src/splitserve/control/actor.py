@@ -20,6 +20,7 @@ from splitserve.worker.assignment import Assignment
 
 logger = logging.getLogger(__name__)
 _POLL_S = 1  # an answer is also the sign of life
+_LINGER_S = 3  # after a drain, for the controller, if there is one, to hear why it ended
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class WorkerActor:
         self._state = WorkerState()
         self._changed = threading.Condition()
         self._drain: Callable[[], object] = lambda: self._set("stopped", end="it was drained")
+        # Ray runs only this method on the main thread, and its own handler would exit at once.
         signal.signal(signal.SIGTERM, lambda *_: self.drain())
         threading.Thread(target=self._serve, args=(config, assignment), daemon=True).start()
 
@@ -78,3 +80,5 @@ class WorkerActor:
                     phase, address, end, self._state.was_ready or bool(address)
                 )
             self._changed.notify_all()
+        if phase == "stopped":
+            threading.Timer(_LINGER_S, os._exit, [0]).start()

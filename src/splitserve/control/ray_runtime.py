@@ -3,23 +3,28 @@
 import contextlib
 import logging
 import os
+import re
 import secrets
 import signal
 import site
+import socket
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from splitserve.environment import temporary_environment
 from splitserve.errors import StartupError
+from splitserve.network import split_address
 
 _OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum; nothing large travels through Ray
+_CONNECT_S = 10
 
 
 @contextlib.contextmanager
 def ray_runtime(address: str | None, namespace: str) -> Iterator[None]:
     """Ray reads these variables as it is imported, so nothing may import it before."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call after shutdown starts a Ray of its own
     if not address:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # 0 binds loopback, on Linux too
         os.environ.setdefault("RAY_worker_niceness", "0")  # Ray would put workers behind all else
@@ -30,8 +35,10 @@ def ray_runtime(address: str | None, namespace: str) -> Iterator[None]:
         if address:
             stack.callback(ray.shutdown)
             try:
+                if re.fullmatch(r"[^/]+:\d+", address):  # Ray would keep trying for many minutes
+                    socket.create_connection(split_address(address), _CONNECT_S).close()
                 ray.init(address, namespace=namespace, logging_level=logging.ERROR)
-            except (ConnectionError, ValueError, RuntimeError) as error:
+            except (OSError, ValueError, RuntimeError) as error:
                 cause = str(error).partition("\n")[0]
                 raise StartupError(f"cannot join Ray at {address}: {cause}") from None
         else:
