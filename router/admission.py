@@ -40,14 +40,15 @@ class Queue:
 
     def __init__(self, limit: int) -> None:
         self.places = Counter[Tenancy]()
-        self._limit = limit
+        self.limit = limit
 
-    def is_full_for(self, tenancy: Tenancy, own_places: int) -> bool:
+    def has_room(self, tenancy: Tenancy, more: int) -> bool:
         """A tenant within its share gets in beyond the limit, up to twice that."""
-        total, held = self.places.total() - own_places, self.places[tenancy] - own_places
-        if total < self._limit:
-            return False
-        return total >= 2 * self._limit or held >= fair_share(tenancy, +self.places, self._limit)
+        total, held = self.places.total() + more, self.places[tenancy] + more
+        if more <= 0 or total <= self.limit:
+            return True
+        share = max(fair_share(tenancy, +self.places, self.limit), 1)
+        return total <= 2 * self.limit and held <= share
 
 
 class Ticket:
@@ -59,6 +60,7 @@ class Ticket:
         self.deadline_s = deadline_s
         self.request_bytes = request_bytes
         self.is_placed = False
+        self.refuge = ""  # the boot id of the worker on which its lost answers resume
         self._queue = queue
         self._answers = self._places = 0
 
@@ -71,7 +73,8 @@ class Ticket:
         if quota.open_answers - self._answers >= quota.max_requests:
             message = f"tenant {name} is at its limit of {quota.max_requests:,} open requests"
             raise RefusalError("concurrency", message)
-        if self._queue.is_full_for(self.tenancy, self._places):
+        places = min(places, self._queue.limit)
+        if not self._queue.has_room(self.tenancy, places - self._places):
             raise RefusalError("queue", "the queue is full")
         self._hold(answers, places)
 

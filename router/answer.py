@@ -47,6 +47,7 @@ class Answer(Generation):
                 self.close()
         elif self.running and self.is_far_ahead:
             self.stop()
+            del self.scores[len(self.token_ids) :]  # a message's scores come before its tokens
 
     def take_chunk(self, first: Generation) -> Chunk | None:
         """`first` is the generation that computed the prompt. The caller sets the index."""

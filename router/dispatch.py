@@ -14,6 +14,7 @@ from splitserve.errors import UnavailableError
 from splitserve.holding import Holding
 from splitserve.router.admission import RefusalError
 from splitserve.router.booking import Booking, clock_ms
+from splitserve.router.candidates import Bounds, candidates
 from splitserve.router.fleet import Fleet
 from splitserve.router.link import Link
 from splitserve.router.placement.facts import Demand, Worker
@@ -25,7 +26,6 @@ from splitserve.router.placement.refusal import judge
 from splitserve.router.retries import Suspects
 from splitserve.router.validation import ValidRequest
 
-Revision = tuple[str, ...]
 _WORKER_WAIT_S = 60  # for a request that was accepted: long enough to replace a small worker
 
 
@@ -55,11 +55,7 @@ class Dispatcher:
         self._rng = random.Random()
 
     async def book(
-        self,
-        request: ValidRequest,
-        token_ids: list[int],
-        cacheable: bool,
-        revision: Revision | None,
+        self, request: ValidRequest, token_ids: list[int], cacheable: bool, bounds: Bounds
     ) -> Booking:
         """A prompt to be scored is not `cacheable`. A new request may be refused as too late."""
         demand = self._demand(request, len(token_ids))
@@ -67,11 +63,11 @@ class Dispatcher:
         try:
             async with asyncio.timeout(_WORKER_WAIT_S - waited_s):
                 while not (
-                    booking := await self._try_booking(demand, token_ids, cacheable, revision)
+                    booking := await self._try_booking(demand, token_ids, cacheable, bounds)
                 ):
                     if self._fleet.closed:
                         raise UnavailableError("the router is shutting down")
-                    if not self._fitting(demand, revision):
+                    if not candidates(self._fleet, demand, bounds):
                         await self._fleet.next_change()
         except TimeoutError:
             raise UnavailableError(f"no worker became ready in {_WORKER_WAIT_S} s") from None
@@ -95,7 +91,11 @@ class Dispatcher:
         demand, source = self._demand(request, len(token_ids)), origin.worker
         demand.answers, blocks = 1, reusable_blocks(len(token_ids), source.block_size)
         demand.holdings[source] = Holding(blocks, blocks, 0)
-        links = {target.worker: target} if target else self._fitting(demand, origin.revision)
+        links = (
+            {target.worker: target}
+            if target
+            else candidates(self._fleet, demand, Bounds(origin.revision))
+        )
         if not (links := {worker: link for worker, link in links.items() if link.takes_work}):
             return None
         policy = replace(self._policy, name="predictive", handoff="never")
@@ -129,29 +129,10 @@ class Dispatcher:
             tokens = min(tokens, max(expected, request.sampling.min_tokens, 2 * done))
         return max(tokens - done, 1)
 
-    def _fitting(self, demand: Demand, revision: Revision | None) -> dict[Worker, Link]:
-        """Where another worker generates, a prefill worker needs room for the prompt alone."""
-        alive = [
-            x for x in self._fleet.links.values() if x.alive and revision in (None, x.revision)
-        ]
-        links = {link.worker: link for link in [x for x in alive if x.takes_work] or alive}
-        longest = source = demand.longest_tokens
-        if any(w.role != "prefill" and w.max_model_len >= longest for w in links):
-            source = demand.prompt_tokens
-        return {
-            worker: link
-            for worker, link in links.items()
-            if worker.max_model_len >= (source if worker.role == "prefill" else longest)
-        }
-
     async def _try_booking(
-        self,
-        demand: Demand,
-        token_ids: list[int],
-        cacheable: bool,
-        revision: Revision | None,
+        self, demand: Demand, token_ids: list[int], cacheable: bool, bounds: Bounds
     ) -> Booking | None:
-        links, prefixes = self._fitting(demand, revision), {}
+        links, prefixes = candidates(self._fleet, demand, bounds), {}
         families = {worker.kin: link for worker, link in links.items()} if len(links) > 1 else {}
         for kin, link in families.items():
             size = link.worker.block_size
@@ -165,10 +146,7 @@ class Dispatcher:
         return None
 
     def choose(
-        self,
-        links: dict[Worker, Link],
-        demand: Demand,
-        prefixes: dict[bytes, Prefix],
+        self, links: dict[Worker, Link], demand: Demand, prefixes: dict[bytes, Prefix]
     ) -> Booking:
         """It never waits, so each request sees the charges of the one before."""
         now_ms, known = clock_ms(), {}

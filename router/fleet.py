@@ -29,7 +29,7 @@ class Fleet:
         self.closed = False
         self.unserved_since_s: float | None = None  # while it has no link
         self._tokenizer_digest = tokenizer_digest
-        self._timeout_s = timeout_s
+        self.timeout_s = timeout_s
         self._members: Sequence[Member] = []
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._unusable: dict[str, str] = {}  # the state of each address that answers in vain
@@ -114,7 +114,7 @@ class Fleet:
         self._unusable[address] = "mismatched"
 
     async def _attach(self, address: str, call: Any) -> None:
-        async with asyncio.timeout(self._timeout_s):
+        async with asyncio.timeout(self.timeout_s):
             first = await call.read()
         if not isinstance(first, AttachResponse):
             return
@@ -129,7 +129,7 @@ class Fleet:
         self.links[address] = link
         self._note_change()
         try:
-            await link.run(self._timeout_s)
+            await link.run(self.timeout_s)
         finally:
             if link.report.state:
                 self._unusable[address] = link.report.state

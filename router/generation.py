@@ -5,6 +5,7 @@ import time
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.booking import Booking
+from splitserve.router.candidates import Bounds
 from splitserve.router.dispatch import Dispatcher
 from splitserve.router.link import Link
 from splitserve.router.retries import Retries
@@ -59,12 +60,7 @@ class Generation:
         if parent and home and home.decode.alive and not booking:
             booking = dispatcher.book_beside(home, request, len(token_ids))
             job.parent_id = parent._job_id
-        if not booking:
-            # Each answer is wholly one revision's: that of the worker that gave the first token.
-            first = self.first_start or (parent and parent.first_start)
-            revision = first[0].decode.revision if first else None
-            booking = await dispatcher.book(request, token_ids, not job.score_prompt, revision)
-        self._submit(booking, job)
+        self._submit(booking or await self._book(dispatcher, parent, not job.score_prompt), job)
 
     def close(self) -> None:
         """Free whatever a worker still holds for it."""
@@ -113,6 +109,21 @@ class Generation:
         self._failure = cause
         self.stop()
         self.changed.set()
+
+    async def _book(
+        self, dispatcher: Dispatcher, parent: "Generation | None", cacheable: bool
+    ) -> Booking:
+        """An answer is wholly one revision's, and a request that may crash workers keeps to one."""
+        request, is_suspect = self.request, self.retries.is_suspect
+        first = self.first_start or (parent and parent.first_start)
+        revision = first[0].decode.revision if first else None
+        bounds = Bounds(revision, request.ticket.refuge if is_suspect else "")
+        booking = await dispatcher.book(
+            request, request.prompt_ids + self.token_ids, cacheable, bounds
+        )
+        if is_suspect:
+            request.ticket.refuge = booking.decode.info.boot_id
+        return booking
 
     def _submit(self, booking: Booking, job: Job) -> None:
         request = self.request

@@ -63,7 +63,7 @@ class Link:
         self._call = call
         self._receivers: dict[int, Receiver] = {}
         self._users: dict[Receiver, None] = {}  # that have a job here, or need blocks from here
-        self._responses = 0
+        self.heard_s = time.monotonic()
         self._job_ids = itertools.count()
         self._outgoing = pb.AttachRequest()
         self._has_commands = asyncio.Event()
@@ -109,7 +109,7 @@ class Link:
 
     async def run(self, timeout_s: float) -> None:
         """Carry jobs until the worker has drained, fails, stalls or falls silent."""
-        silence = standstill(lambda: self._responses, lambda: timeout_s)
+        silence = standstill(lambda: self.heard_s, lambda: timeout_s)
         try:
             await first_to_end(self._receive(), self._send(), silence)
         finally:
@@ -123,7 +123,7 @@ class Link:
 
     async def _receive(self) -> None:
         while isinstance(response := await self._call.read(), pb.AttachResponse):
-            self._responses += 1
+            self.heard_s = time.monotonic()
             self._deliver(response)
             if self.report.state == "stalled" or (self.report.state and not self._users):
                 break

@@ -40,6 +40,10 @@ class Retries:
         self._strikes = self._tokens = 0
         self._turn: asyncio.Lock | None = None
 
+    @property
+    def is_suspect(self) -> bool:
+        return bool(self._strikes)
+
     def note_loss(self, cause: str) -> None:
         self.causes.append(cause)
         self._strikes, self._tokens = self._strikes + 1, 0

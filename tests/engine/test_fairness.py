@@ -1,6 +1,7 @@
 """How the scheduler shares steps, seats and blocks, on a device that checks every slot."""
 
 import collections
+import random
 
 import pytest
 
@@ -92,6 +93,35 @@ def test_a_tenant_that_fills_the_pool_gives_up_its_cheapest_sequence(overlaps):
     run(engine)
     for sequence in (quiet, *hogs):
         assert_complete(sequence)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tenants_that_fight_for_a_pool_all_finish(seed):
+    engine, rng, sequences = make(100), random.Random(seed), []
+    for step in range(600):
+        if rng.random() < 0.04:
+            shape = rng.randint(8, 200), step, rng.randint(5, 100)
+            sequences.append(
+                ask(engine, rng.choice([A, B, C]), *shape, due_ms=rng.choice([0, step]))
+            )
+        engine.step()
+    run(engine)
+    for sequence in sequences:
+        assert_complete(sequence)
+
+
+def test_a_prompt_that_waits_for_its_own_tenants_blocks_holds_up_no_other():
+    engine = make(100)
+    stream = ask(engine, A, 40 * BLOCK, max_tokens=50 * BLOCK)
+    served(engine, [], 12)
+    blocked = ask(engine, A, 80 * BLOCK, 1)
+    for tag in range(30):
+        other = ask(engine, B, 30, tag)
+        served(engine, [], 2)
+        assert other.state is State.FINISHED
+    assert (stream.state, blocked.state) == (State.RUNNING, State.WAITING)
+    run(engine)
+    assert_complete(blocked)
 
 
 def test_a_stream_that_needs_a_block_preempts_the_cheapest_rather_than_the_youngest():

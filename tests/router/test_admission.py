@@ -54,6 +54,13 @@ def test_a_flood_that_fills_the_queue_leaves_others_their_share():
     assert admit(flood, queue) and not admit(flood, queue)
 
 
+def test_large_requests_take_no_more_than_the_queue():
+    queue, (flood, other, quiet) = Queue(8), (Quota(Tenancy(name), 10**6) for name in "abc")
+    assert admit(flood, queue, answers=1000) and not admit(flood, queue)
+    assert not admit(other, queue, answers=1000)
+    assert sum(bool(admit(quiet, queue)) for _ in range(20)) == 4
+
+
 @given(st.lists(st.integers(0, 40), min_size=50, max_size=300))
 def test_the_queue_never_holds_more_than_twice_its_limit(tenants):
     queue, quotas = Queue(8), [Quota(Tenancy(str(i)), 100) for i in range(41)]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from types import SimpleNamespace
 
 import grpc
 import openai
@@ -15,7 +16,7 @@ from splitserve.v1.decode_pb2 import AttachRequest, Job
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 from splitserve.v1.inference_pb2 import GenerateRequest
 from splitserve.v1.inference_pb2_grpc import InferenceStub
-from support.checkpoints import assert_greedy
+from support.checkpoints import assert_greedy, assert_logprobs
 from support.clusters import GREEDY, Brake, cluster_of, hit_tokens, random_prompt
 from support.waiting import until
 
@@ -174,7 +175,18 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
     monkeypatch.setattr("splitserve.router.answer._UNREAD_TOKENS", 40)
     async with cluster_of(tiny) as cluster:
         router, prompt = cluster.front.router, random_prompt(20, 0)
-        sampling = Sampling(max_tokens=400, n=2, **GREEDY)
+        sampling = Sampling(max_tokens=400, n=2, logprobs=True, top_logprobs=1, **GREEDY)
+        (link,) = (link for link in router.fleet.links.values() if link.info.role == "decode")
+        read_one = link._call.read
+
+        async def read_several():
+            """As a busy router finds them: many steps in one message."""
+            response = await read_one()
+            for _ in range(6 if response.token_ids else 0):
+                response.MergeFrom(await read_one())
+            return response
+
+        link._call = SimpleNamespace(read=read_several, write=link._call.write)
         with router.admit("", 0) as ticket:
             chunks, _ = await router.accept(
                 [TokenIds(ids=prompt, field="prompt")], sampling, ticket
@@ -188,4 +200,5 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
         for choice in join_chunks(read).choices:
             assert len(choice.token_ids) == 400
             assert_greedy(tiny, prompt, choice.token_ids)
+            assert_logprobs(tiny, prompt, choice.logprobs, 1)
         await cluster.clean()

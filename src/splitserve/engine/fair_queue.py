@@ -1,7 +1,7 @@
 """Whose turn: priorities by weight, their tenants by tokens, a tenant's sequences by slack."""
 
 import bisect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from operator import attrgetter
 
 from splitserve.engine.sequence import Sequence
@@ -38,7 +38,7 @@ class FairQueue:
         return sum(map(len, self._lines.values()))
 
     @property
-    def tenancies(self) -> Iterable[Tenancy]:
+    def tenancies(self) -> Collection[Tenancy]:
         return self._lines.keys()
 
     def push(self, sequence: Sequence) -> None:
@@ -50,7 +50,7 @@ class FairQueue:
         if not line:
             del self._lines[sequence.tenancy]
 
-    def first(self, is_eligible: Callable[[Tenancy], bool] | None = None) -> Sequence | None:
+    def first(self, is_eligible: Callable[[Tenancy], bool]) -> Sequence | None:
         heads = [self._lines[tenancy][0] for tenancy in filter(is_eligible, self._lines)]
         return min(heads, key=self.rank, default=None)
 

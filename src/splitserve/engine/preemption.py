@@ -24,16 +24,13 @@ def cheapest_victim(candidates: Iterable[Sequence], running: list[Sequence]) -> 
     )
 
 
-def victim_for(
-    newcomer: Sequence, blocks: int, running: list[Sequence], total: int
-) -> Sequence | None:
-    """A tenant within its share of the pool may take blocks from one that is beyond its own."""
+def beyond_share(
+    newcomer: Sequence, blocks: int, running: list[Sequence], pool_blocks: int
+) -> set[Tenancy]:
+    """The tenants that hold more than their share of the pool, if the newcomer had its blocks."""
     held = _held_blocks(running)
     held[newcomer.tenancy] += blocks
-    beyond = {tenancy for tenancy in held if held[tenancy] > fair_share(tenancy, held, total)}
-    if newcomer.tenancy in beyond:
-        return None
-    return cheapest_victim((s for s in running if s.tenancy in beyond), running)
+    return {tenancy for tenancy in held if held[tenancy] > fair_share(tenancy, held, pool_blocks)}
 
 
 def _can_resume(sequence: Sequence) -> bool:

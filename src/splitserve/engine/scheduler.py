@@ -11,7 +11,7 @@ from splitserve.engine.batch import SPARE_SAMPLES
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.fair_queue import FairQueue
 from splitserve.engine.plan import Plan, Profile
-from splitserve.engine.preemption import cheapest_victim, reserve_blocks, victim_for
+from splitserve.engine.preemption import beyond_share, cheapest_victim, reserve_blocks
 from splitserve.engine.sequence import (
     Computed,
     Event,
@@ -42,6 +42,7 @@ class Scheduler:
         self._wanting_fill: set[Sequence] = set()  # of those
         self._briefs: set[Sequence] = set()  # of those, as the cache was when they came
         self._lacked_blocks = 0  # what the first of them asked for in vain
+        self._passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
         self._parked: set[Sequence] = set()
         self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
@@ -228,6 +229,7 @@ class Scheduler:
         False if it needs a victim's blocks, which are not free until its step has ended.
         """
         queue, running = self._queue, self.running
+        self._passed_over.clear()
         queue.sort(running, self._seats)
         while running and (first := self._next_in_line()) and not first.parent:
             if queue.rank(first) >= queue.rank(running[-1]):
@@ -236,24 +238,40 @@ class Scheduler:
             if self._admit(plan, now_ms, 1, 1):
                 queue.sort(running, self._seats)
                 continue
-            # Only before its first admission, so two tenants cannot evict each other for good.
-            wanted = self._lacked_blocks if first.admitted_ms is None else 0
-            if not (wanted and (victim := victim_for(first, wanted, running, self.pool.total))):
+            if first is not self._next_in_line():  # it was passed over
+                continue
+            if not (victim := self._victim_for(first)):
                 break
             if self._in_flight:
                 return False
             self._preempt(victim)
         return True
 
+    def _victim_for(self, sequence: Sequence) -> Sequence | None:
+        """A tenant within its share of the pool takes blocks from one beyond its own.
+
+        Only for a first admission and from a later turn, so that no two evict each other for good.
+        """
+        if not self._lacked_blocks or sequence.admitted_ms is not None:
+            return None
+        beyond = beyond_share(sequence, self._lacked_blocks, self.running, self.pool.total)
+        rank = self._queue.rank
+        later = (s for s in self.running if s.tenancy in beyond and rank(s) > rank(sequence))
+        return None if sequence.tenancy in beyond else cheapest_victim(later, self.running)
+
     def _next_in_line(self) -> Sequence | None:
         """A tenant short of its share of the seats gets an extra one; the last in turn waits."""
-        seats, queue = self.profile.max_num_seqs, self._queue
+        seats, queue, passed = self.profile.max_num_seqs, self._queue, self._passed_over
         if len(self.running) < seats:
-            return queue.first()
+            return queue.first(lambda t: t not in passed)
         if len(self.running) >= 2 * seats:
             return None
         present = {*self._seats, *queue.tenancies}
-        return queue.first(lambda t: self._seats[t] < max(int(fair_share(t, present, seats)), 1))
+        return queue.first(
+            lambda t: (
+                t not in passed and self._seats[t] < max(int(fair_share(t, present, seats)), 1)
+            )
+        )
 
     def _admit(self, plan: Plan, now_ms: float, budget: int, prefill_budget: int) -> bool:
         """Give the next waiting sequence blocks for all its tokens, if it can start now."""
@@ -274,7 +292,8 @@ class Scheduler:
         needed += reserve_blocks(len(self.running), self.pool.total)
         if needed > self.pool.available:
             self._lacked_blocks = needed
-            return self._unpark() and self._admit(plan, now_ms, budget, prefill_budget)
+            may_retry = self._unpark() or self._pass_over(sequence, needed)
+            return may_retry and self._admit(plan, now_ms, budget, prefill_budget)
 
         self._queue.remove(sequence)
         self._lacked_blocks = 0
@@ -304,6 +323,16 @@ class Scheduler:
         elif not sequence.params:
             self._events.append(Computed(sequence, hits))
         self._wanting_fill.discard(sequence)
+        return True
+
+    def _pass_over(self, sequence: Sequence, blocks: int) -> bool:
+        """A tenant that holds nothing is waited for, or its long prompt could starve."""
+        tenancy, running = sequence.tenancy, self.running
+        if len(self._queue.tenancies) == 1 or not self._seats[tenancy]:
+            return False
+        if tenancy not in beyond_share(sequence, blocks, running, self.pool.total):
+            return False
+        self._passed_over.add(tenancy)
         return True
 
     def _is_brief(self, sequence: Sequence, ready_blocks: int) -> bool:

@@ -1,0 +1,48 @@
+"""Where lost answers go."""
+
+import asyncio
+
+from splitserve.router.candidates import Bounds, candidates
+from splitserve.router.placement.facts import Demand
+from support.checkpoints import assert_greedy
+from support.clusters import GREEDY, Brake, cluster_of, random_prompt
+from support.waiting import until
+
+WORKERS = [f"colocated-{i}" for i in range(4)]
+
+
+async def test_a_requests_lost_answers_all_resume_on_one_worker(tiny):
+    async with cluster_of(tiny, WORKERS, kv_blocks=256) as cluster:
+        hosts, prompt = dict(cluster.hosts), random_prompt(20, 0)
+        brakes = {name: Brake(host, after_steps=1) for name, host in hosts.items()}
+        asked = asyncio.create_task(
+            cluster.front.client.generate(prompt, max_tokens=30, n=16, **GREEDY)
+        )
+
+        def holding(count):
+            return [
+                name for name, host in cluster.hosts.items() if len(host.engine._listeners) == count
+            ]
+
+        (lost,) = await until(lambda: holding(16))
+        stopping = asyncio.create_task(cluster.stop_worker(lost))
+        await until(lambda: lost not in cluster.hosts and holding(16))
+        assert len(holding(0)) == 2
+        for brake in brakes.values():
+            brake.release()
+        await stopping
+        for choice in (await asked).choices:
+            assert_greedy(tiny, prompt, choice.token_ids)
+
+
+async def test_a_worker_that_has_fallen_silent_gets_nothing_while_there_are_others(tiny):
+    async with cluster_of(tiny, WORKERS[:2]) as cluster:
+        fleet, demand = (
+            cluster.front.router.fleet,
+            Demand(shape="short", prompt_tokens=1, output_tokens=1),
+        )
+        first, second = fleet.links.values()
+        first.heard_s -= fleet.timeout_s / 2
+        assert list(candidates(fleet, demand, Bounds()).values()) == [second]
+        second.heard_s -= fleet.timeout_s / 2
+        assert len(candidates(fleet, demand, Bounds())) == 2
