@@ -1,11 +1,13 @@
 """Whose turn: priorities by weight, their tenants by tokens, a tenant's sequences by slack."""
 
 import bisect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from operator import attrgetter
 
+from splitserve.engine.plan import Profile
 from splitserve.engine.sequence import Sequence
-from splitserve.tenancy import WEIGHTS, Tenancy
+from splitserve.tenancy import WEIGHTS, Tenancy, fair_share
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
 _within_tenant = attrgetter("due_ms", "arrival")
@@ -28,7 +30,10 @@ class _Tally:
 
 
 class FairQueue:
-    def __init__(self, step_tokens: int) -> None:
+    def __init__(self, profile: Profile) -> None:
+        self.seats = Counter[Tenancy]()  # of the sequences that are running
+        self.passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
+        self._max_seats, step_tokens = profile.max_num_seqs, profile.max_num_batched_tokens
         self._lines: dict[Tenancy, list[Sequence]] = {}
         # Two steps of the lowest priority, or one of them would wipe out the others' standing.
         self._priorities = _Tally(2 * step_tokens / min(WEIGHTS.values()))
@@ -37,9 +42,8 @@ class FairQueue:
     def __len__(self) -> int:
         return sum(map(len, self._lines.values()))
 
-    @property
-    def tenancies(self) -> Collection[Tenancy]:
-        return self._lines.keys()
+    def has_others(self, tenancy: Tenancy) -> bool:
+        return bool(self._lines.keys() - {tenancy})
 
     def push(self, sequence: Sequence) -> None:
         bisect.insort(self._lines.setdefault(sequence.tenancy, []), sequence, key=_within_tenant)
@@ -50,9 +54,17 @@ class FairQueue:
         if not line:
             del self._lines[sequence.tenancy]
 
-    def first(self, is_eligible: Callable[[Tenancy], bool]) -> Sequence | None:
-        heads = [self._lines[tenancy][0] for tenancy in filter(is_eligible, self._lines)]
-        return min(heads, key=self.rank, default=None)
+    def first(self) -> Sequence | None:
+        """A tenant short of its share of the seats gets an extra one; the last in turn waits."""
+        waiting, most = self._lines.keys() - self.passed_over, self._max_seats
+        if (taken := self.seats.total()) >= 2 * most:
+            return None
+        if taken >= most:
+            present = {*self.seats, *self._lines}
+            waiting = {
+                t for t in waiting if self.seats[t] < max(int(fair_share(t, present, most)), 1)
+            }
+        return min((self._lines[tenancy][0] for tenancy in waiting), key=self.rank, default=None)
 
     def charge(self, tokens: Mapping[Tenancy, int]) -> None:
         for tenancy, count in tokens.items():
@@ -63,10 +75,10 @@ class FairQueue:
         """The lowest goes first."""
         return *self._standing(sequence.tenancy), *_within_tenant(sequence)
 
-    def sort(self, sequences: list[Sequence], tenancies: Iterable[Tenancy]) -> None:
-        """By `rank`, in a fraction of the time. `tenancies` are theirs."""
+    def sort(self, sequences: list[Sequence]) -> None:
+        """Those that have seats: by `rank`, in a fraction of the time."""
         sequences.sort(key=_within_tenant)
-        if len(standings := {tenancy: self._standing(tenancy) for tenancy in tenancies}) > 1:
+        if len(standings := {tenancy: self._standing(tenancy) for tenancy in self.seats}) > 1:
             sequences.sort(key=lambda sequence: standings[sequence.tenancy])
 
     def _standing(self, tenancy: Tenancy) -> tuple[float, float, float]:

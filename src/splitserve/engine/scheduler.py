@@ -24,7 +24,6 @@ from splitserve.engine.sequence import (
     Token,
 )
 from splitserve.overtaking import LONG_SHARE, is_brief
-from splitserve.tenancy import Tenancy, fair_share
 
 
 class Scheduler:
@@ -37,12 +36,10 @@ class Scheduler:
         self.root = root
         # How many blocks of a chain, from a depth on, are better reloaded than computed.
         self.reloadable: Callable[[list[bytes], int], int] = lambda hashes, depth: 0
-        self._seats = Counter[Tenancy]()  # of those that are running
-        self._queue = FairQueue(profile.max_num_batched_tokens)
+        self._queue = FairQueue(profile)
         self._wanting_fill: set[Sequence] = set()  # of those
         self._briefs: set[Sequence] = set()  # of those, as the cache was when they came
         self._lacked_blocks = 0  # what the first of them asked for in vain
-        self._passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
         self._parked: set[Sequence] = set()
         self._arrivals = itertools.count()
         self._in_flight: deque[Plan] = deque()
@@ -118,7 +115,7 @@ class Scheduler:
             return None
         if any(len(s.tokens) + s.awaited > s.prompt_tokens for s in self.running):
             prefill_budget = self.profile.max_prefill_beside_decode
-        if (first := self._next_in_line()) and first.parent:  # a stream is waiting there too
+        if (first := self._queue.first()) and first.parent:  # a stream is waiting there too
             prefill_budget = min(self.profile.max_prefill_beside_decode, -(-budget // 2))
         running, size, filling, index = self.running, self.block_size, State.FILLING, 0
         long_budget: int | None = None
@@ -211,7 +208,7 @@ class Scheduler:
             self.pool.release(blocks)
 
     def _launch(self, plan: Plan) -> Plan:
-        tokens = dict.fromkeys(self._seats, 0)
+        tokens = dict.fromkeys(self._queue.seats, 0)
         for sequence, start, end, samples in plan.chunks:
             sequence.computed = end
             tokens[sequence.tenancy] += end - start
@@ -229,16 +226,16 @@ class Scheduler:
         False if it needs a victim's blocks, which are not free until its step has ended.
         """
         queue, running = self._queue, self.running
-        self._passed_over.clear()
-        queue.sort(running, self._seats)
-        while running and (first := self._next_in_line()) and not first.parent:
+        self._queue.passed_over.clear()
+        queue.sort(running)
+        while running and (first := self._queue.first()) and not first.parent:
             if queue.rank(first) >= queue.rank(running[-1]):
                 break
             self._lacked_blocks = 0
             if self._admit(plan, now_ms, 1, 1):
-                queue.sort(running, self._seats)
+                queue.sort(running)
                 continue
-            if first is not self._next_in_line():  # it was passed over
+            if first is not self._queue.first():  # it was passed over
                 continue
             if not (victim := self._victim_for(first)):
                 break
@@ -259,23 +256,9 @@ class Scheduler:
         later = (s for s in self.running if s.tenancy in beyond and rank(s) > rank(sequence))
         return None if sequence.tenancy in beyond else cheapest_victim(later, self.running)
 
-    def _next_in_line(self) -> Sequence | None:
-        """A tenant short of its share of the seats gets an extra one; the last in turn waits."""
-        seats, queue, passed = self.profile.max_num_seqs, self._queue, self._passed_over
-        if len(self.running) < seats:
-            return queue.first(lambda t: t not in passed)
-        if len(self.running) >= 2 * seats:
-            return None
-        present = {*self._seats, *queue.tenancies}
-        return queue.first(
-            lambda t: (
-                t not in passed and self._seats[t] < max(int(fair_share(t, present, seats)), 1)
-            )
-        )
-
     def _admit(self, plan: Plan, now_ms: float, budget: int, prefill_budget: int) -> bool:
         """Give the next waiting sequence blocks for all its tokens, if it can start now."""
-        if not (sequence := self._next_in_line()):
+        if not (sequence := self._queue.first()):
             return False
         # With budget, an heir is certain to be in this plan, and so is the copy that it needs.
         parent = sequence.usable_parent() if budget else None
@@ -297,7 +280,7 @@ class Scheduler:
 
         self._queue.remove(sequence)
         self._lacked_blocks = 0
-        self._seats[sequence.tenancy] += 1
+        self._queue.seats[sequence.tenancy] += 1
         self._briefs.discard(sequence)
         self.running.append(sequence)
         self.pool.share(hits, hit=not parent)
@@ -328,11 +311,11 @@ class Scheduler:
     def _pass_over(self, sequence: Sequence, blocks: int) -> bool:
         """A tenant that holds nothing is waited for, or its long prompt could starve."""
         tenancy, running = sequence.tenancy, self.running
-        if len(self._queue.tenancies) == 1 or not self._seats[tenancy]:
+        if not self._queue.has_others(tenancy) or not self._queue.seats[tenancy]:
             return False
         if tenancy not in beyond_share(sequence, blocks, running, self.pool.total):
             return False
-        self._passed_over.add(tenancy)
+        self._queue.passed_over.add(tenancy)
         return True
 
     def _is_brief(self, sequence: Sequence, ready_blocks: int) -> bool:
@@ -413,7 +396,7 @@ class Scheduler:
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._seats -= Counter([sequence.tenancy])
+        self._queue.seats -= Counter([sequence.tenancy])
 
     def _take_blocks(self, sequence: Sequence) -> None:
         (self._parked.remove if sequence.state is State.PARKED else self._unseat)(sequence)
