@@ -60,14 +60,18 @@ class Dispatcher:
         token_ids: list[int],
         cacheable: bool,
         revision: Revision | None,
+        lost: Booking | None = None,
     ) -> Booking:
-        """A prompt to be scored is not `cacheable`. A new request may be refused as too late."""
+        """A prompt to be scored is not `cacheable`. A new request may be refused as too late.
+
+        `lost` is the try before, if a worker of it was lost before its first token.
+        """
         demand = self._demand(request, len(token_ids))
         waited_s = time.monotonic() - (self._fleet.unserved_since_s or time.monotonic())
         try:
             async with asyncio.timeout(_WORKER_WAIT_S - waited_s):
                 while not (
-                    booking := await self._try_booking(demand, token_ids, cacheable, revision)
+                    booking := await self._try_booking(demand, token_ids, cacheable, revision, lost)
                 ):
                     if self._fleet.closed:
                         raise UnavailableError("the router is shutting down")
@@ -150,6 +154,7 @@ class Dispatcher:
         token_ids: list[int],
         cacheable: bool,
         revision: Revision | None,
+        lost: Booking | None,
     ) -> Booking | None:
         links, prefixes = self._fitting(demand, revision), {}
         families = {worker.kin: link for worker, link in links.items()} if len(links) > 1 else {}
@@ -161,7 +166,7 @@ class Dispatcher:
             holdings = await self._holdings(family, chain) if chain and cacheable else {}
             prefixes[kin] = Prefix(chain, holdings, cacheable)
         if links and all(link.alive for link in links.values()):
-            return self.choose(links, demand, prefixes)
+            return self.choose(links, demand, prefixes, lost)
         return None
 
     def choose(
@@ -169,6 +174,7 @@ class Dispatcher:
         links: dict[Worker, Link],
         demand: Demand,
         prefixes: dict[bytes, Prefix],
+        lost: Booking | None = None,
     ) -> Booking:
         """It never waits, so each request sees the charges of the one before."""
         now_ms, known = clock_ms(), {}
@@ -183,7 +189,14 @@ class Dispatcher:
                     demand.holdings[promise.worker] = Holding(known[kin], known[kin], 0)
                 else:
                     demand.promises[promise.worker] = known[kin]
-        way, reason = place(list(links), demand, self._policy, now_ms, self._rng)
+        workers, policy = list(links), self._policy
+        if lost:
+            # A decode worker computes what its source does not, so a prompt that crashes workers
+            # ends both of a hand-off. It is not handed off again, and stays where it already is.
+            policy = replace(policy, handoff="never")
+            if not lost.computer.alive and lost.way.decode in links:
+                workers = [lost.way.decode]
+        way, reason = place(workers, demand, policy, now_ms, self._rng)
         if demand.is_new and (late := judge(way, demand, self._policy, now_ms)):
             raise RefusalError(late.cause, late.message, late.late_ms / 1e3)
         self.placements += 1

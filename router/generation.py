@@ -33,6 +33,8 @@ class Generation:
         self._choice = choice
         self._job_id = 0
         self._failure: str | None = None
+        self._lost: Booking | None = None  # the latest attempt, if it was lost before its start
+        self._exposed: set[Link] = set()  # the other workers of such attempts
         self._scout: Generation | None = None
         self._scouted_blocks: int | None = None  # that it had when its scout ended
 
@@ -47,6 +49,8 @@ class Generation:
             return
         if self._failure:
             raise InvalidRequestError(self._failure)
+        for link in [link for link in self._exposed if not link.alive]:
+            self._note_loss(link, "was lost")
         await self.retries.begin_try(self.request, dispatcher.suspects)
         request, sampling = self.request, self.request.sampling
         token_ids = request.prompt_ids + self.token_ids
@@ -63,7 +67,8 @@ class Generation:
             # Each answer is wholly one revision's: that of the worker that gave the first token.
             first = self.first_start or (parent and parent.first_start)
             revision = first[0].decode.revision if first else None
-            booking = await dispatcher.book(request, token_ids, not job.score_prompt, revision)
+            cacheable = not job.score_prompt
+            booking = await dispatcher.book(request, token_ids, cacheable, revision, self._lost)
         self._submit(booking, job)
 
     def close(self) -> None:
@@ -81,6 +86,7 @@ class Generation:
     def on_start(self, start: JobStart) -> None:
         assert self.booking
         self.booking.start()
+        self._lost, self._exposed = None, set()
         self._release_sources()
         self.first_start = self.first_start or (self.booking, start)
         self.cached_tokens = min(self.cached_tokens, start.cached_tokens)
@@ -105,7 +111,10 @@ class Generation:
         assert self.booking
         self.notes.append(f"resumed after {link.info.id} {cause}")
         if link in (self.booking.decode, self.booking.computer):
-            self.retries.note_loss(f"{link.info.id} {cause}")
+            if not self.booking.started:
+                self._lost = self.booking
+                self._exposed |= {self.booking.decode, self.booking.computer}
+            self._note_loss(link, cause)
         self.stop()
         self.changed.set()
 
@@ -113,6 +122,10 @@ class Generation:
         self._failure = cause
         self.stop()
         self.changed.set()
+
+    def _note_loss(self, link: Link, cause: str) -> None:
+        self._exposed.discard(link)
+        self.retries.note_loss(f"{link.info.id} {cause}")
 
     def _submit(self, booking: Booking, job: Job) -> None:
         request = self.request
