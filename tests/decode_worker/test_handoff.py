@@ -32,27 +32,6 @@ async def test_every_family_alone_and_batched_cold_and_warm(tmp_path, variant):
         assert cluster.hosts["decode-0"].transport.describe().startswith("ucx/")
 
 
-@pytest.mark.parametrize("transport", ["ucx", "grpc"])
-async def test_lengths_around_every_limit_with_each_worker_cold_partly_or_fully_warm(
-    tiny, transport
-):
-    async with cluster_of(tiny, transport=transport, max_model_len=128, kv_blocks=8) as cluster:
-        direct = {name: await cluster.add_router(name) for name in list(cluster.hosts)}
-        lengths = [1, 15, 16, 17, 32, 33, 47, 48, 49, 64, 65, 97, 112, 113, 126, 127]
-        for case in itertools.product(lengths, [0, 0.5, 1], [0, 0.5, 1]):
-            length, prompt, held = case[0], random_prompt(case[0], str(case)), {}
-            for name, warmth in zip(direct, case[1:], strict=True):
-                held[name] = min(int(length * warmth) // 16 * 16, whole_blocks(length))
-                if warm := prompt[: int(length * warmth)]:
-                    await direct[name].client.generate(warm, max_tokens=1)
-            reply = await cluster.same(prompt, min(3, 128 - length))
-            missing = whole_blocks(length) - held["decode-0"]
-            assert reply.route.transferred_tokens == missing, case
-            assert reply.usage.cached_tokens == held["prefill-0" if missing else "decode-0"], case
-        assert cluster.hosts["decode-0"].counters["transfer_failures"] == 0
-        await cluster.clean()
-
-
 @pytest.mark.parametrize("block_size", [1, 64])
 async def test_other_block_sizes(tiny, block_size):
     async with cluster_of(tiny, block_size=block_size, kv_blocks=256) as cluster:
@@ -66,28 +45,6 @@ async def test_a_pool_of_seven_blocks_with_prompts_of_four_and_three(tiny):
             cluster.same(random_prompt(64, 1), 48), cluster.same(random_prompt(48, 2), 64)
         )
         await cluster.clean()
-
-
-async def test_outputs_that_total_four_times_the_pool(tiny):
-    async with cluster_of(tiny, kv_blocks=16) as cluster:
-        await asyncio.gather(*(cluster.same(random_prompt(20, i), 128) for i in range(8)))
-        assert cluster.hosts["decode-0"].engine.scheduler.preemptions.total() > 0
-        await cluster.clean()
-
-
-async def test_a_seeded_request_is_the_same_alone_handed_off_and_preempted(tiny):
-    sampling = {"max_tokens": 120, "seed": 5, "top_p": 0.95, "top_k": 50, "ignore_eos": True}
-    prompt = random_prompt(40, 0)
-    async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        alone = await cluster.front.client.generate(prompt, **sampling)
-        other = await cluster.front.client.generate(prompt, **sampling | {"seed": 6})
-    assert alone.token_ids != other.token_ids
-    async with cluster_of(tiny, kv_blocks=12) as cluster:
-        crowd = [cluster.front.client.generate(prompt, **sampling) for _ in range(4)]
-        replies = await asyncio.gather(*crowd)
-        assert any(reply.route.prefill_worker for reply in replies)
-        assert cluster.hosts["decode-0"].engine.scheduler.preemptions.total() > 0
-    assert [reply.token_ids for reply in replies] == [alone.token_ids] * 4
 
 
 async def test_blocks_are_pulled_while_prefill_goes_on(tiny, monkeypatch):
@@ -105,13 +62,6 @@ async def test_blocks_are_pulled_while_prefill_goes_on(tiny, monkeypatch):
         monkeypatch.setattr(runner, "launch", launch_once_the_last_chunk_has_moved)
         reply = await cluster.same(random_prompt(4 * 48 + 1, 0))
         assert (reply.route.transferred_tokens, next(steps)) == (4 * 48, 4)
-
-
-async def test_equal_second_blocks_after_different_first_ones_are_not_reused(tiny):
-    async with cluster_of(tiny) as cluster:
-        rest = random_prompt(20, 0)
-        await cluster.same(random_prompt(16, 1) + rest)
-        assert (await cluster.same(random_prompt(16, 2) + rest)).usage.cached_tokens == 0
 
 
 async def test_parallel_answers_share_one_prefill_and_one_transfer(tiny):

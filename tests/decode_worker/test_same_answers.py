@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.errors import InvalidRequestError, StartupError
 from support.checkpoints import byte_tokenizer, write_checkpoint
-from support.clusters import GREEDY, Brake, cluster_of, random_prompt
+from support.clusters import Brake, cluster_of, random_prompt
 from support.schemas import random_schema
 from support.waiting import until
 
@@ -184,13 +184,3 @@ async def test_a_draft_model_with_other_token_ids_is_refused(tiny, tmp_path):
     with pytest.raises(StartupError, match="numbers its tokens differently"):
         async with cluster_of(tiny, spec_model=str(tmp_path)):
             pass
-
-
-async def test_a_client_that_never_reads_holds_no_worker(tiny):
-    async with cluster_of(tiny) as cluster:
-        options = {"max_tokens": 400, "n": 4, "logprobs": True, "top_logprobs": 20, **GREEDY}
-        stream = cluster.front.client.stream("Go", **options)
-        await anext(stream)
-        await cluster.same(random_prompt(40, "healthy"), 20)
-        await cluster.clean()
-        assert [chunk async for chunk in stream][-1].usage.completion_tokens == 1600

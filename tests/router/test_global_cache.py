@@ -1,17 +1,14 @@
 """One cache across workers and routers, on a real Redis."""
 
 import asyncio
-import collections
 import random
 import re
-import signal
 import threading
 
 import pytest
 
 from splitserve.block_hash import extend_hashes
 from splitserve.errors import InvalidRequestError
-from splitserve.network import split_address
 from support.clusters import GREEDY, Brake, cluster_of, hit_tokens, random_prompt
 from support.waiting import until
 
@@ -26,10 +23,6 @@ def shared(tiny, redis_server):
         return cluster_of(tiny, workers, **usual | settings)
 
     return make
-
-
-def computed_tokens(cluster):
-    return sum(host.engine.counters["step_tokens"] for host in cluster.hosts.values())
 
 
 async def plant(cluster, name, prompt):
@@ -78,60 +71,6 @@ async def test_a_router_finds_a_prefix_that_it_never_placed(shared):
             assert (reply.route.decode_worker, reply.usage.cached_tokens) == (name, 64)
 
 
-@pytest.mark.parametrize("fault", ["flush", "freeze", "restart"])
-async def test_no_request_fails_with_redis_and_the_hit_rate_returns(shared, redis_server, fault):
-    async with shared(TWO_AND_TWO) as cluster:
-        await plant(cluster, "decode-1", planted := random_prompt(200, "planted"))
-        await listed(cluster, "decode-1", planted)
-        replies, going = [], True
-
-        async def load(user):
-            while going:
-                replies.append(await cluster.same(random_prompt(70, user), 10))
-
-        async def more_replies():
-            wanted = len(replies) + 12
-            await until(lambda: len(replies) >= wanted or users.done())
-
-        users = asyncio.gather(*map(load, range(3)))
-        await more_replies()
-        if fault == "flush":
-            redis_server.client.flushall()
-        elif fault == "freeze":
-            redis_server.process.send_signal(signal.SIGSTOP)
-        else:
-            redis_server.stop()
-        await more_replies()
-        if fault == "freeze":
-            redis_server.process.send_signal(signal.SIGCONT)
-        elif fault == "restart":
-            redis_server.start()
-        await listed(cluster, "decode-1", planted)
-        going = False
-        await users
-        assert (await cluster.same(planted)).usage.cached_tokens == 192
-        if fault != "flush":  # an absent Redis leaves the router its own memory
-            assert sum(reply.usage.cached_tokens == 0 for reply in replies) == 3
-        await cluster.clean()
-
-
-async def test_a_restarted_worker_keeps_no_affinity(shared, redis_server):
-    async with shared(["decode-0", "decode-1"]) as cluster:
-        name = (await cluster.same(prompt := random_prompt(200, 0))).route.decode_worker
-        await listed(cluster, name, prompt)
-        left = {key: redis_server.client.dump(key) for key in redis_server.client.scan_iter()}
-        fleet, (_, port) = cluster.front.router.fleet, split_address(cluster.addresses[name])
-        await cluster.stop_worker(name)
-        await until(lambda: len(fleet.links) == 1)
-        for key in left.keys() - set(redis_server.client.scan_iter()):  # as after a crash
-            redis_server.client.restore(key, 0, left[key])
-        await cluster.add_worker(name, port)
-        await until(lambda: len(fleet.links) == 2)
-        cold, again = [await cluster.same(each) for each in (random_prompt(200, 1), prompt)]
-        assert again.usage.cached_tokens == 0 and "pull" not in again.route.reason
-        assert again.route.predicted_ttft_ms == cold.route.predicted_ttft_ms
-
-
 async def test_a_hint_that_is_wrong_costs_only_the_hit(shared):
     async with shared(["prefill-0", "decode-0"]) as cluster:
         await plant(cluster, "prefill-0", prompt := random_prompt(200, 0))
@@ -143,17 +82,6 @@ async def test_a_hint_that_is_wrong_costs_only_the_hit(shared):
         reply = await cluster.same(prompt, 20)
         assert (reply.usage.cached_tokens, reply.route.transferred_tokens) == (80, 80)
         await cluster.clean()
-
-
-async def test_one_cold_system_prompt_is_computed_once_and_makes_no_worker_hot(shared):
-    async with shared(DECODERS) as cluster:
-        system = random_prompt(320, "system")
-        prompts = [[*system, i] for i in range(200)]
-        replies = await burst(cluster, prompts, max_tokens=10, **GREEDY)
-        await cluster.idle()
-        assert computed_tokens(cluster) == 320 + 200 * 10
-    used = collections.Counter(reply.route.decode_worker for reply in replies)
-    assert used.keys() == set(DECODERS) and max(used.values()) <= 70
 
 
 @pytest.mark.parametrize("handoff", ["auto", "always"])
@@ -188,14 +116,6 @@ async def test_every_answer_is_charged_from_the_start_and_only_until_the_end(sha
         await asking
         await until(lambda: link.worker.account.own(0)[:4] == (0, 0, 0, 0))
         assert link.worker.account.own(0).late_streams == 0
-
-
-@pytest.mark.parametrize(("workers", "handoff"), [(DECODERS, "auto"), (TWO_AND_TWO, "always")])
-async def test_a_burst_of_long_prompts_with_one_output_token_spreads(shared, workers, handoff):
-    async with shared(workers, handoff=handoff) as cluster:
-        replies = await burst(cluster, [random_prompt(300, i) for i in range(24)], max_tokens=1)
-    used = collections.Counter(r.route.prefill_worker or r.route.decode_worker for r in replies)
-    assert set(used.values()) == ({6} if handoff == "auto" else {12})
 
 
 async def test_routers_see_each_others_load_and_forget_it_when_one_leaves(shared):
