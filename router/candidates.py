@@ -13,6 +13,7 @@ _QUIET_SHARE = 1 / 3  # of the liveness timeout: a worker that is silent so long
 class Bounds(NamedTuple):
     revision: tuple[str, ...] | None = None
     refuge: str = ""  # a boot id: while that worker can serve, no other is used
+    may_hand_off: bool = True
 
 
 def candidates(fleet: Fleet, demand: Demand, bounds: Bounds) -> dict[Worker, Link]:

@@ -142,11 +142,15 @@ class Dispatcher:
             holdings = await self._holdings(family, chain) if chain and cacheable else {}
             prefixes[kin] = Prefix(chain, holdings, cacheable)
         if links and all(link.alive for link in links.values()):
-            return self.choose(links, demand, prefixes)
+            return self.choose(links, demand, prefixes, bounds.may_hand_off)
         return None
 
     def choose(
-        self, links: dict[Worker, Link], demand: Demand, prefixes: dict[bytes, Prefix]
+        self,
+        links: dict[Worker, Link],
+        demand: Demand,
+        prefixes: dict[bytes, Prefix],
+        may_hand_off: bool = True,
     ) -> Booking:
         """It never waits, so each request sees the charges of the one before."""
         now_ms, known = clock_ms(), {}
@@ -161,7 +165,8 @@ class Dispatcher:
                     demand.holdings[promise.worker] = Holding(known[kin], known[kin], 0)
                 else:
                     demand.promises[promise.worker] = known[kin]
-        way, reason = place(list(links), demand, self._policy, now_ms, self._rng)
+        policy = self._policy if may_hand_off else replace(self._policy, handoff="never")
+        way, reason = place(list(links), demand, policy, now_ms, self._rng)
         if demand.is_new and (late := judge(way, demand, self._policy, now_ms)):
             raise RefusalError(late.cause, late.message, late.late_ms / 1e3)
         self.placements += 1

@@ -101,7 +101,9 @@ class Generation:
         assert self.booking
         self.notes.append(f"resumed after {link.info.id} {cause}")
         if link in (self.booking.decode, self.booking.computer):
-            self.retries.note_loss(f"{link.info.id} {cause}")
+            self.retries.note_loss(self.booking, link, cause)
+            if link is not self.booking.decode:  # which has begun the prompt itself
+                self.request.ticket.refuge = self.booking.decode.info.boot_id
         self.stop()
         self.changed.set()
 
@@ -117,7 +119,9 @@ class Generation:
         request, is_suspect = self.request, self.retries.is_suspect
         first = self.first_start or (parent and parent.first_start)
         revision = first[0].decode.revision if first else None
-        bounds = Bounds(revision, request.ticket.refuge if is_suspect else "")
+        bounds = Bounds(
+            revision, request.ticket.refuge if is_suspect else "", self.retries.may_hand_off
+        )
         booking = await dispatcher.book(
             request, request.prompt_ids + self.token_ids, cacheable, bounds
         )

@@ -6,6 +6,8 @@ import time
 from array import array
 
 from splitserve.errors import UnavailableError
+from splitserve.router.booking import Booking
+from splitserve.router.link import Link
 from splitserve.router.validation import ValidRequest
 
 _MAX_STRIKES, _MAX_LOSSES = 3, 10
@@ -37,24 +39,33 @@ class Retries:
 
     def __init__(self) -> None:
         self.causes: list[str] = []
+        self.may_hand_off = True
         self._strikes = self._tokens = 0
+        self._exposed: set[Link] = set()  # to tries that were lost before their first token
         self._turn: asyncio.Lock | None = None
 
     @property
     def is_suspect(self) -> bool:
         return bool(self._strikes)
 
-    def note_loss(self, cause: str) -> None:
-        self.causes.append(cause)
-        self._strikes, self._tokens = self._strikes + 1, 0
+    def note_loss(self, booking: Booking, link: Link, cause: str) -> None:
+        """A decode worker computes what its source does not, so one prompt can crash both."""
+        if not booking.started:
+            self.may_hand_off = False
+            self._exposed |= {booking.decode, booking.computer}
+        self._strike(link, cause)
 
     def note_token(self) -> None:
         self._tokens += 1
+        if self._tokens == 1:
+            self.may_hand_off, self._exposed = True, set()
         if self._tokens == _CLEARING_TOKENS:
             self._strikes = 0
             self.end_try()
 
     async def begin_try(self, request: ValidRequest, suspects: Suspects) -> None:
+        for link in [link for link in self._exposed if not link.alive]:
+            self._strike(link, "was lost")
         if self._strikes >= _MAX_STRIKES:
             suspects.ban(request)
         if self._strikes >= _MAX_STRIKES or len(self.causes) >= _MAX_LOSSES:
@@ -67,6 +78,11 @@ class Retries:
         if self._turn:
             self._turn.release()
             self._turn = None
+
+    def _strike(self, link: Link, cause: str) -> None:
+        self._exposed.discard(link)
+        self.causes.append(f"{link.info.id} {cause}")
+        self._strikes, self._tokens = self._strikes + 1, 0
 
 
 def _key(request: ValidRequest) -> bytes:
