@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from splitserve.block_hash import reusable_blocks
 from splitserve.holding import Holding
-from splitserve.overtaking import LONG_SHARE, is_brief
+from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief
 from splitserve.router.placement.facts import Demand, Way, Worker
 from splitserve.router.placement.load import Load
 
@@ -132,7 +132,7 @@ class _Side:
         load = worker.account.load(now_ms)
         work_ms = chunk_ms * demand.prompt_tokens / worker.chunk_tokens
         if (ahead := worker.account.backlog_ahead(demand.tenancy, work_ms)) < 1:
-            backlog_ms = min(ahead * load.backlog_ms + chunk_ms / 2, load.backlog_ms)
+            backlog_ms = min(ahead * load.backlog_ms + SHARED_STEP * chunk_ms / 2, load.backlog_ms)
             load = load._replace(backlog_ms=backlog_ms, brief_ms=ahead * load.brief_ms)
         self.load = load
         self.block_ms = chunk_ms * worker.block_size / worker.chunk_tokens  # to compute one

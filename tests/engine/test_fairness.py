@@ -28,7 +28,7 @@ def served(engine, sequences, steps):
 
 
 def test_tenants_share_by_tokens_whatever_the_number_and_size_of_their_requests():
-    engine = make(4000)
+    engine = make(4000, budget=64)
     sequences = [ask(engine, A, 200, i) for i in range(30)]
     sequences += [ask(engine, B, 20, i) for i in range(300)]
     tokens = served(engine, sequences, 300)
@@ -36,7 +36,7 @@ def test_tenants_share_by_tokens_whatever_the_number_and_size_of_their_requests(
 
 
 def test_priorities_share_by_weight_however_many_tenants_they_have_and_none_starves():
-    engine = make(4000)
+    engine = make(4000, budget=64)
     sequences = [ask(engine, t, 64, i) for t in (LOW, A, B, C, HIGH) for i in range(200)]
     tokens = served(engine, sequences, 730)
     assert tokens[HIGH] == pytest.approx(64 * 160, rel=0.05)
@@ -46,7 +46,7 @@ def test_priorities_share_by_weight_however_many_tenants_they_have_and_none_star
 
 @pytest.mark.parametrize("flood_tokens", [6, 100])
 def test_a_quiet_tenant_goes_first_though_a_flood_has_every_seat(flood_tokens):
-    engine = make(4000, seqs=4, budget=16, beside_decode=16)
+    engine = make(4000, seqs=4, budget=64)
     flood = [ask(engine, A, flood_tokens, i, max_tokens=50) for i in range(100)]
     served(engine, flood, 100)
     quiet = ask(engine, B, 64)
@@ -111,7 +111,7 @@ def test_tenants_that_fight_for_a_pool_all_finish(seed):
 
 
 def test_a_prompt_that_waits_for_its_own_tenants_blocks_holds_up_no_other():
-    engine = make(100)
+    engine = make(100, budget=64)
     stream = ask(engine, A, 40 * BLOCK, max_tokens=50 * BLOCK)
     served(engine, [], 12)
     blocked = ask(engine, A, 80 * BLOCK, 1)
@@ -141,3 +141,29 @@ def test_admission_leaves_a_reserve_for_streams_to_grow_into():
     whole = ask(engine, A, 100 * BLOCK - 1, 9)
     run(engine)
     assert_complete(whole)
+
+
+def test_steps_are_short_only_while_tenants_share_the_worker():
+    scheduler = (engine := make(4000, budget=64, beside_decode=64)).scheduler
+
+    def step_tokens(now_ms):
+        plan = scheduler.schedule(now_ms)
+        scheduler.update([1] * len(plan.chunks), {})
+        return sum(end - start for _, start, end, _ in plan.chunks)
+
+    ask(engine, A, 4000)
+    sizes = [step_tokens(0)]
+    ask(engine, B, 16)
+    sizes += [step_tokens(now_ms) for now_ms in (1, 2, 59_000, 61_000)]
+    assert sizes == [64, 16, 16, 16, 64]
+
+
+def test_a_quiet_tenants_short_prompt_gets_a_step_of_its_own_but_never_two_in_a_row():
+    engine = make(4000, seqs=64, budget=256, beside_decode=4)
+    streams = [ask(engine, A, 2, i, max_tokens=100) for i in range(40)]
+    served(engine, streams, 30)
+    for tag in range(4):
+        ask(engine, B, 12, tag)
+        served(engine, [], 1)
+    sizes = [len(batch.token_ids) for batch in engine.runner.batches[-4:]]
+    assert sizes[:3] == [12, 44, 20] and sizes[3] > 40

@@ -6,11 +6,16 @@ from collections.abc import Mapping
 from operator import attrgetter
 
 from splitserve.engine.plan import Profile
-from splitserve.engine.sequence import Sequence
+from splitserve.engine.sequence import Sequence, State
 from splitserve.tenancy import WEIGHTS, Tenancy, fair_share
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
+_PRESENCE_MS = 60_000  # for which a tenant is expected back
 _within_tenant = attrgetter("due_ms", "arrival")
+
+
+def _pending_tokens(sequence: Sequence) -> int:
+    return len(sequence.tokens) + sequence.awaited - sequence.computed
 
 
 class _Tally:
@@ -34,6 +39,8 @@ class FairQueue:
         self.seats = Counter[Tenancy]()  # of the sequences that are running
         self.passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
         self._max_seats, step_tokens = profile.max_num_seqs, profile.max_num_batched_tokens
+        self._present_until_ms: dict[Tenancy, float] = {}
+        self._was_express = False
         self._lines: dict[Tenancy, list[Sequence]] = {}
         # Two steps of the lowest priority, or one of them would wipe out the others' standing.
         self._priorities = _Tally(2 * step_tokens / min(WEIGHTS.values()))
@@ -66,12 +73,35 @@ class FairQueue:
             }
         return min((self._lines[tenancy][0] for tenancy in waiting), key=self.rank, default=None)
 
+    def is_shared(self, now_ms: float) -> bool:
+        """Whether more than one tenant has had a seat lately."""
+        self._present_until_ms |= dict.fromkeys(self.seats, now_ms + _PRESENCE_MS)
+        return sum(until_ms > now_ms for until_ms in self._present_until_ms.values()) > 1
+
+    def express_tokens(self, running: list[Sequence], prefill_budget: int) -> int:
+        """If not 0, the first tenant's prompts can end in a step of their own, of so many tokens.
+
+        It is at most half of the others' step, and never follows another, so they lose little.
+        """
+        was_express, self._was_express = self._was_express, False
+        if was_express or len(self.seats) < 2:
+            return 0
+        count = self.seats[running[0].tenancy]
+        own = [s for s in running[:count] if s.state is State.RUNNING]
+        if not any(s.computed < s.prompt_tokens for s in own):
+            return 0
+        tokens = sum(map(_pending_tokens, own))
+        others = [_pending_tokens(s) for s in running[count:] if s.state is State.RUNNING]
+        streams = others.count(1)
+        self._was_express = 2 * tokens <= streams + min(sum(others) - streams, prefill_budget)
+        return tokens if self._was_express else 0
+
     def charge(self, tokens: Mapping[Tenancy, int]) -> None:
         for tenancy, count in tokens.items():
             self._priorities.add(tenancy.priority, count / tenancy.weight)
             self._tenants[tenancy.priority].add(tenancy.name, count)
 
-    def rank(self, sequence: Sequence) -> tuple[float, ...]:
+    def rank(self, sequence: Sequence) -> tuple[float | str, ...]:
         """The lowest goes first."""
         return *self._standing(sequence.tenancy), *_within_tenant(sequence)
 
@@ -81,6 +111,11 @@ class FairQueue:
         if len(standings := {tenancy: self._standing(tenancy) for tenancy in self.seats}) > 1:
             sequences.sort(key=lambda sequence: standings[sequence.tenancy])
 
-    def _standing(self, tenancy: Tenancy) -> tuple[float, float, float]:
+    def _standing(self, tenancy: Tenancy) -> tuple[float, float, float, str]:
         name, priority, _ = tenancy
-        return self._priorities.of(priority), -tenancy.weight, self._tenants[priority].of(name)
+        return (
+            self._priorities.of(priority),
+            -tenancy.weight,
+            self._tenants[priority].of(name),
+            name,
+        )

@@ -23,7 +23,7 @@ from splitserve.engine.sequence import (
     State,
     Token,
 )
-from splitserve.overtaking import LONG_SHARE, is_brief
+from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief
 
 
 class Scheduler:
@@ -117,6 +117,10 @@ class Scheduler:
             prefill_budget = self.profile.max_prefill_beside_decode
         if (first := self._queue.first()) and first.parent:  # a stream is waiting there too
             prefill_budget = min(self.profile.max_prefill_beside_decode, -(-budget // 2))
+        if self._queue.is_shared(now_ms):  # nobody can overtake a step that is under way
+            prefill_budget = min(prefill_budget, math.ceil(budget * SHARED_STEP))
+        if express := min(self._queue.express_tokens(self.running, prefill_budget), budget):
+            budget = prefill_budget = express
         running, size, filling, index = self.running, self.block_size, State.FILLING, 0
         long_budget: int | None = None
         chunks, most_chunks = plan.chunks, self.profile.max_num_seqs
