@@ -74,8 +74,8 @@ class FairQueue:
         return min((self._lines[tenancy][0] for tenancy in waiting), key=self.rank, default=None)
 
     def is_shared(self, now_ms: float) -> bool:
-        """Whether more than one tenant has had a seat lately."""
-        self._present_until_ms |= dict.fromkeys(self.seats, now_ms + _PRESENCE_MS)
+        """Whether more than one tenant has had work here lately."""
+        self._present_until_ms |= dict.fromkeys([*self.seats, *self._lines], now_ms + _PRESENCE_MS)
         return sum(until_ms > now_ms for until_ms in self._present_until_ms.values()) > 1
 
     def express_tokens(self, running: list[Sequence], prefill_budget: int) -> int:
