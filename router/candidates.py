@@ -1,6 +1,7 @@
 """Which workers a request may be placed on."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from splitserve.router.fleet import Fleet
@@ -19,15 +20,22 @@ class Bounds(NamedTuple):
 def candidates(fleet: Fleet, demand: Demand, bounds: Bounds) -> dict[Worker, Link]:
     links = [x for x in fleet.links.values() if x.alive and bounds.revision in (None, x.revision)]
     heard_s = time.monotonic() - _QUIET_SHARE * fleet.timeout_s
-    links = [link for link in links if link.takes_work and link.heard_s > heard_s] or links
+    wishes: list[Callable[[Link], bool]] = [lambda x: x.takes_work, lambda x: x.heard_s > heard_s]
     if bounds.refuge:
-        links = [link for link in links if link.info.boot_id == bounds.refuge] or links
-    # Where another worker generates, a prefill worker needs room for the prompt alone.
+        wishes.append(lambda x: x.info.boot_id == bounds.refuge)
+    fitting = _fitting(links, demand)
+    for wish in wishes:  # each holds only if it leaves a worker that has room
+        fitting = _fitting(list(filter(wish, fitting)), demand) or fitting
+    return {link.worker: link for link in fitting}
+
+
+def _fitting(links: list[Link], demand: Demand) -> list[Link]:
+    """Where another worker generates, a prefill worker needs room for the prompt alone."""
     longest = source = demand.longest_tokens
     if any(x.worker.role != "prefill" and x.worker.max_model_len >= longest for x in links):
         source = demand.prompt_tokens
-    return {
-        link.worker: link
+    return [
+        link
         for link in links
         if link.worker.max_model_len >= (source if link.worker.role == "prefill" else longest)
-    }
+    ]

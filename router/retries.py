@@ -64,7 +64,9 @@ class Retries:
             self.end_try()
 
     async def begin_try(self, request: ValidRequest, suspects: Suspects) -> None:
-        for link in [link for link in self._exposed if not link.alive]:
+        for link in [
+            link for link in self._exposed if not link.alive and link.report.state != "draining"
+        ]:
             self._strike(link, "was lost")
         if self._strikes >= _MAX_STRIKES:
             suspects.ban(request)

@@ -110,6 +110,28 @@ def test_tenants_that_fight_for_a_pool_all_finish(seed):
         assert_complete(sequence)
 
 
+def test_heirs_among_tenants_that_are_short_of_blocks_get_their_copies():
+    for seed in range(150):
+        rng, sequences = random.Random(seed), []
+        engine = make(24, overlaps=True, seqs=rng.choice([4, 8]), budget=64)
+        for step in range(70):
+            if rng.random() < 0.3:
+                shape = rng.choice([3, 7, 14, 30, 48]), step, rng.randint(2, 20)
+                sequences.append(ask(engine, rng.choice([A, B, C]), *shape, due_ms=step))
+            parents = [s for s in engine.scheduler.running if len(s.tokens) > s.prompt_tokens]
+            if parents and rng.random() < 0.4:
+                parent = rng.choice(parents)
+                fields = {"tenancy": parent.tenancy, "parent": parent}
+                sequences.append(
+                    add(engine, parent.tokens[: parent.prompt_tokens], fields, max_tokens=3)
+                )
+            engine.step()
+        run(engine)
+        for sequence in sequences:
+            assert_complete(sequence)
+        assert engine.scheduler.pool.available == 24
+
+
 def test_a_prompt_that_waits_for_its_own_tenants_blocks_holds_up_no_other():
     engine = make(100, budget=64)
     stream = ask(engine, A, 40 * BLOCK, max_tokens=50 * BLOCK)

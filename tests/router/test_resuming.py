@@ -44,5 +44,10 @@ async def test_a_worker_that_has_fallen_silent_gets_nothing_while_there_are_othe
         first, second = fleet.links.values()
         first.heard_s -= fleet.timeout_s / 2
         assert list(candidates(fleet, demand, Bounds()).values()) == [second]
+        second.worker.max_model_len, demand.longest_tokens = 4, 5
+        assert list(candidates(fleet, demand, Bounds(refuge=second.info.boot_id)).values()) == [
+            first
+        ]
+        demand.longest_tokens = 2
         second.heard_s -= fleet.timeout_s / 2
         assert len(candidates(fleet, demand, Bounds())) == 2

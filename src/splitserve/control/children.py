@@ -12,6 +12,11 @@ import psutil
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_S = 5
+# Not a preexec_fn: that forks, and gRPC's handlers for a fork can abort the child.
+_BOUND = (
+    f"import ctypes, os, sys; ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, {signal.SIGKILL:d}); "
+    "os.execvp(sys.argv[1], sys.argv[1:])"
+)
 _prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else lambda *_: 0
 
 
@@ -24,12 +29,13 @@ def child(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """In a session of its own, so that Ctrl-C reaches only the parent, which stops it in order."""
     process = subprocess.Popen(
-        command,
+        [sys.executable, "-I", "-S", "-c", _BOUND, *command]
+        if sys.platform == "linux"
+        else command,
         env=environment,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.DEVNULL,
         start_new_session=True,
-        preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     try:
         yield process

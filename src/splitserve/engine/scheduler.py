@@ -111,7 +111,7 @@ class Scheduler:
         """The next step, or None if nothing can run. Each plan is handed to `update` in turn."""
         budget = prefill_budget = self.profile.max_num_batched_tokens
         plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
-        if not self._put_in_order(plan, now_ms):
+        if not self._put_in_order(now_ms):
             return None
         if any(len(s.tokens) + s.awaited > s.prompt_tokens for s in self.running):
             prefill_budget = self.profile.max_prefill_beside_decode
@@ -224,7 +224,7 @@ class Scheduler:
         self._in_flight.append(plan)
         return plan
 
-    def _put_in_order(self, plan: Plan, now_ms: float) -> bool:
+    def _put_in_order(self, now_ms: float) -> bool:
         """One whose turn comes before a running one's is admitted before that uses the budget.
 
         False if it needs a victim's blocks, which are not free until its step has ended.
@@ -232,11 +232,11 @@ class Scheduler:
         queue, running = self._queue, self.running
         self._queue.passed_over.clear()
         queue.sort(running)
-        while running and (first := self._queue.first()) and not first.parent:
-            if queue.rank(first) >= queue.rank(running[-1]):
+        while running and (first := self._queue.first()):
+            if first.parent or queue.rank(first) >= queue.rank(running[-1]):
                 break
             self._lacked_blocks = 0
-            if self._admit(plan, now_ms, 1, 1):
+            if self._admit(None, now_ms, 1, 1):
                 queue.sort(running)
                 continue
             if first is not self._queue.first():  # it was passed over
@@ -260,9 +260,10 @@ class Scheduler:
         later = (s for s in self.running if s.tenancy in beyond and rank(s) > rank(sequence))
         return None if sequence.tenancy in beyond else cheapest_victim(later, self.running)
 
-    def _admit(self, plan: Plan, now_ms: float, budget: int, prefill_budget: int) -> bool:
+    def _admit(self, plan: Plan | None, now_ms: float, budget: int, prefill_budget: int) -> bool:
         """Give the next waiting sequence blocks for all its tokens, if it can start now."""
-        if not (sequence := self._queue.first()):
+        sequence = self._queue.first()
+        if not sequence or (sequence.parent and not plan):  # an heir's copy needs a plan that runs
             return False
         # With budget, an heir is certain to be in this plan, and so is the copy that it needs.
         parent = sequence.usable_parent() if budget else None
@@ -291,7 +292,7 @@ class Scheduler:
         sequence.blocks = array("i", hits + self.pool.allocate(missing))
         sequence.state, sequence.parent = State.RUNNING, None
         sequence.computed, sequence.committed = len(hits) * size, len(hits)
-        if parent and sequence.computed < tokens - 1:
+        if plan and parent and sequence.computed < tokens - 1:
             source = parent.blocks[reusable]  # part-filled, and each goes on to write its own rest
             self.pool.share([source])
             plan.to_release.append([source])
@@ -361,9 +362,9 @@ class Scheduler:
                 self._adopt(sequence, hits)
         return not self._is_under_way(sequence, sequence.computed // size, plan)
 
-    def _is_under_way(self, sequence: Sequence, depth: int, plan: Plan) -> bool:
+    def _is_under_way(self, sequence: Sequence, depth: int, plan: Plan | None) -> bool:
         return depth < sequence.cacheable_blocks(self.block_size) and any(
-            sequence.hashes[depth] in step.completes for step in (plan, *self._in_flight)
+            sequence.hashes[depth] in step.completes for step in (plan, *self._in_flight) if step
         )
 
     def _adopt(self, sequence: Sequence, shared: list[int]) -> None:
