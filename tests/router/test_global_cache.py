@@ -9,6 +9,7 @@ import pytest
 
 from splitserve.block_hash import extend_hashes
 from splitserve.errors import InvalidRequestError
+from splitserve.router.booking import clock_ms
 from support.clusters import GREEDY, Brake, cluster_of, hit_tokens, random_prompt
 from support.waiting import until
 
@@ -110,12 +111,12 @@ async def test_every_answer_is_charged_from_the_start_and_only_until_the_end(sha
         (link,), (host,) = cluster.front.router.fleet.links.values(), cluster.hosts.values()
         brake = Brake(host, after_steps=0)
         asking = asyncio.create_task(cluster.front.client.generate([1] * 300, n=5, max_tokens=9))
-        await until(lambda: link.worker.account.own(0).streams == 5)
-        assert link.worker.account.own(0).late_streams == 5
+        await until(lambda: link.worker.account.own(clock_ms()).streams == 5)
+        assert link.worker.account.own(clock_ms()).late_streams == 5
         brake.release()
         await asking
-        await until(lambda: link.worker.account.own(0)[:4] == (0, 0, 0, 0))
-        assert link.worker.account.own(0).late_streams == 0
+        await until(lambda: link.worker.account.own(clock_ms())[:4] == (0, 0, 0, 0))
+        assert link.worker.account.own(clock_ms()).late_streams == 0
 
 
 async def test_routers_see_each_others_load_and_forget_it_when_one_leaves(shared):
@@ -125,7 +126,7 @@ async def test_routers_see_each_others_load_and_forget_it_when_one_leaves(shared
 
         def streams_seen(front):
             accounts = [link.worker.account for link in front.router.fleet.links.values()]
-            return [account.load(0).streams for account in accounts]
+            return [account.load(clock_ms()).streams for account in accounts]
 
         calls = []
         for count, front in enumerate(fronts * 2, 1):
