@@ -49,7 +49,8 @@ class GrpcFront:
                 published = ready
             else:
                 with contextlib.suppress(TimeoutError):  # a drain shows only in a report
-                    await asyncio.wait_for(self._router.fleet.next_change(), 0.5)
+                    async with asyncio.timeout(0.5):
+                        await self._router.fleet.next_change()
 
     async def Generate(self, request: bytes, context: Context) -> None:
         async with self._admit(request, context, read_generate) as ((prompts, sampling), ticket):

@@ -23,8 +23,9 @@ INTERNAL_CALLS = ["Decode/Attach", "Prefill/Lease", "BlockSource/ReadBlocks", "D
 
 
 async def status_of(channel, method, metadata=()):
+    """It writes nothing: gRPC reports a write that races a refusal as INTERNAL."""
     async with channel:
-        call = channel.stream_stream(f"/splitserve.v1.{method}")(iter([b""]), metadata=metadata)
+        call = channel.stream_stream(f"/splitserve.v1.{method}")(metadata=metadata)
         try:
             await call.read()
         except grpc.aio.AioRpcError as error:
