@@ -32,9 +32,27 @@ def test_a_configuration_survives_the_environment(load):
         admin_token="a b",
         prefill=0,
         require_rdma=True,
+        allowed_origins=("*", "http://[::1]:3000"),
         tenants={"a": {"api_keys": ["1"], "tokens_per_s": 5}},
     )
     assert load(**config.to_environment()) == config
+
+
+@pytest.mark.parametrize(
+    ("written", "origins"),
+    [
+        ("*", ("*",)),
+        ('["*"]', ("*",)),
+        ("[]", ()),
+        ('["https://a.example", "http://b:3000"]', ("https://a.example", "http://b:3000")),
+        ("https://a.example, http://b:3000", ("https://a.example", "http://b:3000")),
+        ("HTTPS://A.example:443/", ("https://a.example",)),
+        ("http://a.example:8080", ("http://a.example:8080",)),
+    ],
+)
+def test_origins_are_kept_as_a_browser_sends_them(load, written, origins):
+    assert load(flags={"allowed_origins": written}).allowed_origins == origins
+    assert load(SPLITSERVE_ALLOWED_ORIGINS=written).allowed_origins == origins
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -81,6 +99,10 @@ def test_a_file_saved_on_windows(load, encoding):
         ("api_key: hunter2: x", {}, "line 1"),
         ("", {"SPLITSERVE_TENANTS": "{a: {api_keys: [hunter2"}, "tenants: while parsing"),
         ("ssl_certfile: a.pem", {}, "set all of ssl_certfile, ssl_keyfile"),
+        ("allowed_origins: [https://a.example/app]", {}, "allowed_origins.0: .*with no path"),
+        ("allowed_origins: a.example", {}, "allowed_origins.0: must be . or scheme://host"),
+        ("allowed_origins: https://*.a.example", {}, "allowed_origins.0: must be"),
+        ("max_connections: 0", {}, "max_connections: .*greater than or equal to 1"),
         ("kv_blocks: 1", {}, "pool is too small"),
         ("block_size: 24", {}, "block_size: must be a power of two"),
         ("dtype: int4", {}, "dtype: .*'float32'"),

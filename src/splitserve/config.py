@@ -73,6 +73,20 @@ def _fits_a_header(value: str) -> str:
 Secret = Annotated[str, Field(strict=True), AfterValidator(_fits_a_header)]
 
 
+def _as_browsers_send(origin: str) -> str:
+    """An origin is compared as text, so any other spelling would match no request."""
+    if origin == "*":
+        return origin
+    origin = origin.lower().removesuffix("/")
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", origin):
+        raise ValueError("must be * or scheme://host[:port], with no path")
+    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(default_port)
+
+
+Origin = Annotated[str, AfterValidator(_as_browsers_send)]
+
+
 def _setting(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
@@ -167,6 +181,7 @@ class Config(_Settings):
     max_request_bytes: Annotated[int, Field(ge=1024, le=2**30)] = _setting(
         8 * 2**20, "The largest HTTP body or gRPC request."
     )
+    max_connections: Positive = _setting(16_384, "Client connections that each front keeps open.")
     handoff: Literal["auto", "always", "never"] = _setting(
         "auto", "When a prefill worker computes the prompt."
     )
@@ -248,6 +263,9 @@ class Config(_Settings):
     allow_unauthenticated: bool = _setting(
         False, "Listen beyond loopback with no API key, or with no cluster secret."
     )
+    allowed_origins: tuple[Origin, ...] = _setting(
+        (), "Web origins that may call the HTTP API, or *."
+    )
     ssl_certfile: str | None = _setting(None, "A PEM certificate chain: TLS on both fronts.")
     ssl_keyfile: str | None = _setting(None, "Its key.")
     cluster_secret: Secret | None = _setting(
@@ -309,7 +327,7 @@ class Config(_Settings):
 
     def to_environment(self) -> dict[str, str]:
         values = self.model_dump(exclude_defaults=True)
-        values |= {key: json.dumps(values[key]) for key in values.keys() & {"pools", "tenants"}}
+        values |= {k: json.dumps(v) for k, v in values.items() if isinstance(v, dict | tuple)}
         return {ENV_PREFIX + key.upper(): str(value) for key, value in values.items()}
 
     def for_pool(self, name: str) -> "Config":
@@ -329,6 +347,15 @@ class Config(_Settings):
             return parse_yaml(value) if isinstance(value, str) else value
         except yaml.YAMLError as error:
             raise ValueError(describe_error(error)) from None
+
+    @field_validator("allowed_origins", mode="before")
+    @classmethod
+    def _from_list_or_commas(cls, value: object) -> object:
+        if not isinstance(value, str):
+            return value
+        if value.lstrip().startswith("["):
+            return cls._from_text(value)
+        return [origin.strip() for origin in value.split(",")]
 
     @field_validator("block_size")
     @classmethod

@@ -51,7 +51,7 @@ def _option(name: str, field: FieldInfo) -> Any:
     if field.annotation is bool:
         return typer.Option(f"--{name.replace('_', '-')}", help=field.description)
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    default = "" if field.default in (None, {}) else f" Default: {field.default}."
+    default = "" if field.default in (None, {}, ()) else f" Default: {field.default}."
     return typer.Option(
         f"--{name.replace('_', '-')}",
         help=f"{field.description}{default}",
