@@ -1,6 +1,7 @@
 """What a client may ask for. Both fronts parse into these, so they refuse the same things."""
 
-from typing import Annotated, Any, Self, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import orjson
 from pydantic import (
@@ -10,12 +11,14 @@ from pydantic import (
     ConfigDict,
     Field,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.json_limits import check_depth, load_json
+from splitserve.router.unknown_fields import UnknownFieldError, check_ignorable
 
 Model = TypeVar("Model", bound=BaseModel)
 Value = TypeVar("Value")
@@ -53,6 +56,31 @@ class Strict(BaseModel):
     def _null_is_unset(cls, values: object) -> object:
         if isinstance(values, dict):
             return {name: value for name, value in _bounded(values).items() if value is not None}
+        return values
+
+
+class Tolerant(Strict):
+    """It ignores unknown keys, which SDKs and frameworks add for other servers."""
+
+    model_config = ConfigDict(extra="ignore")
+    unsupported: ClassVar[Mapping[str, str]] = {}  # keys that would change the answer, with advice
+    without_effect: ClassVar[frozenset[str]] = frozenset()  # known keys that would not
+
+    @classmethod
+    def known_keys(cls) -> set[str]:
+        return {field.alias or name for name, field in cls.model_fields.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_unknown(cls, values: object, info: ValidationInfo) -> object:
+        if not isinstance(values, dict):
+            return values
+        known = cls.known_keys()
+        names = _bounded(values).keys() - known - cls.without_effect
+        if unknown := {name: values[name] for name in sorted(names) if values[name] is not None}:
+            check_ignorable(unknown, known, cls.unsupported)
+            if info.context is not None:
+                info.context.update(unknown.keys() - cls.unsupported.keys())
         return values
 
 
@@ -116,16 +144,20 @@ def check_count(field: str, count: int, limit: int, what: str = "entries") -> No
         )
 
 
-def parse(model: type[Model], values: dict[str, Any]) -> Model:
+def parse(model: type[Model], values: dict[str, Any], ignored: set[str] | None = None) -> Model:
+    """Adds to `ignored` the unknown keys that it passes over."""
     try:
-        return model.model_validate(values)
+        return model.model_validate(values, context=ignored)
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
-        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
+        place, cause = first["loc"], first.get("ctx", {}).get("error")
+        if isinstance(cause, UnknownFieldError):
+            place += (cause.name,)
+        path = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place)[1:]
         problem = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
         if first["type"] == "extra_forbidden":
             problem = "this parameter is not supported"
         elif isinstance(first["input"], str | int | float):
             problem += f" (got {str(first['input'])[:40]!r})"
-        field = str(first["loc"][0])[:80] if path else None
+        field = str(place[0])[:80] if path else None
         raise InvalidRequestError(f"{path[:80] or 'the request'}: {problem}", field) from None

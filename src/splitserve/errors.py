@@ -25,6 +25,14 @@ class InvalidRequestError(SplitserveError):
         self.field = field
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt and its answer do not fit. Agent frameworks match the first sentence."""
+
+    def __init__(self, max_model_len: int, detail: str, field: str) -> None:
+        lead = f"This model's maximum context length is {max_model_len} tokens"
+        super().__init__(f"{lead}: {detail}", field)
+
+
 class UnavailableError(SplitserveError):
     """The cluster cannot serve the request now; it may later."""
 
