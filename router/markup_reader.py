@@ -29,6 +29,11 @@ class MarkupReader:
         states = {"none": self._answer, "possible": self._opening, "begun": self._thought}
         self._state: State = states[markup.reasoning]
 
+    @property
+    def in_reasoning(self) -> bool:
+        """Whether the text read so far is reasoning, or may still turn out to be."""
+        return self._state in (self._opening, self._thought)
+
     def read(self, chunk: Chunk) -> None:
         """Replace the chunk's text with what it turns out to be."""
         self._text += chunk.text
