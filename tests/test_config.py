@@ -91,7 +91,26 @@ def test_a_file_saved_on_windows(load, encoding):
             "key of a tenant: api_key; did you mean api_keys",
         ),
         ("tenants: {a: {api_keys: hunter2}}", {}, "tenants.a.api_keys: .*tuple"),
-        ("tenants: {a: {api_keys: [0123]}}", {}, "tenants.a.api_keys.0: .*string"),
+        ("tenants: {a: {api_keys: key, hunter2}}", {}, "tenants.a: .* a list is written"),
+        ("tenants: {a: }", {}, "tenants.a: "),
+        ("tenants: {a: {api_keys: }}", {}, "tenants.a.api_keys: it is blank"),
+        ("tenants: {a: {api_keys: [hunter2, '']}}", {}, "tenants.a.api_keys.1: "),
+        ("tenants: {a: {api_keys: [hunter2], tokens_per_s: }}", {}, "a.tokens_per_s: it is blank"),
+        ("tenants: {a: {api_keys: [hunter2], max_requests: ~}}", {}, "a.max_requests: it is blank"),
+        ("tenants: {}", {}, "tenants is blank in .*settings.yaml"),
+        ("", {"SPLITSERVE_TENANTS": "{ }"}, "tenants is blank in SPLITSERVE_TENANTS"),
+        ("", {"SPLITSERVE_TENANTS": "# none"}, "tenants: "),
+        ("api_key: hunter2", {"SPLITSERVE_API_KEY": ""}, "api_key is blank in SPLITSERVE_API_KEY"),
+        ("api_key: #hunter2", {}, "api_key is blank"),
+        ("", {"SPLITSERVE_ADMIN_TOKEN": "null"}, "admin_token: .* a missing value"),
+        ("admin_token: off", {}, "admin_token: .*boolean"),
+        ("record_trace: true", {}, "record_trace: .*boolean"),
+        ("decode: 1\napi_key: {{ hunter2 }}", {}, "line 2.* in api_key; .*placeholder"),
+        ("tenants:\n  a: {api_keys: [${hunter2}]}", {}, "line 2.* in tenants; .*placeholder"),
+        ("redis_url: redis://:${hunter2}@host", {}, "redis_url: .*placeholder"),
+        ("kv_disk_path: $HOME/kv", {}, "kv_disk_path: .*placeholder"),
+        ("drain_timeout_s: 1:30", {}, "drain_timeout_s: .*number.*'1:30'"),
+        ("kv_blocks: 1.5e0", {}, "kv_blocks: .*integer"),
         ("tenants: {a: {api_keys: [hunter2]}}\napi_key: hunter2", {}, "tenant a share a secret"),
         ("api_key: hunter2\nadmin_token: hunter2", {}, "admin_token share a secret"),
         ("api_key: hunter2é", {}, "api_key: .*ASCII"),
@@ -114,6 +133,85 @@ def test_a_mistake_is_one_line_that_names_it(load, text, environ, message):
     with pytest.raises(StartupError, match=message) as refusal:
         load(text, **environ)
     assert "\n" not in str(refusal.value) and "hunter2" not in str(refusal.value)
+
+
+GUARDS = [
+    *("api_key", "tenants", "admin_token", "ssl_certfile", "ssl_keyfile", "cluster_secret"),
+    *("cluster_certfile", "cluster_keyfile", "cluster_ca_certs", "ttft_slo_ms", "tpot_slo_ms"),
+    *("require_rdma", "autoscale_dry_run", "canary", "canary_mode"),
+]
+
+
+@pytest.mark.parametrize("name", GUARDS)
+def test_a_blank_guard_is_refused_wherever_it_is_written(load, name):
+    for blank in ("", "~", "null", '""', "' '"):
+        with pytest.raises(StartupError, match=f"^{name} is blank in .*settings.yaml"):
+            load(f"{name}: {blank}")
+    for blank in ("", " \n"):
+        with pytest.raises(StartupError, match=f"^{name} is blank in SPLITSERVE_{name.upper()}"):
+            load(**{f"SPLITSERVE_{name.upper()}": blank})
+        with pytest.raises(StartupError, match=f"^{name} is blank in --{name.replace('_', '-')}"):
+            load(flags={name: blank})
+
+
+def test_any_other_blank_is_as_if_it_were_not_there(load):
+    text = "revision:\npools:\nallowed_origins: ~\nkv_blocks: 9"
+    assert load(text, SPLITSERVE_KV_BLOCKS="", SPLITSERVE_HOST="") == Config(kv_blocks=9)
+
+
+@pytest.mark.parametrize("line", ["api_key:", "api_key: ${KEY}"])
+def test_a_variable_fills_what_the_file_leaves_open(load, line):
+    assert load(line, SPLITSERVE_API_KEY="hunter2").api_key == "hunter2"
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        *("${KEY}", "$KEY", "$api_key", "${KEY:-hunter2}", "hunter2-${KEY}", "$(KEY)", "%KEY%"),
+        *("$(cat hunter2)", "{{ key }}", "${{ secrets.KEY }}", "<your key>", "<no value>"),
+    ],
+)
+def test_a_placeholder_never_becomes_a_secret(load, written):
+    for name in ("api_key", "admin_token", "cluster_secret"):
+        with pytest.raises(StartupError, match=f"^{name}: [^$%<{{]*placeholder[^$%<{{]*$"):
+            load(f"{name}: '{written}'")
+    with pytest.raises(StartupError, match=r"^tenants\.a\.api_keys\.0: .*placeholder"):
+        load(SPLITSERVE_TENANTS=f"{{a: {{api_keys: ['{written}']}}}}")
+
+
+@pytest.mark.parametrize("key", ["pa$$word", "$2b$12$abc", "$uperSecret", "a{b}c%", "0123", "1e3"])
+def test_an_odd_key_is_still_a_key(load, key):
+    config = load(f"api_key: {key}\ntenants:\n  a:\n    api_keys:\n    - {key}0")
+    assert (config.api_key, config.tenants["a"].api_keys) == (key, (f"{key}0",))
+
+
+@pytest.mark.parametrize(
+    "text", ["0123456", "3.10", "1:30", "1_000", "0x1F", "1.0e+3", "no", "On", "2024-05-01", "="]
+)
+def test_a_name_is_kept_as_it_is_written(load, text):
+    config = load(f"revision: {text}\nserved_model_name: {text}")
+    assert (config.revision, config.served_model_name) == (text, text)
+
+
+@pytest.mark.parametrize("text", ["0512", "512.0", "+512", "5_12", "0x200", "5.12e+2", "'512'"])
+def test_a_number_is_decimal_unless_it_says_otherwise(load, text):
+    config = load(f"kv_blocks: {text}\npools: {{a: {{min_prompt_tokens: {text}}}}}")
+    assert config.kv_blocks == config.pools["a"].min_prompt_tokens == 512
+
+
+def test_sections_are_read_as_written_too_and_may_be_merged(load):
+    tenants = """
+      no: &first {api_keys: [007], cache_group: on, tokens_per_s: 0100}
+      null: {<<: *first, api_keys: [1.50]}"""
+    for config in (load(f"version: 1.0\ntenants:{tenants}"), load(SPLITSERVE_TENANTS=tenants)):
+        read = {n: (*t.api_keys, t.cache_group, t.tokens_per_s) for n, t in config.tenants.items()}
+        assert read == {"no": ("007", "on", 100), "null": ("1.50", "on", 100)}
+        assert load(**config.to_environment()) == config
+
+
+def test_a_switch_takes_yamls_words(load):
+    config = load("autoscale: yes\ncanary: On\nrequire_rdma: no\nallow_unauthenticated: FALSE")
+    assert config == Config(autoscale=True, canary=True)
 
 
 def test_the_variables_that_kubernetes_adds_for_a_service_are_not_settings(load):

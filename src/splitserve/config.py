@@ -12,6 +12,7 @@ import yaml
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -20,6 +21,14 @@ from pydantic import (
     model_validator,
 )
 
+from splitserve.config_checks import (
+    as_browsers_send,
+    check_expanded,
+    check_secret,
+    is_blank,
+    is_boolean,
+    whole_number,
+)
 from splitserve.config_sources import (
     ENV_PREFIX,
     check_known,
@@ -38,16 +47,27 @@ Priority = Literal["high", "normal", "low"]
 WORKER_GROUP = "worker"  # begins the ids of a controller's workers that are in no pool
 NO_GENERATOR = "decode and colocated are both 0: the cluster needs one of them"
 
-Port = Annotated[int, Field(ge=0, le=65535)]
-Count = Annotated[int, Field(ge=0)]
-Positive = Annotated[int, Field(ge=1)]
+_WHOLE = BeforeValidator(whole_number)  # after the bounds, or the JSON schema loses them
+Port = Annotated[int, Field(ge=0, le=65535), _WHOLE]
+Count = Annotated[int, Field(ge=0), _WHOLE]
+Positive = Annotated[int, Field(ge=1), _WHOLE]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 Amount = Annotated[float, Field(gt=0)]
-Drafts = Annotated[int, Field(ge=1, le=32)]
+Drafts = Annotated[int, Field(ge=1, le=32), _WHOLE]
 Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")]
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
 Timeout = Annotated[float, Field(ge=1, le=86_400)]
+Secret = Annotated[str, AfterValidator(check_secret)]
+Origin = Annotated[str, AfterValidator(as_browsers_send)]
 _SECRET_SETTINGS = ("redis_url", "admin_token", "api_key", "cluster_secret", "tenants")
+# A blank is most often a value that failed to arrive, and these protect nothing by default.
+_GUARDS = {
+    *("api_key", "tenants", "admin_token", "ssl_certfile", "ssl_keyfile"),
+    *("cluster_secret", "cluster_certfile", "cluster_keyfile", "cluster_ca_certs"),
+    *("ttft_slo_ms", "tpot_slo_ms", "require_rdma", "autoscale_dry_run", "canary", "canary_mode"),
+}
+# Names, which may be any word.
+_NAMES = {"model", "revision", "served_model_name", "spec_model", "config_version", "cache_group"}
 
 # What a worker reads, apart from its pool. A change to any other setting restarts none.
 WORKER_SETTINGS = {
@@ -63,30 +83,6 @@ WORKER_SETTINGS = {
 }
 
 
-def _fits_a_header(value: str) -> str:
-    if not re.fullmatch(r"(?! )[ -~]{1,512}(?<! )", value):
-        raise ValueError("must be 1 to 512 printable ASCII characters, with no space at an end")
-    return value
-
-
-# Strict, or YAML would turn the key 0123 into 83.
-Secret = Annotated[str, Field(strict=True), AfterValidator(_fits_a_header)]
-
-
-def _as_browsers_send(origin: str) -> str:
-    """An origin is compared as text, so any other spelling would match no request."""
-    if origin == "*":
-        return origin
-    origin = origin.lower().removesuffix("/")
-    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", origin):
-        raise ValueError("must be * or scheme://host[:port], with no path")
-    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
-    return origin.removesuffix(default_port)
-
-
-Origin = Annotated[str, AfterValidator(_as_browsers_send)]
-
-
 def _setting(default: Any, description: str) -> Any:
     return Field(default, description=description)
 
@@ -96,18 +92,17 @@ class _Settings(BaseModel):
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
-        coerce_numbers_to_str=True,
         hide_input_in_errors=True,
     )
 
     @field_validator("*", mode="before")
     @classmethod
-    def _no_booleans(cls, value: object, info: ValidationInfo) -> object:
-        """YAML reads yes, no, on and off as booleans, which would pass as 1 and 0."""
-        if (
-            isinstance(value, bool)
-            and cls.model_fields[info.field_name or ""].annotation is not bool
-        ):
+    def _is_meant(cls, value: object, info: ValidationInfo) -> object:
+        """`admin_token: off` and `admin_token: ${TOKEN}` are not meant as those very tokens."""
+        name = info.field_name or ""
+        if isinstance(value, str):
+            check_expanded(value)
+        if is_boolean(value) and not (cls.model_fields[name].annotation is bool or name in _NAMES):
             raise ValueError("it does not take a boolean")
         return value
 
@@ -118,7 +113,9 @@ class _Section(_Settings):
     def _known_keys(cls, values: object) -> object:
         if isinstance(values, dict):
             values = {str(key).replace("-", "_"): value for key, value in values.items()}
-            for key in values:
+            for key, value in values.items():
+                if value is None and key not in cls.model_fields:  # as in {api_keys: KEY1, KEY2}
+                    raise ValueError("an unknown key has no value; a list is written [a, b]")
                 check_known(key, cls.model_fields, f"key of a {cls.__name__.lower()}")
         return values
 
@@ -132,6 +129,13 @@ class Tenant(_Section):
     max_requests: Positive = 4096
     cache_group: Name | None = None  # the tenants of one share their cached prefixes
 
+    @field_validator("api_keys", "tokens_per_s", "max_requests", mode="before")
+    @classmethod
+    def _not_blank(cls, value: object) -> object:
+        if is_blank(value):
+            raise ValueError("it is blank; give it a value")
+        return value
+
 
 class Pool(_Section):
     """Workers that are dedicated to some requests."""
@@ -139,7 +143,7 @@ class Pool(_Section):
     role: Role = "decode"
     workers: Count = 1
     shapes: tuple[Shape, ...] = ()
-    min_prompt_tokens: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    min_prompt_tokens: Annotated[int, Field(ge=0, lt=2**31), _WHOLE] = 0
     # The rest replace the cluster's settings.
     kv_blocks: Positive | None = None
     max_num_seqs: Positive | None = None
@@ -178,7 +182,7 @@ class Config(_Settings):
     max_workers: Positive | None = _setting(None, "The most. Default: as configured.")
     record_trace: str | None = _setting(None, "A file for a router to record its traffic in.")
     max_queued_requests: Positive = _setting(1024, "Answers that may await their first token.")
-    max_request_bytes: Annotated[int, Field(ge=1024, le=2**30)] = _setting(
+    max_request_bytes: Annotated[int, Field(ge=1024, le=2**30), _WHOLE] = _setting(
         8 * 2**20, "The largest HTTP body or gRPC request."
     )
     max_connections: Positive = _setting(16_384, "Client connections that each front keeps open.")
@@ -211,9 +215,11 @@ class Config(_Settings):
     tensor_parallel_size: Positive = _setting(1, "Ranks in a worker, with a GPU each.")
     prefill_tensor_parallel_size: Positive | None = _setting(None, "The same, for prefill alone.")
     decode_tensor_parallel_size: Positive | None = _setting(None, "The same, for decode alone.")
-    block_size: int = _setting(16, "Tokens in a KV block: a power of two up to 256.")
+    block_size: Annotated[int, _WHOLE] = _setting(
+        16, "Tokens in a KV block: a power of two up to 256."
+    )
     kv_blocks: Positive | None = _setting(None, "Blocks in each pool. Default: from free memory.")
-    max_model_len: Annotated[int, Field(ge=2)] | None = _setting(
+    max_model_len: Annotated[int, Field(ge=2), _WHOLE] | None = _setting(
         None, "Prompt plus output tokens. Default: the model's limit, or the pool's if lower."
     )
     max_num_seqs: Positive | None = _setting(None, "Sequences in a batch. Default: by role.")
@@ -462,11 +468,25 @@ def load_config(
     flags: Mapping[str, object], file: Path | None = None, environ: Mapping[str, str] = os.environ
 ) -> Config:
     """Flags win over variables, and variables over the file."""
-    values = from_file(file, Config.model_fields) if file else {}
-    values.update(from_variables(environ, Config.model_fields))
-    values.update({key: value for key, value in flags.items() if value is not None})
+    in_file = from_file(file, Config.model_fields) if file else {}
+    variables = from_variables(environ, Config.model_fields)
+    flags = {key: value for key, value in flags.items() if value is not None}
+    values = {key: value for key, value in in_file.items() if value is not None or key in _GUARDS}
+    values |= {key: value for key, value in variables.items() if value or key in _GUARDS}
+    values |= flags
+
+    def blank(key: str) -> StartupError:
+        variable, flag = ENV_PREFIX + key.upper(), "--" + key.replace("_", "-")
+        source = flag if key in flags else variable if key in variables else file
+        return StartupError(
+            f"{key} is blank in {source}, which would switch it off; give it a value, or remove it"
+        )
+
+    for key, value in values.items():
+        if key in _GUARDS and is_blank(value):
+            raise blank(key)
     try:
-        return Config.model_validate(values)
+        config = Config.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         message = first["msg"].removeprefix("Value error, ")
@@ -475,3 +495,6 @@ def load_config(
             path = ".".join(map(str, first["loc"]))
             message = f"{path}: {message}" + f" (got {first['input']!r})" * (not secret)
         raise StartupError(message) from None
+    if "tenants" in values and not config.tenants:
+        raise blank("tenants")
+    return config

@@ -30,11 +30,13 @@ def pods(objects):
 
 def config_of(pod):
     """As its first container would load it."""
-    known = {"url": "redis://directory", "tenants": "", "status.podIP": "10.0.0.1"}
+    known = {"url": "redis://directory", "status.podIP": "10.0.0.1"}
     variables = {}
     for entry in pod["spec"]["containers"][0]["env"]:
         (source,) = entry.get("valueFrom", {"": {}}).values()
         key = source.get("key") or source.get("fieldPath")
+        if key == "tenants":  # optional, and not in a generated Secret
+            continue
         variables[entry["name"]] = known.get(key, key) if key else expand(entry["value"], variables)
     return load_config({}, environ=variables)
 
@@ -159,6 +161,20 @@ def test_the_planners_values_install():
     controller = config_of(pods(rendered(values))["controller"])
     assert controller.counts == {"prefill": 2, "decode": 5, "colocated": 0}
     assert (controller.ttft_slo_ms, controller.kv_blocks) == (900, 4000)
+
+
+@pytest.mark.parametrize("revision", ["1234e56", "0899123", "0123456", "y"])
+def test_the_planners_values_keep_a_revision_that_helm_could_take_for_a_number(revision, tmp_path):
+    config, setup = Config(revision=revision), Setup(prefill=1, decode=1, colocated=0)
+    (file := tmp_path / "values.yaml").write_text(helm_values(config, setup, "a plan"))
+    assert config_of(pods(rendered(None, "--values", file))["decode"]).revision == revision
+
+
+def test_blank_values_leave_settings_unset_and_a_list_arrives_whole():
+    engine = {"revision": "", "ttft_slo_ms": None, "allowed_origins": ["https://a.example", "*"]}
+    router = config_of(pods(rendered({"engine": engine, "auth": {"enabled": False}}))["router"])
+    assert (router.revision, router.ttft_slo_ms, router.api_key) == (None, None, None)
+    assert router.allowed_origins == ("https://a.example", "*")
 
 
 def test_the_longest_release_name_gives_names_that_fit():

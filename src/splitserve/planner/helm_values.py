@@ -14,6 +14,13 @@ _PLANNED_FOR = {
 }
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        """Helm takes more for numbers and booleans than PyYAML does: 1234e56, 0899, y."""
+        is_unclear = tag.endswith(":str") and (len(value) == 1 or not value[:1].isalpha())
+        return super().represent_scalar(tag, value, '"' if is_unclear else style)
+
+
 def helm_values(config: Config, setup: Setup, remark: str) -> str:
     config = config.model_copy(update=setup.settings)
     settings = config.model_dump(include=_PLANNED_FOR, exclude_defaults=True)
@@ -21,4 +28,4 @@ def helm_values(config: Config, setup: Setup, remark: str) -> str:
         role: {"replicas": getattr(setup, role)} for role in ("prefill", "decode", "colocated")
     }
     values["engine"] = {"model": config.model} | settings
-    return f"# {' '.join(remark.split())}\n{yaml.safe_dump(values, sort_keys=False)}"
+    return f"# {' '.join(remark.split())}\n{yaml.dump(values, Dumper=_Dumper, sort_keys=False)}"

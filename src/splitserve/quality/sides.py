@@ -48,7 +48,8 @@ def read_settings(written: Sequence[str]) -> Config:
         if re.match(_PAIR, text):
             values.update(_pairs(text))
         elif Path(text).expanduser().exists():
-            values.update(from_file(Path(text).expanduser(), Config.model_fields))
+            in_file = from_file(Path(text).expanduser(), Config.model_fields)
+            values.update({key: value for key, value in in_file.items() if value is not None})
         else:
             raise SplitserveError(f"{text!r} is neither a YAML file nor key=value")
     return load_config(values)

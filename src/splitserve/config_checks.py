@@ -1,0 +1,58 @@
+"""Checks one setting's text, and reads the spellings that pydantic's own types do not."""
+
+import re
+
+# What a shell, Kubernetes or a template should have replaced. A key such as pa$$word is none.
+_PLACEHOLDER = re.compile(
+    r"\$\{[A-Za-z_][^}]*\}|\$\(\w+\)|\{\{.*\}\}|^\$([A-Z_][A-Z0-9_]*|[a-z_]+|env:\w+)(/|$)"
+    r"|^(\$\(.+\)|%\w+%|<[\w -]+>)$"
+)
+_PRINTED_FOR_NOTHING = ("null", "None", "undefined", "~")  # by jq, Python, JavaScript and YAML
+PLACEHOLDER_ADVICE = "nothing expands a placeholder here, so write the value itself"
+
+
+def has_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.search(text))
+
+
+def check_expanded(text: str) -> None:
+    if has_placeholder(text):
+        raise ValueError(PLACEHOLDER_ADVICE)
+
+
+def check_secret(text: str) -> str:
+    check_expanded(text)
+    if text in _PRINTED_FOR_NOTHING:
+        raise ValueError("it is a word for a missing value, which anyone could guess")
+    if not re.fullmatch(r"(?! )[ -~]{1,512}(?<! )", text):  # it travels in a header
+        raise ValueError("must be 1 to 512 printable ASCII characters, with no space at an end")
+    return text
+
+
+def is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def is_boolean(value: object) -> bool:
+    return str(value).lower() in ("true", "false", "yes", "no", "on", "off")
+
+
+def whole_number(value: object) -> object:
+    """Hexadecimal and exponents mean one thing only. A leading zero is left to mean nothing."""
+    if isinstance(value, str):
+        if re.fullmatch(r"0x[0-9a-fA-F]+(_[0-9a-fA-F]+)*|0b[01]+(_[01]+)*", value):
+            return int(value, 0)
+        if re.fullmatch(r"[0-9]+(\.[0-9]*)?[eE][+-]?[0-9]+", value):
+            return float(value)
+    return value
+
+
+def as_browsers_send(origin: str) -> str:
+    """An origin is compared as text, so any other spelling would match no request."""
+    if origin == "*":
+        return origin
+    origin = origin.lower().removesuffix("/")
+    if not re.fullmatch(r"[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", origin):
+        raise ValueError("must be * or scheme://host[:port], with no path")
+    default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
+    return origin.removesuffix(default_port)
