@@ -21,7 +21,7 @@ from splitserve.loadtest.report.setting import plan_table, setting_tables
 from splitserve.loadtest.report.tables import result_tables
 from splitserve.loadtest.report.terminal import show
 from splitserve.loadtest.results import Results
-from splitserve.loadtest.targets.connect import open_target
+from splitserve.loadtest.targets.connect import is_local, is_splitserve, open_target
 from splitserve.output_files import check_outputs, write_output
 
 _DEFAULT_TOLERANCE = 0.1
@@ -69,7 +69,7 @@ async def _measure(options: Options, experiment: Experiment) -> Results:
                 open_target(
                     url,
                     model=options.model,
-                    api_keys=options.api_keys,
+                    api_keys=options.api_keys or await _cluster_keys(url, len(options.urls) == 1),
                     status_url=options.status_url,
                     admin_token=os.environ.get("SPLITSERVE_ADMIN_TOKEN", ""),
                 )
@@ -82,3 +82,11 @@ async def _measure(options: Options, experiment: Experiment) -> Results:
             asyncio.get_running_loop().add_signal_handler(number, watch.stop.set)
         gc.freeze()  # or each full collection walks all that was imported, delaying sends
         return await experiment.carry_out(targets, watch, progress.interval)
+
+
+async def _cluster_keys(url: str, is_only_url: bool) -> list[str]:
+    """The variable is exported for a cluster. A peer that is measured beside it must not get it."""
+    key = os.environ.get("SPLITSERVE_API_KEY")
+    if key and ((is_only_url and is_local(url)) or await is_splitserve(url)):
+        return [key]
+    return []

@@ -27,8 +27,8 @@ RANGES = {
     "jitter": (0, 1e9),
     "clip_to": (2, 1e9),
     "seed": (0, 1e9),
-    "slo_ttft_ms": _ANY,
-    "slo_tpot_ms": _ANY,
+    "ttft_slo_ms": _ANY,
+    "tpot_slo_ms": _ANY,
     "rounds": (3, 1e3),
     "interval": (0.01, 1e9),
     "tolerance": (0, 1),
@@ -60,8 +60,8 @@ class Options:
     length_scale: float
     jitter: float
     clip_to: int | None
-    slo_ttft_ms: float | None
-    slo_tpot_ms: float | None
+    ttft_slo_ms: float | None
+    tpot_slo_ms: float | None
     sweep: bool
     soak: bool
     rounds: int | None
@@ -83,7 +83,7 @@ class Options:
         return Experiment(
             mode="ab" if len(self.urls) == 2 else mode,
             workload=self._workload(),
-            slo=Slo(self.slo_ttft_ms, self.slo_tpot_ms),
+            slo=Slo(self.ttft_slo_ms, self.tpot_slo_ms),
             timeout_s=self.timeout,
             rounds=self.rounds or 5,
             interval_s=self.interval or 60.0,
@@ -91,7 +91,7 @@ class Options:
 
     def _check_combinations(self) -> None:
         two = len(self.urls) == 2
-        no_slo = self.slo_ttft_ms is None and self.slo_tpot_ms is None
+        no_slo = self.ttft_slo_ms is None and self.tpot_slo_ms is None
         paced = self.rate or self.bursty or self.jitter or self.sweep
         has_grpc = any(url.lower().startswith(("grpc:", "grpcs:")) for url in self.urls)
         problems = {
@@ -104,7 +104,7 @@ class Options:
             ),
             "a trace has its own arrivals, so it takes no --bursty": self.trace and self.bursty,
             "--jitter needs --trace": self.jitter and not self.trace,
-            "--sweep needs --slo-ttft-ms, --slo-tpot-ms or both": self.sweep and no_slo,
+            "--sweep needs --ttft-slo-ms, --tpot-slo-ms or both": self.sweep and no_slo,
             "--rounds needs a second URL": self.rounds and not two,
             "--interval needs --soak": self.interval and not self.soak,
             "--tolerance needs --baseline": self.tolerance is not None and not self.baseline,

@@ -13,9 +13,11 @@ from splitserve.loadtest.targets.grpc_target import GrpcTarget
 from splitserve.loadtest.targets.inspection import Inspector
 from splitserve.loadtest.targets.openai_target import OpenAITarget
 from splitserve.loadtest.targets.target import ServerInfo, Target, authorization
+from splitserve.network import is_loopback
 from splitserve.tls import open_channel
 
 _CONNECT_TIMEOUT_S = 10
+_SCHEMES = ("http", "https", "grpc", "grpcs")
 
 
 @contextlib.asynccontextmanager
@@ -28,7 +30,7 @@ async def open_target(
     admin_token: str = "",
 ) -> AsyncIterator[Target]:
     """Tenants take the keys in turn. `status_url` is the HTTP side of a gRPC target."""
-    parts = _parse(url, ("http", "https", "grpc", "grpcs"))
+    parts = _parse(url, _SCHEMES)
     if not all(key.isascii() and key.isprintable() for key in (*api_keys, admin_token)):
         raise SplitserveError("an API key or the admin token has a character that is not ASCII")
     # A connection for each request: an idle one holds a thread of llama.cpp's, and a server
@@ -50,6 +52,19 @@ async def open_target(
         async with open_channel(grpc.aio, parts.netloc, parts.scheme == "grpcs") as channel:
             await _connect(channel, info.url)
             yield GrpcTarget(channel, api_keys, http_side, info)
+
+
+def is_local(url: str) -> bool:
+    return is_loopback(_parse(url, _SCHEMES).hostname or "")
+
+
+async def is_splitserve(url: str) -> bool:
+    """As far as it tells a caller that has no key."""
+    parts = _parse(url, _SCHEMES)
+    if parts.scheme in ("grpc", "grpcs"):  # no other server has this API
+        return True
+    async with aiohttp.ClientSession() as http:
+        return await Inspector(http, _root(parts), {}, "").has_splitserve_metrics()
 
 
 def _parse(url: str, schemes: tuple[str, ...]) -> SplitResult:

@@ -41,6 +41,13 @@ class Inspector:
                 info.workers = [{name: w[name] for name in _WORKER_FIELDS} for w in workers]
         return info
 
+    async def has_splitserve_metrics(self) -> bool:
+        try:
+            _, body = await self._get("/metrics", self._headers)
+        except UnavailableError:  # a proxy may close that path alone
+            return False
+        return b"# TYPE splitserve_" in body
+
     async def gauges(self) -> dict[str, float]:
         gauges: dict[str, float] = {}
         if not self.is_splitserve:

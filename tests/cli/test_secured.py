@@ -57,6 +57,14 @@ def test_the_load_generator_speaks_tls(up):
     assert result.returncode == 0, result.stderr
 
 
+def test_the_load_generator_knows_a_router_and_gives_it_the_key_of_the_variable(up):
+    env = os.environ | {"GRPC_DEFAULT_SSL_ROOTS_FILE_PATH": up.ca, "SSL_CERT_FILE": up.ca}
+    load = ["--duration", 0.5, "--warmup", 0, "--concurrency", 1, "--workload", "4/2"]
+    urls = [up.url, f"grpcs://{up.address}", "--rounds", 3]
+    result = run("loadtest", *urls, *load, env=env | {"SPLITSERVE_API_KEY": KEY})
+    assert result.returncode == 0, result.stderr
+
+
 async def test_the_controller_takes_only_the_secret(up):
     (router,) = [process for process in up.family() if process.cmdline()[-1:] == ["router"]]
     wire = Wire(up.config)

@@ -66,6 +66,34 @@ async def test_saved_results_can_fail_a_later_run(mock, tmp_path):
         assert message in refusal(*again)
 
 
+async def test_the_slo_flags_are_spelt_as_elsewhere_or_as_scripts_have_them(mock, tmp_path):
+    saved = tmp_path / "saved.json"
+    flags = ["--ttft-slo-ms", 9000, "--slo-tpot-ms", 800, "--json", saved]
+    assert (await finish(await start(mock.url, *BRIEF, *flags)))[0] == 0
+    assert json.loads(saved.read_text())["slo"].items() >= {("ttft_ms", 9000), ("tpot_ms", 800)}
+    flags = ["--slo-ttft-ms", 9000, "--tpot-slo-ms", 700, "--baseline", saved]
+    assert refusal(mock.url, *BRIEF, *flags).endswith(": slo.tpot_ms is 800.0 there and 700.0 here")
+
+
+async def test_the_clusters_key_is_the_default(mock, monkeypatch):
+    monkeypatch.setenv("SPLITSERVE_API_KEY", "cluster")
+    assert (await finish(await start(mock.url, *BRIEF)))[0] == 0
+    assert set(mock.keys) == {"Bearer cluster"}
+    mock.keys.clear()
+    monkeypatch.setenv("LOADTEST_API_KEY", "own")
+    assert (await finish(await start(mock.url, *BRIEF)))[0] == 0
+    assert set(mock.keys) == {"Bearer own"}
+
+
+async def test_a_peer_never_gets_the_clusters_key(start_mock, monkeypatch):
+    ours, peer = await start_mock(), await start_mock()
+    ours.metrics = "# TYPE splitserve_requests_total counter\n"
+    peer.metrics = '# TYPE vllm:requests counter\nvllm:requests{model="splitserve_x"} 1\n'
+    monkeypatch.setenv("SPLITSERVE_API_KEY", "cluster")
+    assert (await finish(await start(ours.url, peer.url, *BRIEF, "--rounds", 3)))[0] == 0
+    assert (set(ours.keys), set(peer.keys)) == ({"Bearer cluster"}, {None})
+
+
 async def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
     saved = tmp_path / "saved.json"
     flags = ["--concurrency", 1, "--duration", 600, "--warmup", 0, "--json", saved]
@@ -88,7 +116,8 @@ async def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
         (["--workload", "shrot"], "no kind 'shrot'"),
         (["--workload", "short:x"], "weight"),
         (["--concurrency", 2, "--rate", 1], "takes no --rate"),
-        (["--sweep"], "--slo-ttft-ms"),
+        (["--sweep"], "--ttft-slo-ms"),
+        (["--tpot-slo-ms", 0], "--tpot-slo-ms is 0"),
         (["--warmup", 60], "--warmup"),
         (["--trace", "absent.csv"], "cannot read the trace"),
         (["--json", "absent/results.json"], "cannot write --json"),

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 
 import pytest
 import yaml
@@ -171,11 +172,14 @@ def test_an_estimate_is_stored_like_a_measurement(tmp_path):
 async def test_a_live_cluster_is_profiled_and_planned_from(tiny, tmp_path):
     path = tmp_path / "profile.json"
     settings = {"quantization": "int8", "kv_cache_dtype": "int8", "handoff": "always"}
+    secrets = {"api_key": "key", "admin_token": "token"}
+    env = os.environ | Config(**secrets).to_environment()
     async with real_cluster(tiny, kv_blocks=256, max_num_seqs=4, **settings) as cluster:
         for worker in cluster.living:
             worker.levers.step_delay_ms = 10
-        flags = "--url", cluster.router.url, "--duration", 5, "--output", path
-        result = await asyncio.to_thread(run, "profile", *flags)
+        secured = await cluster.add_router(**secrets)
+        flags = "--url", secured.url, "--duration", 5, "--output", path
+        result = await asyncio.to_thread(run, "profile", *flags, env=env)
         assert result.returncode == 0, result.stderr
         await cluster.clean()
     hardware = read_profile(path)

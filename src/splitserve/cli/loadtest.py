@@ -49,8 +49,13 @@ def loadtest(
     length_scale: LengthScale = 1.0,
     jitter: Jitter = 0.0,
     clip_to: ClipTo = None,
-    slo_ttft_ms: Annotated[float | None, Option(help="Limit on time to first token.")] = None,
-    slo_tpot_ms: Annotated[float | None, Option(help="Limit on time per later token.")] = None,
+    ttft_slo_ms: Annotated[
+        float | None, Option("--ttft-slo-ms", "--slo-ttft-ms", help="Limit on time to first token.")
+    ] = None,
+    tpot_slo_ms: Annotated[
+        float | None,
+        Option("--tpot-slo-ms", "--slo-tpot-ms", help="Limit on time per later token."),
+    ] = None,
     sweep: Annotated[
         bool, Option("--sweep", help="Find the highest rate at which 90% meet the SLOs.")
     ] = False,
@@ -67,7 +72,11 @@ def loadtest(
     model: Annotated[str | None, Option(help="Default: the first in /v1/models.")] = None,
     api_keys: Annotated[
         list[str] | None,
-        Option("--api-key", envvar="LOADTEST_API_KEY", help="Repeat it for a key per tenant."),
+        Option(
+            "--api-key",
+            envvar="LOADTEST_API_KEY",
+            help="Repeat it for a key per tenant. Default: SPLITSERVE_API_KEY, for splitserve.",
+        ),
     ] = None,
     status_url: Annotated[
         str | None, Option(help="A gRPC router's HTTP URL, for its configuration and memory.")

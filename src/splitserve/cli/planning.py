@@ -9,7 +9,7 @@ from typer import Exit, Option
 from splitserve.cli import loadtest
 from splitserve.cli.admin import AdminToken, Url, ask_router, router_url
 from splitserve.cli.flags import with_config
-from splitserve.config import Config
+from splitserve.config import Config, load_config
 
 _SETTINGS = (
     *("model", "revision", "dtype", "ttft_slo_ms", "tpot_slo_ms"),
@@ -25,7 +25,7 @@ def profile(
     output: Annotated[Path, Option(help="Where to save it.")] = Path("profile.json"),
     duration: Annotated[float, Option(min=5, max=3600, help="Seconds of probes.")] = 60,
     api_key: Annotated[
-        str, Option(envvar="LOADTEST_API_KEY", help="For the probes, if the router wants one.")
+        str, Option(envvar="LOADTEST_API_KEY", help="For the probes. Default: SPLITSERVE_API_KEY.")
     ] = "",
     admin_token: AdminToken = "",
 ) -> None:
@@ -35,6 +35,7 @@ def profile(
     def ask_steps(after_s: dict[str, float]) -> dict[str, Any]:
         return ask_router(url, admin_token, "POST", "/admin/steps", {"after_s": after_s}, None, 30)
 
+    api_key = api_key or load_config({}).api_key or ""
     write_profile(router_url(url, None), api_key, ask_steps, duration, output)
 
 
