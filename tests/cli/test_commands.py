@@ -62,7 +62,7 @@ def test_ctrl_c_during_start_up_leaves_no_process(tiny):
 def test_ctrl_c_stops_a_worker_that_is_loading(tiny, tmp_path):
     compiling = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
     with Server("worker", "--model", tiny, "--device", "cpu", env=compiling) as worker:
-        worker.wait_for("warming up")
+        worker.wait_for("kernels to compile")
         worker.process.send_signal(signal.SIGINT)
         assert worker.process.wait(60) == 0
         assert "ready" not in worker.output

@@ -120,10 +120,12 @@ def _load(
     if config.spec_model:
         draft = DraftModel(config.spec_model, folder, runner_type(device), options)
         token_bytes += draft.spec.kv_token_bytes(options.kv_value_bytes)
-    report("warming up")
     block_bytes = token_bytes * config.block_size
     spare_bytes = runner.spare_bytes() - (draft.step_bytes if draft and device == "cuda" else 0)
     blocks = _pool_blocks(config, options, spare_bytes // block_bytes, device)
+    if device == "cpu":  # before any other rank needs the kernels
+        _await_cpu_kernels(report)
+    report("warming up")
     pool = runner.allocate_pool(blocks)
 
     fingerprint = {
@@ -155,6 +157,14 @@ def _load(
         profiles,
         group,
     )
+
+
+def _await_cpu_kernels(report: Callable[[str], None]) -> None:
+    from splitserve.worker import kernel_cache  # a GPU's machine may lack Numba
+
+    if kernel_cache.is_cold():
+        report("waiting for the kernels to compile (first start only)")
+        kernel_cache.fill()
 
 
 def _architecture(spec: ModelSpec) -> dict[str, str]:
