@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from splitserve.directory.lookup import Directory
 from splitserve.errors import InvalidRequestError
 from splitserve.router.core import Router
 from splitserve.router.doctor import examine
@@ -47,7 +48,9 @@ def admin_routes(router: Router) -> list[Route]:
     async def status(request: Request) -> Response:
         check(request)
         own = {"model": config.model_name, "config_version": config.version}
-        return JSONResponse(own | {"workers": fleet.status(), "scaling": scaler.status()})
+        directory = {"state": await _directory_state(router.dispatcher._directory)}
+        parts = {"directory": directory, "workers": fleet.status(), "scaling": scaler.status()}
+        return JSONResponse(own | parts)
 
     async def drain(request: Request) -> Response:
         check(request)
@@ -85,3 +88,10 @@ def admin_routes(router: Router) -> list[Route]:
         Route("/admin/drain", drain, methods=["POST"]),
         Route("/admin/scale", scale, methods=["POST"]),
     ]
+
+
+async def _directory_state(directory: Directory | None) -> str:
+    """By a look-up like a request's, since an idle router cannot tell that Redis has frozen."""
+    if not directory:
+        return "off"
+    return "unreachable" if await directory.holdings([], [""]) is None else "ready"

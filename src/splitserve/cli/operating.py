@@ -11,6 +11,10 @@ from splitserve.errors import SplitserveError
 from splitserve.roles import describe_counts
 
 _Count = Annotated[int | None, typer.Option(min=0, help="Workers in that role. Default: as now.")]
+_DIRECTORY_STATES = {
+    "off": "off, so routing is on the prefixes that the router remembers",
+    "unreachable": "unreachable, which costs hit rate; the router's log has the cause",
+}
 
 
 def status(
@@ -19,7 +23,7 @@ def status(
     ca_certs: CaCerts = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print /admin/status as it is.")] = False,
 ) -> None:
-    """Show each worker's state, load and pool."""
+    """Show each worker's state, load and pool, and whether Redis answers."""
     from rich.console import Console
     from rich.table import Table
 
@@ -35,6 +39,8 @@ def status(
         cells = ("-" if worker[c] is None else str(worker[c]) for c in columns)
         table.add_row(*cells, blocks, version)
     Console(width=200, markup=False).print(content["model"], table, highlight=False)
+    if directory := content.get("directory"):
+        print(f"Redis directory: {_DIRECTORY_STATES.get(directory['state'], directory['state'])}")
     if problem := (content.get("scaling") or {}).get("problem"):
         print(f"problem: {problem}")
 
