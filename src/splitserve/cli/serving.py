@@ -29,7 +29,7 @@ def up(
         bool, typer.Option("--sample", help="Once ready, stream one answer with a hand-off.")
     ] = False,
 ) -> None:
-    """Run a whole cluster on this machine, until Ctrl-C."""
+    """Run a whole cluster on this machine, until Ctrl-C. SIGTERM lets open requests end first."""
     without_torch()
     with stoppable(), contextlib.closing(StartupProgress()) as progress:
         from splitserve.cli.sample import show_sample
@@ -70,7 +70,11 @@ def router(config: Config) -> None:
 
 @with_config
 def controller(config: Config) -> None:
-    """Keep the workers alive on Ray. On a joined cluster they outlive this command."""
+    """Keep the workers alive on Ray.
+
+    With --ray-address they outlive this command, and the next one adopts them. Without it they
+    run on a private Ray and end with this command: SIGTERM drains them first, Ctrl-C does not.
+    """
     from splitserve.control.children import no_descendant_left
     from splitserve.control.ray_runtime import ray_runtime
 
@@ -95,8 +99,11 @@ def controller(config: Config) -> None:
             from splitserve.control.ray_staff import RayStaff
 
             progress = stack.enter_context(contextlib.closing(StartupProgress()))
+            if not config.ray_address:
+                progress.note("No --ray-address, so the workers will end with this command")
             control = Controller(config, RayStaff(config, progress.phase))
-        run_until_stopped(control.run())
+        draining = None if config.ray_address else asyncio.Event()
+        run_until_stopped(control.run(draining), draining)
 
 
 @with_config

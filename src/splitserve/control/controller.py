@@ -35,8 +35,11 @@ class Controller(ControllerServicer):
         self._added = Counter[Role]()  # by the autoscaler, and not yet known to have started
         self._traded = Counter[Role]()  # the roles of those that it drained for them
 
-    async def run(self) -> None:
-        """Raises if a configured worker fails before it is ever ready, or if Ray is lost."""
+    async def run(self, draining: asyncio.Event | None = None) -> None:
+        """Raises if a configured worker fails before it is ever ready, or if Ray is lost.
+
+        Once `draining` is set it drains every worker, and returns.
+        """
         config = self._config
         server, _ = Wire(config).server(
             *split_address(config.controller_address), "--controller-address"
@@ -51,6 +54,7 @@ class Controller(ControllerServicer):
                 watch_own_node(config.ray_address or ""),
                 self._staff.run(),
                 *([self._autoscale(self._autoscaling)] if self._autoscaling else []),
+                *([self._drain(draining, server)] if draining else []),
             )
         except ray.exceptions.RayError as error:
             raise SplitserveError(_ray_problem(error)) from None
@@ -117,6 +121,12 @@ class Controller(ControllerServicer):
             staff.keeper.problems.clear()  # they may have been mended; if not, they return
             staff.keeper.announce()
             return pb.ScaleResponse(before=before, after=staff.roles)
+
+    async def _drain(self, draining: asyncio.Event, server: grpc.aio.Server) -> None:
+        await draining.wait()
+        await server.stop(None)  # so that no operator starts a worker
+        async with self._scaling:  # and the autoscaler starts none
+            await self._staff.keeper.drain_all()
 
     async def _autoscale(self, autoscaling: Autoscaling) -> None:
         staff = self._staff

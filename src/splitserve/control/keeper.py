@@ -15,6 +15,7 @@ from splitserve.config import Config, Role
 from splitserve.control import rank_groups
 from splitserve.control.actor import WorkerState
 from splitserve.control.actor_handles import fail_if_unplaced, follow, kill
+from splitserve.control.backoff import next_backoff_s
 from splitserve.control.ray_calls import call_ray
 from splitserve.errors import StartupError
 from splitserve.role_call import change_role
@@ -22,15 +23,8 @@ from splitserve.tasks import first_to_end
 from splitserve.wire import Wire
 
 logger = logging.getLogger(__name__)
-_MAX_BACKOFF_S = 30
-_STABLE_S = 30  # a worker that lived this long is replaced at once
-_FORGIVEN_S = 600  # and after this long, its earlier crashes no longer count
+_FORGIVEN_S = 600  # once a worker has lived this long, its earlier crashes no longer count
 _RETRY_S = 0.5  # of a role change
-
-
-def next_backoff_s(backoff_s: float, lived_s: float, was_drained: bool) -> float:
-    """The pause before a worker is replaced, given the pause before it was started."""
-    return 0.1 if was_drained or lived_s > _STABLE_S else min(2 * backoff_s + 0.1, _MAX_BACKOFF_S)
 
 
 class Keeper:
@@ -55,6 +49,7 @@ class Keeper:
         self._retiring: set[str] = set()  # names of actors
         self._drains = 0  # under way
         self._has_looked = False  # for the actors of an earlier controller
+        self._is_stopping = False  # so that even the last worker drains
 
     @property
     def is_settled(self) -> bool:
@@ -93,6 +88,12 @@ class Keeper:
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self.changed.wait()
+
+    async def drain_all(self) -> None:
+        """With no peer to move to, each worker finishes its streams in place."""
+        self._is_stopping = True
+        self.desire({})
+        await self.until(lambda: not self._states)
 
     async def run(self, must_start: bool, leaving: Collection[str] = ()) -> None:
         """With `must_start`, it raises if a worker desired by now fails before it is ever ready.
@@ -220,7 +221,7 @@ class Keeper:
     def _is_due(self, worker_id: str) -> bool:
         """For a change. No worker stops generating, or drains, until another one generates."""
         role = self.desired.get(worker_id)
-        if not self.address(worker_id):
+        if self._is_stopping or not self.address(worker_id):
             return not role
         if role and role == self._held.get(worker_id):
             return False

@@ -2,15 +2,15 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import secrets
 import shutil
 import signal
 import sys
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
-from subprocess import Popen
 from typing import Protocol
 
 import httpx
@@ -19,18 +19,22 @@ from splitserve.checkpoint import fetch_checkpoint, fetch_description
 from splitserve.config import Config, Pool
 from splitserve.config_sources import ENV_PREFIX
 from splitserve.control.children import child, no_descendant_left
-from splitserve.control.private_redis import private_redis
+from splitserve.control.private_redis import PrivateRedis, supervised_redis
 from splitserve.control.ray_runtime import ray_runtime
+from splitserve.control.supervised import Supervised, ended
 from splitserve.errors import StartupError
 from splitserve.model_spec import load_spec
 from splitserve.network import check_port, join_address, listen, reachable_host
 from splitserve.roles import ROLES
 from splitserve.router.keys import Keys
+from splitserve.standstill import FATAL_TIMEOUTS
 from splitserve.tasks import first_to_end
 from splitserve.tls import read_key_pair
 from splitserve.wire import Wire
 
 _LOOPBACK = "127.0.0.1"
+_RUN_MODULE = [sys.executable, "-P", "-m"]
+Job = Callable[[], Awaitable[None]]  # the cluster ends when one does
 
 
 class Progress(Protocol):
@@ -56,17 +60,17 @@ def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"
     spec.context_tokens(config.max_model_len)
     for role in ROLES:
         spec.per_rank(config.ranks(role))
-    if not config.ray_address:  # on a joined cluster, each worker fetches for its own machine
-        settled["model"] = str(fetch_checkpoint(config.model, config.revision).resolve())
-        settled |= _fetch_draft(config)
-        settled["pools"] = {
-            n: p.model_copy(update=_fetch_draft(p)) for n, p in config.pools.items()
-        }
-        if config.kv_disk_path:
-            settled["kv_disk_path"] = str(Path(config.kv_disk_path).expanduser().resolve())
 
     with no_descendant_left(), contextlib.ExitStack() as stack:
-        settled["redis_url"] = config.redis_url or _start_redis(config, stack, progress)
+        jobs: list[Job] = []
+        if not config.ray_address:  # on a joined cluster, each worker prepares its own machine
+            if config.device != "cuda":
+                jobs.append(_start_compiler(config, stack))
+            settled |= _local_paths(config)
+        if not config.redis_url and (redis := _start_redis(config, stack, progress)):
+            settled["redis_url"] = redis.url
+            silence_s = FATAL_TIMEOUTS * config.liveness_timeout_s
+            jobs.append(functools.partial(redis.keep_running, silence_s))
         config = config.model_copy(update=settled)
         progress.phase("ray", "starting")
         stack.enter_context(ray_runtime(config.ray_address, f"splitserve-{uuid.uuid4().hex}"))
@@ -77,19 +81,19 @@ def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"
         staff = RayStaff(config, progress.phase)
         stack.callback(staff.stop_workers)
         environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
-        command = [sys.executable, "-P", "-m", "splitserve", "router"]
-        router = stack.enter_context(
-            child(command, environment | config.to_environment(), stop=signal.SIGINT)
-        )
-        yield LocalCluster(config, Controller(config, staff).run, router, progress)
+        environment |= config.to_environment()
+        command = [*_RUN_MODULE, "splitserve", "router"]
+        router = Supervised("the router", lambda: child(command, environment, stop=signal.SIGINT))
+        stack.callback(router.close)
+        yield LocalCluster(config, [Controller(config, staff).run, *jobs], router, progress)
 
 
 class LocalCluster:
     def __init__(
         self,
         config: Config,
-        control: Callable[[], Awaitable[None]],
-        router: Popen[bytes],
+        jobs: Sequence[Job],
+        router: Supervised,
         progress: Progress,
     ) -> None:
         host = reachable_host(config.host)
@@ -97,40 +101,59 @@ class LocalCluster:
         self.http_url = (
             f"{'https' if config.ssl_certfile else 'http'}://{join_address(host, config.http_port)}"
         )
-        self._control = control
+        self._jobs = jobs
         self._router = router
         self._progress = progress
 
     async def serve(self, on_ready: Callable[[], Awaitable[None]], draining: asyncio.Event) -> None:
         """Until cancelled or drained, or until a part fails that cannot be replaced."""
 
-        async def drain() -> None:
-            await draining.wait()
-            self._router.terminate()
-            await self._router_ended()
+        async def keep_router() -> None:
+            await self._await_ready()
+            await on_ready()
+            await self._router.keep_running()
 
-        async def watch() -> None:
-            await self._await_ready(on_ready)
-            await self._router_ended()
-            if not draining.is_set() and self._router.returncode:
-                raise StartupError(f"the router ended with status {self._router.returncode}")
+        async def route() -> None:
+            await first_to_end(keep_router(), draining.wait())
+            self._router.process.terminate()
+            await ended(self._router.process)
 
-        await first_to_end(self._control(), watch(), drain())
+        await first_to_end(route(), *(job() for job in self._jobs))
 
-    async def _await_ready(self, on_ready: Callable[[], Awaitable[None]]) -> None:
+    async def _await_ready(self) -> None:
+        """A router that ends before it was ever ready would only fail again."""
         self._progress.phase("router", "starting")
         async with httpx.AsyncClient(trust_env=False, verify=False) as http:
-            while self._router.poll() is None:
+            while (status := self._router.process.poll()) is None:
                 with contextlib.suppress(httpx.TransportError):
                     if (await http.get(f"{self.http_url}/readyz")).is_success:
-                        self._progress.phase("router", "ready")
-                        await on_ready()
-                        break
+                        return self._progress.phase("router", "ready")
                 await asyncio.sleep(0.1)
+        raise StartupError(f"the router ended with status {status}")
 
-    async def _router_ended(self) -> None:
-        while self._router.poll() is None:  # noqa: ASYNC110
-            await asyncio.sleep(0.2)
+
+def _start_compiler(config: Config, stack: contextlib.ExitStack) -> Job:
+    """A head start on the CPU kernels. If it fails, the first worker compiles them."""
+    command = [*_RUN_MODULE, "splitserve.worker.kernel_cache", config.device]
+    compiler = stack.enter_context(child(command))
+
+    async def reap() -> None:
+        await ended(compiler)
+        await asyncio.Future()
+
+    return reap
+
+
+def _local_paths(config: Config) -> dict[str, object]:
+    """Fetches the weights, and gives the settings that name them and the disk tier in full."""
+    paths: dict[str, object] = {
+        "model": str(fetch_checkpoint(config.model, config.revision).resolve()),
+        **_fetch_draft(config),
+        "pools": {n: p.model_copy(update=_fetch_draft(p)) for n, p in config.pools.items()},
+    }
+    if config.kv_disk_path:
+        paths["kv_disk_path"] = str(Path(config.kv_disk_path).expanduser().resolve())
+    return paths
 
 
 def _fetch_draft(settings: Config | Pool) -> dict[str, str]:
@@ -138,12 +161,14 @@ def _fetch_draft(settings: Config | Pool) -> dict[str, str]:
     return {"spec_model": str(fetch_checkpoint(name, None).resolve())} if name else {}
 
 
-def _start_redis(config: Config, stack: contextlib.ExitStack, progress: Progress) -> str | None:
+def _start_redis(
+    config: Config, stack: contextlib.ExitStack, progress: Progress
+) -> PrivateRedis | None:
     program = shutil.which("redis-server")
     if config.ray_address or not program:
         cause = "--ray-address needs --redis-url" if program else "redis-server is not on PATH"
         progress.note(f"No Redis ({cause}): routing on the prefixes that the router remembers")
         return None
-    url = stack.enter_context(private_redis(program))
+    redis = stack.enter_context(supervised_redis(program))
     progress.phase("redis", "ready")
-    return url
+    return redis

@@ -25,6 +25,8 @@ async def watch_own_node(address: str) -> None:
         reader, writer = await asyncio.open_unix_connection(node["RayletSocketName"])
         with contextlib.closing(writer):
             await reader.read()
+    if not address:
+        raise SplitserveError("the private Ray has ended, and its workers with it; start again")
     raise SplitserveError("the controller's Ray node has ended; start it again once Ray is back")
 
 

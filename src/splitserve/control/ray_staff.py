@@ -68,7 +68,7 @@ class RayStaff:
         await self._desire(self._reassigned(counts))
 
     def stop_workers(self) -> None:
-        """Without this they outlive the controller, and the next one adopts them."""
+        """On a joined cluster they would otherwise outlive the controller."""
         for name in ray.util.list_named_actors():
             ray.kill(ray.get_actor(name))
         rank_groups.release_all_but(())
