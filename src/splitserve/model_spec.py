@@ -1,15 +1,17 @@
 """A checkpoint's architecture, reduced to what the engine runs exactly."""
 
+import copy
 import dataclasses
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from splitserve.errors import StartupError, unsupported
+from splitserve.model_options import refuse_other_arithmetic, require_positive, softmax_routing
 from splitserve.quantisation import GROUP_STEP, Quantisation, read_quantisation
+from splitserve.rope_config import dual_chunk_limit, read_rope
 
 FAMILIES = {
     "llama": "LlamaForCausalLM",
@@ -21,9 +23,8 @@ FAMILIES = {
     "qwen3_moe": "Qwen3MoeForCausalLM",
 }
 _TRAITS = {"kv_lora_rank": "none has latent attention, MLA", "vision_config": "none takes images"}
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _POSITIVE = (
-    *("vocab_size", "hidden_size", "max_position_embeddings", "rope_theta"),
+    *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
 KV_SCALE_BYTES = 4  # in 8 bits, each token's key or value in each head has a float32 scale
@@ -56,6 +57,7 @@ class ModelSpec:
     norm_eps: float
     max_positions: int
     rope: Mapping[str, Any]  # transformers' `rope_parameters`
+    dual_chunk_limit: int | None = None  # longer sequences would need dual chunk attention
     tied_embeddings: bool = False
     qkv_bias: bool = False
     out_bias: bool = False
@@ -122,9 +124,15 @@ class ModelSpec:
         elif self.rope["rope_type"] == "yarn" and self.rope.get("factor"):
             trained = self.rope["original_max_position_embeddings"]
             limit = max(limit, int(trained * self.rope["factor"]))
+        cause = ""
+        if self.dual_chunk_limit and self.dual_chunk_limit < limit:
+            limit = self.dual_chunk_limit
+            cause = " (more would need its dual_chunk_attention_config, which is not supported)"
         tokens = max_model_len or limit
         if tokens > limit:
-            raise StartupError(f"max_model_len is {tokens:,}; the model's limit is {limit:,}")
+            raise StartupError(
+                f"max_model_len is {tokens:,}; the model's limit is {limit:,}{cause}"
+            )
         return tokens
 
     def _layer_weights(self, experts: int) -> int:
@@ -182,17 +190,23 @@ def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
         family = "ministral"  # as transformers reads it
     quantisation = read_quantisation(stored, quantization)
     stored.pop("quantization_config", None)
-    try:
-        config = AutoConfig.for_model(family, **stored).to_dict()  # fills the family's defaults
+    for key in _POSITIVE:  # before transformers divides by them
+        if isinstance(stored.get(key), int):
+            require_positive(key, stored[key])
+    try:  # it fills in the family's defaults, and writes to the RoPE sections
+        config = AutoConfig.for_model(family, **copy.deepcopy(stored)).to_dict()
     except Exception as error:
         cause = " ".join(str(error).split())
         raise StartupError(f"{folder / 'config.json'} is not valid: {cause}") from error
-    _refuse_impossible_numbers(config | config["rope_parameters"])
-    _refuse_inexact_options(config)
 
     heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    _refuse_impossible_numbers(config, head_dim)
+    rope = read_rope(stored, config)
     window, full_layers = _windows(family, config)
-    mixture = _mixture(family, config)
+    mixture, qk_norm = _mixture(family, config), family in ("qwen3", "qwen3_moe")
+    routing = softmax_routing(mixture.is_normalised) if mixture else {}
+    refuse_other_arithmetic(config, head_dim, qk_norm, routing)
     if mixture and quantisation and quantisation.is_reordered:
         raise StartupError(f"experts are not supported in this checkpoint: {_REORDERED}")
     attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
@@ -203,14 +217,15 @@ def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
         layers=config["num_hidden_layers"],
         heads=heads,
         kv_heads=config["num_key_value_heads"],
-        head_dim=config.get("head_dim") or config["hidden_size"] // heads,
+        head_dim=head_dim,
         norm_eps=config["rms_norm_eps"],
         max_positions=config["max_position_embeddings"],
-        rope=config["rope_parameters"],
+        rope=rope,
+        dual_chunk_limit=dual_chunk_limit(stored),
         tied_embeddings=config["tie_word_embeddings"],
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
-        qk_norm=family in ("qwen3", "qwen3_moe"),
+        qk_norm=qk_norm,
         sliding_window=window,
         full_layers=full_layers,
         mixture=mixture,
@@ -225,6 +240,8 @@ def _windows(family: str, config: Mapping[str, Any]) -> tuple[int | None, frozen
     kinds = ["sliding_attention" if window is not None else "full_attention"]
     if family in ("ministral", "qwen2", "qwen3"):
         kinds = config["layer_types"]
+    elif (listed := config.get("layer_types")) and any(kind != kinds[0] for kind in listed):
+        raise unsupported("layer_types", listed, f"{kinds[0]} in every layer of this {family}")
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise unsupported("layer_types", min(unknown), "full_attention, sliding_attention")
     if "sliding_attention" not in kinds:
@@ -263,20 +280,10 @@ def _mixture(family: str, config: Mapping[str, Any]) -> Mixture | None:
     )
 
 
-def _refuse_impossible_numbers(config: Mapping[str, Any]) -> None:
-    for key in _POSITIVE:
-        if not (isinstance(value := config[key], int | float) and 0 < value < math.inf):
-            raise unsupported(key, value, "a number above 0")
-
-
-def _refuse_inexact_options(config: Mapping[str, Any]) -> None:
-    rope = config["rope_parameters"]
-    if rope["rope_type"] not in ROPE_TYPES:
-        raise unsupported("rope_type", rope["rope_type"], ", ".join(ROPE_TYPES))
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise unsupported("partial_rotary_factor", rope["partial_rotary_factor"], "1.0")
-    if config["hidden_act"] not in ("silu", "swish"):
-        raise unsupported("hidden_act", config["hidden_act"], "silu")
-    for option in ("mlp_bias", "rope_interleaved"):
-        if config.get(option):
-            raise unsupported(option, True, "false")
+def _refuse_impossible_numbers(config: Mapping[str, Any], head_dim: int) -> None:
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    if type(kv_heads) is not int or heads % kv_heads:
+        raise unsupported("num_key_value_heads", kv_heads, f"a divisor of the {heads} heads")
+    if type(head_dim) is not int or head_dim < 2 or head_dim % 2:
+        raise unsupported("head_dim", head_dim, "an even number above 0")
+    require_positive("rms_norm_eps", config["rms_norm_eps"])

@@ -7,6 +7,7 @@ from typing import Any
 from splitserve.errors import StartupError, unsupported
 
 GROUP_STEP = 16  # the kernels take groups of any multiple of this
+_ALIKE_IN_ALL_LAYERS = ("bits", "group_size", "desc_act", "adapter", "pack_dtype")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,9 @@ def read_quantisation(config: Mapping[str, Any], at_load: str) -> Quantisation |
     """From `config.json` and `--quantization`. The tensors tell which layers were left plain."""
     stored = _section(config, "quantization_config") or _section(config, "compression_config")
     readers = {"awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8, "gptq": _gptq}
-    found = readers[_choice(stored, "quant_method", None, *readers)](stored) if stored else None
+    producer = stored.get("producer")  # ModelOpt names itself only here
+    unnamed = producer.get("name") if isinstance(producer, dict) else None
+    found = readers[_choice(stored, "quant_method", unnamed, *readers)](stored) if stored else None
     if found and at_load != "none":
         raise StartupError(
             f"the checkpoint is already quantised ({found.method}); leave out --quantization"
@@ -82,10 +85,12 @@ def _refuse_changed_layers(stored: Mapping[str, Any]) -> None:
     """GPTQModel's options, which it has for AWQ as well."""
     _choice(stored, "pack_dtype", "int32", "int32")
     _choice(stored, "rotation", None, None)
+    if stored.get("adapter"):  # EoRA: low-rank corrections, in a file of their own
+        raise unsupported("adapter", stored["adapter"], "none")
     overrides = _section(stored, "dynamic")
     for layers in overrides:
         for key, value in _section(overrides, layers).items():
-            if key in ("bits", "group_size", "desc_act") and value != stored.get(key):
+            if key in _ALIKE_IN_ALL_LAYERS and value != stored.get(key):
                 raise unsupported("dynamic", {layers: {key: value}}, f"one {key} for all layers")
 
 

@@ -182,6 +182,8 @@ def compressed(layout="pack-quantized", **weights):
         (GPTQ | {"bits": 8, "sym": False}, "sym False"),
         (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'.*gptq, gptq_v2"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
+        ({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, "quant_method 'modelopt'"),
+        (GPTQ | {"adapter": {"name": "lora", "rank": 32}}, "adapter.*lora"),
         (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard'"),
         (GPTQ | {"dynamic": {"-:.*gate": {}, "+:.*down": {"bits": 8}}}, "dynamic.*down.*one bits"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),

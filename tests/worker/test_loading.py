@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from splitserve.errors import StartupError
 from splitserve.worker.assignment import Assignment
 from splitserve.worker.cores import split_cores
 from splitserve.worker.loading import load_engine
-from support.checkpoints import reference_model, write_checkpoint
+from support.checkpoints import YARN, reference_model, write_checkpoint
 from support.quantised_checkpoints import edit_config, edit_weights
 
 
@@ -103,6 +104,13 @@ def test_the_fingerprint_sees_precision_windows_and_routing(tmp_path):
     assert differences() == ["attention"]
     edit_config(tmp_path, sliding_window=24, num_experts_per_tok=1)
     assert differences() == ["attention"]
+
+
+@pytest.mark.parametrize(("attn_factor", "is_kept"), [(1.0, True), (0.88, False)])
+def test_stored_blocks_are_kept_unless_attn_factor_changes_them(folder, attn_factor, is_kept):
+    rope = YARN | {"attn_factor": attn_factor, "finetuned": True}
+    edit_config(folder, rope_parameters=rope)
+    assert (load(folder).fingerprint["rope"] == json.dumps(rope, sort_keys=True)) is is_kept
 
 
 def test_8_bit_kv_holds_nearly_twice_the_tokens_in_the_same_memory(tmp_path, monkeypatch):
