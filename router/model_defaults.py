@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from splitserve.errors import InvalidRequestError, StartupError
-from splitserve.model_spec import read_json
+from splitserve.model_spec import read_optional_json
 from splitserve.router.inputs import Sampling, parse
 
 _NAMES = {name: name for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")}
@@ -13,7 +13,7 @@ _NAMES["max_new_tokens"] = "max_tokens"
 
 def read_defaults(folder: Path) -> dict[str, Any]:
     file = folder / "generation_config.json"
-    given = read_json(file) if file.exists() else {}
+    given = read_optional_json(file)
     values = {ours: given[name] for name, ours in _NAMES.items() if given.get(name) is not None}
     if given.get("do_sample") is False:
         values["temperature"] = 0

@@ -1,21 +1,30 @@
-"""Finds a model's files: in a folder, in the hub cache, or by downloading them."""
+"""Finds a model's files, in a folder or on the hub, and refuses those that would not load."""
 
 import hashlib
+import os
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
-
+from splitserve import hub
 from splitserve.errors import StartupError
-from splitserve.model_spec import weight_files
+from splitserve.model_files import is_listed, require_content
+from splitserve.model_spec import load_spec, weight_files
+from splitserve.vocabulary import end_token_ids, load_tokenizer, vocabulary_file
+from splitserve.weight_checks import (
+    check_before_download,
+    check_headers,
+    check_listing,
+    other_format,
+)
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
-_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 def fetch_description(model: str, revision: str | None) -> Path:
     """A folder with everything but the weights, which is enough to refuse a model."""
-    if not _is_described(folder := fetch_config(model, revision, _SMALL_FILES)):
-        raise StartupError(f"model {model!r} has no tokenizer.json")
+    folder = fetch_config(model, revision, _SMALL_FILES)
+    if not (vocabulary := vocabulary_file(folder)):
+        raise _lacks(model, folder, "tokenizer.json")
+    require_content(vocabulary)
     return folder
 
 
@@ -25,83 +34,59 @@ def fetch_config(model: str, revision: str | None, files: list[str] | None = Non
     if not folder.is_dir():
         if model.lower().endswith(".gguf"):
             raise StartupError(f"model {model!r} is a GGUF file; weights must be safetensors")
+        if folder.is_symlink() and not folder.exists():
+            raise StartupError(f"model {model!r} is a link to {folder.readlink()}, which is gone")
         if folder.exists() or model.startswith(("/", ".", "~")):
             raise StartupError(f"model {model!r} is not a folder")
-        folder = _snapshot(model, revision, files or ["config.json"])
-    if not (folder / "config.json").exists():
-        if (folder / "adapter_config.json").exists():
-            raise StartupError(
-                f"model {model!r} is a LoRA adapter, which is not supported; "
-                "merge it into its base model and serve that"
-            )
-        is_gguf = "gguf" in model.lower() or any(folder.glob("*.gguf"))
-        hint = "; GGUF is not supported, and weights must be safetensors" if is_gguf else ""
-        raise StartupError(f"model {model!r} has no config.json{hint}")
+        files = files or ["config.json"]
+        # A part, left by a tool that read only the tokenizer, may lack files that change answers.
+        cached = hub.cached(model, revision, files)
+        folder = cached if cached and _is_whole(cached) else hub.download(model, revision, files)
+    if not is_listed(folder / "config.json"):
+        raise _lacks(model, folder, "config.json")
+    require_content(folder / "config.json")
     return folder
 
 
 def fetch_checkpoint(model: str, revision: str | None) -> Path:
+    """A folder with the whole model. What its small files rule out downloads no weights."""
     folder = fetch_description(model, revision)
-    if Path(model).expanduser().is_dir():
-        return folder
-    # A snapshot's folder is named for its commit, so the weights match the description.
-    return _snapshot(model, folder.name, weight_files(folder))
+    is_quantised = load_spec(folder).quantisation is not None
+    end_token_ids(folder, load_tokenizer(folder))
+    if _is_local(model) or _is_whole(folder):
+        shards = (name for name in weight_files(folder) if is_listed(folder / name))
+        check_listing(
+            model, folder, {*os.listdir(folder), *shards}
+        )  # a shard may be in a subfolder
+    else:
+        commit = folder.name  # which a snapshot is named for, so the weights match the description
+        check_listing(model, folder, hub.listing(model, commit))
+        check_before_download(folder, is_quantised)
+        folder = hub.download_weights(model, commit, weight_files(folder))
+    check_headers(folder, is_quantised)
+    return folder
 
 
 def tokenizer_digest(folder: Path) -> str:
-    file = next(folder / name for name in _TOKENIZER_FILES if (folder / name).exists())
+    file = vocabulary_file(folder)
+    assert file
     return hashlib.sha256(file.read_bytes()).hexdigest()
 
 
-def _is_described(folder: Path) -> bool:
-    return (folder / "config.json").exists() and any(
-        (folder / name).exists() for name in _TOKENIZER_FILES
-    )
+def _is_local(model: str) -> bool:
+    return Path(model).expanduser().is_dir()
 
 
 def _is_whole(folder: Path) -> bool:
-    return _is_described(folder) and all((folder / name).exists() for name in weight_files(folder))
+    """Of a snapshot in the hub's cache. A download mends its dangling links."""
+    if not vocabulary_file(folder):
+        return False
+    small = [file for file in folder.iterdir() if any(map(file.match, _SMALL_FILES))]
+    if not all(map(Path.exists, [folder / "config.json", *small])):
+        return False
+    return all((folder / name).exists() for name in weight_files(folder))
 
 
-def _commit(model: str, revision: str | None) -> str | None:
-    """The one that files come from, as in `transformers`. A mirror's API may name one it lacks."""
-    try:
-        return Path(hf_hub_download(model, "config.json", revision=revision)).parent.name
-    except errors.EntryNotFoundError:
-        return revision
-
-
-def _snapshot(model: str, revision: str | None, files: list[str]) -> Path:
-    """The hub is asked unless the cache has the whole model. Out of reach, the cache serves.
-
-    A part, left by a tool that read only the tokenizer, may lack files that change the answers.
-    """
-
-    def download(offline: bool) -> Path:
-        return Path(
-            snapshot_download(
-                model,
-                revision=revision if offline else _commit(model, revision),
-                allow_patterns=files,
-                ignore_patterns=["*/*"],
-                local_files_only=offline,
-            )
-        )
-
-    try:
-        try:
-            if _is_whole(cached := download(offline=True)):
-                return cached
-        except OSError:
-            pass
-        return download(offline=False)
-    except errors.GatedRepoError:
-        cause = "it is gated: accept its terms on the hub and set HF_TOKEN"
-    except errors.RevisionNotFoundError:
-        cause = f"it has no revision {revision!r}"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        cause = "no such folder or hub repository (a private one needs HF_TOKEN)"
-    except Exception as error:  # the hub client passes on its HTTP library's own errors
-        first_line = str(error.__cause__ or error).strip().partition("\n")[0]
-        cause = f"it is not a folder, and the hub did not serve it ({first_line})"
-    raise StartupError(f"cannot load model {model!r}: {cause}")
+def _lacks(model: str, folder: Path, name: str) -> StartupError:
+    files = os.listdir(folder) if _is_local(model) else hub.listing(model, folder.name)
+    return StartupError(f"model {model!r} has no {name}{other_format(files)}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from splitserve.errors import StartupError, unsupported
+from splitserve.model_files import is_listed, require_content
 from splitserve.model_options import refuse_other_arithmetic, require_positive, softmax_routing
 from splitserve.quantisation import GROUP_STEP, Quantisation, read_quantisation
 from splitserve.rope_config import dual_chunk_limit, read_rope
@@ -27,6 +28,7 @@ _POSITIVE = (
     *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
+WEIGHT_INDEX, WHOLE_WEIGHTS = "model.safetensors.index.json", "model.safetensors"
 KV_SCALE_BYTES = 4  # in 8 bits, each token's key or value in each head has a float32 scale
 _REORDERED = (
     "it was quantised in activation order (desc_act, actorder), which scatters each group's "
@@ -160,6 +162,7 @@ class ModelSpec:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    require_content(path)
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -169,10 +172,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if is_listed(path) else {}
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The shard of each tensor, by the index. Empty if there is no index."""
+    if not is_listed(index := folder / WEIGHT_INDEX):
+        return {}
+    shards = read_json(index).get("weight_map", {})
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise StartupError(f"cannot read {index}: weight_map must give each tensor's file")
+    return shards
+
+
 def weight_files(folder: Path) -> list[str]:
-    index = folder / "model.safetensors.index.json"
-    shards = read_json(index).get("weight_map", {}).values() if index.exists() else ()
-    return sorted(set(shards)) or ["model.safetensors"]
+    return sorted(set(weight_map(folder).values())) or [WHOLE_WEIGHTS]
 
 
 def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:

@@ -125,7 +125,7 @@ def test_a_header_is_not_parsed_again_for_each_tensor(tiny, monkeypatch):
     opened, safe_open = [], safetensors.safe_open
     monkeypatch.setattr(safetensors, "safe_open", lambda *a: opened.append(a) or safe_open(*a))
     load(tiny)
-    assert len(opened) == 2  # to list the tensors, and to read them
+    assert len(opened) == 3  # to check the file, to list its tensors, and to read them
 
 
 def test_integer_weights_are_refused(folder):

@@ -9,6 +9,7 @@ import torch
 
 from splitserve.errors import StartupError
 from splitserve.model_spec import weight_files
+from splitserve.weight_checks import tensor_names
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # A file's pages stay in the resident size while it is open. Each opening parses its whole header,
@@ -18,22 +19,13 @@ _BYTES_BEFORE_REOPENING = 128 << 20
 
 class TensorFiles:
     def __init__(self, folder: Path) -> None:
-        from safetensors import SafetensorError, safe_open  # the GPU check runs without it
-
         self.paths: dict[str, Path] = {}
         self.taken: set[str] = set()
         self._open: dict[Path, Any] = {}
         self._mapped_bytes = 0
         self._lock = threading.Lock()
         for shard in weight_files(folder):
-            path = folder / shard
-            if not path.exists():
-                raise StartupError(f"{folder} has no {shard}; weights must be safetensors")
-            try:
-                with safe_open(path, "pt") as file:
-                    self.paths.update(dict.fromkeys(file.keys(), path))
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
+            self.paths.update(dict.fromkeys(tensor_names(folder / shard), folder / shard))
 
     def __contains__(self, name: str) -> bool:
         return name in self.paths
@@ -55,7 +47,7 @@ class TensorFiles:
 
     def mapped(self, name: str) -> torch.Tensor:
         """Only the pages that are touched are read. It must not be written to."""
-        from safetensors import safe_open
+        from safetensors import safe_open  # the GPU check runs without it
 
         path = self.paths[name]
         with self._lock:

@@ -13,12 +13,12 @@ from splitserve.engine.models.quantised import Quantised, Weight, take_columns, 
 from splitserve.engine.models.tensor_files import FLOATS, TensorFiles
 from splitserve.errors import StartupError
 from splitserve.quantisation import Quantisation
+from splitserve.weight_checks import check_tensor_names
 
 ALL = slice(None)
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # What is quantised as it is computed, activations and KV, gets its scales then.
 _UNUSED = re.compile(r"\.(inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point))$")
-_QUANTISED = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
 
 
 class Weights(Protocol):
@@ -42,18 +42,7 @@ class SafetensorsWeights:
         self._stored = None if is_at_load else quantisation
         self._at_load = quantisation if is_at_load else None
         self._joined: dict[str, tuple[str, torch.dtype | None, bytes]] = {}
-        for name in self._files.paths:
-            if name.endswith(".experts.gate_up_proj"):
-                raise StartupError(
-                    f"{name} holds all the experts, which is not supported; "
-                    "save the model again with save_pretrained's default, save_original_format"
-                )
-            if name.endswith(_QUANTISED) and not self._stored:
-                raise StartupError(
-                    f"{name} is of quantised weights, but config.json has no quantization_config"
-                )
-            if name.endswith(_QUANTISED) and name.startswith("model.embed_tokens."):
-                raise StartupError(f"{name}: a checkpoint's embedding must not be quantised")
+        check_tensor_names(self._files.paths, self._stored is not None)
 
     def __call__(self, name: str, *shape: int) -> Weight:
         if len(shape) == 2:
