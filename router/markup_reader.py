@@ -1,38 +1,48 @@
 """Splits an answer's text into reasoning, content and tool calls, however it is cut into chunks."""
 
-import json
-import re
+import secrets
 import string
-import uuid
 from collections.abc import Callable
 
 from splitserve.outputs import Chunk, ToolCall
-from splitserve.router.detokenizer import start_of_partial
-from splitserve.router.markup import END_THINK, THINK, Markup
-
-_CALL_HEAD = re.compile(
-    r'\s*\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+from splitserve.router.call_syntax import (
+    Brackets,
+    Call,
+    match_head,
+    may_be_named_head,
+    may_be_object_head,
+    parse_call,
 )
+from splitserve.router.detokenizer import start_of_partial
+from splitserve.router.markup import ARGS, END_THINK, MISTRAL_ID_CHARS, THINK, Markup
+
 State = Callable[[Chunk, bool], "State | None"]  # takes from the text; None waits for more
+_AFTER_A_CALL = string.whitespace + ",]}"  # of a list of calls, or a brace too many
 
 
 class MarkupReader:
-    """The spacing around markers is dropped. What only looked like a call stays content."""
+    """What only looked like a call stays text.
+
+    The spacing around markers is dropped, and so is markup that the answer's end cut short.
+    """
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
+        self._opener = markup.calls.opener if markup.tool_names else ""
         self._text = ""
         self._calls = 0
+        self._calls_in_thought: set[Call] = set()
+        self._thinking = markup.reasoning != "none"
         self._trim = "\n" if markup.reasoning == "begun" else ""  # from the start of a section
         self._lead = ""  # what led up to a possible call
-        self._brackets = _Brackets()
+        self._brackets = Brackets()
         states = {"none": self._answer, "possible": self._opening, "begun": self._thought}
         self._state: State = states[markup.reasoning]
 
     @property
     def in_reasoning(self) -> bool:
         """Whether the text read so far is reasoning, or may still turn out to be."""
-        return self._state in (self._opening, self._thought)
+        return self._thinking
 
     def read(self, chunk: Chunk) -> None:
         """Replace the chunk's text with what it turns out to be."""
@@ -43,46 +53,80 @@ class MarkupReader:
         if self._calls and chunk.finish_reason == "stop" and self._state != self._arguments:
             chunk.finish_reason = "tool_calls"
 
-    def _opening(self, _: Chunk, final: bool) -> State | None:
-        found = self._skip(THINK, final)
-        return None if found is None else self._thought if found else self._answer
+    def _opening(self, chunk: Chunk, final: bool) -> State | None:
+        text = self._text.lstrip()
+        if text.startswith(THINK):
+            self._text, self._trim = text.removeprefix(THINK), "\n"
+            return self._thought
+        if THINK.startswith(text) and (not final or self._is_cut(text, chunk)):
+            return None
+        self._thinking = False
+        return self._answer
 
     def _thought(self, chunk: Chunk, final: bool) -> State | None:
-        text, found = self._until(END_THINK, final)
+        """A model may call a tool without ending its thought. Under a grammar, that is a draft."""
+        opener = "" if self._markup.constrained else self._opener
+        text, found = self._until(chunk, END_THINK, opener)
         chunk.reasoning_content += text
-        self._trim = "\n" if found else self._trim
-        return self._answer if found else None
+        if found == END_THINK:
+            self._thinking, self._trim = False, "\n"
+            return self._answer
+        return self._list if found else None
 
     def _answer(self, _: Chunk, final: bool) -> State | None:
-        if not self._markup.tool_names or self._markup.calls.opener:
+        if self._opener or not self._markup.tool_names:
             return self._content
-        self._lead, self._brackets = "", _Brackets()
+        self._lead, self._brackets = "", Brackets()
         return self._head
 
     def _content(self, chunk: Chunk, final: bool) -> State | None:
-        opener = self._markup.calls.opener if self._markup.tool_names else ""
-        text, found = self._until(opener, final)
+        text, found = self._until(chunk, self._opener)
         chunk.text += text
-        self._brackets = _Brackets()
-        return self._head if found else None
+        return self._list if found else None
+
+    def _list(self, _: Chunk, final: bool) -> State | None:
+        """One opener may stand before a JSON list of calls."""
+        text = self._text.lstrip()
+        if not text:
+            return None
+        if text.startswith("["):
+            self._lead, self._text = self._lead + self._text.removesuffix(text) + "[", text[1:]
+        self._brackets = Brackets()
+        return self._head
 
     def _head(self, chunk: Chunk, final: bool) -> State | None:
-        """Arguments stream once the name is known. A call written otherwise waits for its end."""
-        head = _CALL_HEAD.match(self._text)
-        if head and head[1] in self._markup.tool_names:
-            self._call(chunk, head[1], "")
-            self._text, self._brackets = self._text[head.end() :], _Brackets()
+        """Arguments stream once the name is known. Any other call waits for its end."""
+        text, markup = self._text, self._markup
+        if self._thinking:  # what began like a call ends with the thought, at the latest
+            text, ended, _ = text.partition(END_THINK)
+            final = final or bool(ended)
+        head = match_head(text, markup)
+        is_object = text.lstrip()[:1] in ("", "{")
+        if head and not (self._thinking or self._calls_in_thought):
+            self._call(chunk, head[0], "")
+            self._text, self._brackets = text[head[1] :], Brackets()
             return self._arguments
-        if not head and self._text.lstrip()[:1] in ("", "{"):
-            end = self._brackets.end(self._text)
-            if end is None and not final:
+        if head or is_object:
+            end = self._brackets.end(text)
+            if end is None and (not final or self._is_cut_call(chunk)):
                 return None
-            if call := self._whole_call(self._text[:end]):
-                self._call(chunk, *call)
+            if call := parse_call(text[:end], markup):
+                self._whole_call(chunk, call)
                 self._text = self._text[end:]
                 return self._closing
-        chunk.text += self._lead
-        self._trim = "" if self._lead else self._trim
+        elif markup.calls.is_mistral and may_be_named_head(text):
+            is_cut = ARGS in text or chunk.finish_reason == "length"
+            return None if is_cut or not final else self._no_call(chunk)
+        return self._no_call(chunk)
+
+    def _no_call(self, chunk: Chunk) -> State:
+        # Mistral's opener is a special token, which is never part of the text.
+        lead = self._lead.replace(self._opener, "") if self._markup.calls.is_mistral else self._lead
+        self._trim = "" if lead else self._trim
+        if self._thinking:
+            chunk.reasoning_content += lead
+            return self._thought
+        chunk.text += lead
         return self._content
 
     def _arguments(self, chunk: Chunk, final: bool) -> State | None:
@@ -93,78 +137,70 @@ class MarkupReader:
             chunk.tool_calls[-1].arguments += piece
         elif piece:
             chunk.tool_calls.append(ToolCall(index=self._calls - 1, arguments=piece))
-        return None if end is None else self._brace
+        return None if end is None else self._more_keys
 
-    def _brace(self, _: Chunk, final: bool) -> State | None:
-        """The call's own brace may be missing, or come after more keys."""
-        if self._text.lstrip().startswith(","):
-            if (end := _Brackets().end("{" + self._text)) is None:
+    def _more_keys(self, _: Chunk, final: bool) -> State | None:
+        """After the arguments, such as Mistral's id."""
+        rest = self._text.lstrip(string.whitespace + ",")
+        if not rest:
+            return None
+        if rest.startswith('"') and self._text.lstrip().startswith(","):
+            if (end := Brackets().end("{" + rest)) is None:
                 return None
-            self._text = self._text[end - 2 :]
-        return None if self._skip("}", final) is None else self._closing
+            self._text = rest[end - 1 :]
+        return self._closing
 
     def _closing(self, _: Chunk, final: bool) -> State | None:
-        found = self._skip(self._markup.calls.closer, final)
-        self._trim = string.whitespace
-        return None if found is None else self._answer
+        text, closer = self._text.lstrip(_AFTER_A_CALL), self._markup.calls.closer
+        if text.startswith("{"):
+            self._text, self._lead, self._brackets = text, "", Brackets()
+            return self._head
+        if closer.startswith(text) and (text != closer or not text):
+            return None
+        self._text, self._trim = text.removeprefix(closer), string.whitespace
+        return self._thought if self._thinking else self._answer
+
+    def _whole_call(self, chunk: Chunk, call: Call) -> None:
+        """A model that writes a call in its thought and again after it means one call."""
+        if call not in self._calls_in_thought:
+            self._call(chunk, *call)
+        if self._thinking:
+            self._calls_in_thought.add(call)
 
     def _call(self, chunk: Chunk, name: str, arguments: str) -> None:
-        call_id = f"call_{uuid.uuid4().hex[:24]}"
+        digits = secrets.token_hex(12)
+        call_id = digits[:MISTRAL_ID_CHARS] if self._markup.calls.is_mistral else f"call_{digits}"
         chunk.tool_calls.append(
             ToolCall(index=self._calls, id=call_id, name=name, arguments=arguments)
         )
         self._calls += 1
 
-    def _whole_call(self, text: str) -> tuple[str, str] | None:
-        try:
-            call = json.loads(text)
-        except (ValueError, RecursionError):
-            return None
-        name, arguments = call.get("name"), call.get("arguments", call.get("parameters", {}))
-        if not isinstance(name, str) or name not in self._markup.tool_names:
-            return None
-        return name, arguments if isinstance(arguments, str) else json.dumps(arguments)
+    def _is_cut(self, partial_marker: str, chunk: Chunk) -> bool:
+        """One bracket is more likely text, unless a grammar asked for it."""
+        shortest = 1 if self._markup.constrained else 2
+        return chunk.finish_reason == "length" and len(partial_marker) >= shortest
 
-    def _skip(self, marker: str, final: bool) -> bool | None:
-        """Whether the text went on with the marker, or None if it is too soon to tell."""
-        text = self._text.lstrip()
-        if text.startswith(marker):
-            self._text, self._trim = text[len(marker) :], "\n"
+    def _is_cut_call(self, chunk: Chunk) -> bool:
+        """Whether the open object at the answer's end is markup."""
+        if self._thinking:
+            return False
+        if self._opener or self._calls:
             return True
-        return None if marker.startswith(text) and not final else False
+        is_head = may_be_object_head(self._text, self._markup.tool_names)
+        return is_head and self._is_cut(self._text.strip(), chunk)
 
-    def _until(self, marker: str, final: bool) -> tuple[str, bool]:
-        """The text that is certain to come before the marker, and whether that was reached."""
-        text = self._text.lstrip(self._trim)
-        at = text.find(marker) if marker else -1
-        if at >= 0:
+    def _until(self, chunk: Chunk, *markers: str) -> tuple[str, str]:
+        """The text that is certain to come before any marker, and the marker if one was reached."""
+        text, markers = self._text.lstrip(self._trim), tuple(filter(None, markers))
+        places = [(at, marker) for marker in markers if (at := text.find(marker)) >= 0]
+        at, found = min(places, default=(0, ""))
+        if found:
             taken = text[:at].rstrip()
-            self._lead, self._text = text[len(taken) : at + len(marker)], text[at + len(marker) :]
+            self._lead, self._text = text[len(taken) : at + len(found)], text[at + len(found) :]
         else:
-            taken = text if final or not marker else text[: start_of_partial(text, marker)].rstrip()
+            at = min((start_of_partial(text, marker) for marker in markers), default=len(text))
+            waits = markers and (chunk.finish_reason is None or self._is_cut(text[at:], chunk))
+            taken = text[:at].rstrip() if waits else text
             self._text = text[len(taken) :]
         self._trim = "" if taken else self._trim
-        return taken, at >= 0
-
-
-class _Brackets:
-    """Finds where a JSON object ends, in a text that is still growing."""
-
-    def __init__(self) -> None:
-        self.read_chars = 0
-        self._depth = 0
-        self._quoted = self._escaped = False
-
-    def end(self, text: str) -> int | None:
-        for char in text[self.read_chars :]:
-            self.read_chars += 1
-            if self._quoted:
-                self._quoted = self._escaped or char != '"'
-                self._escaped = not self._escaped and char == "\\"
-            elif char == '"':
-                self._quoted = True
-            elif char in "{}":
-                self._depth += 1 if char == "{" else -1
-                if not self._depth:
-                    return self.read_chars
-        return None
+        return taken, found
