@@ -1,17 +1,33 @@
 """A conversation as a client sends it, in OpenAI's form."""
 
-from typing import Annotated, Any, Literal
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 import orjson
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from splitserve.router.inputs import JsonObject, Strict, check_count
+from splitserve.router.inputs import JsonObject, Schema, Strict, Tolerant, check_count
 from splitserve.router.json_limits import check_depth, load_json
 
 MAX_MESSAGES = 16_384
 MAX_CALLS = 16_384  # in all of a chat's messages
 MAX_TOOLS = 128
 TOOL_MODES = ("auto", "none", "required")
+_PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+# vLLM takes these in chat_template_kwargs too.
+_ALSO_KWARGS = ("add_generation_prompt", "continue_final_message", "documents")
+_NOT_IN_NAMES = re.compile(r'[\x00-\x1f\x7f"\\<>\[\]{}]|^\s|\s$')  # they would end it in a call
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Open(BaseModel):
@@ -19,6 +35,10 @@ class _Open(BaseModel):
 
     model_config = ConfigDict(extra="allow", strict=True, frozen=True)
     __pydantic_extra__: dict[str, Annotated[Any, AfterValidator(check_depth)]] = Field(init=False)
+
+    def for_template(self) -> dict[str, Any]:
+        """Unlike `model_dump`, it lets other threads run beside a large one."""
+        return {key: value for key, value in self if value is not None and key != "cache_control"}
 
 
 class PastFunction(_Open):
@@ -29,16 +49,16 @@ class PastFunction(_Open):
     @classmethod
     def _as_an_object(cls, value: object) -> object:
         """Templates expect one. A call that was cut short stays the text that it is."""
-        try:
-            return check_depth(
-                load_json(value.encode() or b"{}") if isinstance(value, str) else value
-            )
-        except orjson.JSONDecodeError:
-            return value
+        if isinstance(value, str):
+            value = _load_arguments(value) if value.strip() else None
+        return {} if value is None else check_depth(value)
 
 
 class PastCall(_Open):
     function: PastFunction
+
+    def for_template(self) -> dict[str, Any]:
+        return super().for_template() | {"function": self.function.for_template()}
 
 
 class Message(_Open):
@@ -46,22 +66,33 @@ class Message(_Open):
     content: str = ""
     tool_calls: list[PastCall] | None = Field(None, max_length=1024, fail_fast=True)
 
+    def for_template(self) -> dict[str, Any]:
+        calls = [call.for_template() for call in self.tool_calls or ()]
+        return super().for_template() | ({"tool_calls": calls} if calls else {})
+
+    @model_validator(mode="before")
+    @classmethod
+    def _in_todays_form(cls, values: object) -> object:
+        if not isinstance(values, dict):
+            return values
+        if values.get("function_call") is not None and not values.get("tool_calls"):
+            call = {"type": "function", "function": values["function_call"]}
+            values = values | {"tool_calls": [call], "function_call": None}
+        if isinstance(values.get("refusal"), str) and not values.get("content"):
+            values = values | {"content": values["refusal"]}
+        return values
+
     @field_validator("role", mode="before")
     @classmethod
-    def _developer_is_system(cls, value: object) -> object:
-        return "system" if value == "developer" else value
+    def _other_names(cls, value: object) -> object:
+        return "system" if value == "developer" else "tool" if value == "function" else value
 
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, value: Any) -> object:
         if not isinstance(value, list):
             return "" if value is None else value
-        for part in value:
-            kind = part.get("type") if isinstance(part, dict) else None
-            if kind != "text" or not isinstance(part.get("text"), str):
-                found = f", not {kind!r:.80}" if isinstance(kind, str) and kind != "text" else ""
-                raise ValueError(f"each part must have the type text and a text{found}")
-        return "\n".join(part["text"] for part in value)
+        return "\n".join([_text_of(part) for part in value])
 
     @field_validator("tool_calls")
     @classmethod
@@ -69,24 +100,42 @@ class Message(_Open):
         return value or None  # some templates only test for the key
 
 
-class Function(Strict):
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+class _Hinted(Tolerant):
+    without_effect = frozenset(["cache_control"])  # prefixes are cached without being asked
+
+
+class Function(_Hinted):
+    unsupported: ClassVar[Mapping[str, str]] = {"input_schema": "call it parameters"}
+
+    name: str = Field(min_length=1, max_length=128)
     description: str | None = None
     parameters: JsonObject | None = None
     strict: bool | None = None
 
+    @field_validator("name")
+    @classmethod
+    def _fits_in_a_call(cls, name: str) -> str:
+        if found := _NOT_IN_NAMES.search(name):
+            raise ValueError(f"it cannot have {found[0]!r} at place {found.start() + 1}")
+        return name
 
-class Tool(Strict):
-    type: Literal["function"]
+
+class Tool(_Hinted):
+    type: Literal["function"] = "function"
     function: Function
 
+    def for_template(self) -> dict[str, Any]:
+        shown = {key: value for key, value in self.function if value is not None}
+        shown.pop("strict", None)
+        return {"type": self.type, "function": shown}
 
-class FunctionName(Strict):
+
+class FunctionName(_Hinted):
     name: str
 
 
-class NamedChoice(Strict):
-    type: Literal["function"]
+class NamedChoice(_Hinted):
+    type: Literal["function"] = "function"
     function: FunctionName
 
 
@@ -96,6 +145,26 @@ class Chat(Strict):
     tool_choice: Any = "auto"  # one of TOOL_MODES, or a NamedChoice
     parallel_tool_calls: bool = True
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    reasoning_effort: str | None = Field(None, max_length=64)
+    documents: list[Schema] | None = Field(None, max_length=MAX_MESSAGES, fail_fast=True)
+
+    @property
+    def opens_a_reply(self) -> bool:
+        return self.add_generation_prompt is not False and not self.continue_final_message
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """One that is not given stays undefined, so that the template's default holds."""
+        own = {"reasoning_effort": self.reasoning_effort, "documents": self.documents}
+        return self.chat_template_kwargs | {name: value for name, value in own.items() if value}
+
+    @property
+    def constrains_calls(self) -> bool:
+        """Under plain `auto` the model writes freely, and its calls are only read."""
+        tools, free = self.callable_tools, self.tool_choice == "auto" and self.parallel_tool_calls
+        return bool(tools) and (not free or any(tool.strict for tool in tools))
 
     @property
     def callable_tools(self) -> list[Function]:
@@ -111,6 +180,24 @@ class Chat(Strict):
         parts += [(tool.description or "", tool.parameters) for tool in self.callable_tools]
         chars = sum(len(text) + len(orjson.dumps(value).decode()) for text, value in parts)
         return chars + sum(len(message.content) for message in self.messages)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fields_from_kwargs(cls, values: object) -> object:
+        kwargs = values.get("chat_template_kwargs") if isinstance(values, dict) else None
+        if not (isinstance(values, dict) and isinstance(kwargs, dict)):
+            return values
+        kwargs = kwargs.copy()
+        moved = {name: kwargs.pop(name) for name in _ALSO_KWARGS if name in kwargs}
+        moved = {name: value for name, value in moved.items() if values.get(name) is None}
+        return values | moved | {"chat_template_kwargs": kwargs}
+
+    @field_validator("add_generation_prompt")
+    @classmethod
+    def _opens_or_continues(cls, value: bool | None, info: ValidationInfo) -> bool | None:
+        if value and info.data.get("continue_final_message"):
+            raise ValueError("it opens a new message, so it cannot go with continue_final_message")
+        return value
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -134,7 +221,7 @@ class Chat(Strict):
     def _can_be_met(cls, value: object, info: ValidationInfo) -> object:
         names = [tool.function.name for tool in info.data.get("tools", ())]
         if isinstance(value, dict):
-            choice = NamedChoice.model_validate(value)
+            choice = NamedChoice.model_validate(value, context=info.context)
             if choice.function.name not in names:
                 raise ValueError(f"no tool is named {choice.function.name!r:.80}")
             return choice
@@ -143,3 +230,34 @@ class Chat(Strict):
         if value == "required" and not names:
             raise ValueError("a call is required, but there are no tools")
         return value
+
+
+def _text_of(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else None
+    if not (isinstance(part, dict) and isinstance(kind, str) and kind in _PART_KEYS):
+        found = f", not {kind!r:.80}" if isinstance(kind, str) else ""
+        raise ValueError(f"each part must have the type text and a text{found}")
+    if not isinstance(text := part.get(_PART_KEYS[kind]), str):
+        raise ValueError(f"a part of the type {kind} must have a {_PART_KEYS[kind]}")
+    return text
+
+
+def _load_arguments(text: str) -> object:
+    """Models write raw newlines and half characters into strings, and clients send them back."""
+    try:
+        return load_json(text.encode())
+    except orjson.JSONDecodeError:
+        try:
+            return _whole_characters(json.loads(text, strict=False))
+        except (ValueError, RecursionError):
+            return text
+
+
+def _whole_characters(value: object) -> object:
+    if isinstance(value, str):
+        return _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, dict):
+        return {_whole_characters(key): _whole_characters(item) for key, item in value.items()}
+    return [*map(_whole_characters, value)] if isinstance(value, list) else value

@@ -1,17 +1,32 @@
 """Writes a conversation as the model's prompt, and says what markup to expect back."""
 
 import inspect
-import json
+import re
 from typing import Any, Literal
 
 from splitserve.errors import InvalidRequestError
+from splitserve.router.chat_history import (
+    Dicts,
+    as_plain_messages,
+    one_call_a_turn,
+    set_mistral_ids,
+)
 from splitserve.router.chat_inputs import Chat
-from splitserve.router.markup import END_THINK, HERMES, LLAMA3, THINK, CallFormat, Markup
+from splitserve.router.control_tokens import MARK, ControlTokens
+from splitserve.router.markup import (
+    ARGS,
+    END_THINK,
+    HERMES,
+    LLAMA3,
+    MISTRAL_LIST,
+    MISTRAL_NAMED,
+    THINK,
+    CallFormat,
+    Markup,
+)
 
-_TOOLS_NOTE = """You can call these tools:
-{tools}
-To call one, write: {opener}{{"name": its name, "arguments": a JSON object}}{closer}"""
-Dicts = list[dict[str, Any]]
+_THOUGHT_KEYS = {"reasoning_content", "reasoning", "thinking"}  # with one, content is not parsed
+_PARSES_THOUGHTS = re.compile(rf"""(?:split|partition|find)\(\s*['"]{END_THINK}""")
 
 
 class ChatTemplate:
@@ -19,34 +34,43 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         given = tokenizer.chat_template or ""
         self._source = "".join(given.values()) if isinstance(given, dict) else given
+        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, self._source)
         self._knows_tools = "tools" in self._source
         self._calls = _call_format(self._source) if self._knows_tools else HERMES
+        self._one_call_a_turn = self._calls == LLAMA3 and not self._writes_two_calls()
+        self._parses_thoughts = bool(_PARSES_THOUGHTS.search(self._source))
         # These would reach transformers itself rather than the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters}
         self._reserved |= {"self", "messages", "conversations"}
 
     def render(self, chat: Chat) -> tuple[str, Markup | None]:
+        """The text is for `Tokenizer.encode_chat`: the client's part of it is escaped."""
         self._check(chat)
-        messages = [message.model_dump(exclude_none=True) for message in chat.messages]
-        offered = chat.tools if chat.callable_tools else []
-        tools = [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in offered]
+        escape = self.control_tokens.escape
+        messages = self._messages(chat)
+        tools = escape([tool.for_template() for tool in chat.tools if chat.callable_tools])
         if not self._knows_tools:
-            messages, tools = _as_plain_messages(messages, tools), []
+            messages, tools = as_plain_messages(messages, tools), []
+        variables = escape(chat.template_variables)
         try:
             text: str = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 tokenize=False,
-                add_generation_prompt=True,
-                **chat.chat_template_kwargs,
+                add_generation_prompt=chat.opens_a_reply,
+                continue_final_message=chat.continue_final_message,
+                **variables,
             )
         except Exception as error:  # a template is a program, and may raise anything
+            cause = f"{error!s:.300}".replace(MARK, "")
             raise InvalidRequestError(
-                f"messages: the model's chat template refuses them: {error!s:.300}", "messages"
+                f"messages: the model's chat template refuses them: {cause}", "messages"
             ) from None
-        reasoning, names = self._reasoning(text), frozenset(f.name for f in chat.callable_tools)
-        marked = names or reasoning != "none"
-        return text, Markup(reasoning, self._calls or HERMES, names) if marked else None
+        reasoning = self._reasoning(text, chat)
+        names = frozenset(function.name for function in chat.callable_tools)
+        if not names and reasoning == "none":
+            return text, None
+        return text, Markup(reasoning, self._calls or HERMES, names, chat.constrains_calls)
 
     def _check(self, chat: Chat) -> None:
         if not self._source:
@@ -55,7 +79,7 @@ class ChatTemplate:
             )
         if chat.callable_tools and not self._calls:
             raise InvalidRequestError(
-                "tools: this model writes calls in neither the Hermes nor the Llama 3 format",
+                "tools: this model writes calls in none of the Hermes, Llama 3 and Mistral formats",
                 "tools",
             )
         if reserved := min(self._reserved & chat.chat_template_kwargs.keys(), default=None):
@@ -64,37 +88,60 @@ class ChatTemplate:
                 "chat_template_kwargs",
             )
 
-    def _reasoning(self, prompt: str) -> Literal["none", "possible", "begun"]:
+    def _messages(self, chat: Chat) -> Dicts:
+        messages = [message.for_template() for message in chat.messages]
+        if self._calls and self._calls.is_mistral:
+            set_mistral_ids(messages)
+        if self._one_call_a_turn:
+            messages = one_call_a_turn(messages)
+        continued = messages[-1] if chat.continue_final_message else None
+        return [self._escape(message, message is continued) for message in messages]
+
+    def _escape(self, message: dict[str, Any], continued: bool) -> dict[str, Any]:
+        """An assistant's text keeps the markers of its one thought, where they have a use.
+
+        That is if the template takes the thought out of it, or if the model is to go on with it.
+        """
+        escape, role, text = self.control_tokens.escape, message["role"], message["content"]
+        parsed = self._parses_thoughts and END_THINK in text and not message.keys() & _THOUGHT_KEYS
+        parts = [text]  # text and markers by turns
+        if role == "assistant" and (parsed or continued):
+            parts = [*text.partition(END_THINK)]
+            if parts[0].lstrip().startswith(THINK):
+                parts[:1] = parts[0].partition(THINK)
+        parts[::2] = map(escape, parts[::2])
+        own: dict[str, Any] = escape(message | {"content": ""})
+        return own | {"role": role, "content": "".join(parts)}
+
+    def _reasoning(self, prompt: str, chat: Chat) -> Literal["none", "possible", "begun"]:
+        if not (THINK in self._source or END_THINK in self._source):
+            return "none"
+        if chat.continue_final_message and (begun := chat.messages[-1].content.strip()):
+            return "begun" if begun.startswith(THINK) and END_THINK not in begun else "none"
         end = prompt.rstrip()
-        if end.endswith(END_THINK) or not (THINK in self._source or END_THINK in self._source):
+        if end.endswith(END_THINK):
             return "none"
         return "begun" if end.endswith(THINK) else "possible"
+
+    def _writes_two_calls(self) -> bool:
+        """Llama 3's own template refuses two in a message; those made from it may not."""
+        calls = [
+            {"id": name, "type": "function", "function": {"name": name, "arguments": {name: 1}}}
+            for name in ("first_call", "second_call")
+        ]
+        messages = [
+            {"role": "user", "content": "Hello"},
+            {"role": "assistant", "content": "", "tool_calls": calls},
+        ]
+        try:
+            return "second_call" in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:
+            return False
 
 
 def _call_format(source: str) -> CallFormat | None:
     if HERMES.opener in source:
         return None if "<function=" in source else HERMES  # Qwen3-Coder's calls are XML
+    if MISTRAL_LIST.opener in source:
+        return MISTRAL_NAMED if ARGS in source else MISTRAL_LIST
     return LLAMA3 if "ipython" in source else None
-
-
-def _as_plain_messages(messages: Dicts, tools: Dicts) -> Dicts:
-    """For a template that would drop tools and calls: spell them out, in the Hermes format."""
-    plain = []
-    for message in messages:
-        parts = [message["content"]] if message["content"] else []
-        for call in message.pop("tool_calls", ()):
-            written = {key: call["function"].get(key) for key in ("name", "arguments")}
-            parts.append(f"{HERMES.opener}\n{_json(written)}\n{HERMES.closer}")
-        if message["role"] == "tool":
-            message["role"], parts = "user", ["<tool_response>", *parts, "</tool_response>"]
-        plain.append(message | {"content": "\n".join(parts)})
-    if tools:
-        listed = "\n".join(_json(tool["function"]) for tool in tools)
-        note = _TOOLS_NOTE.format(tools=listed, opener=HERMES.opener, closer=HERMES.closer)
-        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
-        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, note])})
-    return plain
-
-
-def _json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

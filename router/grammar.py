@@ -9,22 +9,27 @@ import llguidance
 from splitserve.grammar_compiler import LARK_OR_GBNF
 from splitserve.router.chat_inputs import Chat, Function
 from splitserve.router.inputs import StructuredOutputs
-from splitserve.router.markup import END_THINK, THINK, CallFormat, Markup
+from splitserve.router.markup import (
+    ARGS,
+    CALL_ID,
+    END_THINK,
+    MISTRAL_ID_CHARS,
+    THINK,
+    CallFormat,
+    Markup,
+)
 
 MAX_GRAMMAR_CHARS = 256 * 1024
 # Free to choose its whitespace, a model may write nothing else until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Or text that has to come next is tokenised whole, and "</s>" in it becomes the end token.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_MISTRAL_ID = f"/[A-Za-z0-9]{{{MISTRAL_ID_CHARS}}}/"
 _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 
 
 def constrains_calls(chat: Chat | None, structured: StructuredOutputs | None) -> bool:
-    """Under plain `auto` the model writes freely, and its calls are only read."""
-    if not chat or not (tools := chat.callable_tools):
-        return False
-    free = chat.tool_choice == "auto" and chat.parallel_tool_calls and not structured
-    return not free or any(tool.strict for tool in tools)
+    return bool(chat and (chat.constrains_calls or (structured and chat.callable_tools)))
 
 
 def write_grammar(
@@ -66,8 +71,7 @@ class _Writer:
             return f"/{pattern}/" if pattern else '""'
         if structured.choice:
             _check_size("".join(structured.choice))
-            literals = (json.dumps(text, ensure_ascii=False) for text in structured.choice)
-            return " | ".join(literals).replace("\x7f", r"\u007f")  # Lark takes no bare DEL
+            return " | ".join(map(_literal, structured.choice))
         if structured.grammar:
             _check_size(structured.grammar)
             return self._part({LARK_OR_GBNF: structured.grammar})
@@ -80,9 +84,8 @@ class _Writer:
         if not calls.opener:  # these models make one call a turn
             free = [r"/[^{\s](?s:.*)/"]
             return ["call", *(answers or free if chat.tool_choice == "auto" else [])]
-        opener, rest = self.marker(calls.opener), rf'"\n" call "\n" {self.marker(calls.closer)}'
-        if chat.parallel_tool_calls and chat.tool_choice in ("auto", "required"):
-            rest += rf' ("\n" {opener} {rest})*'
+        several = chat.parallel_tool_calls and chat.tool_choice in ("auto", "required")
+        opener, rest = self.marker(calls.opener), self._after_opener(calls, several)
         if chat.tool_choice == "auto" and not answers:
             return ["TEXT", f"{self.text_until('prose', calls.opener)} {rest}"]
         return [f"{opener} {rest}", *(answers if chat.tool_choice == "auto" else [])]
@@ -95,20 +98,39 @@ class _Writer:
         self.rules.append(f"{name}{lazy}: TEXT {self.marker(marker)}")
         return name
 
+    def _after_opener(self, calls: CallFormat, several: bool) -> str:
+        opener = self.marker(calls.opener)
+        if calls.layout == "list":  # its SentencePiece models put a space before the list
+            return '" "? "[" call (", " call)* "]"' if several else '" "? "[" call "]"'
+        if calls.layout == "named":
+            return f"call ({opener} call)*" if several else "call"
+        one = rf'"\n" call "\n" {self.marker(calls.closer)}'
+        return rf'{one} ("\n" {opener} {one})*' if several else one
+
     def _call(self, tool: Function, calls: CallFormat) -> str:
-        head = f'{{"name": "{tool.name}", "{calls.arguments_key}": '
         schema: dict[str, Any] = {"type": "object"} | (tool.parameters or {"properties": {}})
         if _lists_every_argument(schema):  # or a model may go on inventing more
             schema.setdefault("additionalProperties", False)
-        return f'{json.dumps(head)} {self._json(schema, bool(tool.strict))} "}}"'
+        arguments = self._json(schema, bool(tool.strict))
+        if calls.layout == "named":
+            has_ids = CALL_ID in self._marker_ids
+            call_id = f"({self.marker(CALL_ID)} {_MISTRAL_ID})?" if has_ids else ""
+            return f"{_literal(tool.name)} {call_id} {self.marker(ARGS)} {arguments}"
+        head = _literal(f'{{"name": "{tool.name}", "{calls.arguments_key}": ')
+        call_id = rf'(", \"id\": \"" {_MISTRAL_ID} "\"")?' if calls.layout == "list" else ""
+        return f'{head} {arguments} {call_id} "}}"'
 
     def _json(self, schema: dict[str, Any], strict: bool) -> str:
         style = _JSON_STYLE if strict else _JSON_STYLE | _BEST_EFFORT
-        return self._part({"json_schema": {"x-guidance": style} | schema})
+        return self._part({"json_schema": schema | {"x-guidance": style}})
 
     def _part(self, grammar: dict[str, Any]) -> str:
         self.parts.append({"name": f"part{len(self.parts)}", **grammar})
         return f"@{self.parts[-1]['name']}"
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL
 
 
 def _lists_every_argument(schema: dict[str, Any]) -> bool:

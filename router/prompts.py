@@ -3,11 +3,11 @@
 import asyncio
 from dataclasses import dataclass
 
-from splitserve.errors import InvalidRequestError
+from splitserve.errors import ContextLengthError, InvalidRequestError
 from splitserve.router.chat_inputs import Chat
-from splitserve.router.inputs import TokenIds
+from splitserve.router.inputs import MAX_TOKEN_IDS, TokenIds
 from splitserve.router.markup import Markup
-from splitserve.router.tokenizer import Tokenizer
+from splitserve.router.tokenizer import Tokenizer, TooManyTokensError
 
 Prompt = str | Chat | TokenIds
 _INLINE_CHARS = 1024  # less than this is tokenised sooner than a thread wakes
@@ -34,32 +34,35 @@ async def tokenize(
         check_ids(prompt.field, prompt.ids, limits)
         return Tokenized(prompt.field, prompt.ids)
 
+    field = "messages" if isinstance(prompt, Chat) else "prompt"
+    # A chat template writes its own.
+    with_special = field == "prompt" if add_special_tokens is None else add_special_tokens
+
+    def too_long(amount: str) -> ContextLengthError:
+        detail = f"{field} has {amount}; max_model_len is {limits.max_model_len:,} tokens"
+        return ContextLengthError(limits.max_model_len, detail, field)
+
     def check_chars(count: int) -> None:
         if count > limits.max_model_len * tokenizer.longest_token_chars:
-            raise InvalidRequestError(
-                f"{field} has {count:,} characters; "
-                f"max_model_len is {limits.max_model_len:,} tokens",
-                field,
-            )
+            raise too_long(f"{count:,} characters")
 
-    def render(chat: Chat) -> tuple[str, Markup | None]:
-        check_chars(chat.count_chars())
-        return tokenizer.template.render(chat)
+    def work() -> Tokenized:
+        if isinstance(prompt, Chat):
+            check_chars(prompt.count_chars())
+            (text, markup), encode = tokenizer.template.render(prompt), tokenizer.encode_chat
+        else:
+            text, markup, encode = prompt, None, tokenizer.encode
+        check_chars(len(text))
+        most = max(limits.max_model_len, MAX_TOKEN_IDS)  # more than fit may be counted or cut
+        try:
+            ids = encode(text, with_special, most) if text else []
+        except TooManyTokensError as error:
+            raise too_long(f"{error.count:,} tokens") from None
+        check_ids(field, ids, limits)  # a tokenizer may know tokens that its model does not
+        return Tokenized(field, ids, markup)
 
-    if isinstance(prompt, Chat):
-        field = "messages"
-        text, markup = await asyncio.to_thread(render, prompt)
-    else:
-        field, text, markup = "prompt", prompt, None
-    check_chars(len(text))
-    if add_special_tokens is None:
-        add_special_tokens = field == "prompt"  # a chat template writes its own
-    if len(text) < _INLINE_CHARS:
-        ids = tokenizer.encode(text, add_special_tokens) if text else []
-    else:
-        ids = await asyncio.to_thread(tokenizer.encode, text, add_special_tokens)
-    check_ids(field, ids, limits)  # a tokenizer may know tokens that its model does not
-    return Tokenized(field, ids, markup)
+    is_short = isinstance(prompt, str) and len(prompt) < _INLINE_CHARS
+    return work() if is_short else await asyncio.to_thread(work)
 
 
 def check_ids(field: str, ids: list[int], limits: Limits) -> None:

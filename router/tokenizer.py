@@ -1,10 +1,14 @@
 """The model's tokenizer, with its chat template and what else its files say about requests."""
 
 import re
+import sys
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from splitserve.checkpoint import tokenizer_digest
 from splitserve.router.chat_template import ChatTemplate
+from splitserve.router.control_tokens import MARK
 from splitserve.router.markup import MARKERS
 from splitserve.router.model_defaults import read_defaults
 from splitserve.vocabulary import end_token_ids, load_tokenizer
@@ -12,6 +16,12 @@ from splitserve.vocabulary import end_token_ids, load_tokenizer
 # A byte-level vocabulary spells these bytes as themselves, and the rest from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = dict(enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100))
+
+
+class TooManyTokensError(ValueError):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"{count:,} tokens")
+        self.count = count
 
 
 class Tokenizer:
@@ -30,11 +40,18 @@ class Tokenizer:
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         self._spellings: dict[int, tuple[str, bytes]] = {}
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # The batch forms are the ones that release the GIL.
-        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+    def encode(self, text: str, add_special_tokens: bool, limit: int = sys.maxsize) -> list[int]:
+        """The text of a control token becomes that token."""
+        return _encode(self.backend, text, add_special_tokens, limit)
+
+    def encode_chat(
+        self, text: str, add_special_tokens: bool, limit: int = sys.maxsize
+    ) -> list[int]:
+        """What `template.render` wrote. Only the template's own text becomes control tokens."""
+        if MARK not in text:
+            return self.encode(text, add_special_tokens, limit)
+        encode = partial(_encode, add_special_tokens=add_special_tokens, limit=limit)
+        return self.template.control_tokens.encode_marked(text, encode)
 
     def decode(self, token_ids: list[int]) -> str:
         text: str = self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
@@ -56,3 +73,12 @@ class Tokenizer:
         if re.fullmatch("<0x[0-9A-F]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("\u2581", " ").encode()
+
+
+def _encode(backend: Any, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+    # The batch forms are the ones that release the GIL.
+    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    if len(encoding) > limit:  # listing the ids holds it, for 20 ms a million
+        raise TooManyTokensError(len(encoding))
+    ids: list[int] = encoding.ids
+    return ids

@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 import pytest_asyncio
+from tokenizers import AddedToken
 
 from splitserve.client import InvalidRequestError
 from support.checkpoints import CHAT_TEMPLATE, byte_tokenizer, write_checkpoint
@@ -21,11 +22,22 @@ HERMES = LISTING + TURNS.replace("CALL", "<tool_call>{{ c.function | tojson }}</
 HERMES += "{% if not enable_thinking %}<think></think>{% endif %}"
 HERMES += "{% if enable_thinking == 'now' %}<think>{% endif %}"
 LLAMA3 = LISTING + TURNS.replace("CALL", "{{ c.function.arguments | tojson }}ipython")
+NINE = "{% if ID | length != 9 or not ID.isalnum() %}{{ raise_exception('bad id') }}{% endif %}"
+MISTRAL = LISTING + TURNS.replace("CALL", NINE.replace("ID", "c.id") + "[TOOL_CALLS]CALL")
+MISTRAL_LIST = MISTRAL.replace("]CALL", "][{{ c.function | tojson }}]")
+MISTRAL_NAMED = MISTRAL.replace(
+    "]CALL", "]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}"
+)
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 FORMATS = {
     "hermes, with marker tokens": (HERMES, MARKERS),
     "hermes, spelt out": (HERMES, []),
     "llama 3": (LLAMA3, []),
+    "mistral, a list": (MISTRAL_LIST, [AddedToken("[TOOL_CALLS]", special=True)]),
+    "mistral, by name": (
+        MISTRAL_NAMED,
+        [AddedToken(text, special=True) for text in ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")],
+    ),
     "a template without tools": (CHAT_TEMPLATE, []),
 }
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 2, "maxItems": 2}
@@ -87,6 +99,18 @@ async def test_a_required_call_is_one_of_the_tools(cluster, parallel):
     calls = [call for choice in reply.choices for call in choice.tool_calls]
     shapes = {(call.name, *json.loads(call.arguments)) for call in calls}
     assert shapes == {("add", "of"), ("now",)}
+
+
+async def test_a_forced_call_may_be_named_in_any_script_and_cut_anywhere(cluster):
+    schema = {"properties": {"城市": {"const": "京都"}}, "required": ["城市"]}
+    schema["x-guidance"] = {"whitespace_pattern": " {40}"}
+    tools = [{"type": "function", "function": {"name": "查询", "parameters": schema}}]
+    ask = {"tools": tools, "tool_choice": "查询", "seed": 0}
+    (whole,) = (await cluster.front.client.generate(ASK, **ask)).choices
+    assert [(c.name, c.arguments) for c in whole.tool_calls] == [("查询", '{"城市": "京都"}')]
+    for max_tokens in (1, 2, 5, 16, len(whole.token_ids) - 3):
+        reply = await cluster.front.client.generate(ASK, max_tokens=max_tokens, **ask)
+        assert (reply.text, reply.finish_reason) == ("", "length")
 
 
 async def test_auto_with_a_form_gives_either_a_call_or_that_form(cluster):
