@@ -52,13 +52,10 @@ class Queue:
 
 
 class Ticket:
-    def __init__(
-        self, quota: Quota, queue: Queue, deadline_s: float | None, request_bytes: int = 0
-    ) -> None:
+    def __init__(self, quota: Quota, queue: Queue, deadline_s: float | None) -> None:
         self.quota = quota
         self.tenancy = quota.tenancy
         self.deadline_s = deadline_s
-        self.request_bytes = request_bytes
         self.request_id = self.traceparent = ""
         self.facts: dict[str, object] | None = None  # for its log line and span, if it has either
         self.is_placed = False
@@ -69,6 +66,11 @@ class Ticket:
 
     def claim(self, answers: int, places: int, now_s: float) -> None:
         """Replaces its earlier claim, unless others have reached a limit. One may pass it."""
+        places = min(places, self._queue.limit)
+        self.check(places, now_s)
+        self._hold(answers, places)
+
+    def check(self, places: int, now_s: float) -> None:
         quota, name = self.quota, self.tenancy.name
         if (debt_s := quota.debt_s(now_s)) > 0:
             message = f"tenant {name} is over its rate of {quota.tokens_per_s:,g} tokens a second"
@@ -76,10 +78,8 @@ class Ticket:
         if quota.open_answers - self._answers >= quota.max_requests:
             message = f"tenant {name} is at its limit of {quota.max_requests:,} open requests"
             raise RefusalError("concurrency", message)
-        places = min(places, self._queue.limit)
         if not self._queue.has_room(self.tenancy, places - self._places):
             raise RefusalError("queue", "the queue is full")
-        self._hold(answers, places)
 
     def leave_queue(self) -> None:
         self._hold(self._answers, 0)

@@ -5,26 +5,6 @@ from splitserve.router.chat_inputs import Chat
 from splitserve.router.grammar import constrains_calls
 from splitserve.router.inputs import Sampling
 
-_MAX_PROMPT_LOGPROBS = 2_000_000
-_MAX_JOB_BYTES = 64 << 20
-
-
-def check_size(sampling: Sampling, prompt_lengths: list[int], grammar_bytes: int) -> None:
-    """Each answer has its own copy of its prompt, its grammar and its prompt's logprobs."""
-    tokens, answers = sampling.n * sum(prompt_lengths), sampling.n * len(prompt_lengths)
-    logprobs = tokens * (1 + sampling.top_logprobs) if sampling.echo and sampling.logprobs else 0
-    if logprobs > _MAX_PROMPT_LOGPROBS:
-        raise InvalidRequestError(
-            f"echo: it would give {logprobs:,} logprobs; the limit is {_MAX_PROMPT_LOGPROBS:,}",
-            "echo",
-        )
-    if 4 * tokens + answers * grammar_bytes > _MAX_JOB_BYTES:
-        raise InvalidRequestError(
-            f"n: the prompts and grammars of {answers:,} answers come to over "
-            f"{_MAX_JOB_BYTES >> 20} MiB; ask for fewer at once",
-            "n",
-        )
-
 
 def check_conflicts(sampling: Sampling, chat: Chat | None) -> None:
     def refuse(name: str, problem: str) -> None:
@@ -35,6 +15,8 @@ def check_conflicts(sampling: Sampling, chat: Chat | None) -> None:
         refuse("max_tokens", "must be greater than or equal to 1, unless echo is set")
     if sampling.top_logprobs and not sampling.logprobs:
         refuse("top_logprobs", "needs logprobs to be true")
+    if sampling.truncate_prompt_tokens == 0:
+        refuse("truncate_prompt_tokens", "must be -1, or at least 1")
     if sampling.echo and chat:
         refuse("echo", "is for prompts, not for messages")
     constrained = constrains_calls(chat, sampling.structured_outputs)

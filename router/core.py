@@ -4,8 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-import uuid
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 from splitserve.config import Config
@@ -14,7 +13,9 @@ from splitserve.errors import UnavailableError
 from splitserve.outputs import Chunk, Route, Usage
 from splitserve.router.admission import Queue, RefusalError, Ticket
 from splitserve.router.answer import Answer
+from splitserve.router.call import Call
 from splitserve.router.canary import Split
+from splitserve.router.client_faults import ClientFaults
 from splitserve.router.dispatch import Booker, Dispatcher
 from splitserve.router.fleet import Fleet
 from splitserve.router.grammar_trial import GrammarTrial
@@ -28,27 +29,20 @@ from splitserve.router.revision_metrics import Revision
 from splitserve.router.searches import Search, search_of
 from splitserve.router.shadow import Shadow
 from splitserve.router.tokenizer import Tokenizer
+from splitserve.router.turn import Turn
 from splitserve.router.validation import Validator, ValidRequest
 
 Asked = TypeVar("Asked")
 _INLINE_BYTES = 8192  # a larger request is parsed in a thread
 _PLACE_BYTES = 256 * 1024  # a large request counts as several in the queue, which so bounds memory
+_LARGE_BYTES = (
+    1 << 20
+)  # such requests are validated one at a time: that takes many times their size
 
 
 class Accepted(NamedTuple):
     chunks: AsyncGenerator[Chunk, None]  # closing it frees the request
     prompt_tokens: int
-
-
-class Call(NamedTuple):
-    """A request to generate, as logs and traces know it."""
-
-    id: str
-    headers: Mapping[str, object]
-
-    @classmethod
-    def mint(cls, prefix: str, headers: Mapping[str, object]) -> "Call":
-        return cls(f"{prefix}-{uuid.uuid4().hex}", headers)
 
 
 class Router:
@@ -65,9 +59,11 @@ class Router:
         self.keys = keys
         self.dispatcher = Dispatcher(config, fleet, directory)
         self.metrics = Metrics(config, fleet, self.dispatcher.placer)
+        self.client_faults = ClientFaults(self.metrics.registry)
         self.special_ids = tokenizer.special_ids
         self._tokenizer = tokenizer
         self._queue = Queue(config.max_queued_requests)
+        self._large_request = asyncio.Lock()
         self._trial = GrammarTrial(tokenizer)
         self._validator = Validator(tokenizer, self._trial)
         path = config.record_trace
@@ -82,22 +78,18 @@ class Router:
 
     @contextlib.contextmanager
     def admit(
-        self,
-        authorization: str,
-        request_bytes: int,
-        timeout_s: float | None = None,
-        call: Call | None = None,
+        self, authorization: str, timeout_s: float | None = None, call: Call | None = None
     ) -> Iterator[Ticket]:
-        """Before the request is even parsed, so that refusing a flood costs little."""
+        """Before the request has even arrived whole, so that refusing a flood costs little."""
         now_s = time.monotonic()
         deadline_s = None if timeout_s is None else now_s + timeout_s
-        ticket = Ticket(self.keys.quota(authorization), self._queue, deadline_s, request_bytes)
+        ticket = Ticket(self.keys.quota(authorization), self._queue, deadline_s)
         ticket.request_id = call.id if call else ""
-        report = self._reporter.reporting(ticket, call.headers) if call else None
+        report = self._reporter.reporting(ticket, call) if call else None
         try:
             with report or contextlib.nullcontext():
                 with self._recording_refusal(ticket, now_s):
-                    ticket.claim(1, 1 + request_bytes // _PLACE_BYTES, now_s)
+                    ticket.check(1, now_s)  # it holds nothing yet: its upload may stall
                 yield ticket
         except RefusalError as refusal:
             self.metrics.refusals.labels(ticket.tenancy.name, refusal.cause).inc()
@@ -105,11 +97,22 @@ class Router:
         finally:
             ticket.close()
 
-    async def read(self, ticket: Ticket, parse: Callable[[], Asked]) -> Asked:
-        if ticket.request_bytes <= _INLINE_BYTES:
-            return parse()
-        async with self._validator.threads[ticket.tenancy]:
-            return await asyncio.to_thread(parse)
+    @contextlib.asynccontextmanager
+    async def read(
+        self, ticket: Ticket, body: bytes, parse: Callable[[bytes, set[str]], Asked]
+    ) -> AsyncIterator[Asked]:
+        """Validate it within this block. `parse` notes the unknown fields that it ignores."""
+        now_s, ignored = time.monotonic(), set[str]()
+        with self._recording_refusal(ticket, now_s):
+            ticket.claim(1, 1 + len(body) // _PLACE_BYTES, now_s)
+        async with self._large_request if len(body) > _LARGE_BYTES else contextlib.nullcontext():
+            if len(body) <= _INLINE_BYTES:
+                asked = parse(body, ignored)
+            else:
+                async with self._validator.threads[ticket.tenancy]:
+                    asked = await asyncio.to_thread(parse, body, ignored)
+            self.client_faults.ignore(ignored)
+            yield asked
 
     async def accept(
         self, prompts: Sequence[Prompt], sampling: Sampling, ticket: Ticket
@@ -144,9 +147,9 @@ class Router:
     async def tokenize(
         self, prompt: Prompt, ticket: Ticket, add_special_tokens: bool | None = None
     ) -> list[int]:
-        return (
-            await self._validator.tokenize(prompt, self._limits(), ticket, add_special_tokens)
-        ).ids
+        read = await self._validator.tokenize(prompt, self._limits(), ticket, add_special_tokens)
+        ticket.quota.spent_tokens += len(read.ids)
+        return read.ids
 
     async def detokenize(self, token_ids: TokenIds, ticket: Ticket) -> str:
         return await asyncio.to_thread(
@@ -213,23 +216,26 @@ class Router:
         self, requests: list[ValidRequest], arrived_s: float, booker: Booker
     ) -> AsyncGenerator[Chunk | None, None]:
         """It first gives None, once every prompt is placed."""
-        changed, copy = asyncio.Event(), None
+        changed, turn, copy = asyncio.Event(), Turn(), None
         searches = [search_of(request, changed, self._tokenizer) for request in requests]
         answers = [(answer, search.first) for search in searches for answer in search.answers]
         unfinished, outcome = len(answers), "cancelled"
         timer, queued = self.metrics.begin(requests[0].shape, arrived_s), True
         try:
             for search in searches:
+                await turn.pass_if_over()
                 await search.advance(booker)
             timer.revision = _revision(searches[0])
             copy = self._shadow.draw(requests, arrived_s) if self._shadow else None
             yield None
             while unfinished:
                 changed.clear()
+                turn.begin()
                 if queued and all(search.first.first_start for search in searches):
                     queued = False
                     requests[0].ticket.leave_queue()
                 for search in searches:
+                    await turn.pass_if_over()
                     await search.advance(booker)
                 for index, (answer, first) in enumerate(answers):
                     if chunk := answer.take_chunk(first):
@@ -239,6 +245,8 @@ class Router:
                         if not unfinished:
                             self._finish(chunk, searches, timer, booker)
                         yield chunk
+                        if len(answers) > 1:
+                            await turn.pass_if_over()
                 if unfinished:
                     await changed.wait()
         except Exception as error:

@@ -2,17 +2,22 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from typing import TypeVar
 
 import grpc
 from grpc_health.v1 import health, health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from splitserve.errors import AuthenticationError, OverloadedError, UnavailableError
+from splitserve.errors import (
+    AuthenticationError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from splitserve.router.admission import Ticket
-from splitserve.router.core import Call, Router
+from splitserve.router.call import Call, client_request_id
+from splitserve.router.core import Router
 from splitserve.router.grpc_messages import (
     read_detokenize,
     read_generate,
@@ -24,7 +29,6 @@ from splitserve.v1 import inference_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 SERVICE_NAME = _SERVICE.full_name
-Asked = TypeVar("Asked")
 
 
 class GrpcFront:
@@ -53,41 +57,51 @@ class GrpcFront:
                         await self._router.fleet.next_change()
 
     async def Generate(self, request: bytes, context: Context) -> None:
-        async with self._admit(request, context, read_generate, mints_id=True) as (asked, ticket):
-            accepted = await self._router.accept(*asked, ticket)
+        async with self._admit("Generate", context) as ticket:
+            async with self._router.read(ticket, request, read_generate) as asked:
+                accepted = await self._router.accept(*asked, ticket)
+            del asked  # a chat is many times the size of its tokens
             async with aclosing(accepted.chunks):
                 async for chunk in accepted.chunks:
                     await context.write(write_chunk(chunk))
 
     async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
-        async with self._admit(request, context, read_tokenize) as ((prompt, special), ticket):
+        async with (
+            self._admit("Tokenize", context) as ticket,
+            self._router.read(ticket, request, read_tokenize) as (prompt, special),
+        ):
             token_ids = await self._router.tokenize(prompt, ticket, special)
             return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:
-        async with self._admit(request, context, read_detokenize) as (ids, ticket):
+        async with (
+            self._admit("Detokenize", context) as ticket,
+            self._router.read(ticket, request, read_detokenize) as ids,
+        ):
             return pb.DetokenizeResponse(text=await self._router.detokenize(ids, ticket))
 
     @asynccontextmanager
-    async def _admit(
-        self,
-        request: bytes,
-        context: Context,
-        read: Callable[[bytes], Asked],
-        mints_id: bool = False,
-    ) -> AsyncIterator[tuple[Asked, Ticket]]:
-        """And reads the request, and gives each refusal its status."""
+    async def _admit(self, method: str, context: Context) -> AsyncIterator[Ticket]:
+        """And gives each error its status."""
         codes, metadata = grpc.StatusCode, dict(list(context.invocation_metadata() or ()))
         authorization, timeout_s = str(metadata.get("authorization", "")), context.time_remaining()
-        call = Call.mint("gen", metadata) if mints_id else None
+        call = Call.mint("gen", metadata) if method == "Generate" else None
+        given_id = client_request_id(metadata)
         # In the trailers: once a client has had headers, gRPC no longer retries its call.
-        trailers = (("x-request-id", call.id),) if call else ()
+        request_id = given_id or (call.id if call else "")
+        trailers = (("x-request-id", request_id),) if request_id else ()
         context.set_trailing_metadata(trailers)
+        router, ticket = self._router, None
         try:
-            with self._router.admit(authorization, len(request), timeout_s, call) as ticket:
-                yield await self._router.read(ticket, lambda: read(request)), ticket
+            with router.admit(authorization, timeout_s, call) as ticket:
+                yield ticket
         except AuthenticationError as error:
+            router.client_faults.reject("", 401, method, error, given_id)
             await context.abort(codes.UNAUTHENTICATED, str(error))
+        except InvalidRequestError as error:
+            if ticket and not ticket.is_placed:
+                router.client_faults.reject(ticket.tenancy.name, 400, method, error, given_id)
+            raise
         except OverloadedError as error:
             hint = ("grpc-retry-pushback-ms", str(round(error.retry_after_s * 1e3)))
             await context.abort(codes.RESOURCE_EXHAUSTED, str(error), (*trailers, hint))

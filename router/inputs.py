@@ -44,6 +44,12 @@ def _bounded(value: Value) -> Value:
     return value
 
 
+def _whole(value: object) -> object:
+    """Many languages have one kind of number, and write 20 as 20.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
 Schema = Annotated[dict[str, Any], AfterValidator(check_depth)]
 JsonObject = Annotated[Schema, BeforeValidator(_from_json_text)]  # gRPC sends it as text
 
@@ -84,7 +90,11 @@ class Tolerant(Strict):
         return values
 
 
-class StructuredOutputs(Strict):
+class StructuredOutputs(Tolerant):
+    unsupported: ClassVar[Mapping[str, str]] = dict.fromkeys(
+        ("structural_tag", "whitespace_pattern", "disable_additional_properties"), ""
+    )
+    without_effect = frozenset({"disable_any_whitespace", "disable_fallback"})
     json_schema: JsonObject | None = Field(None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
@@ -99,28 +109,51 @@ class StructuredOutputs(Strict):
 
 
 class Sampling(Strict):
-    max_tokens: int | None = Field(None, ge=0)
-    min_tokens: int = Field(0, ge=0)
+    max_tokens: Integer | None = Field(None, ge=0)
+    min_tokens: Integer = Field(0, ge=0)
     temperature: float = Field(1.0, ge=0, le=100)
     top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = Field(0, ge=-1)
+    top_k: Integer = Field(0, ge=-1)
     min_p: float = Field(0.0, ge=0, le=1)
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     logit_bias: Annotated[_Bias, BeforeValidator(_bounded)] = Field(default_factory=dict)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
+    seed: Integer | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[StopString] = Field(default_factory=list, max_length=32)
-    stop_token_ids: list[int] = Field(default_factory=list, max_length=256)
+    stop_token_ids: list[Integer] = Field(default_factory=list, max_length=256)
     ignore_eos: bool = False
-    n: int = Field(1, ge=1, le=128)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
+    cache_salt: str = Field("", max_length=1024)
+    n: Integer = Field(1, ge=1, le=128)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: Integer = Field(0, ge=0, le=20)
+    prompt_logprobs: Integer | None = Field(None, ge=0, le=20)
     echo: bool = False
     use_beam_search: bool = False
     length_penalty: float = Field(1.0, ge=-10, le=10)
     structured_outputs: StructuredOutputs | None = None
     prompt_version: str = Field("", max_length=64, pattern=r"^[A-Za-z0-9_.:/@+-]*$")
+
+    @property
+    def is_streamed(self) -> bool:
+        return True
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or (self.echo and self.logprobs)
+
+    @property
+    def prompt_top_logprobs(self) -> int:
+        return max(self.prompt_logprobs or 0, self.top_logprobs if self.echo else 0)
+
+    @property
+    def most_top_logprobs(self) -> int:
+        """A worker lists the same number beside the prompt's tokens as beside the answer's."""
+        return max(self.prompt_logprobs or 0, self.top_logprobs)
 
     def spelling(self, name: str) -> str:
         """What the client called a parameter, for errors."""

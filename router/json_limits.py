@@ -1,5 +1,6 @@
 """Bounds a client's JSON: its size before it is parsed, and its depth before anything recurses."""
 
+import re
 from typing import Any, TypeVar
 
 import orjson
@@ -7,13 +8,19 @@ import orjson
 MAX_DEPTH = 64
 MAX_PARTS = 400_000  # strings, arrays and objects, each of which the parser must allocate
 Value = TypeVar("Value")
+# An escaped backslash, a pair of surrogates, or half of a pair. Only the last is a group.
+_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
 
 
 def load_json(text: bytes) -> Any:
     """Raises ValueError, which is an `orjson.JSONDecodeError` if the text is not JSON."""
     if len(text) > MAX_PARTS and _has_too_many_parts(text):
         raise ValueError(f"it has over the limit of {MAX_PARTS:,} strings, arrays and objects")
-    return orjson.loads(text)
+    try:
+        return orjson.loads(text)
+    except orjson.JSONDecodeError:
+        # JavaScript that cuts a string inside an emoji leaves half of it, which is no character.
+        return orjson.loads(_ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], text))
 
 
 def check_depth(value: Value) -> Value:

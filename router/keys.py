@@ -33,6 +33,11 @@ class Keys:
         problem = "the API key is not valid" if authorization else "an API key is needed"
         raise AuthenticationError(f"{problem}; send one as `Authorization: Bearer KEY`")
 
+    def tenant(self, authorization: str) -> str:
+        """Empty without a valid key."""
+        quota = self._anyone or self._quotas.get(_bearer(authorization))
+        return quota.tenancy.name if quota else ""
+
     def check_admin(self, authorization: str, *, only_reads: bool) -> None:
         """On loopback anyone may look, and may act if the router has no secrets at all."""
         if self._is_local and (only_reads or (self._anyone and not self._admin)):

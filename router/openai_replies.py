@@ -1,25 +1,19 @@
-"""Writes chunks and completions in OpenAI's forms."""
+"""Writes chunks in OpenAI's forms."""
 
-import codecs
 import time
 from typing import Any
 
 import orjson
 
-from splitserve.outputs import Choice, Chunk, Completion, Logprob, ToolCall, usage_fields
-from splitserve.router.openai_requests import Options
+from splitserve.outputs import Chunk, ToolCall, usage_fields
+from splitserve.router.openai_logprobs import LogprobWriter
+from splitserve.router.openai_options import Options
 
 DONE = b"data: [DONE]\n\n"
 
 
 def event(content: object) -> bytes:
     return b"data: " + orjson.dumps(content) + b"\n\n"
-
-
-def error_body(message: str, status: int, field: str | None = None) -> dict[str, Any]:
-    kinds = {401: "authentication_error", 429: "rate_limit_error", 503: "server_error"}
-    kind = kinds.get(status, "invalid_request_error")
-    return {"error": {"message": message, "type": kind, "param": field, "code": status}}
 
 
 class Reply:
@@ -35,30 +29,29 @@ class Reply:
         kind = "text_completion"
         if chat:
             kind = "chat.completion.chunk" if options.stream else "chat.completion"
-        self._head = {
+        self.head: dict[str, Any] = {
             "id": request_id,
             "object": kind,
             "created": int(time.time()),
             "model": model,
         }
         self.id = request_id
-        self._chat = chat
+        self.chat = chat
         self.options = options
+        self.logprobs = LogprobWriter(chat, options, special_ids)
         self._introduced: set[int] = set()
-        self._offsets: dict[int, _TextOffsets] = {}
-        self._special_ids = special_ids
         self._prompt_tokens, self._completion_tokens = prompt_tokens, 0
 
-    def whole(self, completion: Completion) -> bytes:
-        choices = [self._choice(i, choice) for i, choice in enumerate(completion.choices)]
-        usage = usage_fields(completion.usage)
-        return orjson.dumps(
-            {**self._head, "choices": choices, "usage": usage, "route": completion.route}
-        )
-
     def events(self, chunk: Chunk) -> bytes:
-        content: dict[str, Any] = {**self._head, "choices": [self._choice(chunk.index, chunk)]}
-        if self.options.stream_options.continuous_usage_stats:
+        options, choice = self.options, self.choice(chunk)
+        if options.logprobs:
+            choice["logprobs"] = self.logprobs.of_answer(chunk)
+        if options.return_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        if chunk.prompt_logprobs and options.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = self.logprobs.of_prompt(chunk)
+        content: dict[str, Any] = {**self.head, "choices": [choice]}
+        if options.stream_options.continuous_usage_stats:
             self._completion_tokens += len(chunk.token_ids)
             content["usage"] = {
                 "prompt_tokens": self._prompt_tokens,
@@ -68,30 +61,29 @@ class Reply:
         if chunk.usage is None:
             return event(content)
         content["route"] = chunk.route
-        if not self.options.stream_options.include_usage:
+        if not options.stream_options.include_usage:
             return event(content)
         return event(content) + event(content | {"choices": [], "usage": usage_fields(chunk.usage)})
 
-    def _choice(self, index: int, part: Chunk | Choice) -> dict[str, Any]:
-        choice: dict[str, Any] = {"index": index}
-        if self._chat:
-            choice["delta" if self.options.stream else "message"] = self._message(index, part)
+    def choice(self, chunk: Chunk) -> dict[str, Any]:
+        """Without its lists of token ids and logprobs."""
+        choice: dict[str, Any] = {"index": chunk.index}
+        if self.chat:
+            choice["delta" if self.options.stream else "message"] = self._message(chunk)
         else:
-            choice["text"] = part.text
-        choice["logprobs"] = self._logprobs(index, part) if self.options.logprobs else None
-        choice["finish_reason"] = part.finish_reason
-        if self.options.return_token_ids:
-            choice["token_ids"] = part.token_ids
+            choice["text"] = chunk.text
+        choice["logprobs"] = None
+        choice["finish_reason"] = chunk.finish_reason
         return choice
 
-    def _message(self, index: int, part: Chunk | Choice) -> dict[str, Any]:
-        message: dict[str, Any] = {} if index in self._introduced else {"role": "assistant"}
-        self._introduced.add(index)
-        message["content"] = part.text if part.text or not part.tool_calls else None
-        if part.reasoning_content:
-            message["reasoning_content"] = part.reasoning_content
-        if part.tool_calls:
-            message["tool_calls"] = [self._tool_call(call) for call in part.tool_calls]
+    def _message(self, chunk: Chunk) -> dict[str, Any]:
+        message: dict[str, Any] = {} if chunk.index in self._introduced else {"role": "assistant"}
+        self._introduced.add(chunk.index)
+        message["content"] = chunk.text if chunk.text or not chunk.tool_calls else None
+        if chunk.reasoning_content and self.options.include_reasoning:
+            message["reasoning_content"] = chunk.reasoning_content
+        if chunk.tool_calls:
+            message["tool_calls"] = [self._tool_call(call) for call in chunk.tool_calls]
         return message
 
     def _tool_call(self, call: ToolCall) -> dict[str, Any]:
@@ -100,51 +92,3 @@ class Reply:
             return written | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
         return written | {"id": call.id, "type": "function", "function": function}
-
-    def _logprobs(self, index: int, part: Chunk | Choice) -> dict[str, Any]:
-        if self._chat:
-            return {
-                "content": [
-                    _chat_logprob(entry) | {"top_logprobs": [*map(_chat_logprob, entry.top)]}
-                    for entry in part.logprobs
-                ]
-            }
-        entries = part.prompt_logprobs + part.logprobs
-        offsets = self._offsets.setdefault(index, _TextOffsets(part.text, self._special_ids))
-        return {
-            "tokens": [entry.token for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [
-                None if entry.logprob is None else {e.token: e.logprob for e in (*entry.top, entry)}
-                for entry in entries
-            ],
-            "text_offset": offsets.of(part),
-        }
-
-
-class _TextOffsets:
-    """Where each token of one answer begins in its text."""
-
-    def __init__(self, first_text: str, special_ids: frozenset[int]) -> None:
-        self._first_text = first_text  # has the whole prompt, if that is echoed
-        self._special_ids = special_ids
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._chars = 0
-
-    def of(self, part: Chunk | Choice) -> list[int]:
-        offsets = []
-        for index, entry in enumerate(part.prompt_logprobs + part.logprobs):
-            offsets.append(self._chars)
-            piece = self._decoder.decode(entry.token_bytes)
-            in_prompt = index < len(part.prompt_logprobs)
-            if not (in_prompt and self._first_text.startswith(piece, self._chars)):
-                if entry.token_id in self._special_ids:
-                    piece = ""
-                elif in_prompt and not self._chars:  # SentencePiece puts a space in front
-                    piece = piece.removeprefix(" ")
-            self._chars += len(piece)
-        return offsets
-
-
-def _chat_logprob(entry: Logprob) -> dict[str, Any]:
-    return {"token": entry.token, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}

@@ -1,10 +1,10 @@
-"""Reads the body of an OpenAI request. Each parameter is honoured or refused by name."""
+"""Reads the body of an OpenAI request into prompts and their options."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any
 
 import orjson
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from splitserve.errors import InvalidRequestError
 from splitserve.router.chat_inputs import Chat
@@ -12,8 +12,7 @@ from splitserve.router.inputs import (
     MAX_ANSWERS,
     MAX_KEYS,
     MAX_TOKEN_IDS,
-    Sampling,
-    Schema,
+    Integer,
     Strict,
     StructuredOutputs,
     TokenIds,
@@ -21,70 +20,22 @@ from splitserve.router.inputs import (
     parse,
 )
 from splitserve.router.json_limits import load_json
+from splitserve.router.openai_options import (
+    GUIDED,
+    OFF_VALUES,
+    ChatOptions,
+    CompletionOptions,
+    DetokenizeRequest,
+    Options,
+    TokenizeOptions,
+)
 from splitserve.router.prompts import Prompt
 
 _COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
-_WITHOUT_EFFECT = (
-    *("user", "metadata", "store", "safety_identifier", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_retention"),
-)
-# Not built, but clients send them by default with the values that switch them off.
-_OFF_VALUES: dict[str, object] = {"best_of": 1, "suffix": "", "modalities": ["text"]}
-
-
-class StreamOptions(Strict):
-    include_usage: bool = False
-    continuous_usage_stats: bool = False
-    include_obfuscation: Literal[False] = False
-
-
-class NamedSchema(Strict):
-    name: str | None = None
-    description: str | None = None
-    strict: bool | None = None  # the schema is enforced either way
-    json_schema: Schema = Field(alias="schema")
-
-
-class ResponseFormat(Strict):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-
-    @model_validator(mode="after")
-    def _schema_fits_type(self) -> Self:
-        if (self.type == "json_schema") != bool(self.json_schema):
-            raise ValueError("json_schema goes with the type json_schema, and with no other")
-        return self
-
-
-class Addressed(Strict):
-    model: str | None = None
-
-
-class Options(Sampling, Addressed):
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
-    max_completion_tokens: int | None = Field(None, ge=1)
-    response_format: ResponseFormat = ResponseFormat(type="text")
-
-    def spelling(self, name: str) -> str:
-        if name == "max_tokens" and self.max_completion_tokens:
-            return "max_completion_tokens"
-        if name == "structured_outputs" and self.response_format.type != "text":
-            return "response_format"
-        return name
-
-
-class TokenizeOptions(Addressed):
-    add_special_tokens: bool | None = None
-
-
-class DetokenizeRequest(Addressed):
-    tokens: list[int] = Field(max_length=MAX_TOKEN_IDS, fail_fast=True)
 
 
 class _CompletionLogprobs(Strict):
-    logprobs: int = Field(ge=0, le=20)
+    logprobs: Integer = Field(ge=0, le=20)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,44 +59,74 @@ def read_body(body: bytes) -> dict[str, Any]:
     return {
         name: value
         for name, value in content.items()
-        if value not in (None, _OFF_VALUES.get(name)) and name not in _WITHOUT_EFFECT
+        if value is not None and value not in OFF_VALUES.get(name, ())
     }
 
 
-def read_request(values: dict[str, Any], chat: bool) -> OpenAIRequest:
-    prompts = take_prompts(values, chat)
+def read_request(body: bytes, ignored: set[str], *, chat: bool) -> OpenAIRequest:
+    """Like the other readers, it adds to `ignored` the unknown fields that it passes over."""
+    values = read_body(body)
+    prompts = take_prompts(values, chat, ignored)
     if not chat and not isinstance(values.get("logprobs", False), bool):  # here it is a count
         count = parse(_CompletionLogprobs, {"logprobs": values["logprobs"]}).logprobs
         _refuse_differing("logprobs", count, "top_logprobs", values.get("top_logprobs"))
         values |= {"top_logprobs": count, "logprobs": True}
-    options = parse(Options, values)
+    if values.get("best_of") == values.get("n"):  # all that are drawn are given
+        values.pop("best_of", None)
+    options = parse(ChatOptions if chat else CompletionOptions, values, ignored)
     changes: dict[str, Any] = {}
     if most := options.max_completion_tokens:
         _refuse_differing("max_completion_tokens", most, "max_tokens", options.max_tokens)
         changes["max_tokens"] = most
     elif options.max_tokens is None and not chat:
         changes["max_tokens"] = max(_COMPLETION_MAX_TOKENS, options.min_tokens)
-    if (asked := options.response_format).type != "text":
-        if options.structured_outputs:
-            raise InvalidRequestError(
-                "set response_format or structured_outputs, not both", "response_format"
-            )
-        schema = asked.json_schema.json_schema if asked.json_schema else None
-        changes["structured_outputs"] = StructuredOutputs.model_construct(
-            json=schema, json_object=schema is None
-        )
+    if structured := _structured_outputs(options):
+        changes["structured_outputs"] = structured
     return OpenAIRequest(prompts, options.model_copy(update=changes) if changes else options)
 
 
-def take_prompts(values: dict[str, Any], chat: bool) -> list[Prompt]:
+def read_tokenize(body: bytes, ignored: set[str]) -> tuple[Prompt, TokenizeOptions]:
+    values = read_body(body)
+    prompt, *others = take_prompts(values, "messages" in values, ignored)
+    if others or isinstance(prompt, TokenIds):
+        raise InvalidRequestError("prompt must be one text", "prompt")
+    return prompt, parse(TokenizeOptions, values, ignored)
+
+
+def read_detokenize(body: bytes, ignored: set[str]) -> DetokenizeRequest:
+    return parse(DetokenizeRequest, read_body(body), ignored)
+
+
+def _structured_outputs(options: Options) -> StructuredOutputs | None:
+    """Under whichever of its names it was given."""
+    names = [name for name in ("structured_outputs", *GUIDED) if getattr(options, name) is not None]
+    if options.response_format.type != "text":
+        names.insert(0, "response_format")
+    if len(names) > 1:
+        raise InvalidRequestError(f"set {names[0]} or {names[1]}, not both", names[0])
+    if names == ["response_format"]:
+        named = options.response_format.json_schema
+        schema = named.json_schema if named else None
+        return StructuredOutputs.model_construct(json=schema, json_object=schema is None)
+    if names and names[0] in GUIDED:
+        key = names[0].removeprefix("guided_")
+        try:
+            return parse(StructuredOutputs, {key: getattr(options, names[0])})
+        except InvalidRequestError as error:
+            raise InvalidRequestError(f"guided_{error}", names[0]) from None
+    return options.structured_outputs
+
+
+def take_prompts(
+    values: dict[str, Any], chat: bool, ignored: set[str] | None = None
+) -> list[Prompt]:
     """Removes from `values` what it reads."""
     field = "messages" if chat else "prompt"
     if field not in values:
         raise InvalidRequestError(f"{field} is required", field)
     if chat:
-        return [
-            parse(Chat, {name: values.pop(name) for name in Chat.model_fields if name in values})
-        ]
+        own = {name: values.pop(name) for name in Chat.model_fields if name in values}
+        return [parse(Chat, own, ignored)]
     given = values.pop(field)
     several = isinstance(given, list) and given and isinstance(given[0], str | list)
     prompts = given if several else [given]

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from starlette.requests import ClientDisconnect
 
@@ -12,6 +12,7 @@ from splitserve.config import Config
 from splitserve.errors import UnavailableError
 from splitserve.logs import fields
 from splitserve.router.admission import RefusalError, Ticket
+from splitserve.router.call import Call, client_request_id
 from splitserve.router.http_errors import REFUSALS
 from splitserve.tracing import tracer_of
 
@@ -24,13 +25,15 @@ class Reporter:
         self._writes_lines = config.log_format == "json"
 
     @contextlib.contextmanager
-    def reporting(self, ticket: Ticket, headers: Mapping[str, object]) -> Iterator[None]:
-        began_s, span = time.monotonic(), self._tracer.begin("request", headers)
+    def reporting(self, ticket: Ticket, call: Call) -> Iterator[None]:
+        began_s, span = time.monotonic(), self._tracer.begin("request", call.headers)
         ticket.traceparent = span.traceparent
         if not (self._writes_lines or span.traceparent):
             yield
             return
-        facts = ticket.facts = {"request_id": ticket.request_id, "tenant": ticket.tenancy.name}
+        facts = ticket.facts = {"request_id": call.id, "tenant": ticket.tenancy.name}
+        if given := client_request_id(call.headers):
+            facts["client_request_id"] = given
         try:
             yield
         except Exception as error:

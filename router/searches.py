@@ -8,6 +8,7 @@ from splitserve.router.beams import Beam, Beams
 from splitserve.router.dispatch import Booker
 from splitserve.router.generation import Generation
 from splitserve.router.tokenizer import Tokenizer
+from splitserve.router.turn import Turn
 from splitserve.router.validation import ValidRequest
 from splitserve.v1.score_pb2 import Score
 
@@ -43,10 +44,12 @@ class Draws:
         self.first.parks = len(self.answers) > 1
 
     async def advance(self, dispatcher: Booker) -> None:
+        turn = Turn()
         # After the first one's first token, the prompt's blocks are there to share.
         for answer in self.answers if self.first.token_ids else self.answers[:1]:
             if not answer.is_far_ahead:
                 await answer.keep_running(dispatcher, None if answer is self.first else self.first)
+            await turn.pass_if_over()
         if self.first.parks and self.first.finish_reason and all(a.token_ids for a in self.answers):
             self.first.close()
 
@@ -78,17 +81,19 @@ class BeamSearch:
         self._scores: list[list[Score]] = []  # of each round, if the client wants logprobs
 
     async def advance(self, dispatcher: Booker) -> None:
+        turn = Turn()
         if self._round and all(step.finish_reason for step in self._round):
-            self._next_round()
+            await self._next_round(turn)
         for step, beam in zip(self._round, self._beams.live, strict=True):
             parent = self._parents[beam.lineage[-1]] if beam.lineage else None
             await step.keep_running(dispatcher, parent)
+            await turn.pass_if_over()
 
     def close(self) -> None:
         for step in self._parents + self._round:
             step.close()
 
-    def _next_round(self) -> None:
+    async def _next_round(self, turn: Turn) -> None:
         scores = [step.scores[0] for step in self._round]
         self._beams.extend([zip(s.rival_ids, s.rival_logprobs, strict=True) for s in scores])
         if self._request.sampling.logprobs:
@@ -101,7 +106,7 @@ class BeamSearch:
         if not self._round:
             self.close()
             for answer, beam in zip(self.answers, self._beams.finished, strict=True):
-                self._fill(answer, beam)
+                await self._fill(answer, beam, turn)
             self._changed.set()
 
     def _step_after(self, beam: Beam) -> Generation:
@@ -110,7 +115,7 @@ class BeamSearch:
         step.parks = True
         return step
 
-    def _fill(self, answer: Answer, beam: Beam) -> None:
+    async def _fill(self, answer: Answer, beam: Beam, turn: Turn) -> None:
         for scores, index, token in zip(self._scores, beam.lineage, beam.token_ids, strict=False):
             score = scores[index]
             logprob = score.rival_logprobs[list(score.rival_ids).index(token)]
@@ -119,5 +124,7 @@ class BeamSearch:
                     logprob=logprob, rival_ids=score.rival_ids, rival_logprobs=score.rival_logprobs
                 )
             )
+            await turn.pass_if_over()
         for token in beam.token_ids:
             answer.on_token(token)
+            await turn.pass_if_over()

@@ -16,6 +16,7 @@ from splitserve.router.connection_age import MAX_AGE_S, CloseOldConnections
 from splitserve.router.core import Router
 from splitserve.router.fleet import Fleet
 from splitserve.router.grpc_front import GrpcFront
+from splitserve.router.http_connections import IDLE_S, connection_limit, limited_protocol
 from splitserve.router.http_front import http_app
 from splitserve.router.keys import Keys
 from splitserve.router.tokenizer import Tokenizer
@@ -24,6 +25,7 @@ from splitserve.tls import read_key_pair
 from splitserve.v1.controller_pb2 import Member
 from splitserve.wire import Wire
 
+_HANDSHAKE_S = 10
 _FINISH_S = 2  # for open requests, when it is stopped rather than drained
 _FAREWELL_S = 1  # in which the rest are told that they will not finish
 
@@ -50,7 +52,11 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
         credentials = grpc.ssl_server_credentials([pair])
     async with contextlib.AsyncExitStack() as stack:
         http_socket = stack.enter_context(listen(config.host, config.http_port, "--http-port"))
+        max_connections = connection_limit(config.max_connections)
         limits = [
+            ("grpc.max_allowed_incoming_connections", max_connections),
+            ("grpc.max_connection_idle_ms", IDLE_S * 1000),
+            ("grpc.server_handshake_timeout_ms", _HANDSHAKE_S * 1000),
             ("grpc.max_receive_message_length", config.max_request_bytes),
             ("grpc.max_connection_age_ms", round(MAX_AGE_S * 1e3)),
             *keepalive(60),
@@ -84,7 +90,9 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
             lifespan="off",
             log_config=None,
             access_log=False,
-            timeout_keep_alive=75,  # longer than clients and load balancers keep theirs
+            http=limited_protocol(max_connections),
+            ws="none",
+            timeout_keep_alive=IDLE_S,
             ssl_certfile=config.ssl_certfile,
             ssl_keyfile=config.ssl_keyfile,
         )

@@ -27,7 +27,7 @@ def check_ignorable(
         if name not in unsupported:
             if meant := _near_miss(name, known):
                 raise UnknownFieldError(name, f"no such parameter; did you mean {meant}?")
-        elif value not in (False, "", [], {}):  # clients send these to switch a feature off
+        elif value is not False and value not in ("", [], {}):  # these switch a feature off
             advice = f"; {unsupported[name]}" if unsupported[name] else ""
             raise UnknownFieldError(name, f"this parameter is not supported{advice}")
 
@@ -36,7 +36,8 @@ def _near_miss(name: str, known: Collection[str]) -> str | None:
     """Case and separators do not count, nor do swapped letters."""
     if len(name) > _NAME_CHARS:
         return None
-    letters, by_letters = _letters(name), {_letters(each): each for each in known}
+    letters = _letters(name)
+    by_letters = {_letters(each): each for each in known if abs(len(each) - len(name)) <= 2}
     swapped = [each for each in by_letters if sorted(each) == sorted(letters)]
     close = swapped or difflib.get_close_matches(letters, by_letters, n=1, cutoff=_NEAR_RATIO)
     return by_letters[close[0]] if close else None

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from splitserve.config import Shape
 from splitserve.errors import InvalidRequestError
+from splitserve.router import size_limits
 from splitserve.router.admission import Ticket
 from splitserve.router.chat_inputs import Chat
-from splitserve.router.conflicts import check_conflicts, check_size
+from splitserve.router.conflicts import check_conflicts
 from splitserve.router.grammar import constrains_calls, write_grammar
 from splitserve.router.grammar_trial import GrammarTrial
 from splitserve.router.inputs import MAX_ANSWERS, Sampling
@@ -72,15 +73,20 @@ class Validator:
         for prompt in prompts:
             if tokenized:
                 await asyncio.sleep(0)  # short ones are tokenised on the loop, and add up
-            tokenized.append(await self.tokenize(prompt, limits, ticket))
+            whole = await self.tokenize(prompt, limits, ticket, sampling.add_special_tokens)
+            tokenized.append(size_limits.truncate(whole, sampling, limits.max_model_len))
             # One that does not fit is refused before the next is tokenised or a grammar compiled.
-            _max_tokens(tokenized[-1], sampling, None, limits.max_model_len)
+            size_limits.max_tokens(
+                tokenized[-1], sampling, limits.max_model_len, limits.max_model_len
+            )
+        most = size_limits.most_output_tokens(sampling, len(prompts))
+        default_tokens = min(self._tokenizer.defaults.get("max_tokens", most), most)
         grammar = ""
         if sampling.structured_outputs or constrains_calls(chat, None):
             grammar = await self._grammar(sampling, chat, tokenized[0].markup, ticket)
-        check_size(sampling, [len(prompt.ids) for prompt in tokenized], len(grammar))
+        size_limits.check_size(sampling, [len(prompt.ids) for prompt in tokenized], len(grammar))
         return [
-            await self._validate_one(*pair, sampling, grammar, limits, ticket)
+            await self._validate_one(*pair, sampling, default_tokens, grammar, limits, ticket)
             for pair in zip(prompts, tokenized, strict=True)
         ]
 
@@ -95,14 +101,16 @@ class Validator:
         prompt: Prompt,
         tokenized: Tokenized,
         sampling: Sampling,
+        default_tokens: int,
         grammar: str,
         limits: Limits,
         ticket: Ticket,
     ) -> ValidRequest:
         tokenizer, chat = self._tokenizer, prompt if isinstance(prompt, Chat) else None
         ids = tokenized.ids
-        default = tokenizer.defaults.get("max_tokens")
-        max_tokens = _max_tokens(tokenized, sampling, default, limits.max_model_len)
+        max_tokens = size_limits.max_tokens(
+            tokenized, sampling, default_tokens, limits.max_model_len
+        )
         eos_ids = (
             () if sampling.ignore_eos else (t for t in tokenizer.eos_ids if t < limits.vocab_size)
         )
@@ -110,7 +118,8 @@ class Validator:
         job = _shared_job(sampling, stop_ids, limits.vocab_size)
         job.grammar = grammar
         job.claim.tenant, job.claim.priority, job.claim.salt = ticket.tenancy
-        echo = prompt if sampling.echo and isinstance(prompt, str) else None
+        is_whole = sampling.truncate_prompt_tokens is None
+        echo = prompt if sampling.echo and is_whole and isinstance(prompt, str) else None
         if sampling.echo and echo is None:
             echo = await asyncio.to_thread(tokenizer.decode, ids)
         return ValidRequest(
@@ -147,12 +156,13 @@ class Validator:
 def _shared_job(sampling: Sampling, stop_ids: frozenset[int], vocab_size: int) -> Job:
     if sampling.use_beam_search:
         # A beam has n ways on even if its likeliest tokens all end it.
-        rivals = max(sampling.n + len(stop_ids), sampling.top_logprobs)
+        rivals = max(sampling.n + len(stop_ids), sampling.most_top_logprobs)
         if rivals > vocab_size:
             raise InvalidRequestError(
                 f"n: the vocabulary has too few tokens for {sampling.n} beams", "n"
             )
         return Job(top_p=1, rivals=rivals)
+    is_scored = sampling.logprobs or sampling.scores_prompt
     return Job(
         min_tokens=sampling.min_tokens,
         temperature=sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
@@ -165,33 +175,5 @@ def _shared_job(sampling: Sampling, stop_ids: frozenset[int], vocab_size: int) -
         logit_bias=sampling.logit_bias,
         seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
         stop_token_ids=stop_ids,
-        rivals=min(sampling.top_logprobs, vocab_size) if sampling.logprobs else None,
+        rivals=min(sampling.most_top_logprobs, vocab_size) if is_scored else None,
     )
-
-
-def _max_tokens(
-    prompt: Tokenized, sampling: Sampling, default: int | None, max_model_len: int
-) -> int:
-    field, prompt_tokens = prompt.field, len(prompt.ids)
-    room, name = max_model_len - prompt_tokens, sampling.spelling("max_tokens")
-    if prompt_tokens == 0:
-        raise InvalidRequestError(f"{field} is empty; it needs at least 1 token", field)
-    if room < 1:
-        raise InvalidRequestError(
-            f"{field} has {prompt_tokens:,} tokens; max_model_len is {max_model_len:,}, "
-            "and the answer needs at least 1 of those",
-            field,
-        )
-    if (max_tokens := sampling.max_tokens) is None:
-        max_tokens = min(max(default or room, sampling.min_tokens), room)
-    if max_tokens > room:
-        raise InvalidRequestError(
-            f"{name} is {max_tokens:,}, but the prompt's {prompt_tokens:,} tokens leave "
-            f"{room:,}; max_model_len is {max_model_len:,}",
-            name,
-        )
-    if sampling.min_tokens > max_tokens:
-        raise InvalidRequestError(
-            f"min_tokens is {sampling.min_tokens:,}; {name} is {max_tokens:,}", "min_tokens"
-        )
-    return max_tokens

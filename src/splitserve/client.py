@@ -62,6 +62,9 @@ _DEFAULT_ADDRESS = "127.0.0.1:50051"
 class _TemplateOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]]
     chat_template_kwargs: Mapping[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+    reasoning_effort: str
 
 
 class TokenizeOptions(_TemplateOptions, total=False):
@@ -78,6 +81,13 @@ class Sampling(_TemplateOptions, total=False):
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
     ignore_eos: bool
+    include_stop_str_in_output: bool
+    skip_special_tokens: bool
+    add_special_tokens: bool
+    truncate_prompt_tokens: int
+    prompt_logprobs: int
+    prompt_version: str
+    cache_salt: str
     n: int
     min_p: float
     repetition_penalty: float

@@ -118,7 +118,7 @@ def join_chunks(chunks: list[Chunk]) -> Completion:
             logprobs=[entry for part in parts for entry in part.logprobs],
             prompt_logprobs=[entry for part in parts for entry in part.prompt_logprobs],
             reasoning_content="".join(part.reasoning_content for part in parts),
-            tool_calls=_join_calls([call for part in parts for call in part.tool_calls]),
+            tool_calls=join_calls([call for part in parts for call in part.tool_calls]),
         )
         for _, parts in sorted(by_index.items())
     ]
@@ -126,7 +126,7 @@ def join_chunks(chunks: list[Chunk]) -> Completion:
     return Completion(choices=choices, usage=chunks[-1].usage, route=chunks[-1].route)
 
 
-def _join_calls(parts: list[ToolCall]) -> list[ToolCall]:
+def join_calls(parts: list[ToolCall]) -> list[ToolCall]:
     calls: dict[int, ToolCall] = {}
     for part in parts:
         calls.setdefault(part.index, replace(part, arguments="")).arguments += part.arguments

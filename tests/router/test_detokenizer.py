@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
 from splitserve.router.detokenizer import Detokenizer
+from splitserve.router.stop_strings import StopStrings
 from support.checkpoints import byte_tokenizer
 
 BYTES = byte_tokenizer().backend_tokenizer
@@ -34,12 +35,12 @@ def ids_of(text, backend=BYTES):
 
 
 def stream(ids, stops=(), backend=BYTES, prompt=()):
-    detokenizer, pieces = Detokenizer(backend, prompt, stops, {}), []
+    detokenizer, finder, pieces = Detokenizer(backend, prompt, {}), StopStrings(stops, False), []
     for token in ids:
-        pieces.append(detokenizer.push(token))
-        if detokenizer.stopped:
-            break
-    return [*pieces, detokenizer.flush()]
+        pieces.append(finder.push(detokenizer.push(token)))
+        if finder.found:
+            return pieces
+    return [*pieces, finder.push(detokenizer.flush(), is_last=True)]
 
 
 @pytest.mark.parametrize("backend", [BYTES, sentencepiece_like()])

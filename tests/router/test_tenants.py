@@ -187,7 +187,7 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
             return response
 
         link._call = SimpleNamespace(read=read_several, write=link._call.write)
-        with router.admit("", 0) as ticket:
+        with router.admit("") as ticket:
             chunks, _ = await router.accept(
                 [TokenIds(ids=prompt, field="prompt")], sampling, ticket
             )

@@ -92,7 +92,7 @@ _KEYS = ["self", "messages", "role", "content", "function", "x-guidance", "$ref"
 _KEYS += ["type", "required", "properties", "tool_calls", "json_schema", "model_config", "5"]
 # What a parser takes and `json.dumps` cannot write, and what no parser may take.
 _DEEP = [b"[" * depth + b"]" * depth for depth in (60, 65, 260, 990, 1015)]
-NOT_JSON = [b"NaN", b"-Infinity", b"1e999", b'"\\ud800"', b'"\\udc00a"', b'"\xff"', b'"\xc0\x80"']
+NOT_JSON = [b"NaN", b"-Infinity", b"1e999", b'"\\ud80"', b'"\\udc0xa"', b'"\xff"', b'"\xc0\x80"']
 NOT_JSON += [b'"\xed\xa0\x80"', b'"\0"', b"01", b"'a'", b"[1,]", b"[" * 100_000]
 _HOLE = "a hole for bytes"
 
