@@ -33,6 +33,7 @@ class Minute:
     missed: int = 6
     failed: int = 0
     refused: dict = field(default_factory=dict)
+    rejected: dict = field(default_factory=dict)
     ttft_s: float = 0.9
     tpot_s: float = 0.07
     hit_rate: float = 0.6
@@ -67,6 +68,8 @@ class Minute:
             yield counter("requests_total", self.failed, shape="chat", outcome="failed")
         for cause, count in self.refused.items():
             yield counter("refusals_total", count, tenant="default", cause=cause)
+        for (tenant, status), count in self.rejected.items():
+            yield counter("rejections_total", count, tenant=tenant, status=status)
         for name, took_s in {"ttft_seconds": self.ttft_s, "tpot_seconds": self.tpot_s}.items():
             yield counter(f"{name}_count", self.requests, shape="chat")
             yield counter(f"{name}_sum", self.requests * took_s, shape="chat")
@@ -138,6 +141,8 @@ FAULTS = {
     "nothing but failures": ([replace(IDLE, failed=9)] * MINUTES, [GOODPUT]),
     "a full queue": (turns(refused={"queue": 12}), [GOODPUT]),
     "a router with no worker": (turns(refused={"unavailable": 12}), [GOODPUT]),
+    "a lost key": ([replace(IDLE, rejected={("", 401): 120})] * MINUTES, [GOODPUT]),
+    "a renamed model": (turns(rejected={("default", 404): 200}), [GOODPUT]),
     "late first tokens": (turns(ttft_s=3), [GOODPUT]),
     "slow streams": (turns(tpot_s=0.2), [GOODPUT]),
     "a growing queue": (turns(waiting=lambda since: 3 + since), [firing("QueueGrowing")]),
@@ -163,6 +168,8 @@ HARMLESS = {
     "a bad minute": turns(missed=lambda since: 6 if since else 30),
     "a missed scrape": turns(is_scraped=lambda since: since != 5),
     "a tenant over its quota": turns(refused={"rate": 500}),
+    "one broken client": turns(rejected={("default", 400): 60}),
+    "a scanner": turns(rejected={("", 404): 500}),
     "a burst that drains": turns(waiting=lambda since: max(200 - 25 * since, 3)),
     "a hit rate that was always low": [Minute(hit_rate=0.05)] * MINUTES,
     "rejected drafts with time to spare": turns(acceptance=0.2, tpot_s=0.02),
@@ -344,7 +351,7 @@ def test_an_alert_can_be_left_out_by_its_exact_name():
 
 @needs("prometheus")
 async def test_a_live_router_has_all_that_the_alerts_and_these_tests_use(tiny, tmp_path):
-    inputs = list(Minute(failed=1, refused={"queue": 1}).samples(0, 1))
+    inputs = list(Minute(failed=1, refused={"queue": 1}, rejected={("", 401): 1}).samples(0, 1))
     live = {}
 
     async def has_every_metric():

@@ -14,7 +14,8 @@ SplitserveDown:
   expr: absent(splitserve_worker_info{state="ready",track="stable"} == 1)
 
 # `or` joins counters that may not exist yet. The percentiles cover what the routers' verdicts do
-# not: an SLO that they were not given, and clients that leave after a late first token.
+# not: an SLO that they were not given, and clients that leave after a late first token. Rejections
+# are the clients' fault, until they are most requests. A 404 without a key is a scanner's.
 SplitserveGoodputLow:
   severity: critical
   for: 5m
@@ -34,6 +35,12 @@ SplitserveGoodputLow:
       and sum(increase(splitserve_{{ $latency }}_seconds_count[5m])) >= 10
     )
     {{- end }}
+    {{- $rejected := `(increase(splitserve_rejections_total[5m]) unless increase(splitserve_rejections_total{tenant="",status="404"}[5m]))` }}
+    or (
+      (sum{{ $rejected }} >= 30)
+      / sum({{ $rejected }} or increase(splitserve_slo_requests_total[5m]))
+      > 0.5
+    )
 
 # By Little's law, a request waits for the queue's length over the rate of first tokens.
 SplitserveQueueGrowing:
