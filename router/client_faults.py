@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter
 from splitserve.logs import fields
 
 logger = logging.getLogger(__name__)
+_NO_TENANT = "-"  # without a valid key; no tenant can have this name
 _LOG_INTERVAL_S = 10  # for each tenant and status
 _MAX_FIELD_NAMES = 64
 _NAME_CHARS = 64
@@ -19,7 +20,7 @@ class ClientFaults:
     def __init__(self, registry: CollectorRegistry) -> None:
         self._rejections = Counter(
             "splitserve_rejections",
-            "Requests turned away as the client's fault. The tenant is empty without a valid key.",
+            "Requests turned away as the client's fault.",
             ["tenant", "status"],
             registry=registry,
         )
@@ -30,7 +31,7 @@ class ClientFaults:
             registry=registry,
         )
         for status in (401, 404):  # Prometheus misses what a counter has when it first appears
-            self._rejections.labels("", status)
+            self._rejections.labels(_NO_TENANT, status)
         self._logged_s: dict[tuple[str, int], float] = {}
         self._names: set[str] = set()
 
@@ -38,7 +39,7 @@ class ClientFaults:
         self, tenant: str, status: int, route: str, error: Exception, client_request_id: str
     ) -> None:
         """The error's message may quote the request, so only its field is logged."""
-        self._rejections.labels(tenant, status).inc()
+        self._rejections.labels(tenant or _NO_TENANT, status).inc()
         now_s = time.monotonic()
         if now_s - self._logged_s.get((tenant, status), -math.inf) < _LOG_INTERVAL_S:
             return

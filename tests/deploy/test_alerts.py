@@ -141,7 +141,7 @@ FAULTS = {
     "nothing but failures": ([replace(IDLE, failed=9)] * MINUTES, [GOODPUT]),
     "a full queue": (turns(refused={"queue": 12}), [GOODPUT]),
     "a router with no worker": (turns(refused={"unavailable": 12}), [GOODPUT]),
-    "a lost key": ([replace(IDLE, rejected={("", 401): 120})] * MINUTES, [GOODPUT]),
+    "a lost key": ([replace(IDLE, rejected={("-", 401): 120})] * MINUTES, [GOODPUT]),
     "a renamed model": (turns(rejected={("default", 404): 200}), [GOODPUT]),
     "late first tokens": (turns(ttft_s=3), [GOODPUT]),
     "slow streams": (turns(tpot_s=0.2), [GOODPUT]),
@@ -169,7 +169,7 @@ HARMLESS = {
     "a missed scrape": turns(is_scraped=lambda since: since != 5),
     "a tenant over its quota": turns(refused={"rate": 500}),
     "one broken client": turns(rejected={("default", 400): 60}),
-    "a scanner": turns(rejected={("", 404): 500}),
+    "a scanner": turns(rejected={("-", 404): 500}),
     "a burst that drains": turns(waiting=lambda since: max(200 - 25 * since, 3)),
     "a hit rate that was always low": [Minute(hit_rate=0.05)] * MINUTES,
     "rejected drafts with time to spare": turns(acceptance=0.2, tpot_s=0.02),
@@ -351,7 +351,7 @@ def test_an_alert_can_be_left_out_by_its_exact_name():
 
 @needs("prometheus")
 async def test_a_live_router_has_all_that_the_alerts_and_these_tests_use(tiny, tmp_path):
-    inputs = list(Minute(failed=1, refused={"queue": 1}, rejected={("", 401): 1}).samples(0, 1))
+    inputs = list(Minute(failed=1, refused={"queue": 1}, rejected={("-", 401): 1}).samples(0, 1))
     live = {}
 
     async def has_every_metric():

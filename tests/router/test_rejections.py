@@ -26,7 +26,7 @@ async def test_each_is_counted_and_the_first_of_its_kind_is_logged_without_its_t
                 await client.generate("x", temperature=-1)
             await client.generate("x", max_tokens=1)
         counts = await samples(front, "rejections_total", "tenant", "status")
-    assert +counts == {("default", "400"): 3, ("default", "404"): 3, ("", "401"): 3}
+    assert +counts == {("default", "400"): 3, ("default", "404"): 3, ("-", "401"): 3}
     lines = [line for line in caplog.messages if line.startswith("rejected")]
     assert [line.split()[4] for line in lines] == ["400:", "401:", "404:"]
     assert "temperature" in lines[0] and "private" not in caplog.text

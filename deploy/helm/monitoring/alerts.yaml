@@ -35,7 +35,7 @@ SplitserveGoodputLow:
       and sum(increase(splitserve_{{ $latency }}_seconds_count[5m])) >= 10
     )
     {{- end }}
-    {{- $rejected := `(increase(splitserve_rejections_total[5m]) unless increase(splitserve_rejections_total{tenant="",status="404"}[5m]))` }}
+    {{- $rejected := `(increase(splitserve_rejections_total[5m]) unless increase(splitserve_rejections_total{tenant="-",status="404"}[5m]))` }}
     or (
       (sum{{ $rejected }} >= 30)
       / sum({{ $rejected }} or increase(splitserve_slo_requests_total[5m]))
