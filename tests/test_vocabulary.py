@@ -1,6 +1,7 @@
 """The ids are those of the model's own files, whichever class its settings name."""
 
 import json
+import sys
 
 import pytest
 import transformers
@@ -117,4 +118,19 @@ def test_a_tokenizer_that_garbles_text_is_refused(tmp_path):
     (broken := with_a_pattern_of_its_own()).decoder = decoders.Metaspace()
     write(tmp_path, broken, "llama", "PreTrainedTokenizerFast")
     with pytest.raises(StartupError, match=r"tokenizer\.json does not give back.*Ġ"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_sentencepiece_file_alone_names_the_package_that_reads_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    write(tmp_path, like_sentencepiece(), "llama", "LlamaTokenizer")
+    (tmp_path / "tokenizer.json").rename(tmp_path / "tokenizer.model")
+    with pytest.raises(StartupError, match=r"tokenizer\.model.*pip install sentencepiece"):
+        load_tokenizer(tmp_path)
+
+
+def test_settings_that_transformers_cannot_read_are_named(tmp_path):
+    write(tmp_path, like_smollm(), "llama", "GPT2Tokenizer")
+    (file := tmp_path / "tokenizer_config.json").write_text(file.read_text(), "utf-8-sig")
+    with pytest.raises(StartupError, match=r"tokenizer_config\.json: .*BOM"):
         load_tokenizer(tmp_path)

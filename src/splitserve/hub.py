@@ -56,7 +56,8 @@ def _commit(model: str, revision: str | None) -> str | None:
 
 class _HiddenBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})
+        options["disable"] = True
+        super().__init__(*args, **options)  # type: ignore[no-untyped-call]
 
 
 @contextlib.contextmanager
@@ -69,7 +70,7 @@ def _one_bar() -> Iterator[type[tqdm]]:
             options |= {"desc": "Downloading weights", "bar_format": None}
             if not sys.stderr.isatty():
                 options["mininterval"] = options["maxinterval"] = _LOGGED_BAR_INTERVAL_S
-            super().__init__(*args, **options)
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
             bars.callback(self.close)
 
         def set_description(self, *args: Any, **options: Any) -> None:

@@ -1,5 +1,6 @@
 """Loads a model's tokenizer, for the router and for the workers' grammars alike."""
 
+import importlib.util
 import json
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ def load_tokenizer(folder: Path) -> Any:
         for file in (*files, folder / "config.json"):  # transformers does not say which it was
             _require_well_formed(file)
         cause = " ".join(str(error).split())[:200]
+        if vocabulary.suffix == ".model" and not importlib.util.find_spec("sentencepiece"):
+            cause = "with no tokenizer.json, it needs `pip install sentencepiece`"
         names = ", ".join(file.name for file in files)
         raise StartupError(f"cannot load the tokenizer in {folder} ({names}): {cause}") from error
     if decoded.strip() != _SAMPLE:
