@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
 from pydantic import (
@@ -17,11 +17,12 @@ from pydantic import (
 )
 
 from splitserve.router.inputs import JsonObject, Schema, Strict, Tolerant, check_count
-from splitserve.router.json_limits import check_depth, load_json
+from splitserve.router.json_limits import MAX_PARTS, check_depth, load_json
 
 MAX_MESSAGES = 16_384
 MAX_CALLS = 16_384  # in all of a chat's messages
 MAX_TOOLS = 128
+MAX_VALUES = 65_536  # in what a template may write as JSON in one call, which holds the GIL
 TOOL_MODES = ("auto", "none", "required")
 _PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # vLLM takes these in chat_template_kwargs too.
@@ -72,15 +73,27 @@ class Message(_Open):
 
     @model_validator(mode="before")
     @classmethod
-    def _in_todays_form(cls, values: object) -> object:
+    def _in_one_form(cls, values: object) -> object:
         if not isinstance(values, dict):
             return values
+        if len(values) > MAX_VALUES:
+            raise ValueError(f"it has over the limit of {MAX_VALUES:,} keys")
+        if isinstance(parts := values.get("content"), list) and any(map(_is_thought, parts)):
+            thought = "\n".join([part["thinking"] for part in parts if _is_thought(part)])
+            values = values | {"reasoning_content": values.get("reasoning_content") or thought}
+            values["content"] = [part for part in parts if not _is_thought(part)]
         if values.get("function_call") is not None and not values.get("tool_calls"):
             call = {"type": "function", "function": values["function_call"]}
             values = values | {"tool_calls": [call], "function_call": None}
         if isinstance(values.get("refusal"), str) and not values.get("content"):
             values = values | {"content": values["refusal"]}
         return values
+
+    @model_validator(mode="after")
+    def _few_values(self) -> Self:
+        if self.tool_calls or self.model_extra:
+            _check_values(self.for_template())
+        return self
 
     @field_validator("role", mode="before")
     @classmethod
@@ -210,11 +223,18 @@ class Chat(Strict):
 
     @field_validator("tools")
     @classmethod
-    def _distinct_names(cls, tools: list[Tool]) -> list[Tool]:
+    def _distinct_and_small(cls, tools: list[Tool]) -> list[Tool]:
         names = [tool.function.name for tool in tools]
         if twice := next((name for name in names if names.count(name) > 1), None):
             raise ValueError(f"two are named {twice!r}")
+        _check_values([tool.function.parameters for tool in tools])
         return tools
+
+    @field_validator("chat_template_kwargs", "documents")
+    @classmethod
+    def _few_values(cls, value: object) -> object:
+        _check_values(value)
+        return value
 
     @field_validator("tool_choice")
     @classmethod
@@ -232,6 +252,21 @@ class Chat(Strict):
         return value
 
 
+def _check_values(value: object) -> None:
+    count, waiting = 0, [value]
+    while waiting:
+        if isinstance(parent := waiting.pop(), dict | list):
+            if (count := count + len(parent)) > MAX_VALUES:
+                raise ValueError(f"it has over the limit of {MAX_VALUES:,} JSON values")
+            waiting += parent.values() if isinstance(parent, dict) else parent
+
+
+def _is_thought(part: object) -> bool:
+    if not isinstance(part, dict):
+        return False
+    return part.get("type") == "thinking" and isinstance(part.get("thinking"), str)
+
+
 def _text_of(part: object) -> str:
     if isinstance(part, str):
         return part
@@ -246,6 +281,10 @@ def _text_of(part: object) -> str:
 
 def _load_arguments(text: str) -> object:
     """Models write raw newlines and half characters into strings, and clients send them back."""
+    if (
+        text.count(",") > MAX_PARTS
+    ):  # numbers are no parts, but the parser holds the GIL for them too
+        raise ValueError(f"it has over the limit of {MAX_PARTS:,} commas")
     try:
         return load_json(text.encode())
     except orjson.JSONDecodeError:

@@ -141,7 +141,8 @@ class ChatTemplate:
 
 def _call_format(source: str) -> CallFormat | None:
     if HERMES.opener in source:
-        return None if "<function=" in source else HERMES  # Qwen3-Coder's calls are XML
+        is_xml = "<function=" in source or "<arg_key>" in source  # Qwen3-Coder's calls, and GLM's
+        return None if is_xml else HERMES
     if MISTRAL_LIST.opener in source:
         return MISTRAL_NAMED if ARGS in source else MISTRAL_LIST
     return LLAMA3 if "ipython" in source else None

@@ -37,8 +37,7 @@ class ControlTokens:
         words = {text for text in texts if text[0].isalnum()}  # too many strings end in a letter
         patterns = [_whole_or_cut(texts - words), *map(re.escape, words)]
         self._token = re.compile("|".join(filter(None, patterns)) or "(?!)")
-        first_chars = {MARK[0], *(text.lstrip()[0] for text in texts)}  # a text's own marks survive
-        self._first_char = re.compile("|".join(map(re.escape, first_chars)))
+        self._first_chars = {text.lstrip()[0] for text in texts} - {MARK[0]}
         self._endings, self._middles = _completions(texts, template_source)
         # What the template deletes from a text could have stood inside a token.
         self._also = {MARK, *(found[2] for found in _DELETED.finditer(template_source))}
@@ -79,8 +78,12 @@ class ControlTokens:
     def _mark(self, text: str) -> str:
         """After its first character, and after each one that a control token starts with."""
         second = len(text) - len(text.lstrip()) + 1
-        rest = (self._first_char.sub(rf"\g<0>{MARK}", window) for window in _windows(text[second:]))
-        return "".join([text[:second], MARK, *rest])
+        marked = [text[:second], MARK]
+        for window in _windows(text[second:]):
+            for char in (MARK[0], *self._first_chars):  # a text's own marks must survive
+                window = window.replace(char, char + MARK)
+            marked.append(window)
+        return "".join(marked)
 
 
 def _is_control(token: AddedToken, template_source: str) -> bool:

@@ -17,6 +17,7 @@ from support.checkpoints import CHAT_TEMPLATE, byte_tokenizer
 ASK = {"role": "user", "content": "Hi"}
 HINT = {"cache_control": {"type": "ephemeral"}}
 TOOL = {"type": "function", "function": {"name": "f"}}
+BIG = {"enum": [1] * 65_536}
 DUMP = "{{ {'messages': messages, 'tools': tools} | tojson }}{# <tool_call> #}"
 ONE_CALL = (
     "{# tools, ipython #}{% for m in messages %}{% if m.tool_calls %}"
@@ -75,6 +76,12 @@ def test_past_arguments_become_an_object(sent, meant):
     assert message["tool_calls"][0]["function"]["arguments"] == meant
 
 
+def test_a_thinking_part_is_the_reasoning():
+    parts = [{"type": "thinking", "thinking": "Hm"}, {"type": "text", "text": "No"}]
+    (shown,) = seen({"role": "assistant", "content": parts})["messages"]
+    assert (shown["reasoning_content"], shown["content"]) == ("Hm", "No")
+
+
 def test_a_history_of_legacy_functions_is_one_of_tools():
     call = {"role": "assistant", "function_call": {"name": "f", "arguments": '{"a": 1}'}}
     asked, answered = seen(call, {"role": "function", "name": "f", "content": "2"})["messages"]
@@ -100,6 +107,11 @@ def test_unknown_keys_of_tools_are_noted_and_not_shown():
         ({"tools": [{"function": {"name": 'a"b'}}]}, "name: it cannot have '\"' at place 2"),
         ({"tools": [{"function": {"name": "f", "paramters": {}}}]}, "did you mean parameters"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot go with"),
+        ({"messages": [calls("1", "2", arguments={"a": [1] * 40_000})]}, "65,536 JSON values"),
+        ({"messages": [calls("1", arguments=str([1] * 500_000))]}, "400,000 commas"),
+        ({"tools": [{"function": {"name": "f", "parameters": BIG}}]}, "tools: .* 65,536 JSON"),
+        ({"documents": [BIG]}, "documents: .* 65,536 JSON"),
+        ({"chat_template_kwargs": BIG}, "chat_template_kwargs: .* 65,536 JSON"),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_name(fields, message):
@@ -142,6 +154,12 @@ def test_mistral_gets_ids_of_nine_letters_and_digits_that_still_pair():
     assert made == answered and len({*made}) == 6 and made[3] == "abc123XYZ"
     assert all(len(i) == 9 and i.isalnum() for i in made)
     assert ids(calls(*given))[0] == made
+
+
+@pytest.mark.parametrize("inside", ["<function=f>", "f<arg_key>"])
+def test_tools_are_refused_where_calls_could_not_be_read(inside):
+    with pytest.raises(InvalidRequestError, match="tools: this model writes calls in none"):
+        render("{{ tools }}<tool_call>" + inside, ASK, tools=[TOOL])
 
 
 def test_two_calls_become_two_turns_only_where_the_template_takes_one():
