@@ -1,17 +1,23 @@
 import pytest
 
 from splitserve.costs import StepCost
+from splitserve.engine.plan import StepWork
 
 
 def test_the_cost_of_a_step_follows_the_machine_and_shrugs_off_one_stall():
     cost = StepCost({1: 10, 8: 12, 16: 24}, 0.001)
     assert cost.predict_ms(12, 1000) == pytest.approx(19)
-    cost.observe(5000, 1, 0)
+    cost.observe(took_ms=5000, tokens=1, attended_tokens=0)
     assert cost.predict_ms(1, 0) < 11
     for _ in range(200):
-        cost.observe(20, 1, 0)
+        cost.observe(took_ms=20, tokens=1, attended_tokens=0)
     assert cost.predict_ms(1, 0) == pytest.approx(20, rel=0.01)
     assert cost.predict_ms(16, 0) > 36
+
+
+def test_a_steps_time_cannot_be_taken_for_its_size():
+    with pytest.raises(TypeError, match="positional"):
+        StepCost({1: 10, 8: 12}, 0).observe(1, 0, 12.5)
 
 
 def test_a_prompt_costs_its_chunks_and_their_context():
@@ -25,7 +31,7 @@ def test_real_steps_correct_a_fit_that_is_wrong_in_every_part_and_a_copy_agrees(
     cost = StepCost({1: 14, 16: 25, 512: 900}, 0.002, 0.8, 0.0004)
     steps = [(1, 100, 0, 0), (16, 8000, 0, 0), (1, 0, 511, 1e5), (0, 0, 512, 2e6), (4, 900, 8, 99)]
     for step in steps * 300:
-        cost.observe(truth.predict_ms(*step), *step)
+        cost.observe(took_ms=truth.predict_ms(*step), **StepWork(*step)._asdict())
     for step in steps:
         assert cost.predict_ms(*step) == pytest.approx(truth.predict_ms(*step), rel=0.1)
         assert StepCost(**cost.arguments()).predict_ms(*step) == pytest.approx(

@@ -70,6 +70,7 @@ class StepCost:
 
     def observe(
         self,
+        *,
         took_ms: float,
         tokens: int,
         attended_tokens: float,

@@ -1,5 +1,8 @@
 """How much is drafted, and what is kept. test_scheduler.py shows that output never changes."""
 
+import itertools
+from types import SimpleNamespace
+
 import pytest
 
 from splitserve.costs import StepCost
@@ -47,6 +50,15 @@ def test_drafts_shorten_as_the_batch_grows_and_end_when_it_is_compute_bound():
 def test_drafting_ends_when_drafts_are_wrong_or_cost_what_they_save():
     assert 0 < drafted(1, wrong_in=1, step_ms=3).drafted_tokens < 40
     assert drafted(1, wrong_in=NEVER, step_ms=10).drafted_tokens == 0
+
+
+@pytest.mark.parametrize(("believed_ms", "real_ms"), [(0.5, 2), (2, 0.5)])
+def test_the_draft_models_fit_follows_its_real_steps(monkeypatch, believed_ms, real_ms):
+    clock = SimpleNamespace(monotonic=itertools.count(step=real_ms / 1e3).__next__)
+    monkeypatch.setattr("splitserve.engine.speculation.draft_model.time", clock)
+    cost = StepCost({1: believed_ms, 256: believed_ms}, 0)
+    drafter = drafted(1, wrong_in=NEVER, cost=cost).drafter
+    assert drafter.cost_ms(1) == pytest.approx(real_ms, rel=0.05)
 
 
 def test_drafts_never_ask_for_more_samples_than_a_runner_has_room_for():

@@ -286,7 +286,7 @@ def test_a_prompt_cannot_overtake_the_one_that_computes_its_prefix():
 def test_a_worker_whose_fit_is_slow_is_tried_again_now_and_then(slo):
     stalled = SteadyCost()
     for _ in range(30):
-        StepCost.observe(stalled, 1000, 1, 100)
+        StepCost.observe(stalled, took_ms=1000, tokens=1, attended_tokens=100)
     workers = worker("decode-0"), worker("decode-1", cost=stalled)
     chosen_ids = []
     for turn in range(1, 41):

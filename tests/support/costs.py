@@ -7,5 +7,5 @@ class SteadyCost(StepCost):
     def __init__(self):
         super().__init__({1: 15, 4: 17, 16: 40, 64: 140}, 0.002, 0.8, 0.0005)
 
-    def observe(self, *_):
+    def observe(self, **_):
         pass

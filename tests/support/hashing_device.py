@@ -72,6 +72,11 @@ class HashingRunner:
         return [self.slots[block * BLOCK + i][1] for i in range(BLOCK)]
 
 
+class _FixedCost(StepCost):
+    def observe(self, **_):
+        """The time that a `HashingRunner` takes is not that of the model that it stands for."""
+
+
 def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16):
     profile = Profile(
         max_num_seqs=seqs, max_num_batched_tokens=budget, max_prefill_beside_decode=beside_decode
@@ -86,7 +91,7 @@ def speculate(engine, drafter, cost=None):
     return engine.speculator
 
 
-def model_drafter(engine, wrong_in=4, step_ms=0.01):
+def model_drafter(engine, wrong_in=4, step_ms=0.01, cost=None):
     """Its model is the target's, but wrong for one token in `wrong_in`."""
     profile = engine.scheduler.profile
     options = RunnerOptions(
@@ -97,7 +102,7 @@ def model_drafter(engine, wrong_in=4, step_ms=0.01):
         max_num_batched_tokens=profile.max_num_batched_tokens,
     )
     runner = HashingRunner(pick=lambda kv: (kv + (kv // VOCAB % wrong_in == 0)) % VOCAB)
-    cost = StepCost({1: step_ms, 256: step_ms}, 0)
+    cost = cost or _FixedCost({1: step_ms, 256: step_ms}, 0)
     return ModelDrafter(runner, options, cost, (VOCAB, VOCAB), catch_up_tokens=12)
 
 

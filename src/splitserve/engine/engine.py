@@ -8,7 +8,7 @@ from typing import NamedTuple
 from splitserve.costs import StepCost
 from splitserve.engine.batch import Batch
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import Plan
+from splitserve.engine.plan import Plan, StepWork
 from splitserve.engine.runner import Runner
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.scheduler import Scheduler
@@ -23,7 +23,7 @@ class StepTimes:
     forward_ms: float
     sample_ms: float
     update_ms: float
-    work: tuple[int, float, int, float]  # see `Plan.work`
+    work: StepWork
 
 
 class _Launched(NamedTuple):
@@ -71,7 +71,7 @@ class Engine:
             speculator.learn(plan)
         work = plan.work()
         if self.cost:
-            self.cost.observe(clock_ms() - began_ms - draft_ms, *work)
+            self.cost.observe(took_ms=clock_ms() - began_ms - draft_ms, **work._asdict())
         device_ms = result.forward_ms, result.sample_ms
         update_ms = clock_ms() - ran_ms
         return StepTimes(len(batch.token_ids), prepare_ms, draft_ms, *device_ms, update_ms, work)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence as Blocks
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from splitserve.engine.sequence import Sequence
 
@@ -27,6 +28,15 @@ class Profile:
 Chunk = tuple[Sequence, int, int, int]
 
 
+class StepWork(NamedTuple):
+    """In the terms of `StepCost`, and in the order of its `predict_ms`."""
+
+    tokens: int
+    attended_tokens: float
+    prompt_tokens: int
+    prompt_pairs: float
+
+
 @dataclass(slots=True)
 class Plan:
     chunks: list[Chunk]
@@ -37,8 +47,7 @@ class Plan:
     to_release: list[Blocks[int]] = field(default_factory=list)
     completes: set[bytes] = field(default_factory=set)  # the hashes of prompts' blocks
 
-    def work(self) -> tuple[int, float, int, float]:
-        """In the terms of `StepCost`."""
+    def work(self) -> StepWork:
         sampled = attended = prompt_tokens = prompt_pairs = 0
         for _, start, end, samples in self.chunks:
             sampled += samples
@@ -47,4 +56,4 @@ class Plan:
             else:
                 prompt_tokens += end - start - samples
                 prompt_pairs += end * end - start * start
-        return sampled, attended / 2, prompt_tokens, prompt_pairs / 2
+        return StepWork(sampled, attended / 2, prompt_tokens, prompt_pairs / 2)

@@ -157,5 +157,7 @@ class ModelDrafter:
         drawn = [shadow for shadow, *_, sampled in chunks if sampled]
         for shadow, token in zip(drawn, samples, strict=True):
             shadow.tokens.append(min(token, self._last_id))
-        self._cost.observe(len(batch.token_ids), 0, (time.monotonic() - began_s) * 1e3)
+        # In the terms that `cost_ms` asks in, so the time for the context is part of the line.
+        took_ms = (time.monotonic() - began_s) * 1e3
+        self._cost.observe(took_ms=took_ms, tokens=len(batch.token_ids), attended_tokens=0)
         return drawn
