@@ -22,7 +22,12 @@ from splitserve.loadtest.gpu.engine_checks import (
     NEAR_TIES,
     check_family,
 )
-from splitserve.loadtest.gpu.kernel_checks import check_attention, check_forward, check_sampler
+from splitserve.loadtest.gpu.kernel_checks import (
+    check_attention,
+    check_faults,
+    check_forward,
+    check_sampler,
+)
 from splitserve.loadtest.gpu.layer_checks import check_experts, check_linear
 from splitserve.loadtest.gpu.runner_checks import check_ranks, check_runner
 from splitserve.loadtest.gpu.synthetic import Form
@@ -135,6 +140,7 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
         checks[f"sampler, {dtype}"] = partial(
             check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]
         )
+        checks[f"NaN and infinite logits, {dtype}"] = partial(check_faults, card, dtype, 128_256)
     skipped = skipped_checks()
     return {name: check for name, check in checks.items() if not any(s in name for s in skipped)}
 

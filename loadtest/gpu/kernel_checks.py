@@ -15,14 +15,14 @@ from splitserve.engine.kernels import reference
 from splitserve.engine.kernels.cuda import sampler
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.kernels import CudaKernels, CudaStep
-from splitserve.engine.kernels.cuda.logits import edited, score
+from splitserve.engine.kernels.cuda.logits import edited, peaks, score
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.engine.kernels.cuda.padding import Padding
 from splitserve.engine.kernels.cuda.tiling import Tiling
 from splitserve.engine.kernels.cuda.upload import Arrays
 from splitserve.engine.models.decoder import Decoder
 from splitserve.engine.models.rope import rope_table
-from splitserve.engine.runner import scores_by_sample
+from splitserve.engine.runner import faults_by_sample, scores_by_sample
 from splitserve.loadtest.gpu.comparisons import (
     FP8,
     CheckError,
@@ -34,6 +34,7 @@ from splitserve.loadtest.gpu.comparisons import (
 from splitserve.loadtest.gpu.synthetic import (
     RandomWeights,
     edited_sampling,
+    faulty_rows,
     scattered_batch,
     server_options,
     small_spec,
@@ -108,6 +109,19 @@ def check_forward(
     )
     assert wanted is not None
     expect_close("the logits", model.logits[: len(sequences)], wanted, dtype)
+
+
+def check_faults(card: Card, dtype: torch.dtype, vocab_size: int) -> None:
+    """Rows that cannot be drawn from are found, and still give ids that a next step may read."""
+    logits, sampling, wanted = faulty_rows(vocab_size)
+    logits = logits.to(card.device, dtype)
+    tokens = torch.full((len(logits),), -1, dtype=torch.int32, device=card.device)
+    edited_logits = edited(logits, sampling)
+    sampler.sample(tokens, edited_logits, sampling)
+    if not all(0 <= token < vocab_size for token in tokens.tolist()):
+        raise CheckError(f"drew {tokens.tolist()} from a vocabulary of {vocab_size:,}")
+    if (found := faults_by_sample(peaks(logits, edited_logits).cpu().numpy())) != wanted:
+        raise CheckError(f"found the faults {found}, not {wanted}")
 
 
 def check_sampler(

@@ -12,6 +12,7 @@ from splitserve.engine.batch import Batch, Edits, Sampling
 from splitserve.engine.kernels.interface import Expert
 from splitserve.engine.models.quantised import Quantised, Weight
 from splitserve.engine.runner import RunnerOptions
+from splitserve.engine.sequence import SampleFault
 from splitserve.model_spec import Mixture, ModelSpec
 from splitserve.quantisation import Quantisation
 
@@ -142,6 +143,30 @@ def edited_sampling(sampling: Sampling, logits: torch.Tensor) -> Sampling:
         masks=masks,
         scored=np.stack([scored, scored % 3 - 1, scored % 7], axis=1),
     )
+
+
+def faulty_rows(vocab_size: int) -> tuple[torch.Tensor, Sampling, dict[int, SampleFault]]:
+    """Each kind of bad row beside sound ones, greedy and sampled, and the faults to be found."""
+    logits = torch.randn(8, vocab_size, generator=torch.Generator().manual_seed(0))
+    logits[1, 1:] = -np.inf  # sound, like the first
+    logits[2], logits[3], logits[4, -1], logits[5, 1] = np.nan, -np.inf, np.nan, np.inf
+    logits[6, 0] = np.nan  # which its mask hides
+    masks = np.zeros((2, -(-vocab_size // 32)), np.int32)  # the last row's allows nothing
+    masks[0, 0] = 2
+    rows = np.arange(16, dtype=np.int32)
+    is_sampled = (rows >= 8).astype(np.float32)
+    sampling = Sampling(
+        temperatures=is_sampled,
+        top_ks=rows,
+        top_ps=1 - is_sampled / 2,
+        min_ps=is_sampled / 9,
+        noise_keys=rows.astype(np.int64),
+        masked=rows[rows % 8 >= 6],
+        masks=np.tile(masks, (2, 1)),
+        scored=np.stack([rows, rows % 2 - 1, rows % 3], axis=1),
+    )
+    kinds = dict.fromkeys(range(2, 7), SampleFault.BAD_LOGITS) | {7: SampleFault.ALL_BANNED}
+    return logits.repeat(2, 1), sampling, kinds | {row + 8: kinds[row] for row in kinds}
 
 
 def scattered_batch(

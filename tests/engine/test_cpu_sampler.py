@@ -14,10 +14,10 @@ from splitserve.engine.kernels.cpu.program import EMPTY_STEP, OP_RECORD, SAMPLE,
 from splitserve.engine.kernels.cpu.replay import new_counters, replay
 from splitserve.engine.kernels.cpu.sampler import Drawn, scratch_bytes
 from splitserve.engine.plan import Plan
-from splitserve.engine.runner import scores_by_sample
+from splitserve.engine.runner import faults_by_sample, scores_by_sample
 from splitserve.engine.sampling_builder import build_sampling
-from splitserve.engine.sequence import GenerationParams, Sequence
-from splitserve.loadtest.gpu.synthetic import edited_sampling
+from splitserve.engine.sequence import GenerationParams, SampleFault, Sequence
+from splitserve.loadtest.gpu.synthetic import edited_sampling, faulty_rows
 
 ROWS = 64
 
@@ -77,7 +77,7 @@ def test_ties_are_kept_together_and_greedy_takes_the_lowest(options):
 def test_edits_and_masks_hold_for_their_own_rows_and_leave_scores_alone(options):
     logits = random_logits()
     sampling = edited_sampling(make_sampling(*options), logits)
-    samples, logprobs, rival_ids = (part.tolist() for part in run(logits, sampling))
+    samples, logprobs, rival_ids, _ = (part.tolist() for part in run(logits, sampling))
     assert samples == reference.sample(logits, sampling)
     scores = scores_by_sample(sampling, logprobs, rival_ids)
     for sample, wanted in reference.score(logits, sampling, samples).items():
@@ -86,9 +86,19 @@ def test_edits_and_masks_hold_for_their_own_rows_and_leave_scores_alone(options)
 
 @pytest.mark.parametrize("value", ["nan", "inf", "-inf"])
 @pytest.mark.parametrize("options", [(0,), (1, 5, 0.5)])
-def test_broken_logits_still_give_a_token_id(value, options):
-    tokens = draw(torch.full((ROWS, 100), float(value)), make_sampling(*options))
-    assert all(0 <= token < 100 for token in tokens)
+def test_broken_logits_are_a_fault_and_still_give_a_token_id(value, options):
+    drawn = run(torch.full((ROWS, 100), float(value)), make_sampling(*options))
+    assert all(0 <= token < 100 for token in drawn.samples)
+    assert faults_by_sample(drawn.peaks) == dict.fromkeys(range(ROWS), SampleFault.BAD_LOGITS)
+
+
+@pytest.mark.parametrize("vocab_size", [3, 64, 1003])
+def test_it_and_the_reference_find_each_kind_of_fault_in_its_own_row(vocab_size):
+    logits, sampling, faults = faulty_rows(vocab_size)
+    drawn, wanted = run(logits, sampling), reference.sample(logits, sampling)
+    assert faults_by_sample(drawn.peaks) == faults
+    assert faults_by_sample(reference.peaks(logits, sampling)) == faults
+    assert all(drawn.samples[row] == wanted[row] for row in range(len(logits)) if row not in faults)
 
 
 @pytest.mark.parametrize("varied", ["seed", "choice", "position"])

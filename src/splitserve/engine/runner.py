@@ -4,12 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from splitserve.engine.batch import SPARE_SAMPLES, Batch, Sampling
 from splitserve.engine.models.weights import Weights
 from splitserve.engine.ranks import ALONE, Ranks
-from splitserve.engine.sequence import Score
+from splitserve.engine.sequence import SampleFault, Score
 from splitserve.model_spec import KV_SCALE_BYTES, ModelSpec
 
 
@@ -47,6 +49,8 @@ class StepResult:
     forward_ms: float  # on the device's clock
     sample_ms: float
     scores: dict[int, Score] = field(default_factory=dict)  # by sample
+    # By sample. Their tokens are still in the vocabulary, since a step launched ahead reads them.
+    faults: dict[int, SampleFault] = field(default_factory=dict)
 
 
 def scores_by_sample(
@@ -57,6 +61,20 @@ def scores_by_sample(
     return {
         sample: Score(values[0], ids[:rivals], values[1 : 1 + rivals])
         for (sample, _, rivals), values, ids in rows
+    }
+
+
+def faults_by_sample(peaks: NDArray[np.float32]) -> dict[int, SampleFault]:
+    """`peaks` is [2, samples]: each row's largest logit before its edits, and after them.
+
+    The peak of a row that holds a NaN is NaN, so a row can be drawn from if its peaks are finite.
+    """
+    is_finite = np.isfinite(peaks)
+    if is_finite.all():
+        return {}
+    return {
+        sample: SampleFault.ALL_BANNED if is_finite[0, sample] else SampleFault.BAD_LOGITS
+        for sample in np.flatnonzero(~is_finite.all(axis=0)).tolist()
     }
 
 

@@ -63,6 +63,13 @@ class Score(NamedTuple):
     rival_logprobs: list[float]
 
 
+class SampleFault(enum.Enum):
+    """Why a sample's token means nothing."""
+
+    BAD_LOGITS = enum.auto()  # the model's hold a NaN or +inf, or are all -inf
+    ALL_BANNED = enum.auto()  # the model's are sound, and the request's edits leave no token
+
+
 @dataclass(slots=True)
 class PromptScoring:
     """`scores[i]` is that of `targets[i]`, the token after position `i`.
@@ -114,6 +121,8 @@ class Sequence:
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     hashes: list[bytes] = field(default_factory=list)
     computed: int = 0  # tokens whose KV is in the pool once the launched steps end
+    is_decoding: bool = False  # it is a stream: it has a token in every step
+    takes_drafts: bool = True
     is_brief: bool = False  # judged when it began to run, so a long prompt's end is not
     committed: int = 0  # leading blocks that the prefix cache has been given
     awaited: int = 0  # samples launched and not yet in `tokens`
@@ -149,10 +158,11 @@ class Token:
 
 
 class Failed(NamedTuple):
-    """The sequence has ended for a fault of its own, which no other worker would be spared."""
+    """The sequence has ended without an answer, and is not to be tried on another worker."""
 
     sequence: Sequence
     cause: str
+    is_server_fault: bool = False  # the model or the machine went wrong, and not the request
 
 
 class Reserved(NamedTuple):

@@ -154,18 +154,11 @@ def sample(logits: Tensor, sampling: Sampling) -> list[int]:
     """Edit and mask, divide by the temperature, cut by top k, top p and min p, draw by Gumbel-max.
 
     A token tied with the last one kept is kept too. Greedy ties go to the lowest id.
+    A row whose `peaks` are not finite may give any token of the vocabulary.
     """
-    rows = logits.float().cpu().numpy().copy()
-    for place, penalty in _entries(sampling.penalties):
-        rows[place] = rows[place] / penalty if rows[place] > 0 else rows[place] * penalty
-    for place, shift in _entries(sampling.shifts):
-        rows[place] += shift
-    for i, mask in zip(sampling.masked, sampling.masks, strict=True):
-        allowed = np.unpackbits(mask.view(np.uint8), count=rows.shape[1], bitorder="little")
-        rows[i, allowed == 0] = -np.inf
     tokens = []
-    for i, row in enumerate(rows.astype(np.float64)):
-        if sampling.temperatures[i] > 0:
+    for i, row in enumerate(_edited(logits, sampling).astype(np.float64)):
+        if sampling.temperatures[i] > 0 and np.isfinite(row.max()):
             row = (row - row.max()) / sampling.temperatures[i]
             ranked = np.sort(row)[::-1]
             if 0 < sampling.top_ks[i] < len(row):
@@ -180,6 +173,12 @@ def sample(logits: Tensor, sampling: Sampling) -> list[int]:
     return tokens
 
 
+def peaks(logits: Tensor, sampling: Sampling) -> NDArray[np.float32]:
+    """The argument of `faults_by_sample`."""
+    rows = np.stack([logits.float().cpu().numpy(), _edited(logits, sampling)])
+    return np.asarray(rows.max(axis=2))
+
+
 def score(logits: Tensor, sampling: Sampling, tokens: list[int]) -> dict[int, Score]:
     """Scores are the model's own: no edit, mask or temperature enters them."""
     scores = {}
@@ -189,6 +188,18 @@ def score(logits: Tensor, sampling: Sampling, tokens: list[int]) -> dict[int, Sc
         logprob = float(logprobs[tokens[i] if target < 0 else target])
         scores[i] = Score(logprob, ids[:rivals].tolist(), values[:rivals].tolist())
     return scores
+
+
+def _edited(logits: Tensor, sampling: Sampling) -> NDArray[np.float32]:
+    rows = logits.float().cpu().numpy().copy()
+    for place, penalty in _entries(sampling.penalties):
+        rows[place] = rows[place] / penalty if rows[place] > 0 else rows[place] * penalty
+    for place, shift in _entries(sampling.shifts):
+        rows[place] += shift
+    for i, mask in zip(sampling.masked, sampling.masks, strict=True):
+        allowed = np.unpackbits(mask.view(np.uint8), count=rows.shape[1], bitorder="little")
+        rows[i, allowed == 0] = -np.inf
+    return rows
 
 
 def _entries(edits: Edits) -> Iterator[tuple[tuple[int, int], np.float32]]:

@@ -48,6 +48,8 @@ _VALUE_SCALES = _KEY_SCALES + _SCORE_ROW_BYTES
 _STATES = _VALUE_SCALES + _SCORE_ROW_BYTES  # one for each query
 # A query's state, in float32s: its peak score, its sum of weights by lane, its sum of values.
 _PEAK, _TOTAL, _OUTPUT = 0, LANES, 2 * LANES
+# Below every score but finite, so that a query that has seen no key yet gets weights of 0, not NaN.
+_NO_SCORE = -1e30
 
 
 def run_tokens(group: int) -> int:
@@ -76,7 +78,7 @@ def attend(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
     rows, states, state_bytes = tokens * group, scratch + _STATES, _state_bytes(dim)
     scale = LOG2_E / np.sqrt(dim)
     for row in range(rows):
-        store(states + row * state_bytes, _PEAK, splat(-np.inf))
+        store(states + row * state_bytes, _PEAK, splat(_NO_SCORE))
         for i in range(_TOTAL, state_bytes // 4, LANES):
             store(states + row * state_bytes, i, splat(0.0))
 

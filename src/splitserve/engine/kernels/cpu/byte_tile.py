@@ -7,6 +7,7 @@ its scale, and the sum that takes the weights' offset of 128 back out.
 
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import int64, types, void
 from numba.core import cgutils
@@ -77,8 +78,11 @@ def quantise(form: int, source: int, blocks: int, target: int) -> None:
             levels = rounded(load_as(form, source, block * BLOCK + i) * splat(1 / scale))
             _store_levels(place, i, levels)
             total = total + levels
+        level_sum = lane_sum(total)
+        if np.isnan(level_sum):  # no integer holds a NaN, so the scale passes it on
+            scale, level_sum = level_sum, np.float32(0)
         float32s(place + _SCALE_AT)[0] = scale
-        int32s(place + _SCALE_AT)[1] = -128 * int(lane_sum(total))
+        int32s(place + _SCALE_AT)[1] = -128 * int(level_sum)
 
 
 @primitive(void(int64, int64, vector))

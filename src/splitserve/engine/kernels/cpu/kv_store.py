@@ -4,6 +4,8 @@ Each plane of a block is the right side of a product: K is [dim / pairing][token
 and V is [token / pairing][dim][pairing]. In int8, a float32 scale for each token follows.
 """
 
+import numpy as np
+
 from splitserve.engine.kernels.cpu.formats import (
     F32,
     I8,
@@ -23,6 +25,7 @@ from splitserve.engine.kernels.cpu.simd import (
     int32s,
     keep_first,
     lane_max,
+    lane_sum,
     load,
     magnitude,
     maximum,
@@ -84,10 +87,12 @@ def _narrow(model: Model, head: int, target: int, plane: int, offset: int) -> No
     """To the pool's format, in place if need be. A scale goes straight to the plane."""
     dim, scale = model.head_dim, 1.0
     if model.kv_form == I8:
-        peaks = splat(1e-30)
+        peaks, total = splat(1e-30), splat(0.0)
         for i in range(0, dim, LANES):
-            peaks = maximum(keep_first(magnitude(load(head, i)), dim - i), peaks)
-        scale = lane_max(peaks) / 127
+            sizes = keep_first(magnitude(load(head, i)), dim - i)
+            peaks, total = maximum(sizes, peaks), total + sizes
+        # No integer holds a NaN, so the scale passes it on.
+        scale = np.nan if np.isnan(lane_sum(total)) else lane_max(peaks) / 127
         float32s(plane_scales(model, plane))[offset] = scale
     for i in range(0, dim, LANES):
         store_as(model.kv_form, target, i, load(head, i) / splat(scale), LANES)

@@ -15,7 +15,20 @@ from splitserve.engine.kernels.cpu.simd import (
     load,
     maximum,
     splat,
+    where_at_least,
 )
+
+
+@kernel
+def peak_logit(logits: int, vocab_size: int) -> np.float32:
+    """The largest, or NaN if any is NaN."""
+    peaks, numbers = splat(-np.inf), splat(0.0)
+    for i in range(0, vocab_size, LANES):
+        values = load(logits, i)
+        peaks = maximum(values, peaks)
+        numbers = numbers + where_at_least(values, splat(-np.inf), splat(1.0))
+    has_nan = lane_sum(numbers) < vocab_size + -vocab_size % LANES
+    return np.float32(np.nan if has_nan else lane_max(peaks))
 
 
 @kernel
@@ -39,15 +52,13 @@ def edit(logits: int, vocab_size: int, sampling: Sampling, index: int) -> None:
 def score(
     logits: int,
     vocab_size: int,
+    peak: np.float32,
     target: int,
     logprobs: NDArray[np.float32],
     rival_ids: NDArray[np.int32],
 ) -> None:
     """`logprobs` gets the target's, and then those of the likeliest tokens."""
-    peaks, total = splat(-np.inf), splat(0.0)
-    for i in range(0, vocab_size, LANES):
-        peaks = maximum(load(logits, i), peaks)
-    peak = lane_max(peaks)
+    total = splat(0.0)
     for i in range(0, vocab_size, LANES):
         total = total + exp2((load(logits, i) - splat(peak)) * splat(LOG2_E))
 

@@ -21,7 +21,7 @@ from splitserve.engine.kernels.cpu.replay import new_counters, replay
 from splitserve.engine.models.decoder import Decoder
 from splitserve.engine.models.rope import rope_table
 from splitserve.engine.models.weights import Weights
-from splitserve.engine.runner import RunnerOptions, StepResult, scores_by_sample
+from splitserve.engine.runner import RunnerOptions, StepResult, faults_by_sample, scores_by_sample
 from splitserve.model_spec import Mixture, ModelSpec
 
 
@@ -104,6 +104,7 @@ class CpuRunner:
             (forward_ns - began_ns) / 1e6,
             (sample_ns - forward_ns) / 1e6,
             scores_by_sample(sampling, drawn.logprobs.tolist(), drawn.rival_ids.tolist()),
+            faults_by_sample(drawn.peaks),
         )
         return lambda: result
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from splitserve.engine.batch import Sampling
 from splitserve.engine.kernels.cpu.host import LANES
 from splitserve.engine.kernels.cpu.jit import kernel
-from splitserve.engine.kernels.cpu.logits import edit, score
+from splitserve.engine.kernels.cpu.logits import edit, peak_logit, score
 from splitserve.engine.kernels.cpu.simd import (
     LOG2_E,
     exp2,
@@ -28,11 +28,12 @@ _USUAL_UNIFORM, _USUAL_NOISE = 0.99, 4.61  # a uniform under the first gives noi
 
 
 class Drawn(NamedTuple):
-    """Room for a step's results; see `scores_by_sample`."""
+    """Room for a step's results; see `scores_by_sample` and `faults_by_sample`."""
 
     samples: NDArray[np.int32]
     logprobs: NDArray[np.float32]
     rival_ids: NDArray[np.int32]
+    peaks: NDArray[np.float32]
 
     @classmethod
     def room_for(cls, sampling: Sampling) -> "Drawn":
@@ -42,6 +43,7 @@ class Drawn(NamedTuple):
             np.empty(len(sampling.temperatures), np.int32),
             np.empty((scores, 1 + rivals), np.float32),
             np.zeros((scores, rivals), np.int32),
+            np.empty((2, len(sampling.temperatures)), np.float32),
         )
 
 
@@ -63,11 +65,14 @@ def sample(
             scored = entry
             for i in range(0, vocab_size, LANES):
                 store(unedited, i, load(logits, i))
-    edit(logits, vocab_size, sampling, index)
+    peak = drawn.peaks[0, index] = drawn.peaks[1, index] = peak_logit(logits, vocab_size)
+    if len(sampling.penalties.starts) or len(sampling.shifts.starts) or len(sampling.masked):
+        edit(logits, vocab_size, sampling, index)
+        drawn.peaks[1, index] = peak_logit(logits, vocab_size)
     token = drawn.samples[index] = _draw(logits, vocab_size, sampling, index, scratch)
     if scored >= 0:
         target = token if sampling.scored[scored, 1] < 0 else sampling.scored[scored, 1]
-        score(unedited, vocab_size, target, drawn.logprobs[scored], drawn.rival_ids[scored])
+        score(unedited, vocab_size, peak, target, drawn.logprobs[scored], drawn.rival_ids[scored])
 
 
 @kernel
@@ -117,7 +122,7 @@ def _argmax(logits: int, vocab_size: int) -> int:
     for token in range(first, vocab_size):
         if float32s(logits)[token] == peak:
             return token
-    return 0  # every logit is NaN
+    return 0  # every logit is NaN, and the row's peak says so
 
 
 @kernel

@@ -151,8 +151,8 @@ _EXP2_TERMS = _EXP2.convert(kind=np.polynomial.Polynomial).coef[::-1].astype(np.
 
 @primitive(vector(vector))
 def exp2(builder: Builder, x: Value) -> Value:
-    """2**x for x <= 127. It is exactly 0 from -127 down, -inf included, and for NaN."""
-    x = _larger(builder, x, FLOATS([-127.0] * LANES))
+    """2**x for x <= 127. It is exactly 0 from -127 down, -inf included, and NaN for NaN."""
+    x = _larger(builder, FLOATS([-127.0] * LANES), x)
     # Adding this leaves round(x) + 127, the exponent field of 2**round(x), in the low bits.
     shifter = FLOATS([1.5 * 2**23 + 127] * LANES)
     shifted = builder.fadd(x, shifter)

@@ -31,6 +31,12 @@ def edited(logits: Tensor, sampling: Sampling) -> Tensor:
     return logits
 
 
+def peaks(logits: Tensor, edited_logits: Tensor) -> Tensor:
+    """The argument of `faults_by_sample`. Torch's maximum passes a NaN on; Triton's drops it."""
+    before = logits.amax(1).float()
+    return torch.stack([before, before if edited_logits is logits else edited_logits.amax(1)])
+
+
 def score(logits: Tensor, sampling: Sampling, samples: Tensor) -> tuple[Tensor, Tensor]:
     """The arguments of `scores_by_sample`."""
     rows, targets, rivals = sampling.scored.T.astype(np.int64)

@@ -11,7 +11,7 @@ from splitserve.engine.batch import Sampling
 from splitserve.engine.kernels.cuda import sampler
 from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.kernels import CudaKernels, CudaStep
-from splitserve.engine.kernels.cuda.logits import edited, score
+from splitserve.engine.kernels.cuda.logits import edited, peaks, score
 from splitserve.engine.kernels.cuda.padding import Padding, blank_inputs
 from splitserve.engine.kernels.cuda.tiling import Tiling
 from splitserve.engine.kernels.cuda.upload import Arrays, packed_bytes, upload, views
@@ -62,10 +62,12 @@ class DeviceModel:
     def sample(self, sampling: Sampling) -> list[Tensor]:
         """Draw from the last forward pass. The next one can name these tokens as `-1 - i`.
 
-        The tokens are followed by the two halves of their scores, if any were asked for.
+        Then come their rows' peaks, and the two halves of their scores if any were asked for.
         """
         count = len(sampling.temperatures)
         samples, logits = self._samples[:count], self.logits[:count]
+        edited_logits = edited(logits, sampling)
         if count:
-            sampler.sample(samples, edited(logits, sampling), sampling)
-        return [samples, *(score(logits, sampling, samples) if len(sampling.scored) else ())]
+            sampler.sample(samples, edited_logits, sampling)
+        scores = score(logits, sampling, samples) if len(sampling.scored) else ()
+        return [samples, peaks(logits, edited_logits), *scores]

@@ -153,6 +153,8 @@ def _rotate_and_store(
     if pool.dtype.element_ty == tl.uint8:
         peaks = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True)
         scales = tl.div_rn(tl.maximum(peaks, 1e-30), LIMIT)
+        # The maxima and the rounding drop a NaN, so the scale passes it on.
+        scales += tl.sum(0 * first + 0 * second, 1, keep_dims=True)
         first, second = to_fp8(tl.div_rn(first, scales)), to_fp8(tl.div_rn(second, scales))
         plane_scales = (plane + BLOCK_SIZE * DIM).to(tl.pointer_type(tl.float32))
         tl.store(plane_scales + slot, scales, is_stored)

@@ -12,7 +12,7 @@ from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.engine.kernels.cuda.padding import Shape, blank_inputs
 from splitserve.engine.models.weights import Weights
-from splitserve.engine.runner import RunnerOptions, StepResult, scores_by_sample
+from splitserve.engine.runner import RunnerOptions, StepResult, faults_by_sample, scores_by_sample
 from splitserve.errors import StartupError
 from splitserve.model_spec import ModelSpec
 
@@ -107,9 +107,10 @@ class CudaRunner:
         def wait() -> StepResult:
             ended.synchronize()  # releases the GIL
             forward_ms, sample_ms = began.elapsed_time(forwarded), forwarded.elapsed_time(ended)
-            samples, *halves = (result.tolist() for result in results)
-            scores = scores_by_sample(sampling, *halves) if halves else {}
-            return StepResult(samples, forward_ms, sample_ms, scores)
+            samples, peaks, *halves = results
+            scores = scores_by_sample(sampling, *(h.tolist() for h in halves)) if halves else {}
+            faults = faults_by_sample(peaks.numpy())
+            return StepResult(samples.tolist(), forward_ms, sample_ms, scores, faults)
 
         return wait
 
