@@ -13,7 +13,7 @@ from splitserve.decode_worker.jobs import read_claim
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.eviction import Entry
 from splitserve.engine.loan import Loan
-from splitserve.engine.sequence import Computed, Event, PromptScoring, Reserved, Sequence
+from splitserve.engine.sequence import Computed, Event, Failed, PromptScoring, Reserved, Sequence
 from splitserve.logs import fields
 from splitserve.tracing import Span, ending
 from splitserve.v1.decode_pb2 import JobStart
@@ -25,8 +25,12 @@ from splitserve.worker.writes import Writes
 
 logger = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[LeaseRequest, LeaseResponse]
-Events = asyncio.Queue[Computed | None]
+Events = asyncio.Queue[Computed | Failed | None]
 _POLL_S = 0.02
+
+
+class _ComputeError(Exception):
+    """The engine has ended the lease's sequence, and no longer holds its blocks."""
 
 
 class PrefillService(PrefillServicer):
@@ -62,6 +66,8 @@ class PrefillService(PrefillServicer):
                 intact = self._host.engine.scheduler.pool.still_lists(lent)
         except TimeoutError:
             return "the lease expired"
+        except _ComputeError as error:
+            return str(error)
         return None if intact else "the blocks were evicted"
 
     async def _lend(self, request: LeaseRequest, holds: ExitStack, context: Context) -> list[Entry]:
@@ -72,7 +78,7 @@ class PrefillService(PrefillServicer):
         loan, writes = Loan(pool, hashes), Writes(host)
         holds.callback(writes.when_quiet, lambda: engine.call(loan.release))
         held = len(pool.prefix_entries(hashes))
-        if below := host.tiers.reloadable(hashes, held):
+        if not pool.is_suspect(hashes, held) and (below := host.tiers.reloadable(hashes, held)):
             await engine.ask(loan.take, held + below)
             missing = slice(loan.ready, len(loan.blocks))
             tiers = await writes.reload(hashes[missing], loan.blocks[missing])
@@ -101,7 +107,7 @@ class PrefillService(PrefillServicer):
                 request_id = request.origin.request_id
                 fill = Fill(self._host, event, request.source, JobStart(), request_id, span)
                 holds.callback(fill.cancel)
-            elif isinstance(event, Computed):
+            elif isinstance(event, Computed | Failed):
                 events.put_nowait(event)
 
         self._host.engine.submit(sequence, on_event)
@@ -139,6 +145,8 @@ class PrefillService(PrefillServicer):
                 continue
             if event is None:  # which comes before any other
                 return False
+            if isinstance(event, Failed):
+                raise _ComputeError(event.cause)
             assert sequence.admitted_ms is not None
             new_scores = scores[announced * size : len(event.blocks) * size]
             response = LeaseResponse(

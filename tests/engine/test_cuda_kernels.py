@@ -20,13 +20,20 @@ from splitserve.engine.kernels.cuda.card import Card
 from splitserve.engine.kernels.cuda.fp8 import from_fp8, to_fp8
 from splitserve.engine.kernels.cuda.model import DeviceModel
 from splitserve.engine.kernels.cuda.thin_linear import thin_linear
-from splitserve.engine.runner import StepResult, scores_by_sample
+from splitserve.engine.runner import StepResult, faults_by_sample, scores_by_sample
 from splitserve.loadtest.gpu.engine_checks import check_family
-from splitserve.loadtest.gpu.kernel_checks import check_attention, check_forward, check_sampler
+from splitserve.loadtest.gpu.kernel_checks import (
+    check_attention,
+    check_faults,
+    check_forward,
+    check_sampler,
+)
 from splitserve.loadtest.gpu.layer_checks import check_experts, check_linear
 from splitserve.loadtest.gpu.runner_checks import check_ranks, check_runner
 from splitserve.loadtest.gpu.synthetic import Form
 from splitserve.model_spec import Mixture
+from support.bad_token import BAD_TOKEN, write_checkpoint_with_a_bad_token
+from support.engines import generate, make_engine
 
 CARD = Card(device=torch.device("cpu"), capability=80, processors=8, shared_bytes=166_912)
 MIXED = [(1, 1), (1, 150), (3, 64), (40, 40), (20, 97)]  # (new tokens, context length)
@@ -78,8 +85,9 @@ class InterpretedRunner:
         self.model.forward(inputs, self.pool)
 
     def sample(self, sampling):
-        samples, *halves = (part.tolist() for part in self.model.sample(sampling))
-        result = StepResult(samples, 0, 0, scores_by_sample(sampling, *halves) if halves else {})
+        samples, peaks, *halves = (part.tolist() for part in self.model.sample(sampling))
+        scores = scores_by_sample(sampling, *halves) if halves else {}
+        result = StepResult(samples, 0, 0, scores, faults_by_sample(np.array(peaks)))
         return lambda: result
 
     def logits(self, samples):
@@ -270,6 +278,35 @@ def test_the_sampler_draws_the_tokens_of_the_reference(
     interpreted, dtype, vocab_size, temperatures
 ):
     interpreted(check_sampler, CARD, dtype, vocab_size, temperatures)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_sampler_finds_each_kind_of_fault_in_its_own_row(interpreted, dtype):
+    interpreted(check_faults, CARD, dtype, 259)
+
+
+def outputs_beside_a_nan(folder, has_8_bit_kv):
+    def runner_type(spec, weights, options):
+        options = dataclasses.replace(options, has_8_bit_kv=has_8_bit_kv)
+        runner = InterpretedRunner(spec, weights, options)
+        allocate_pool = runner.allocate_pool
+        runner.allocate_pool = lambda blocks: allocate_pool(blocks).view(torch.float32)
+        return runner
+
+    engine = make_engine(runner_type, folder, blocks=8, block_size=4, budget=8)
+    broken, healthy = generate(engine, [[1, BAD_TOKEN, 2, 3, 4], [5, 6]], max_tokens=2)
+    (later,) = generate(engine, [[5, 6]], max_tokens=2)
+    return broken, healthy, later, engine.scheduler.nan_failures
+
+
+@pytest.mark.parametrize("has_8_bit_kv", [False, True])
+def test_a_nan_fails_its_own_request_with_a_step_launched_ahead(
+    interpreted, tmp_path, has_8_bit_kv
+):
+    folder = write_checkpoint_with_a_bad_token(tmp_path)
+    broken, healthy, later, failures = interpreted(outputs_beside_a_nan, folder, has_8_bit_kv)
+    assert (broken, failures) == ([], 1)
+    assert healthy == later and len(later) == 2
 
 
 def draw_from_broken_logits():

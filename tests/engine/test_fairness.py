@@ -180,7 +180,7 @@ def test_steps_are_short_only_while_tenants_share_the_worker():
     assert sizes == [64, 16, 16, 16, 64]
 
 
-def test_a_quiet_tenants_short_prompt_gets_a_step_of_its_own_but_never_two_in_a_row():
+def test_a_quiet_tenants_short_prompt_ends_in_one_step_beside_the_streams_but_not_twice_running():
     engine = make(4000, seqs=64, budget=256, beside_decode=4)
     streams = [ask(engine, A, 2, i, max_tokens=100) for i in range(40)]
     served(engine, streams, 30)
@@ -188,4 +188,4 @@ def test_a_quiet_tenants_short_prompt_gets_a_step_of_its_own_but_never_two_in_a_
         ask(engine, B, 12, tag)
         served(engine, [], 1)
     sizes = [len(batch.token_ids) for batch in engine.runner.batches[-4:]]
-    assert sizes[:3] == [12, 44, 20] and sizes[3] > 40
+    assert sizes[:3] == [40 + 12, 40 + 4, 40 + 20] and sizes[3] > 40

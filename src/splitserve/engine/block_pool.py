@@ -1,12 +1,14 @@
 """Who uses which KV block, and which blocks the prefix cache remembers. Holds no tensor."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from splitserve.engine.eviction import Entry, EvictionOrder
 
 _BURST_MEMORY = 4  # a large allocation is forgotten after so many times its blocks
+_MAX_SUSPECTS = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +33,7 @@ class BlockPool:
         self._changes: dict[bytes, bool] = {}
         self._twins: dict[int, Entry] = {}  # private blocks, each as it would be listed
         self._burst_blocks = 0.0  # the largest recent allocation
+        self._suspects: OrderedDict[bytes, None] = OrderedDict()  # the oldest first
 
     @property
     def available(self) -> int:
@@ -105,6 +108,25 @@ class BlockPool:
                 else:
                     self._free.append(block)
 
+    def distrust(self, blocks: Iterable[int], hashes: Sequence[bytes]) -> None:
+        """Any of a sequence's blocks may hold NaN: unlist them, so that their release frees them.
+
+        A tier or a peer may have copies, so their hashes are suspect from now on.
+        """
+        for block in blocks:
+            self._twins.pop(block, None)
+            if entry := self._entry_of.get(block):
+                self._unlist(entry)
+        for block_hash in reversed(hashes):  # so that a prefix is forgotten after its tail
+            self._suspects[block_hash] = None
+            self._suspects.move_to_end(block_hash)
+        while len(self._suspects) > _MAX_SUSPECTS:
+            self._suspects.popitem(last=False)
+
+    def is_suspect(self, hashes: Sequence[bytes], depth: int) -> bool:
+        """If so, the chain is to be computed from `depth` on, and not filled. For any thread."""
+        return depth < len(hashes) and hashes[depth] in self._suspects
+
     def take_changes(self) -> dict[bytes, bool]:
         """The hashes gained (True) and lost (False) since the last call."""
         changes, self._changes = self._changes, {}
@@ -122,6 +144,10 @@ class BlockPool:
         self.entries[entry.hash] = self._entry_of[entry.block] = entry
         self._changes[entry.hash] = True
 
+    def _unlist(self, entry: Entry) -> None:
+        del self.entries[entry.hash], self._entry_of[entry.block]
+        self._changes[entry.hash] = False
+
     def _retire_twin(self, private: Entry, tail_priority: float) -> float:
         """The blocks after it hang off the listed one, which must outlast them."""
         if not (listed := self.entries.get(private.hash)):
@@ -135,6 +161,5 @@ class BlockPool:
 
     def _evict(self) -> int:
         entry = self._idle.pop()
-        del self.entries[entry.hash], self._entry_of[entry.block]
-        self._changes[entry.hash] = False
+        self._unlist(entry)
         return entry.block

@@ -66,7 +66,7 @@ class Engine:
         self._ahead = self._launch(on_scheduled, None) if overlaps else None
         result = wait()
         self.plan, ran_ms = None, clock_ms()
-        self.scheduler.update(result.samples, result.scores)
+        self.scheduler.update(result.samples, result.scores, result.faults)
         if speculator:
             speculator.learn(plan)
         work = plan.work()

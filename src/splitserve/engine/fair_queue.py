@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
 from splitserve.engine.plan import Profile
-from splitserve.engine.sequence import Sequence, State
-from splitserve.tenancy import WEIGHTS, Tenancy, fair_share
+from splitserve.engine.sequence import Sequence
+from splitserve.overtaking import open_seats
+from splitserve.tenancy import DEFAULT_TENANT, WEIGHTS, Tenancy, fair_share
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
 _PRESENCE_MS = 60_000  # for which a tenant is expected back
@@ -16,7 +17,7 @@ _within_tenant = attrgetter("due_ms", "arrival")
 
 
 def _pending_tokens(sequence: Sequence) -> int:
-    return len(sequence.tokens) + sequence.awaited - sequence.computed
+    return len(sequence.tokens) - sequence.computed
 
 
 class _Tally:
@@ -39,9 +40,12 @@ class FairQueue:
     def __init__(self, profile: Profile) -> None:
         self.seats = Counter[Tenancy]()  # of the sequences that are running
         self.passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
-        self.max_seats, step_tokens = profile.max_num_seqs, profile.max_num_batched_tokens
+        self.profile, step_tokens = profile, profile.max_num_batched_tokens
+        self._has_tenants = False  # any but the default one, ever
         self._present_until_ms: dict[Tenancy, float] = {}
         self._was_express = False
+        self._chunks = itertools.count(1)
+        self._last_chunk: dict[str, int] = {}  # of each tenant's prompts
         self._lines: dict[Tenancy, list[Sequence]] = {}
         # Two steps of the lowest priority, or one of them would wipe out the others' standing.
         self._priorities = _Tally(2 * step_tokens / min(WEIGHTS.values()))
@@ -53,10 +57,17 @@ class FairQueue:
     def __iter__(self) -> Iterator[Sequence]:
         return itertools.chain.from_iterable(self._lines.values())
 
+    @property
+    def open_seats(self) -> int:
+        """Those that a tenant may take however many it has."""
+        seats, step_tokens = self.profile.max_num_seqs, self.profile.max_num_batched_tokens
+        return open_seats(seats, step_tokens) if self._has_tenants else seats
+
     def has_others(self, tenancy: Tenancy) -> bool:
         return bool(self._lines.keys() - {tenancy})
 
     def push(self, sequence: Sequence) -> None:
+        self._has_tenants |= sequence.tenancy.name != DEFAULT_TENANT
         bisect.insort(self._lines.setdefault(sequence.tenancy, []), sequence, key=_within_tenant)
 
     def remove(self, sequence: Sequence) -> None:
@@ -66,9 +77,9 @@ class FairQueue:
             del self._lines[sequence.tenancy]
 
     def first(self) -> Sequence | None:
-        """A tenant short of its share of the seats gets an extra one; the last in turn waits."""
-        waiting, most = self._lines.keys() - self.passed_over, self.max_seats
-        if (taken := self.seats.total()) >= 2 * most:
+        """A tenant short of its share of the seats gets one beyond the open ones."""
+        waiting, most = self._lines.keys() - self.passed_over, self.open_seats
+        if (taken := self.seats.total()) >= 2 * self.profile.max_num_seqs:
             return None
         if taken >= most:
             present = {*self.seats, *self._lines}
@@ -82,28 +93,28 @@ class FairQueue:
         self._present_until_ms |= dict.fromkeys([*self.seats, *self._lines], now_ms + _PRESENCE_MS)
         return sum(until_ms > now_ms for until_ms in self._present_until_ms.values()) > 1
 
-    def express_tokens(self, running: list[Sequence], prefill_budget: int) -> int:
-        """If not 0, the first tenant's prompts can end in a step of their own, of so many tokens.
+    def express_tokens(self, prompts: list[Sequence], streams: int, prefill_budget: int) -> int:
+        """If not 0, the first tenant's prompts can end in a step of so many prompt tokens.
 
-        It is at most half of the others' step, and never follows another, so they lose little.
+        They are at most half of the others' step, and never follow another, so those lose little.
         """
         was_express, self._was_express = self._was_express, False
-        if was_express or len(self.seats) < 2:
+        if was_express or len(self.seats) < 2 or not prompts:
             return 0
-        count = self.seats[running[0].tenancy]
-        own = [s for s in running[:count] if s.state is State.RUNNING]
-        if not any(s.computed < s.prompt_tokens for s in own):
-            return 0
-        tokens = sum(map(_pending_tokens, own))
-        others = [_pending_tokens(s) for s in running[count:] if s.state is State.RUNNING]
-        streams = others.count(1)
-        self._was_express = 2 * tokens <= streams + min(sum(others) - streams, prefill_budget)
-        return tokens if self._was_express else 0
+        first = min(self.seats, key=self._standing)
+        own = sum(_pending_tokens(s) for s in prompts if s.tenancy == first)
+        others = sum(map(_pending_tokens, prompts)) - own
+        self._was_express = 0 < 2 * own <= streams + min(others, prefill_budget)
+        return own if self._was_express else 0
 
     def charge(self, tokens: Mapping[Tenancy, int]) -> None:
         for tenancy, count in tokens.items():
             self._priorities.add(tenancy.priority, count / tenancy.weight)
             self._tenants[tenancy.priority].add(tenancy.name, count)
+
+    def note_chunk(self, tenancy: Tenancy) -> None:
+        """Another's streams can leave several tenants at the end of their credit: they rotate."""
+        self._last_chunk[tenancy.name] = next(self._chunks)
 
     def rank(self, sequence: Sequence) -> tuple[float | str, ...]:
         """The lowest goes first."""
@@ -115,11 +126,12 @@ class FairQueue:
         if len(standings := {tenancy: self._standing(tenancy) for tenancy in self.seats}) > 1:
             sequences.sort(key=lambda sequence: standings[sequence.tenancy])
 
-    def _standing(self, tenancy: Tenancy) -> tuple[float, float, float, str]:
+    def _standing(self, tenancy: Tenancy) -> tuple[float, float, float, int, str]:
         name, priority, _ = tenancy
         return (
             self._priorities.of(priority),
             -tenancy.weight,
             self._tenants[priority].of(name),
+            self._last_chunk.get(name, 0),
             name,
         )

@@ -15,11 +15,14 @@ def reserve_blocks(running: int, pool_blocks: int) -> int:
 
 
 def cheapest_victim(candidates: Iterable[Sequence], running: list[Sequence]) -> Sequence | None:
-    """Of the tenant that holds the most for its weight, the one with the least to compute again."""
+    """Of the tenant that holds the most for its weight, the one with the least to compute again.
+
+    Its prompts go before its streams, which someone is reading.
+    """
     held = _held_blocks(running)
     return min(
         filter(_can_resume, candidates),
-        key=lambda s: (-held[s.tenancy] / s.tenancy.weight, s.computed, -s.arrival),
+        key=lambda s: (-held[s.tenancy] / s.tenancy.weight, s.is_decoding, s.computed, -s.arrival),
         default=None,
     )
 

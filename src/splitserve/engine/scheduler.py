@@ -1,4 +1,4 @@
-"""Decides each step: computed tokens catch up with known ones, in turn, under one budget."""
+"""Decides each step: every stream gets a token, and prompts share the rest of the budget."""
 
 import itertools
 import math
@@ -18,12 +18,15 @@ from splitserve.engine.sequence import (
     Failed,
     FinishReason,
     Reserved,
+    SampleFault,
     Score,
     Sequence,
     State,
     Token,
 )
 from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief
+
+_NO_FAULTS: Mapping[int, SampleFault] = {}
 
 
 class Scheduler:
@@ -33,6 +36,7 @@ class Scheduler:
         self.block_size = block_size
         self.running: list[Sequence] = []  # all that hold blocks, in the order of their turns
         self.preemptions = Counter[str]()  # by tenant
+        self.nan_failures = 0
         self.root = root
         # How many blocks of a chain, from a depth on, are better reloaded than computed.
         self.reloadable: Callable[[list[bytes], int], int] = lambda hashes, depth: 0
@@ -57,11 +61,9 @@ class Scheduler:
         if parent := sequence.parent:
             sequence.arrival, sequence.due_ms = parent.arrival, parent.due_ms
         sequence.cached_tokens = sequence.prompt_tokens
-        self._enqueue(sequence)
         if sequence.wants_fill:
             self._wanting_fill.add(sequence)
-        elif not sequence.parent and self._is_brief(sequence, len(self._hits(sequence, None))):
-            self._briefs.add(sequence)
+        self._enqueue(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """The one way out, whatever the cause. Calling it again does nothing."""
@@ -82,8 +84,8 @@ class Scheduler:
         self._settled_profile, self.profile = profile, self.profile.on_the_way_to(profile)
         self._settle_profile()
 
-    def fail(self, sequence: Sequence, cause: str) -> None:
-        self._events.append(Failed(sequence, cause))
+    def fail(self, sequence: Sequence, cause: str, *, is_server_fault: bool = False) -> None:
+        self._events.append(Failed(sequence, cause, is_server_fault))
         self.finish(sequence)
 
     def complete_fill(
@@ -119,67 +121,34 @@ class Scheduler:
         return events
 
     def schedule(self, now_ms: float) -> Plan | None:
-        """The next step, or None if nothing can run. Each plan is handed to `update` in turn."""
-        budget = prefill_budget = self.profile.max_num_batched_tokens
-        plan, may_admit, spare_samples = Plan([]), True, SPARE_SAMPLES
+        """The next step, or None if nothing can run. Each plan is handed to `update` in turn.
+
+        Every stream gets its token, with no look at the limits: a sequence becomes a stream only
+        in a step that has room for it beside all the others, so they always fit.
+        """
         if not self._put_in_order(now_ms):
             return None
-        if any(len(s.tokens) + s.awaited > s.prompt_tokens for s in self.running):
-            prefill_budget = self.profile.max_prefill_beside_decode
-        if (first := self._queue.first()) and first.parent:  # a stream is waiting there too
-            prefill_budget = min(self.profile.max_prefill_beside_decode, -(-budget // 2))
-        if self._queue.is_shared(now_ms):  # nobody can overtake a step that is under way
-            prefill_budget = min(prefill_budget, math.ceil(budget * SHARED_STEP))
-        if express := min(self._queue.express_tokens(self.running, prefill_budget), budget):
-            budget = prefill_budget = express
-        running, size, filling, index = self.running, self.block_size, State.FILLING, 0
-        long_budget: int | None = None
-        chunks, most_chunks = plan.chunks, self.profile.max_num_seqs
-        while len(chunks) < most_chunks and (
-            index < len(running)
-            or (may_admit and self._admit(plan, now_ms, budget, prefill_budget))
-        ):
-            sequence = running[index]
-            index += 1
-            params, start = sequence.params, sequence.computed
-            known = len(sequence.tokens) + sequence.awaited
-            if sequence.state is filling or (
-                params and known - sequence.prompt_tokens >= params.max_tokens
-            ):
+        plan, prompts, may_admit = Plan([]), [], True
+        chunks, size = plan.chunks, self.block_size
+        for sequence in self.running:  # a preemption removes only later ones
+            params, known = sequence.params, len(sequence.tokens) + sequence.awaited
+            if params and known - sequence.prompt_tokens >= params.max_tokens:
                 continue
-            count = known - start
-            if count > 1:
-                if budget and prefill_budget and not self._catch_up(sequence, plan):
-                    continue
-                start = sequence.computed
-                count = min(known - start, budget, prefill_budget)
-                if count and not sequence.is_brief:
-                    if long_budget is None:
-                        long_budget = self._long_budget(sequence, min(budget, prefill_budget))
-                    count = min(count, long_budget)
-                    long_budget -= count
-                prefill_budget -= count
-            if not (count and budget):
-                continue
-            end = start + count
-            samples = int(end == known and params is not None)
-            if sequence.scoring and sequence.scoring.pending:
-                unscored = max(start, len(sequence.scoring.scores))
-                end = min(end, unscored + 1 + spare_samples)
-                samples = max(end - unscored, 0)
-                spare_samples -= max(samples - 1, 0)
-            if end > len(sequence.blocks) * size:
+            if known > len(sequence.blocks) * size:
                 if not (self.pool.available or (self._unpark() and self.pool.available)):
                     may_admit = False
                     if self._in_flight:
                         return None  # no victim's blocks are free until its step has ended
-                    if not self._preempt_after(index):
-                        continue  # it waits, with its blocks, for one before it to end
+                    if not self._preempt_after(sequence):
+                        # It waits, with its blocks, for one before it to end.
+                        sequence.is_decoding, sequence.is_brief = False, True
+                        continue
                 sequence.blocks.extend(self.pool.allocate(1))
-            if start < sequence.prompt_tokens:
-                plan.completes.update(sequence.hashes[start // size : end // size])
-            budget -= end - start
-            chunks.append((sequence, start, end, samples))
+            if sequence.is_decoding:
+                chunks.append((sequence, known - 1, known, 1))
+            elif sequence.state is State.RUNNING and known > sequence.computed:
+                prompts.append(sequence)
+        self._add_prompts(plan, prompts, may_admit, now_ms)
         return self._launch(plan) if chunks else None
 
     def make_room(self, sequence: Sequence, drafts: int) -> int:
@@ -196,13 +165,21 @@ class Scheduler:
             count = len(drafts.get(sequence, ()))
             plan.chunks[index] = sequence, start, end + count, samples + count
 
-    def update(self, samples: list[int], scores: Mapping[int, Score]) -> None:
+    def update(
+        self,
+        samples: list[int],
+        scores: Mapping[int, Score],
+        faults: Mapping[int, SampleFault] = _NO_FAULTS,
+    ) -> None:
         """The oldest plan in flight has run."""
         plan = self._in_flight.popleft()
         size, running, following = self.block_size, State.RUNNING, 0
         for sequence, _, end, count in plan.chunks:
             row, following = following, following + count
             if sequence.state is not running:
+                continue
+            if faults and (own := {faults[i] for i in range(row, following) if i in faults}):
+                self._reject(sequence, own, had_drafts=bool(plan.drafts.get(sequence)))
                 continue
             if scoring := sequence.scoring:
                 while scoring.pending and row < following:
@@ -225,7 +202,82 @@ class Scheduler:
     def _settle_profile(self) -> None:
         if not self._carried:
             self.profile = self._settled_profile
-        self._queue.max_seats = self.profile.max_num_seqs
+        self._queue.profile = self.profile
+
+    def _add_prompts(
+        self, plan: Plan, prompts: list[Sequence], may_admit: bool, now_ms: float
+    ) -> None:
+        """Give what the plan's streams leave to `prompts` in turn, and then to the queue.
+
+        Output that has to be computed again counts as part of a prompt.
+        """
+        chunks, size, spare_samples = plan.chunks, self.block_size, SPARE_SAMPLES
+        budget = max(self.profile.max_num_batched_tokens - len(chunks), 0)
+        prefill_budget = self._prefill_budget(prompts, len(chunks), budget, now_ms)
+        long_budget: int | None = None
+        index = 0
+        while len(chunks) < self.profile.max_num_seqs:
+            if index == len(prompts):
+                if not (may_admit and self._admit(plan, now_ms, budget, prefill_budget)):
+                    return
+                prompts.append(self.running[-1])
+            sequence = prompts[index]
+            index += 1
+            if sequence.state is State.FILLING or not budget:
+                continue
+            start, known = sequence.computed, len(sequence.tokens)
+            count = known - start
+            if count > 1:
+                if not (prefill_budget and self._catch_up(sequence, plan)):
+                    continue
+                start = sequence.computed
+                count = min(known - start, budget, prefill_budget)
+                if count and not sequence.is_brief:
+                    if long_budget is None:
+                        room = min(budget, prefill_budget)
+                        long_budget = self._long_budget(sequence, prompts[index:], room)
+                    count = min(count, long_budget)
+                    long_budget -= count
+                prefill_budget -= count
+            if not count:
+                continue
+            end = start + count
+            samples = int(end == known and sequence.params is not None)
+            if sequence.scoring and sequence.scoring.pending:
+                unscored = max(start, len(sequence.scoring.scores))
+                end = min(end, unscored + 1 + spare_samples)
+                samples = max(end - unscored, 0)
+                spare_samples -= max(samples - 1, 0)
+            sequence.is_decoding = end == known and sequence.params is not None
+            plan.completes.update(sequence.hashes[start // size : end // size])
+            self._queue.note_chunk(sequence.tenancy)
+            budget -= end - start
+            chunks.append((sequence, start, end, samples))
+
+    def _prefill_budget(
+        self, prompts: list[Sequence], streams: int, budget: int, now_ms: float
+    ) -> int:
+        """How much of `budget` prompts may take, given who waits for the step to end."""
+        profile, queue = self.profile, self._queue
+        tokens = profile.max_prefill_beside_decode if streams else budget
+        if (first := queue.first()) and first.usable_parent():  # a stream is waiting there too
+            tokens = min(profile.max_prefill_beside_decode, -(-budget // 2))
+        if queue.is_shared(now_ms):  # nobody can overtake a step that is under way
+            tokens = min(tokens, math.ceil(profile.max_num_batched_tokens * SHARED_STEP))
+        return queue.express_tokens(prompts, streams, tokens) or tokens
+
+    def _reject(self, sequence: Sequence, faults: set[SampleFault], had_drafts: bool) -> None:
+        """Nothing that the step gave it is output, and nothing that it wrote is cached."""
+        if had_drafts:  # a wrong draft's NaN spreads to the rows before it, so try again without
+            sequence.takes_drafts = False
+            sequence.computed -= 1
+            sequence.awaited -= 1
+        elif SampleFault.BAD_LOGITS in faults:
+            self.nan_failures += 1
+            self.pool.distrust(sequence.blocks, sequence.hashes)
+            self.fail(sequence, "the model's logits were NaN or infinite", is_server_fault=True)
+        else:
+            self.fail(sequence, "min_tokens and the grammar leave no token that may be drawn")
 
     def _launch(self, plan: Plan) -> Plan:
         tokens = dict.fromkeys(self._queue.seats, 0)
@@ -317,7 +369,10 @@ class Scheduler:
         sequence.is_brief = self._is_brief(sequence, len(hits))
         if sequence.admitted_ms is None:
             sequence.admitted_ms = now_ms
-        if not (from_peer := sequence in self._wanting_fill):
+        from_peer = sequence in self._wanting_fill
+        if self.pool.is_suspect(sequence.hashes, len(hits)):
+            reusable = len(hits)
+        elif not from_peer:
             cacheable = sequence.hashes[: sequence.cacheable_blocks(size)]
             reusable = len(hits) + self.reloadable(cacheable, len(hits))
         if blocks := sequence.blocks[len(hits) : reusable].tolist():
@@ -343,16 +398,12 @@ class Scheduler:
         uncached_tokens = len(sequence.tokens) - ready_blocks * self.block_size
         return is_brief(uncached_tokens, self.profile.max_num_batched_tokens)
 
-    def _long_budget(self, first_long: Sequence, budget: int) -> int:
+    def _long_budget(self, first_long: Sequence, later: list[Sequence], budget: int) -> int:
         """They leave nothing for another tenant's brief prompt, or one that cannot be admitted."""
-        has_room = len(self.running) < self.profile.max_num_seqs
+        has_room = len(self.running) < self._queue.open_seats
         has_room &= self._lacked_blocks <= self.pool.available
         briefs = [*self._briefs] if has_room else []
-        briefs += (
-            s
-            for s in self.running
-            if s.is_brief and s.state is State.RUNNING and len(s.tokens) - s.computed > 1
-        )
+        briefs += (s for s in later if s.is_brief)
         is_wanted = any(brief.tenancy == first_long.tenancy for brief in briefs)
         return math.ceil(budget * LONG_SHARE) if is_wanted else budget
 
@@ -398,8 +449,9 @@ class Scheduler:
             self.finish(sequence)
         return bool(parked)
 
-    def _preempt_after(self, index: int) -> bool:
-        """Free a block by sending sequences from `index` on back to the queue."""
+    def _preempt_after(self, sequence: Sequence) -> bool:
+        """Free a block by sending those whose turn is later back to the queue."""
+        index = self.running.index(sequence) + 1
         while not self.pool.available and (
             victim := cheapest_victim(self.running[index:], self.running)
         ):
@@ -412,8 +464,11 @@ class Scheduler:
         self._enqueue(victim)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        sequence.state = State.WAITING
+        sequence.state, sequence.is_decoding = State.WAITING, False
         self._queue.push(sequence)
+        computes = not (sequence in self._wanting_fill or sequence.usable_parent())
+        if computes and self._is_brief(sequence, len(self._hits(sequence, None))):
+            self._briefs.add(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -86,6 +86,7 @@ class Host:
         speculator, others = engine.speculator, [link.status for link in self.others]
         totals = {
             "draft_tokens": speculator.drafted_tokens if speculator else 0,
+            "nan_failures": engine.scheduler.nan_failures,
             "tier_write_failures": sum(tier.write_failures for tier in tiers),
         }
         return WorkerReport(

@@ -51,6 +51,8 @@ class Speculator:
         options: list[tuple[float, int, Sequence]] = []
         for sequence, _, end, _ in plan.chunks:
             assert sequence.params
+            if not sequence.takes_drafts:
+                continue
             left = sequence.prompt_tokens + sequence.params.max_tokens - end - 1
             chances = self.drafter.chances(sequence, min(self._max_drafts, left))
             options += [(chance, depth, sequence) for depth, chance in enumerate(chances)]
@@ -61,7 +63,7 @@ class Speculator:
         best, best_rate = 0, _MIN_GAIN * streams / self._cost.predict_ms(streams, attended)
         expected, drafting_ms = float(streams), 0.0
         widths = [0] * self._max_drafts  # the sequences that draft at each depth
-        for count, (chance, depth, sequence) in enumerate(options[:room], 1):
+        for count, (chance, depth, sequence) in enumerate(options[: max(room, 0)], 1):
             expected += chance
             attended += sequence.computed / 2
             drafting_ms -= self.drafter.cost_ms(widths[depth]) if widths[depth] else 0
