@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from splitserve.block_hash import reusable_blocks
 from splitserve.holding import Holding
-from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief
+from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief, open_seats
 from splitserve.router.placement.facts import Demand, Way, Worker
 from splitserve.router.placement.load import Load
+from splitserve.tenancy import DEFAULT_TENANT
 
 _LEASE_MS = 3.0  # the round trips to a peer
 _QUIET_STEPS = 64  # a worker that generates is assumed to get a request at least this often
@@ -148,6 +149,9 @@ class _Side:
             context = load.context_tokens - load.late_context_tokens
             now = self._batch(load.streams - load.late_streams, context)
         self._streams, self._context, self.step_ms = now
+        # The prompt tokens in a step beside them. Where they fill it, one of them ends first.
+        left_tokens = max(worker.chunk_tokens - self._streams, 1)
+        self._mixed_tokens = min(worker.chunk_tokens_beside_decode, left_tokens)
         self.prompts_per_ms = load.prompts_per_ms
         if worker.role != "prefill":
             self.prompts_per_ms += 1 / (_QUIET_STEPS * cost.predict_ms(1, 0))
@@ -158,7 +162,7 @@ class _Side:
         worker, load = self._worker, self.load
         if load.backlog_ms <= load.brief_ms or not is_brief(tokens, worker.chunk_tokens):
             return load.backlog_ms
-        chunk = worker.chunk_tokens_beside_decode if self.step_ms else worker.chunk_tokens
+        chunk = self._mixed_tokens if self.step_ms else worker.chunk_tokens
         step_ms = self._mixed_ms() if self.step_ms else worker.cost.predict_ms(0, 0, chunk)
         steps = math.ceil(tokens / (chunk * (1 - LONG_SHARE)))
         # Half of the step under way, and the long prompts' share of those that follow.
@@ -170,8 +174,8 @@ class _Side:
         if not self.step_ms or start >= end:
             return cost.prompt_ms(start, end, worker.chunk_tokens), 0
         # Chunks stay small only for as long as streams last.
-        steps = min(math.ceil((end - start) / worker.chunk_tokens_beside_decode), int(left))
-        middle = min(end, start + steps * worker.chunk_tokens_beside_decode)
+        steps = min(math.ceil((end - start) / self._mixed_tokens), int(left))
+        middle = min(end, start + steps * self._mixed_tokens)
         pairs = (middle * middle - start * start) / 2 / steps
         step_ms = cost.predict_ms(self._streams, self._context, (middle - start) / steps, pairs)
         inflicted_ms = max(step_ms - self.step_ms, 0) * min(steps * self._streams, left)
@@ -194,7 +198,7 @@ class _Side:
         shared = max(self._on_device, known if last in worker.account.prefixes else 0)
         blocks = -(-(demand.prompt_tokens + steps) // worker.block_size) - shared
         streams, their_context, their_step_ms = self._later
-        seated = min(streams + demand.answers, worker.max_num_seqs)
+        seated = min(streams + demand.answers, worker.max_streams)
         step_ms = worker.cost.predict_ms(seated, their_context + demand.answers * context)
         tpot_ms = self._tpot_ms(step_ms)
         slowed_ms = max(step_ms - their_step_ms, 0) * min(steps * streams, load.output_tokens)
@@ -208,7 +212,7 @@ class _Side:
                 load.streams - apart * load.late_streams,
                 load.context_tokens - apart * load.late_context_tokens,
             )
-            seated = min(beside + demand.answers, worker.max_num_seqs)
+            seated = min(beside + demand.answers, worker.max_streams)
             step_ms = worker.cost.predict_ms(seated, their_context + demand.answers * context)
             tpot_ms = self._tpot_ms(step_ms)
         self._generating = stream, room_ms, tpot_ms, cost_ms
@@ -220,23 +224,23 @@ class _Side:
 
     def _batch(self, streams: float, context_tokens: float) -> tuple[int, float, float]:
         """Those of them that have seats, their context, and their step's time if they take any."""
-        seated = min(round(streams), self._worker.max_num_seqs)
+        seated = min(round(streams), self._worker.max_streams)
         context = context_tokens * seated / max(streams, 1)
         decodes = seated and self.load.output_tokens >= 1
         return seated, context, self._worker.cost.predict_ms(seated, context) if decodes else 0.0
 
     def _mixed_ms(self) -> float:
         """A step with as much of a prompt as streams ever wait for."""
-        worker = self._worker
-        return worker.cost.predict_ms(
-            self._streams, self._context, worker.chunk_tokens_beside_decode
-        )
+        return self._worker.cost.predict_ms(self._streams, self._context, self._mixed_tokens)
 
     def _room_ms(self, blocks: int, tpot_ms: float) -> float:
         """Until enough streams have ended, if the seats or the pool are full."""
         worker, load = self._worker, self.load
         ahead = worker.account.streams_ahead(self._demand.tenancy)
-        seats = (ahead * load.streams + 1) / worker.max_num_seqs
+        most_streams = worker.max_streams
+        if self._demand.tenancy.name != DEFAULT_TENANT:
+            most_streams = open_seats(worker.max_num_seqs, worker.chunk_tokens)
+        seats = (ahead * load.streams + 1) / most_streams
         pool = (ahead * max(worker.used_blocks, load.blocks) + blocks) / max(worker.total_blocks, 1)
         if not load.streams or max(seats, pool) <= 1:
             return 0

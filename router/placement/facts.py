@@ -34,6 +34,11 @@ class Worker:
     spare_blocks: int = 0
     used_blocks: int = 0
 
+    @property
+    def max_streams(self) -> int:
+        """Each has a token in every step."""
+        return min(self.max_num_seqs, self.chunk_tokens)
+
     def is_dedicated_to(self, demand: "Demand") -> bool:
         suits_shape = not self.shapes or demand.shape in self.shapes
         return bool(self.pool) and suits_shape and demand.prompt_tokens >= self.min_prompt_tokens

@@ -22,6 +22,6 @@ def largest_batch(worker: Worker, context_tokens: float, tpot_slo_ms: float) -> 
     def step_ms(batch: int) -> float:
         return worker.cost.predict_ms(batch, batch * context_tokens)
 
-    most = min(worker.max_num_seqs, int(worker.total_blocks * worker.block_size / context_tokens))
+    most = min(worker.max_streams, int(worker.total_blocks * worker.block_size / context_tokens))
     batch = bisect.bisect(range(1, most + 1), tpot_slo_ms, key=step_ms) or 1
     return batch, step_ms(batch)

@@ -397,3 +397,27 @@ def test_a_pulled_prefix_takes_room_once_for_as_long_as_a_stream_there_has_it():
     third.end(0)
     charges = first, second, other, third, pull(chain)
     assert [each.way.stream.blocks for each in charges] == [21, 1, 21, 1, 21]
+
+
+def test_a_prompt_gets_only_the_budget_that_streams_leave():
+    def ttft_ms(streams):
+        busy = worker("colocated", streams, chunk_tokens=32, chunk_tokens_beside_decode=32)
+        return decide([busy], prompt=160)[0].ttft_ms
+
+    step_ms = SteadyCost().predict_ms(30, 3000, 2)
+    assert ttft_ms(30) == pytest.approx(80 * step_ms, rel=0.05)
+    assert ttft_ms(2) < 10 * step_ms
+
+
+@pytest.mark.parametrize(
+    ("limits", "tenancy", "seats"),
+    [({}, Tenancy(), 64), ({"chunk_tokens": 32}, Tenancy(), 32), ({}, Tenancy("flood"), 60)],
+)
+def test_a_request_waits_once_streams_have_the_seats_or_the_budget(limits, tenancy, seats):
+    def ttft_ms(streams):
+        demand = Demand(shape="short", prompt_tokens=1, output_tokens=8, tenancy=tenancy)
+        busy = worker("decode", **limits)
+        busy.account.add_stream(Load(streams, 100 * streams, 200 * streams, 10 * streams), tenancy)
+        return place([busy], demand, Policy(), 0, random.Random(0))[0].ttft_ms
+
+    assert ttft_ms(seats) > 1.5 * ttft_ms(seats - 1)
