@@ -154,12 +154,11 @@ def faulty_rows(vocab_size: int) -> tuple[torch.Tensor, Sampling, dict[int, Samp
     masks = np.zeros((2, -(-vocab_size // 32)), np.int32)  # the last row's allows nothing
     masks[0, 0] = 2
     rows = np.arange(16, dtype=np.int32)
-    is_sampled = (rows >= 8).astype(np.float32)
     sampling = Sampling(
-        temperatures=is_sampled,
+        temperatures=(rows >= 8).astype(np.float32),
         top_ks=rows,
-        top_ps=1 - is_sampled / 2,
-        min_ps=is_sampled / 9,
+        top_ps=np.full(16, 0.5, np.float32),
+        min_ps=np.full(16, 0.1, np.float32),
         noise_keys=rows.astype(np.int64),
         masked=rows[rows % 8 >= 6],
         masks=np.tile(masks, (2, 1)),
