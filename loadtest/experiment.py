@@ -1,5 +1,6 @@
 """Carries out a run, a sweep, an A/B comparison or a soak, and gathers its results."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -26,6 +27,7 @@ class Experiment:
     timeout_s: float = 600.0
     rounds: int = 5
     interval_s: float = 60.0
+    ends_conversations: bool = False  # later turns are sent after the last arrival too
 
     async def carry_out(
         self,
@@ -58,9 +60,8 @@ class Experiment:
     @property
     def _pacing(self) -> Pacing:
         load = self.workload.load
-        return Pacing(
-            concurrency=load.concurrency, duration_s=load.duration_s, timeout_s=self.timeout_s
-        )
+        duration_s = math.inf if self.ends_conversations else load.duration_s
+        return Pacing(concurrency=load.concurrency, duration_s=duration_s, timeout_s=self.timeout_s)
 
     @staticmethod
     def _check_fits(workload: Workload, target: Target) -> None:

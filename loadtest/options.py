@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.experiment import Experiment
 from splitserve.loadtest.load.replay import send_times_s
 from splitserve.loadtest.load.synthetic import parse_mix
-from splitserve.loadtest.load.trace_file import read_trace
+from splitserve.loadtest.load.trace_file import TraceHints, TraceRequest, read_trace
+from splitserve.loadtest.load.trace_layouts import TimeUnit
 from splitserve.loadtest.load.workload import Load, Workload, trace_digest
 from splitserve.loadtest.results import Mode
 from splitserve.loadtest.summary import Slo
@@ -26,6 +28,7 @@ RANGES = {
     "length_scale": (1e-3, 1e3),
     "jitter": (0, 1e9),
     "clip_to": (2, 1e9),
+    "trace_block_size": (1, 1e6),
     "seed": (0, 1e9),
     "ttft_slo_ms": _ANY,
     "tpot_slo_ms": _ANY,
@@ -43,6 +46,36 @@ def check_ranges(options: object, ranges: Mapping[str, tuple[float, float]]) -> 
             raise SplitserveError(f"{flag} is {value}; it must be from {low:g} to {high:,.0f}")
 
 
+class _TraceFlags(Protocol):
+    @property
+    def trace(self) -> Path | None: ...
+    @property
+    def trace_time_unit(self) -> TimeUnit | None: ...
+    @property
+    def trace_block_size(self) -> int | None: ...
+    @property
+    def bursty(self) -> bool: ...
+    @property
+    def jitter(self) -> float: ...
+
+
+def trace_of(flags: _TraceFlags, has_pace: bool) -> list[TraceRequest]:
+    """Empty without --trace. `has_pace` says that the other flags need no times of it."""
+    unit, size = flags.trace_time_unit, flags.trace_block_size
+    if not flags.trace:
+        given = {"--jitter": flags.jitter, "--trace-time-unit": unit, "--trace-block-size": size}
+        if flag := next((flag for flag, value in given.items() if value), None):
+            raise SplitserveError(f"{flag} needs --trace")
+        return []
+    hints = TraceHints(time_unit=unit, block_tokens=size, has_pace=has_pace)
+    trace = read_trace(flags.trace, hints)
+    if flags.bursty and trace[0].time_s is not None:
+        raise SplitserveError("the trace has its own arrivals, so it takes no --bursty")
+    if flags.jitter and trace[0].time_s is None:
+        raise SplitserveError("the trace has no times, so it takes no --jitter")
+    return trace
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     """The flags of `splitserve loadtest`, by their names. Times are in seconds."""
@@ -50,6 +83,8 @@ class Options:
     urls: list[str]
     workload: str | None
     trace: Path | None
+    trace_time_unit: TimeUnit | None
+    trace_block_size: int | None
     rate: float | None
     bursty: bool
     concurrency: int | None
@@ -87,7 +122,12 @@ class Options:
             timeout_s=self.timeout,
             rounds=self.rounds or 5,
             interval_s=self.interval or 60.0,
+            ends_conversations=self._sends_whole_trace and not self.soak,
         )
+
+    @property
+    def _sends_whole_trace(self) -> bool:
+        return bool(self.trace) and not (self.duration or self.concurrency or self.sweep)
 
     def _check_combinations(self) -> None:
         two = len(self.urls) == 2
@@ -102,8 +142,6 @@ class Options:
             "--concurrency has no schedule, so it takes no --rate, --bursty, --jitter or --sweep": (
                 self.concurrency and paced
             ),
-            "a trace has its own arrivals, so it takes no --bursty": self.trace and self.bursty,
-            "--jitter needs --trace": self.jitter and not self.trace,
             "--sweep needs --ttft-slo-ms, --tpot-slo-ms or both": self.sweep and no_slo,
             "--rounds needs a second URL": self.rounds and not two,
             "--interval needs --soak": self.interval and not self.soak,
@@ -116,12 +154,13 @@ class Options:
                 raise SplitserveError(message)
 
     def _workload(self) -> Workload:
-        trace = read_trace(self.trace) if self.trace else []
-        needs_rate = self.sweep or not (trace or self.concurrency)
+        trace = trace_of(self, has_pace=bool(self.rate or self.concurrency or self.sweep))
+        is_timed = bool(trace) and trace[0].time_s is not None
+        needs_rate = self.sweep or not (is_timed or self.concurrency)
         rate_per_s = self.rate or (1.0 if needs_rate else None)
         duration_s = self.duration or (_DEFAULT_SOAK_S if self.soak else _DEFAULT_DURATION_S)
-        if trace and not (self.duration or self.concurrency or self.sweep):
-            last_s = send_times_s(trace, rate_per_s, self.jitter, self.seed)[-1]
+        if self._sends_whole_trace:
+            last_s = send_times_s(trace, rate_per_s, self.jitter, self.seed, bursty=self.bursty)[-1]
             duration_s = math.floor(last_s * 1e3 + 1) / 1e3
         warmup_s = duration_s / 10 if self.warmup is None else self.warmup
         if warmup_s >= duration_s:
@@ -141,5 +180,6 @@ class Options:
             length_scale=self.length_scale,
             jitter_s=self.jitter,
             clip_to_tokens=self.clip_to,
+            trace_is_untimed=bool(trace) and not is_timed,
         )
         return Workload(load, trace)

@@ -1,13 +1,16 @@
 """Turns a trace into outlines, scaled in time and length, with its prefix sharing kept."""
 
 import bisect
+import itertools
 import math
 import random
 from collections.abc import Iterator, Sequence
 
 from splitserve.errors import SplitserveError
-from splitserve.loadtest.load.outline import Outline, Piece
-from splitserve.loadtest.load.trace_request import TraceRequest
+from splitserve.loadtest.load.outline import Outline, Piece, TurnOutline
+from splitserve.loadtest.load.prefix_runs import prefix_runs
+from splitserve.loadtest.load.synthetic import MEAN_THINK_S, arrivals
+from splitserve.loadtest.load.trace_request import MOONCAKE_BLOCK_TOKENS, TraceRequest
 
 
 def send_times_s(
@@ -16,10 +19,13 @@ def send_times_s(
     jitter_s: float,
     seed: int,
     duration_s: float = math.inf,
+    bursty: bool = False,
 ) -> list[float]:
     """Jitter is in the trace's own time, and keeps the order, so a turn stays after its past."""
+    if trace[0].time_s is None:
+        return list(itertools.islice(arrivals(rate_per_s or 1, seed, bursty), len(trace)))
     rng = random.Random(f"jitter/{seed}")
-    times_s = sorted(request.time_s + rng.uniform(0, jitter_s) for request in trace)
+    times_s = sorted((request.time_s or 0) + rng.uniform(0, jitter_s) for request in trace)
     if rate_per_s is None:
         return times_s
     if not times_s[-1]:
@@ -34,30 +40,50 @@ def send_times_s(
 def replayed(
     trace: Sequence[TraceRequest], times_s: Sequence[float], tenants: int, length_scale: float
 ) -> Iterator[Outline]:
-    for number, (request, send_s) in enumerate(zip(trace, times_s, strict=True)):
-        # Mooncake's first block is a system prompt that nearly all share; the second tells
-        # conversations apart, and a conversation must stay with one tenant.
-        owner = request.block_ids[:2][-1] if request.block_ids else number
-        yield Outline(
-            send_s=send_s,
-            pieces=_pieces(request, number, length_scale),
-            output_tokens=max(1, round(request.output_tokens * length_scale)),
+    def scaled(tokens: int) -> int:
+        return max(1, round(tokens * length_scale))
+
+    def outline(number: int) -> Outline:
+        request = trace[number]
+        return Outline(
+            send_s=times_s[number],
+            pieces=_pieces(request, number, runs.get(number, ()), length_scale),
+            output_tokens=scaled(request.output_tokens),
             label="trace",
-            tenant=(owner if request.tenant is None else request.tenant) % tenants,
+            tenant=_owner(request, number) % tenants,
             choices=request.choices,
+            chat=bool(request.next_turns),
+            next_turns=tuple(
+                TurnOutline(MEAN_THINK_S, scaled(prompt_tokens), scaled(output_tokens))
+                for prompt_tokens, output_tokens in request.next_turns
+            ),
         )
 
+    runs = prefix_runs([request.block_ids for request in trace])  # before a run's clock starts
+    return map(outline, range(len(trace)))
 
-def _pieces(request: TraceRequest, number: int, length_scale: float) -> tuple[Piece, ...]:
-    tokens = max(1, round(request.prompt_tokens * length_scale))
-    if not request.block_ids:
-        return (Piece(f"request/{number}", tokens),)
-    # A block's ends depend only on its position, so it is cut alike in every request.
-    size = request.block_tokens
-    starts = [round(i * size * length_scale) for i in range(len(request.block_ids))]
+
+def _owner(request: TraceRequest, number: int) -> int:
+    """A conversation must stay with one tenant."""
+    for told in (request.tenant, request.conversation):
+        if told is not None:
+            return told
+    # Mooncake's first block is a system prompt that nearly all share; what follows tells
+    # conversations apart.
+    opening = request.block_ids[: MOONCAKE_BLOCK_TOKENS // request.block_tokens + 1]
+    return opening[-1] if opening else number
+
+
+def _pieces(
+    request: TraceRequest, number: int, runs: Sequence[tuple[int, int]], length_scale: float
+) -> tuple[Piece, ...]:
+    size, tokens = request.block_tokens, max(1, round(request.prompt_tokens * length_scale))
+    names = [f"run/{run}" for run, _ in runs]
+    if len(request.block_ids) * size < request.prompt_tokens or not runs:
+        names.append(f"request/{number}")  # what no id names is shared with none
+    # A run's ends depend only on its position, so it is cut alike in every request.
+    starts = [0, *(round(end * size * length_scale) for _, end in runs)][: len(names)]
     return tuple(
-        Piece(f"block/{block_id}", end - start)
-        for block_id, start, end in zip(
-            request.block_ids, starts, [*starts[1:], tokens], strict=True
-        )
+        Piece(name, end - start)
+        for name, start, end in zip(names, starts, [*starts[1:], tokens], strict=True)
     )

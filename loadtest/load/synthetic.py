@@ -11,7 +11,7 @@ from splitserve.loadtest.load.outline import Outline, Piece, TurnOutline
 
 _BURSTY_VARIATION = 3.0  # the gaps' standard deviation over their mean; Poisson's is 1
 _SYSTEM_PROMPTS_PER_TENANT = 4
-_MEAN_THINK_S = 1.0
+MEAN_THINK_S = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +91,7 @@ def mixed(
             pieces.insert(0, Piece(name, round(kind.shared_tokens * length_scale)))
         turns = [
             TurnOutline(
-                rng.expovariate(1 / _MEAN_THINK_S),
+                rng.expovariate(1 / MEAN_THINK_S),
                 around(kind.prompt_tokens),
                 around(kind.output_tokens),
             )

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -11,6 +11,11 @@ from decimal import Decimal
 from splitserve.errors import SplitserveError
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(\1\d{3})*")
+_DIGITS = re.compile(r"[0-9]{1,15}")
+_PLAIN_DECIMAL = re.compile(r"[0-9]{1,16}(\.[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"[^,]*,[0-9]+([eE][+-]?[0-9]+)?")
+_THOUSAND_BY_DOT = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_THOUSANDS_OR_DECIMALS = "which may be thousands or decimals; write plain digits"
 _WHOLE = re.compile(r"\+?(?P<digits>.*?)([.,]0{1,2}|[.,]0{4,})?")
 _CLOCK = re.compile(
     r"(?P<date>.*?)[\sT_,]+(?P<hour>\d\d?):(?P<minute>[0-5]\d):(?P<second>[0-5]\d([.,]\d+)?)"
@@ -29,22 +34,68 @@ class TraceError(SplitserveError):
 
 @dataclass(frozen=True, slots=True)
 class Cell:
-    line: int
+    place: str
     column: str
     text: str
 
     def error(self, problem: str) -> TraceError:
-        return TraceError(f"line {self.line}: {self.column} is {self.text[:40]!r}, {problem}")
+        return TraceError(f"{self.place}: {self.column} is {self.text[:40]!r}, {problem}")
 
 
-def whole_numbers(column: Sequence[Cell]) -> list[int]:
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A published trace has millions of rows, so a Cell is made only when it is asked for."""
+
+    name: str
+    texts: list[str]
+    numbers: list[int]  # of the lines, or of an array's items
+    noun: str = "line"
+
+    def __len__(self) -> int:
+        return len(self.texts)
+
+    def __getitem__(self, row: int) -> Cell:
+        return Cell(f"{self.noun} {self.numbers[row]}", self.name, self.texts[row])
+
+    def __iter__(self) -> Iterator[Cell]:
+        return map(self.__getitem__, range(len(self)))
+
+    def only(self, rows: Sequence[int]) -> "Column":
+        texts, numbers = [self.texts[row] for row in rows], [self.numbers[row] for row in rows]
+        return Column(self.name, texts, numbers, self.noun)
+
+
+def whole_numbers(column: Column) -> list[int]:
     """The values are whole, so 4.808 and 4,808 can only be thousands."""
-    if all(re.fullmatch(r"\d+[.,]000", cell.text) for cell in column):
-        raise column[0].error("which may be thousands or decimals; write plain digits")
+    if all(map(_DIGITS.fullmatch, column.texts)):
+        return list(map(int, column.texts))
+    if all(re.fullmatch(r"\d+[.,]000", text) for text in column.texts):
+        raise column[0].error(_THOUSANDS_OR_DECIMALS)
     return [_whole_number(cell) for cell in column]
 
 
-def elapsed_s(column: Sequence[Cell]) -> list[float]:
+def mostly_whole_numbers(column: Column) -> Sequence[float]:
+    """Times that are whole as published, though a tool that rescales them leaves fractions."""
+    for row, text in enumerate(column.texts):
+        if _THOUSAND_BY_DOT.fullmatch(text):
+            raise column[row].error(_THOUSANDS_OR_DECIMALS)
+    if all(map(_PLAIN_DECIMAL.fullmatch, column.texts)):
+        return list(map(float, column.texts))
+    return whole_numbers(column)
+
+
+def decimals(column: Column) -> list[float]:
+    """The values have fractions, after a dot or a comma. 1,234 needs another cell to tell which."""
+    grouped = [row for row, text in enumerate(column.texts) if _GROUPED.fullmatch(text)]
+    small = sum(text.isdigit() and len(text) <= 3 for text in column.texts)
+    is_plain = not small and all(map(_THOUSAND_BY_DOT.fullmatch, column.texts))
+    if grouped and len(grouped) + small == len(column) and not is_plain:
+        raise column[grouped[0]].error(_THOUSANDS_OR_DECIMALS)
+    is_comma = any(_DECIMAL_COMMA.fullmatch(t) and not _GROUPED.fullmatch(t) for t in column.texts)
+    return [_decimal(cell, "," if is_comma else ".") for cell in column]
+
+
+def elapsed_s(column: Column) -> list[float]:
     """Seconds since the earliest date. Day and month may be in either order where that is moot."""
     clocks = [_clock(cell) for cell in column]
     readings, failures = [], []
@@ -74,9 +125,19 @@ def _whole_number(cell: Cell) -> int:
     digits = match["digits"] if match else ""
     if grouped := _GROUPED.fullmatch(digits):
         digits = digits.replace(grouped[1], "")
-    if not re.fullmatch(r"[0-9]{1,15}", digits):
+    if not _DIGITS.fullmatch(digits):
         raise cell.error("not a whole number from 0 up, in plain digits")
     return int(digits)
+
+
+def _decimal(cell: Cell, mark: str) -> float:
+    whole, _, fraction = cell.text.removeprefix("+").partition(mark)
+    if grouped := _GROUPED.fullmatch(whole):
+        whole = whole.replace(grouped[1], "")
+    text = f"{whole}.{fraction}" if fraction else whole
+    if not re.fullmatch(r"(?=\.?[0-9])[0-9]{0,16}(\.[0-9]+)?([eE][+-]?[0-9]{1,2})?", text):
+        raise cell.error("not a number from 0 up")
+    return float(text)
 
 
 def _clock(cell: Cell) -> tuple[str, float]:

@@ -1,16 +1,17 @@
 """A load's description, which results store, and the requests that it stands for."""
 
+import bisect
 import hashlib
 import itertools
 import secrets
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.load.outline import Outline
 from splitserve.loadtest.load.replay import replayed, send_times_s
 from splitserve.loadtest.load.synthetic import arrivals, mixed
-from splitserve.loadtest.load.trace_request import TraceRequest
+from splitserve.loadtest.load.trace_request import MOONCAKE_BLOCK_TOKENS, TraceRequest
 from splitserve.loadtest.plan import PlannedRequest
 
 PREVIEW_REQUESTS = 50_000
@@ -33,6 +34,7 @@ class Load:
     length_scale: float = 1.0
     jitter_s: float = 0.0
     clip_to_tokens: int | None = None
+    trace_is_untimed: bool = False  # so its arrivals are drawn, as a mix's are
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,9 +57,10 @@ class Workload:
             outlines = mixed(load.mix, times_s, load.seed, load.tenants, load.length_scale)
         else:
             trace_times_s = send_times_s(
-                self.trace, load.rate_per_s, load.jitter_s, load.seed, load.duration_s
+                self.trace, load.rate_per_s, load.jitter_s, load.seed, load.duration_s, load.bursty
             )
-            outlines = replayed(self.trace, trace_times_s, load.tenants, load.length_scale)
+            sent = None if load.concurrency else bisect.bisect_left(trace_times_s, load.duration_s)
+            outlines = replayed(self.trace[:sent], trace_times_s, load.tenants, load.length_scale)
         if not load.concurrency:
             outlines = itertools.takewhile(lambda o: o.send_s < load.duration_s, outlines)
         if limit := load.clip_to_tokens:
@@ -83,5 +86,13 @@ class Workload:
 
 def trace_digest(trace: Sequence[TraceRequest]) -> str:
     """Of what was read, so that saving the file another way does not change it."""
-    rows = [astuple(r)[:4] if r.tenant is None else astuple(r) for r in trace]  # what a file gave
-    return hashlib.sha256(repr(rows).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(list(map(_as_given, trace))).encode()).hexdigest()[:16]
+
+
+def _as_given(request: TraceRequest) -> tuple[object, ...]:
+    """Only what the file gave. Baselines store the digest, so a new field must not move it."""
+    row = (request.time_s, request.prompt_tokens, request.output_tokens, request.block_ids)
+    if request.tenant is not None:
+        return (*row, request.block_tokens, request.choices, request.tenant)
+    more = (request.block_tokens, request.conversation, request.next_turns)
+    return row if more == (MOONCAKE_BLOCK_TOKENS, None, ()) else (*row, *more)

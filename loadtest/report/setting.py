@@ -54,7 +54,9 @@ def plan_table(workload: Workload) -> Table:
 
 
 def _load_rows(load: Load, swept: bool) -> Rows:
-    arrivals = "the trace's" if load.trace_digest else "bursty" if load.bursty else "Poisson"
+    arrivals = "bursty" if load.bursty else "Poisson"
+    if load.trace_digest and not load.trace_is_untimed:
+        arrivals = "the trace's"
     if load.concurrency:
         arrivals = f"{load.concurrency:,} at a time"
     elif load.rate_per_s:

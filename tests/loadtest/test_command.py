@@ -94,6 +94,23 @@ async def test_a_peer_never_gets_the_clusters_key(start_mock, monkeypatch):
     assert (set(ours.keys), set(peer.keys)) == ({"Bearer cluster"}, {None})
 
 
+async def test_a_whole_sharegpt_file_is_sent_with_its_later_turns(mock, tmp_path):
+    async def any_prompt(body):
+        async for event in mock.whole({"prompt": []} | body):
+            yield event
+
+    turn = [{"from": "human", "value": "four" * 6}, {"from": "gpt", "value": "four" * 3}]
+    (trace := tmp_path / "sharegpt.json").write_text(
+        json.dumps([{"conversations": turn}, {"conversations": turn * 2}])
+    )
+    mock.script = any_prompt
+    status, output = await finish(await start(mock.url, "--trace", trace, "--rate", 50))
+    assert status == 0 and "Poisson, at 50/s" in output and "lengths estimated" in output
+    sent = [(len(b.get("messages", ())), len(b.get("prompt", ()))) for b in mock.bodies]
+    assert sorted(sent) == [(0, 6), (1, 0), (3, 0)]
+    assert {body["max_tokens"] for body in mock.bodies} == {3}
+
+
 async def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
     saved = tmp_path / "saved.json"
     flags = ["--concurrency", 1, "--duration", 600, "--warmup", 0, "--json", saved]
@@ -118,6 +135,7 @@ async def test_ctrl_c_keeps_what_was_measured(mock, tmp_path):
         (["--concurrency", 2, "--rate", 1], "takes no --rate"),
         (["--sweep"], "--ttft-slo-ms"),
         (["--tpot-slo-ms", 0], "--tpot-slo-ms is 0"),
+        (["--trace-time-unit", "s"], "--trace-time-unit needs --trace"),
         (["--warmup", 60], "--warmup"),
         (["--trace", "absent.csv"], "cannot read the trace"),
         (["--json", "absent/results.json"], "cannot write --json"),

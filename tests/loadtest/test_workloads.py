@@ -7,6 +7,7 @@ from splitserve.errors import SplitserveError
 from splitserve.loadtest.load.synthetic import KINDS, arrivals, parse_mix
 from splitserve.loadtest.load.trace_file import TraceRequest
 from splitserve.loadtest.load.workload import Load, Workload
+from splitserve.loadtest.report.setting import plan_table
 from splitserve.router.shape import classify
 
 
@@ -73,6 +74,24 @@ def test_a_scaled_trace_keeps_its_prefix_sharing():
     assert a.prompt[:256] == b.prompt[:256] and a.prompt[256:270] != b.prompt[256:270]
     assert a.prompt[:128] == c.prompt[:128] and a.prompt[128:140] != c.prompt[128:140]
     assert a.tenant == b.tenant != c.tenant
+
+
+def test_equal_ids_are_shared_only_after_equal_blocks_and_as_far_as_ids_go():
+    ids = [(0, 1, 2), (9, 1, 2), (0, 1), (0, 1)]
+    trace = [TraceRequest(n, 48 - 8 * (n > 1), 1, own, 16) for n, own in enumerate(ids)]
+    replay = Workload(Load(duration_s=9), trace)
+    a, b, c, d = (request.prompt for request in replay.requests())
+    assert [len(prompt) for prompt in (a, b, c, d)] == [48, 48, 40, 40]
+    assert a[:32] == c[:32] == d[:32] and c[32:] != d[32:] and a[:16] != b[:16]
+    assert ("shared prefixes", "36.4% of prompt tokens") in plan_table(replay).rows
+
+
+@pytest.mark.parametrize("bursty", [False, True])
+def test_a_trace_with_no_times_arrives_as_a_mix_does(bursty):
+    trace = [TraceRequest(None, tokens, 1, ()) for tokens in range(1, 20)]
+    load = Load(rate_per_s=4, bursty=bursty, duration_s=1e9, seed=3)
+    sent = [(outline.send_s, outline.prompt_tokens) for outline in Workload(load, trace).outlines()]
+    assert sent == list(zip(arrivals(4, 3, bursty), range(1, 20), strict=False))
 
 
 def test_jitter_spreads_a_clump_and_keeps_its_order():

@@ -93,6 +93,16 @@ def test_one_setup_on_a_trace_and_a_profile_of_the_first_version(model):
     assert "1 prefill + 2 decode default default 0.526" in said and "ESTIMATED" not in said
 
 
+def test_a_trace_with_no_times_needs_a_rate(model):
+    (trace := model / "lengths.csv").write_text(
+        "num_prefill_tokens,num_decode_tokens\n" + "100,10\n" * 20
+    )
+    flags = "--model", model, "--hardware", "h100", "--trace", trace
+    assert "1 prefill + 1 decode default default 7" in plan(*flags, "--rate", 7)[1]
+    with pytest.raises(SplitserveError, match="no arrival times; give --rate"):
+        plan(*flags)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [

@@ -1,7 +1,7 @@
 """The command that measures a server under load."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Exit, Option
 
@@ -13,7 +13,16 @@ Mix = Annotated[
         "2000/300. Default: short:3,long_input:1."
     ),
 ]
-Trace = Annotated[Path | None, Option(help="A recorded, Mooncake or Azure trace.")]
+Trace = Annotated[
+    Path | None,
+    Option(help="A recorded, Mooncake, Alibaba, Azure, BurstGPT, Vidur or ShareGPT trace."),
+]
+TraceTimeUnit = Annotated[
+    Literal["s", "ms", "us"] | None, Option(help="Of the trace's times. Default: its format's.")
+]
+TraceBlockSize = Annotated[
+    int | None, Option(help="Tokens for each of its hash_ids. Default: the size that they fit.")
+]
 Rate = Annotated[
     float | None, Option(help="Mean requests a second. Default: 1, or the trace's own.")
 ]
@@ -35,6 +44,8 @@ def loadtest(
     ] = None,
     workload: Mix = None,
     trace: Trace = None,
+    trace_time_unit: TraceTimeUnit = None,
+    trace_block_size: TraceBlockSize = None,
     rate: Rate = None,
     bursty: Bursty = False,
     concurrency: Annotated[int | None, Option(help="Keep this many open, with no rate.")] = None,

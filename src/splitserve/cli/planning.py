@@ -61,6 +61,8 @@ def plan(
     ] = None,
     workload: loadtest.Mix = None,
     trace: loadtest.Trace = None,
+    trace_time_unit: loadtest.TraceTimeUnit = None,
+    trace_block_size: loadtest.TraceBlockSize = None,
     rate: loadtest.Rate = None,
     bursty: loadtest.Bursty = False,
     seed: loadtest.Seed = 0,

@@ -93,7 +93,8 @@ def _one_setup(
     count = options.requests or len(workload.trace) or _REQUESTS
     sample = Sample.of(outlines := first_outlines(workload, count), config.block_size)
     setup = Setup.of(config)
-    own_rate = count / (outlines[-1].send_s or 1) if workload.trace else 1
+    is_timed = workload.trace and not workload.load.trace_is_untimed
+    own_rate = count / (outlines[-1].send_s or 1) if is_timed else 1
     simulator = Simulator(config, costs, sample)
     trial = simulator.run(setup, count, options.rate or own_rate, _Progress())
     return trial_table(setup, trial, options.price, unit)

@@ -8,9 +8,9 @@ from splitserve.checkpoint import fetch_config
 from splitserve.config import Config
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.load.synthetic import parse_mix
-from splitserve.loadtest.load.trace_file import read_trace
+from splitserve.loadtest.load.trace_layouts import TimeUnit
 from splitserve.loadtest.load.workload import Load, Workload, trace_digest
-from splitserve.loadtest.options import DEFAULT_MIX, RANGES, check_ranges
+from splitserve.loadtest.options import DEFAULT_MIX, RANGES, check_ranges, trace_of
 from splitserve.model_spec import ModelSpec, load_spec
 from splitserve.output_files import check_outputs
 from splitserve.planner.budget import worker_sizes
@@ -41,6 +41,8 @@ class Options:
     target_rate: float | None
     workload: str | None
     trace: Path | None
+    trace_time_unit: TimeUnit | None
+    trace_block_size: int | None
     rate: float | None
     bursty: bool
     seed: int
@@ -69,8 +71,6 @@ class Options:
                 sum(map(bool, (self.workers, self.gpus, self.target_rate))) > 1
             ),
             "choose one of --workload and --trace": self.workload and self.trace,
-            "a trace has its own arrivals, so it takes no --bursty": self.trace and self.bursty,
-            "--jitter needs --trace": self.jitter and not self.trace,
             "goodput needs --ttft-slo-ms and --tpot-slo-ms": (
                 searches and not (self.ledger or (config.ttft_slo_ms and config.tpot_slo_ms))
             ),
@@ -137,8 +137,8 @@ class Options:
 
     def read_workload(self) -> Workload:
         """At the trace's own pace, or at one request a second. It has no end."""
-        trace = read_trace(self.trace) if self.trace else []
-        if trace and not (trace[-1].time_s or self.jitter):
+        trace = trace_of(self, has_pace=bool(self.rate or self.searches or self.ledger))
+        if trace and trace[-1].time_s == 0 and not self.jitter:
             raise SplitserveError("the trace's requests all have one time: spread them by --jitter")
         mix = DEFAULT_MIX if self.workload is None else self.workload
         load = Load(
@@ -150,5 +150,6 @@ class Options:
             length_scale=self.length_scale,
             jitter_s=self.jitter,
             clip_to_tokens=self.clip_to,
+            trace_is_untimed=bool(trace) and trace[0].time_s is None,
         )
         return Workload(load, trace)
