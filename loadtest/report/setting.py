@@ -41,7 +41,7 @@ def plan_table(workload: Workload) -> Table:
         count += f", and {turns:,} later turns"
     rows = [*_load_rows(load, swept=False), ("planned", count)]
     if outlines:
-        if not load.concurrency:
+        if not (load.concurrency or partial):
             rows.append(("last sent at", f"{outlines[-1].send_s:,.3f} s"))
         rows += [
             ("prompt tokens", _spread([outline.prompt_tokens for outline in outlines])),

@@ -6,7 +6,7 @@ import pytest
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.load.synthetic import KINDS, arrivals, parse_mix
 from splitserve.loadtest.load.trace_file import TraceRequest
-from splitserve.loadtest.load.workload import Load, Workload
+from splitserve.loadtest.load.workload import PREVIEW_REQUESTS, Load, Workload
 from splitserve.loadtest.report.setting import plan_table
 from splitserve.router.shape import classify
 
@@ -109,3 +109,8 @@ def test_a_rate_holds_for_the_part_of_a_trace_that_is_sent(early_gap_s):
     requests = list(Workload(Load(rate_per_s=5, duration_s=10), trace).requests())
     assert len(requests) == pytest.approx(50, abs=1)
     assert requests[-1].send_s > 9.5
+
+
+def test_a_preview_of_a_long_trace_does_not_tell_its_own_end_as_the_traces():
+    trace = [TraceRequest(n, 1, 1, ()) for n in range(PREVIEW_REQUESTS + 1)]
+    assert "last sent at" not in dict(plan_table(Workload(Load(duration_s=1e9), trace)).rows)
