@@ -56,6 +56,13 @@ class Fill:
             tiers = await self._writes.reload(hashes[first : first + count], blocks[:count])
             if from_peer:
                 await pull.run(first + len(tiers), blocks[len(tiers) :], span)
+            outcome.MergeFrom(pull.outcome)
+            for depth, tier in enumerate([*tiers, *["peer"] * pull.blocks], first):
+                if depth * host.block_size < pull.cached_tokens:
+                    outcome.hit_tokens[tier] += host.block_size
+            end = first + len(tiers) + pull.blocks
+            complete = host.engine.scheduler.complete_fill
+            host.engine.call(complete, sequence, end, pull.cached_tokens, pull.scores)
         except Exception as error:  # whatever went wrong, computing here is the way on
             outcome.fill_error, outcome.transfer_ms = describe(error), clock_ms() - began_ms
             origin = source.peer.id if from_peer else "a lower tier"
@@ -65,12 +72,4 @@ class Fill:
             )
             host.counters["transfer_failures"] += 1
             host.engine.call(host.engine.scheduler.abandon_fill, sequence)
-        else:
-            outcome.MergeFrom(pull.outcome)
-            for depth, tier in enumerate([*tiers, *["peer"] * pull.blocks], first):
-                if depth * host.block_size < pull.cached_tokens:
-                    outcome.hit_tokens[tier] += host.block_size
-            end = first + len(tiers) + pull.blocks
-            complete = host.engine.scheduler.complete_fill
-            host.engine.call(complete, sequence, end, pull.cached_tokens, pull.scores)
         self.ended_ms = clock_ms()

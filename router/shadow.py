@@ -15,6 +15,7 @@ from splitserve.router.revision_metrics import Revision, RevisionMetrics
 from splitserve.router.shadow_copy import Copy
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.router.validation import ValidRequest
+from splitserve.tasks import restart_on_error
 
 _INTERVAL_S = 0.25  # that of the workers' reports
 
@@ -66,6 +67,7 @@ class Shadow:
         queue_share = self._queue.places.total() / self._queue.limit
         return Pressure(self._loop_share, queue_share, self._canary_queue_s)
 
+    @restart_on_error
     async def _watch(self) -> None:
         while True:
             began_s, busy_s = time.monotonic(), time.thread_time()

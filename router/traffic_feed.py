@@ -7,12 +7,14 @@ import grpc
 
 from splitserve.router.fleet import Fleet
 from splitserve.router.placement.placer import Placer
+from splitserve.tasks import restart_on_error
 from splitserve.v1.controller_pb2 import ObserveRequest
 from splitserve.v1.controller_pb2_grpc import ControllerStub
 
 _INTERVAL_S = 1
 
 
+@restart_on_error
 async def feed_traffic(controller_address: str, fleet: Fleet, placer: Placer) -> None:
     """What could not be told is dropped: told later, it would pass for a burst."""
     told = placer.split_traffic

@@ -1,7 +1,14 @@
-"""Runs jobs that stand and fall together."""
+"""Runs jobs that stand and fall together, and background jobs that must not end."""
 
 import asyncio
-from collections.abc import Awaitable
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec
+
+logger = logging.getLogger(__name__)
+Arguments = ParamSpec("Arguments")
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5.0
 
 
 async def first_to_end(*jobs: Awaitable[object]) -> None:
@@ -16,3 +23,24 @@ async def first_to_end(*jobs: Awaitable[object]) -> None:
     for task in ended:
         if not task.cancelled():
             task.result()
+
+
+def restart_on_error(
+    job: Callable[Arguments, Awaitable[None]],
+) -> Callable[Arguments, Coroutine[Any, Any, None]]:
+    """For a job that nobody awaits, which an error would otherwise end for good and unseen."""
+
+    @functools.wraps(job)
+    async def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        loop, pause_s = asyncio.get_running_loop(), 0.0
+        while True:
+            began_s = loop.time()
+            try:
+                return await job(*args, **kwargs)
+            except Exception:
+                logger.exception("%s failed, and starts again", job.__qualname__)
+            is_repeated = loop.time() - began_s < _LONGEST_PAUSE_S
+            pause_s = min(max(2 * pause_s * is_repeated, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+            await asyncio.sleep(pause_s)
+
+    return run

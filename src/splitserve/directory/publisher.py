@@ -10,6 +10,7 @@ from redis import RedisError
 from splitserve.directory.connection import TIMEOUT_S, Outages, connection_to
 from splitserve.directory.store import MEMBER_BYTES, TTL_S, key_of
 from splitserve.holding import TIERS
+from splitserve.tasks import restart_on_error
 
 _BATCH_S = 0.05  # changes within this time share a round trip
 _REFRESH_S = 2.0
@@ -59,7 +60,10 @@ class Publisher:
                 await self._call("UNLINK", self._key)
         await self._connection.disconnect(nowait=True)
 
+    @restart_on_error
     async def _run(self) -> None:
+        self._writes = 0  # after an error, neither Redis's copy nor the connection can be trusted
+        await self._connection.disconnect(nowait=True)
         while True:
             self._has_updates.clear()
             changed = await self._apply_updates()
