@@ -4,16 +4,21 @@ import asyncio
 from collections.abc import Callable
 
 FATAL_TIMEOUTS = 10  # a worker that stands still for so many liveness timeouts is replaced
-_TICK_S = 0.25
+TICK_S = 0.25
 
 
-async def standstill(progress: Callable[[], object], limit_s: Callable[[], float]) -> None:
+async def standstill(
+    progress: Callable[[], object],
+    limit_s: Callable[[], float],
+    weight: Callable[[], float] = lambda: 1,
+) -> None:
     """Returns once `progress` has given one value for `limit_s`.
 
     It counts its own turns, not the clock, so a stall of this process is not blamed on another.
+    `weight` tells how much of the last turn counts: less than 1 if there was an excuse.
     """
-    seen, ticks = progress(), 0
-    while not ticks or ticks * _TICK_S < limit_s():
-        await asyncio.sleep(_TICK_S)
+    seen, still_s = progress(), 0.0
+    while not still_s or still_s < limit_s():
+        await asyncio.sleep(TICK_S)
         before, seen = seen, progress()
-        ticks = ticks + 1 if seen == before else 0
+        still_s = still_s + TICK_S * weight() if seen == before else 0
