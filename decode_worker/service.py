@@ -15,6 +15,7 @@ from splitserve.engine.engine import clock_ms
 from splitserve.engine.processors import ProcessorError
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
 from splitserve.logs import fields
+from splitserve.tasks import restart_on_error
 from splitserve.tracing import Span
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
@@ -48,13 +49,16 @@ class DecodeService(DecodeServicer):
         try:
             async for request in requests:
                 for job in request.jobs:
-                    session.start(job)
+                    try:
+                        session.start(job)
+                    except Exception as error:
+                        session.give_back(job.id, job.origin.request_id, error)
                 for job_id in request.cancelled:
                     session.end(job_id)
                 if request.drain:
                     host.draining.set()
                 if request.HasField("load"):
-                    session.load.CopyFrom(request.load)
+                    session.load, session.load_ms = request.load, clock_ms()
                     self._note_load_change(session)
         finally:
             self._sessions.remove(session)
@@ -85,15 +89,17 @@ class DecodeService(DecodeServicer):
         for session in self._sessions:
             session.report()
 
+    @restart_on_error
     async def _report(self, session: "_Session") -> None:
         while True:
             await asyncio.sleep(_REPORT_INTERVAL_S)
             session.report()
 
+    @restart_on_error
     async def _relay(self, session: "_Session") -> None:
         while await session.others_changed.wait():
             session.others_changed.clear()
-            loads = [other.load for other in self._sessions - {session}]
+            loads = [other.aged_load() for other in self._sessions - {session}]
             session.tell(pb.AttachResponse(others=pb.RouterLoads(loads=loads)))
             await asyncio.sleep(_RELAY_INTERVAL_S)
 
@@ -120,12 +126,16 @@ class _Running:
 class _Session:
     def __init__(self, host: Host) -> None:
         self.jobs: dict[int, _Running] = {}
-        self.load = pb.Load()
+        self.load, self.load_ms = pb.Load(), clock_ms()  # with the time at which it came
         self.others_changed = asyncio.Event()
         self._host = host
         self._outgoing = pb.AttachResponse(info=host.current_info(), report=host.report())
         self._told_info = self._outgoing.info
         self._has_news = asyncio.Event()
+
+    def aged_load(self) -> pb.Load:
+        self.load.age_ms = clock_ms() - self.load_ms
+        return self.load
 
     def report(self) -> None:
         news = pb.AttachResponse(report=self._host.report())
@@ -167,6 +177,14 @@ class _Session:
                 if pending:
                     pending.cancel()
 
+    def give_back(self, job_id: int, request_id: str, error: Exception) -> None:
+        """An unexpected error ends this job alone, and its router may place it again."""
+        about = fields(request_id=request_id, worker=self._host.info.id)
+        logger.error("%s: a job met an error", self._host.info.id, exc_info=error, extra=about)
+        self._outgoing.refused[job_id] = f"an internal {type(error).__name__}"
+        self._has_news.set()
+        self.end(job_id)
+
     async def send(self, context: Context) -> None:
         while True:
             response, self._outgoing = self._outgoing, pb.AttachResponse()
@@ -184,25 +202,32 @@ class _Session:
         sequence = running.sequence
         try:
             mask = await self._host.grammars.mask(grammar, sequence.tokens, sequence.prompt_tokens)
-        except ProcessorError as error:
-            self._on_event(running, Failed(sequence, str(error)))
-        else:
             sequence.processors.append(mask)
             self._submit(running)
+        except ProcessorError as error:
+            self._on_event(running, Failed(sequence, str(error)))
+        except Exception as error:
+            self.give_back(running.id, running.request_id, error)
 
     def _submit(self, running: _Running) -> None:
         self._host.engine.submit(running.sequence, functools.partial(self._on_event, running))
 
     def _on_event(self, running: _Running, event: Event) -> None:
+        try:
+            self._pass_on(running, event)
+        except Exception as error:  # or the other jobs' tokens of this step would be lost
+            self.give_back(running.id, running.request_id, error)
+
+    def _pass_on(self, running: _Running, event: Event) -> None:
         if isinstance(event, Token):
             if not running.started:
                 running.started = True
                 running.span.event("first token")
                 self._outgoing.starts.append(_job_start(running))
-            self._outgoing.job_ids.append(running.id)
-            self._outgoing.token_ids.append(event.token_id)
             if event.score:
                 self._outgoing.scores.add(job_id=running.id, score=Score(**event.score._asdict()))
+            self._outgoing.token_ids.append(event.token_id)
+            self._outgoing.job_ids.append(running.id)
             self._has_news.set()
             if event.finish_reason and event.sequence.parks:
                 self._host.engine.ignore(event.sequence)

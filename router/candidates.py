@@ -1,14 +1,11 @@
 """Which workers a request may be placed on."""
 
-import time
 from collections.abc import Callable
 from typing import NamedTuple
 
 from splitserve.router.fleet import Fleet
 from splitserve.router.link import Link
 from splitserve.router.placement.facts import Demand, Worker
-
-_QUIET_SHARE = 1 / 3  # of the liveness timeout: a worker that is silent so long is probably lost
 
 
 class Bounds(NamedTuple):
@@ -26,7 +23,7 @@ def candidates(
         for link in fleet.links.values()
         if link.alive and link.is_canary == canary and bounds.revision in (None, link.revision)
     ]
-    heard_s = _heard_since_s(fleet)
+    heard_s = fleet.heard_since_s
     wishes: list[Callable[[Link], bool]] = [lambda x: x.takes_work, lambda x: x.heard_s > heard_s]
     if bounds.refuge:
         wishes.append(lambda x: x.info.boot_id == bounds.refuge)
@@ -38,17 +35,13 @@ def candidates(
 
 def ready_canaries(fleet: Fleet, longest_tokens: int) -> list[Link]:
     """Those that can generate so much now. Unlike a stable worker, none is a last resort."""
-    heard_s = _heard_since_s(fleet)
+    heard_s = fleet.heard_since_s
     links = (x for x in fleet.links.values() if x.is_canary and x.worker.role != "prefill")
     return [
         link
         for link in links
         if link.takes_work and link.heard_s > heard_s and link.info.max_model_len >= longest_tokens
     ]
-
-
-def _heard_since_s(fleet: Fleet) -> float:
-    return time.monotonic() - _QUIET_SHARE * fleet.timeout_s
 
 
 def _fitting(links: list[Link], demand: Demand) -> list[Link]:

@@ -62,7 +62,7 @@ class Dispatcher:
     def __init__(
         self, config: Config, fleet: Fleet, directory: Directory | None, canary: bool = False
     ) -> None:
-        self.suspects = Suspects()
+        self.suspects = Suspects(fleet)
         self._canary = canary
         self._fleet = fleet
         self._directory = directory

@@ -3,13 +3,17 @@
 import asyncio
 import contextlib
 import logging
+import re
 import time
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import grpc
 
+from splitserve.router.fate import Fate
 from splitserve.router.link import Link
+from splitserve.tasks import restart_on_error
 from splitserve.v1.controller_pb2 import Member, Scaling, WatchRequest
 from splitserve.v1.controller_pb2_grpc import ControllerStub
 from splitserve.v1.decode_pb2 import AttachResponse
@@ -18,6 +22,9 @@ from splitserve.wire import Wire
 
 logger = logging.getLogger(__name__)
 _RECONNECT_S = 0.25
+_QUIET_SHARE = 1 / 3  # of the liveness timeout: a worker that is silent so long is probably lost
+# gRPC has one code for a closed port and for a broken network, and quotes the system's error.
+_NETWORK_ERRORS = re.compile("unreachable|no route|timed out|timeout", re.IGNORECASE)
 
 
 class Fleet:
@@ -41,6 +48,8 @@ class Fleet:
         self._members: Sequence[Member] = []
         self._keepers: dict[str, asyncio.Task[None]] = {}
         self._unusable: dict[str, str] = {}  # the state of each address that answers in vain
+        # Of the last worker at each address, for as long as a link or a request holds it.
+        self._fates = weakref.WeakValueDictionary[str, Fate]()
         self._was_complete = not awaits_all
         self._canaries_serve = canaries_serve
         self._had_stable = False
@@ -48,13 +57,18 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        """First true once every worker is warm; after that, while any can serve."""
-        return self._was_complete and self.takes_work
+        """First true once every worker is warm; after that, while any can serve and is heard."""
+        links = self.links.values()
+        return self._was_complete and any(self._serves(x) and not x.is_silent for x in links)
 
     @property
     def takes_work(self) -> bool:
-        links = self.links.values()
-        return any(x.takes_work and (self._canaries_serve or not x.is_canary) for x in links)
+        return any(map(self._serves, self.links.values()))
+
+    @property
+    def heard_since_s(self) -> float:
+        """A worker that was last heard before then is probably lost."""
+        return time.monotonic() - _QUIET_SHARE * self.timeout_s
 
     @property
     def stable_takes_work(self) -> bool:
@@ -77,6 +91,7 @@ class Fleet:
                 self._keepers[member.address] = asyncio.create_task(self._keep(member.address))
         self._note_change()
 
+    @restart_on_error
     async def follow(self, controller_address: str) -> None:
         """Without its controller, the fleet stays as it was."""
         while True:
@@ -113,6 +128,14 @@ class Fleet:
         workers = [worker | {"outdated": worker["id"] in outdated} for worker in workers]
         return sorted(workers, key=lambda worker: worker["id"])
 
+    def _serves(self, link: Link) -> bool:
+        return link.takes_work and (self._canaries_serve or not link.is_canary)
+
+    def _hears_others(self, address: str) -> bool:
+        since_s = self.heard_since_s
+        return any(link.heard_s > since_s for at, link in self.links.items() if at != address)
+
+    @restart_on_error
     async def _keep(self, address: str) -> None:
         """A live link is never cut for leaving the membership: its streams go on to their end."""
         while any(member.address == address for member in self._members):
@@ -122,8 +145,19 @@ class Fleet:
                         address, DecodeStub(channel).Attach(metadata=self.wire.metadata)
                     )
             await asyncio.sleep(_RECONNECT_S)
+        with self._judging(address) as fate:
+            fate.note_gone()  # the controller lists it no longer, and it has no link
         del self._keepers[address]
         self._unusable.pop(address, None)
+
+    @contextlib.contextmanager
+    def _judging(self, address: str) -> Iterator[Fate]:
+        """Requests may be waiting to hear what became of the last worker there."""
+        fate = self._fates.get(address) or Fate("", "")
+        before = fate.state
+        yield fate
+        if fate.state != before:
+            self._note_change()
 
     @contextlib.contextmanager
     def _contact(self, address: str) -> Iterator[None]:
@@ -135,6 +169,11 @@ class Fleet:
                 self._note_mismatch(address, "its cluster_secret is not this router's")
             else:
                 self._unusable.pop(address, None)
+            with self._judging(address) as fate:
+                if _is_refusal(error) and self._hears_others(address):
+                    fate.note_refusal()
+                else:
+                    fate.note_silence()
 
     def _note_mismatch(self, address: str, problem: str) -> None:
         if self._unusable.get(address) != "mismatched":
@@ -146,6 +185,8 @@ class Fleet:
             first = await call.read()
         if not isinstance(first, AttachResponse):
             return
+        with self._judging(address) as fate:
+            fate.note_answer(first.info.boot_id, first.report.state == "stalled")
         if first.info.fingerprint["tokenizer"] != self._tokenizer_digest:
             return self._note_mismatch(address, "its tokenizer is not this router's")
         if first.report.state:
@@ -154,10 +195,10 @@ class Fleet:
         self._unusable.pop(address, None)
         link = Link(address, call, first)
         self._warn_of_mismatch(link)
-        self.links[address] = link
-        self._note_change()
+        self.links[address], self._fates[address] = link, link.fate
         try:
-            await link.run(self.timeout_s, self._note_change)
+            self._note_change()
+            await link.run(self.timeout_s, self._note_change, lambda: self._hears_others(address))
         finally:
             if link.report.state:
                 self._unusable[address] = link.report.state
@@ -186,7 +227,7 @@ class Fleet:
         peers = (other for other in self.links.values() if other.is_canary == link.is_canary)
         if other := next((peer for peer in peers if peer.worker.kin != link.worker.kin), None):
             ours, theirs = link.info.fingerprint, other.info.fingerprint
-            names = ", ".join(sorted(name for name in ours if ours[name] != theirs.get(name)))
+            names = ", ".join(sorted({name for name, _ in set(ours.items()) ^ set(theirs.items())}))
             logger.warning(
                 "%s and %s cannot share blocks: they differ in %s",
                 link.info.id,
@@ -195,12 +236,18 @@ class Fleet:
             )
 
 
+def _is_refusal(error: grpc.aio.AioRpcError | TimeoutError) -> bool:
+    if isinstance(error, TimeoutError) or error.code() != grpc.StatusCode.UNAVAILABLE:
+        return False
+    return not _NETWORK_ERRORS.search(error.details() or "")
+
+
 def _describe(worker_id: str, role: str, link: Link | None) -> dict[str, Any]:
     report = link.report if link else AttachResponse().report
     return {
         "id": worker_id,
         "role": role or None,
-        "state": report.state or "ready",
+        "state": "unreachable" if link and link.is_silent else report.state or "ready",
         "pid": link.info.pid if link else None,
         "rank_pids": list(link.info.rank_pids) if link else [],
         "config_version": link.info.config_version if link else None,

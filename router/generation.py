@@ -29,11 +29,11 @@ class Generation:
         self.running = False
         self.first_start: tuple[Booking, JobStart] | None = None
         self.cached_tokens = len(request.prompt_ids)  # that no attempt has computed
-        self.retries = Retries()
+        self.retries = Retries(request)
         self.notes: list[str] = []  # of the workers that it has left
         self._choice = choice
         self._job_id = 0
-        self._failure: str | None = None
+        self._failure: Exception | None = None
         self._scout: Generation | None = None
         self._scouted_blocks: int | None = None  # that it had when its scout ended
 
@@ -47,8 +47,8 @@ class Generation:
                 self._move(dispatcher, self.booking.decode)
             return
         if self._failure:
-            raise InvalidRequestError(self._failure)
-        await self.retries.begin_try(self.request, dispatcher.suspects)
+            raise self._failure
+        await self.retries.begin_try(dispatcher.suspects, not (self.booking or parent))
         request, sampling = self.request, self.request.sampling
         token_ids = request.prompt_ids + self.token_ids
         job = Job(
@@ -86,13 +86,13 @@ class Generation:
 
     def on_token(self, token_id: int) -> None:
         self.token_ids.append(token_id)
-        self.retries.note_token()
         if self.running:
             self.request.ticket.quota.spent_tokens += 1
         stop_token = token_id in self.request.stop_token_ids
         if stop_token or len(self.token_ids) >= self.max_tokens:
             self.finish_reason = "stop" if stop_token else "length"
             self._settle()
+        self.retries.note_token(is_last=bool(self.finish_reason))
 
     def on_lost(self, link: Link, cause: str) -> None:
         """Of a source too, for which the decode worker would otherwise wait out its timeout."""
@@ -109,7 +109,10 @@ class Generation:
         self.changed.set()
 
     def on_failed(self, cause: str) -> None:
-        self._failure = cause
+        self.on_error(InvalidRequestError(cause))
+
+    def on_error(self, error: Exception) -> None:
+        self._failure, self.finish_reason = error, None
         self.stop()
         self.changed.set()
 

@@ -2,27 +2,30 @@
 
 import asyncio
 import dataclasses
-import functools
 import itertools
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
+import grpc
+
 from splitserve.block_hash import chain_root
 from splitserve.costs import StepCost
 from splitserve.holding import TIERS
+from splitserve.router.fate import Fate
+from splitserve.router.load_exchange import LoadExchange
 from splitserve.router.pacer import Pacer
 from splitserve.router.placement.facts import Worker
-from splitserve.router.placement.load import Load
 from splitserve.router.placement.prefix_memory import PrefixMemory
-from splitserve.standstill import standstill
+from splitserve.standstill import FATAL_TIMEOUTS, standstill
 from splitserve.tasks import first_to_end
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.prefill_pb2 import Peer
 from splitserve.v1.score_pb2 import Score
 
-# Workers that agree in these give the same answers, but for rounding.
-_REVISION = ("weights", "tokenizer", "rope", "norm_eps", "heads", "attention")
+# Workers that differ only in these give the same answers, but for rounding. Any other key of the
+# fingerprint, even one that this router does not know, makes another revision.
+_HARMLESS = ("protocol", "dtype", "layout", "block_size")
 
 
 class Receiver(Protocol):
@@ -38,6 +41,9 @@ class Receiver(Protocol):
 
     def on_failed(self, cause: str) -> None: ...
 
+    def on_error(self, error: Exception) -> None:
+        """One of its other methods has raised it."""
+
 
 class Link:
     def __init__(self, address: str, call: Any, first: pb.AttachResponse) -> None:
@@ -46,7 +52,9 @@ class Link:
         self.is_canary = info.canary
         self.track = "canary" if info.canary else "stable"
         self.root = chain_root(info.fingerprint)
-        self.revision = tuple(info.fingerprint.get(name, "") for name in _REVISION)
+        self.revision = tuple(
+            f"{k}={v}" for k, v in sorted(info.fingerprint.items()) if k not in _HARMLESS
+        )
         self.worker = Worker(
             id=info.id,
             role=info.role,
@@ -64,6 +72,9 @@ class Link:
         self._read_report(first.report)
         self.memory = PrefixMemory(first.report.blocks.total)
         self.alive = True
+        self.is_silent = False  # for the liveness timeout, or longer
+        self.has_failed = False  # it ended for a stall or an error, and not for the network
+        self.fate = Fate(info.id, info.boot_id)
         self._call = call
         self._receivers: dict[int, Receiver] = {}
         self._users: dict[Receiver, None] = {}  # that have a job here, or need blocks from here
@@ -72,6 +83,7 @@ class Link:
         self._outgoing = pb.AttachRequest()
         self._has_commands = asyncio.Event()
         self._pacer = Pacer()
+        self._loads = LoadExchange(self.worker.account)
 
     @property
     def draining(self) -> bool:
@@ -111,23 +123,47 @@ class Link:
         if self.worker.account.others is not None:
             self._has_commands.set()
 
-    async def run(self, timeout_s: float, on_new_info: Callable[[], None]) -> None:
-        """Carry jobs until the worker has drained, fails, stalls or falls silent."""
-        silence = standstill(lambda: self.heard_s, lambda: timeout_s)
+    async def run(
+        self, timeout_s: float, on_new_info: Callable[[], None], hears_others: Callable[[], bool]
+    ) -> None:
+        """Carry jobs until the worker has drained, fails, stalls or falls silent.
+
+        While no other worker is heard, the fault may be the router's own, and the streams have
+        nowhere better to go. So that silence counts only a tenth.
+        """
+        silence = standstill(
+            lambda: self.heard_s,
+            lambda: timeout_s,
+            weight=lambda: 1 if hears_others() else 1 / FATAL_TIMEOUTS,
+        )
         try:
-            await first_to_end(self._receive(on_new_info), self._send(), silence)
+            await first_to_end(
+                self._receive(on_new_info), self._send(), self._mark_silence(timeout_s), silence
+            )
+        except Exception as error:
+            self.has_failed |= not isinstance(error, grpc.aio.AioRpcError)
+            raise
         finally:
             self._end()
 
+    async def _mark_silence(self, timeout_s: float) -> None:
+        while True:
+            await standstill(lambda: self.heard_s, lambda: timeout_s)
+            self.is_silent = True
+
     def _end(self) -> None:
+        if self.alive and not self.draining:
+            self.fate.note_loss()
         self.alive = False
+        self.has_failed |= self.report.state == "stalled"
         users, self._users = self._users, {}
         for user in users:
-            user.on_lost(self, "was lost")
+            _tell(user, user.on_lost, self, "was lost")
+        self._pacer.release()
 
     async def _receive(self, on_new_info: Callable[[], None]) -> None:
         while isinstance(response := await self._call.read(), pb.AttachResponse):
-            self.heard_s = time.monotonic()
+            self.heard_s, self.is_silent = time.monotonic(), False
             if response.HasField("info"):
                 self._read_info(response.info)
                 on_new_info()
@@ -142,8 +178,7 @@ class Link:
             self._has_commands.clear()
             request, self._outgoing = self._outgoing, pb.AttachRequest()
             if self.worker.account.others is not None:
-                load = self.worker.account.own(time.monotonic() * 1e3)
-                request.load.CopyFrom(pb.Load(**load._asdict()))
+                request.load.CopyFrom(self._loads.tell(time.monotonic() * 1e3))
             try:
                 await self._call.write(request)
             except asyncio.InvalidStateError:  # the call has ended
@@ -167,34 +202,40 @@ class Link:
         worker.total_blocks, worker.used_blocks = blocks.total, blocks.in_use
         worker.free_blocks, worker.spare_blocks = blocks.free, blocks.spare
 
-    def _read_others(self, others: pb.RouterLoads) -> None:
-        loads = [Load(*(getattr(load, name) for name in Load._fields)) for load in others.loads]
-        self.worker.account.others = functools.reduce(Load.plus, loads) if loads else None
-
     def _deliver(self, response: pb.AttachResponse) -> None:
         receivers, held = self._receivers, self._pacer.held
+        if response.HasField("others"):
+            self._loads.hear(response.others, self.heard_s * 1e3)
         if response.HasField("report"):
             self._read_report(response.report)
-            self.note_load()  # a backlog and a rate change with time alone
-        if response.HasField("others"):
-            self._read_others(response.others)
+            self._loads.fade(self.heard_s * 1e3)
+            if self._loads.has_news(self.heard_s * 1e3):
+                self.note_load()
         for start in response.starts:
             if receiver := receivers.get(start.job_id):
-                receiver.on_start(start)
+                _tell(receiver, receiver.on_start, start)
         for scored in response.scores:
             if receiver := receivers.get(scored.job_id):
-                receiver.on_score(scored.score)
+                _tell(receiver, receiver.on_score, scored.score)
         for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
             if receiver := receivers.get(job_id):
-                receiver.on_token(token_id)
+                _tell(receiver, receiver.on_token, token_id)
                 held[receiver.changed] = None
         for job_id, cause in response.refused.items():
             if receiver := receivers.pop(job_id, None):
-                receiver.on_lost(self, f"refused it ({cause})")
+                _tell(receiver, receiver.on_lost, self, f"refused it ({cause})")
         for job_id, cause in response.failed.items():
             if receiver := receivers.pop(job_id, None):
                 receiver.on_failed(cause)
         self._pacer.release()
+
+
+def _tell(receiver: Receiver, method: Callable[..., None], *arguments: object) -> None:
+    """An error in one request must not end the link that it shares with the others."""
+    try:
+        method(*arguments)
+    except Exception as error:
+        receiver.on_error(error)
 
 
 def _step_cost(fit: pb.CostFit) -> StepCost:

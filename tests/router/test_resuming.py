@@ -2,8 +2,12 @@
 
 import asyncio
 
+import pytest
+
 from splitserve.router.candidates import Bounds, candidates
+from splitserve.router.link import Link
 from splitserve.router.placement.facts import Demand
+from splitserve.v1.decode_pb2 import AttachResponse, WorkerInfo
 from support.checkpoints import assert_greedy
 from support.clusters import GREEDY, Brake, cluster_of, random_prompt
 from support.waiting import until
@@ -33,6 +37,35 @@ async def test_a_requests_lost_answers_all_resume_on_one_worker(tiny):
         await stopping
         for choice in (await asked).choices:
             assert_greedy(tiny, prompt, choice.token_ids)
+
+
+@pytest.mark.parametrize(
+    ("other", "is_same"),
+    [
+        ({"quantization": "int8"}, False),
+        ({"kv_cache_dtype": "int8"}, False),
+        ({"dtype": "bfloat16", "block_size": 32}, True),
+    ],
+)
+async def test_an_answer_resumes_only_where_it_would_be_the_same_but_for_rounding(
+    tiny, other, is_same
+):
+    async with cluster_of(tiny, []) as cluster:
+        await cluster.add_worker("colocated-0")
+        await cluster.add_worker("colocated-1", **other)
+        fleet = (await cluster.add_router()).router.fleet
+        first, _ = fleet.links.values()
+        demand = Demand(shape="short", prompt_tokens=1, output_tokens=1)
+        assert len(candidates(fleet, demand, Bounds(first.revision))) == 1 + is_same
+
+
+def test_a_key_of_the_fingerprint_that_a_router_does_not_know_makes_another_revision():
+    def revision(**more):
+        info = WorkerInfo(fingerprint={"block_size": "16", **more})
+        report = {"cost": {"ms_by_tokens": {1: 1, 2: 2}}}
+        return Link("", None, AttachResponse(info=info, report=report)).revision
+
+    assert revision() == revision(protocol="7") != revision(adapter="a") != revision(adapter="b")
 
 
 async def test_a_worker_that_has_fallen_silent_gets_nothing_while_there_are_others(tiny):

@@ -45,6 +45,7 @@ from support.processes import still_running
 from support.waiting import until
 
 POISON = 258  # a prompt that begins with it kills the worker that computes it
+HANG = 257  # and with this one, it hangs that worker's engine
 # The longest request needs the whole pool, and no deadline cleans up unless a test sets one.
 SETTINGS = DEFAULTS | {"kv_blocks": 32, "transport": "ucx"}
 SETTINGS |= dict.fromkeys(["peer_timeout_s", "liveness_timeout_s", "drain_timeout_s"], 300)
@@ -94,11 +95,11 @@ class Levers(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             # The test writes these.
-            *("step_limit", "step_delay_ms", "device_fails", "nan_pool"),
+            *("step_limit", "step_delay_ms", "step_cpu_ms", "device_fails", "nan_pool"),
             *("read_limit", "late_read", "cut_read"),  # reads are numbered from 1
             # The worker writes these. `held_jobs` is what it has while the brake holds a step.
             *("jobs", "steps", "tokens", "lowest_position", "is_held", "held_jobs"),
-            *("reads_asked", "reads_begun", "reads_ended"),
+            *("reads_asked", "reads_begun", "reads_ended", "thread_id"),
         )
     ]
 
@@ -115,6 +116,11 @@ def _rig_engine(host, runner, levers):
             raise RuntimeError("the device has failed")
         if POISON in batch.token_ids[batch.positions == 0]:
             signal.raise_signal(signal.SIGKILL)
+        if HANG in batch.token_ids[batch.positions == 0]:
+            threading.Event().wait()
+        levers.thread_id, began_s = threading.get_native_id(), time.thread_time()
+        while time.thread_time() < began_s + levers.step_cpu_ms / 1e3:
+            pass
         if levers.step_delay_ms:
             time.sleep(levers.step_delay_ms / 1e3)
         levers.tokens += len(batch.token_ids)

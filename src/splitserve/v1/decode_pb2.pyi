@@ -90,7 +90,7 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """The fields are those of the router's placement.load.Load."""
+    """The fields, but for the last, are those of the router's placement.load.Load."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -104,6 +104,7 @@ class Load(_message.Message):
     BRIEF_MS_FIELD_NUMBER: _builtins.int
     LATE_STREAMS_FIELD_NUMBER: _builtins.int
     LATE_CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    AGE_MS_FIELD_NUMBER: _builtins.int
     streams: _builtins.float
     context_tokens: _builtins.float
     output_tokens: _builtins.float
@@ -114,6 +115,8 @@ class Load(_message.Message):
     brief_ms: _builtins.float
     late_streams: _builtins.float
     late_context_tokens: _builtins.float
+    age_ms: _builtins.float
+    """How long the worker has had it. Rates fade meanwhile, and no router sends that as news."""
     def __init__(
         self,
         *,
@@ -127,10 +130,11 @@ class Load(_message.Message):
         brief_ms: _builtins.float = ...,
         late_streams: _builtins.float = ...,
         late_context_tokens: _builtins.float = ...,
+        age_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_ms", b"backlog_ms", "blocks", b"blocks", "brief_ms", b"brief_ms", "context_tokens", b"context_tokens", "late_context_tokens", b"late_context_tokens", "late_streams", b"late_streams", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "backlog_ms", b"backlog_ms", "blocks", b"blocks", "brief_ms", b"brief_ms", "context_tokens", b"context_tokens", "late_context_tokens", b"late_context_tokens", "late_streams", b"late_streams", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
