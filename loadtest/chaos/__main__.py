@@ -1,4 +1,4 @@
-"""Runs mixed requests on a cluster of its own, under kills, freezes, drains and Redis restarts.
+"""Runs mixed requests on a cluster of its own, under kills, freezes, drains and network cuts.
 
 It fails unless each gets the answer of one undisturbed float32 worker, and the cluster ends clean.
 """
@@ -13,6 +13,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import httpx
@@ -22,16 +23,20 @@ from splitserve.client import AsyncClient
 from splitserve.config import Config
 from splitserve.errors import SplitserveError
 from splitserve.loadtest.bench.servers import COLOCATED, Server, redis, splitserve
-from splitserve.loadtest.chaos.faults import Saboteur, Worker
+from splitserve.loadtest.chaos.faults import Saboteur, Worker, frozen
+from splitserve.loadtest.chaos.network import Network, proxied_cluster
 from splitserve.loadtest.chaos.requests import Request, mixed_requests
 from splitserve.logs import configure_logging
 from splitserve.outputs import Completion
 
-_FAULTS = ("kill", "freeze", "drain", "Redis restart")
+_CUTS = ("router cut", "worker cut", "peer cut", "Redis cut", "controller cut")
+_FAULTS = ("kill", "freeze", "drain", "Redis restart", *_CUTS)
+_AIMED = ("kill", "freeze", "drain", "worker cut")  # at one worker
 _TENANTS = {name: {"api_keys": [name], "priority": name} for name in ("normal", "low")}
 _ADMIN_TOKEN = "chaos"
 _WORKERS, _CONCURRENCY, _TIMEOUT_S = 3, 16, 600
-_FREEZES_S = (5, 8, 1)  # the last is over before a router minds
+# Taken in turn. The last of each is over before the timeout that the others outlast.
+_DURATIONS_S = dict.fromkeys(("freeze", *_CUTS), (5, 8, 1)) | {"peer cut": (12, 3)}
 Outcome = Completion | Exception
 
 
@@ -46,11 +51,12 @@ async def run(given: argparse.Namespace) -> bool:
 
     _say("under faults, on one prefill and two decode workers")
     flags += ["--decode", str(_WORKERS - 1), "--kv-blocks", "96", "--spec-method", "ngram"]
+    flags += ["--handoff", "always"]  # or a cut between workers might meet no hand-off
     async with contextlib.AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
         directory = stack.enter_context(contextlib.ExitStack())
-        flags += ["--redis-url", directory.enter_context(redis(folder))]
-        server = await stack.enter_async_context(splitserve("up", *flags))
+        redis_socket = Path(directory.enter_context(redis(folder)).removeprefix("unix://"))
+        server, network = await stack.enter_async_context(proxied_cluster(flags, redis_socket))
         headers = {"authorization": f"Bearer {_ADMIN_TOKEN}"}
         http = httpx.AsyncClient(base_url=server.url, headers=headers, trust_env=False, timeout=60)
         saboteur = Saboteur(await stack.enter_async_context(http))
@@ -69,24 +75,45 @@ async def run(given: argparse.Namespace) -> bool:
             fault, turn = faults[number], struck[faults[number]]
             victim = rng.choice([worker for worker in ready if worker["running"]] or ready)
             struck[fault] += 1
-            _say(f"request {index}: {fault}" + f" {victim['id']}" * (fault in _FAULTS[:3]))
+            _say(f"request {index}: {fault}" + f" {victim['id']}" * (fault in _AIMED))
             if fault == "kill":
                 saboteur.kill(victim)
-            elif fault == "freeze":
-                freezes.create_task(saboteur.freeze(victim, _FREEZES_S[turn % len(_FREEZES_S)]))
             elif fault == "drain":
                 await saboteur.drain(victim, by_signal=bool(turn % 2))
-            else:
+            elif fault == "Redis restart":
                 directory.close()
                 directory.enter_context(redis(folder))
+            else:
+                harm = _lasting_harm(fault, bool(turn % 2), victim, network, server.process.pid)
+                victims = ready if fault == "router cut" else [victim] * (fault in _AIMED)
+                duration_s = _DURATIONS_S[fault][turn % len(_DURATIONS_S[fault])]
+                lasting.create_task(saboteur.sustain(harm, duration_s, victims))
 
-        async with asyncio.TaskGroup() as freezes:
+        async with asyncio.TaskGroup() as lasting:
             seen = await _ask_all(server, requests, before)
         print(", ".join(f"{fault}: {struck[fault]}" for fault in _FAULTS))
+        cuts = (f"{count} to {part}" for part, count in network.cut_connections.items())
+        print(f"connections held or reset: {', '.join(cuts)}")
         is_same = _compare(requests, expected, seen)
         await _check_clean(server, saboteur, http)
     print("the cluster ended clean")
     return is_same
+
+
+def _lasting_harm(
+    fault: str, by_reset: bool, victim: Worker, network: Network, router_pid: int
+) -> AbstractContextManager[None]:
+    if fault == "freeze":
+        return frozen(victim)
+    if fault == "router cut":
+        return network.cut_from_workers(router_pid)
+    if fault == "worker cut":
+        return network.isolate(victim["id"], victim["pid"], by_reset)
+    if fault == "peer cut":
+        return network.cut_between_workers(router_pid)
+    if fault == "Redis cut":
+        return network.redis.resetting() if by_reset else network.redis.holding()
+    return network.controller.resetting()  # it is mostly silent, so a hold might pass unseen
 
 
 async def _ask_all(
@@ -153,7 +180,7 @@ def main() -> None:
     parser.add_argument("--model", default=Config().model)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--requests", type=int, default=1000)
-    parser.add_argument("--faults", type=int, default=32)
+    parser.add_argument("--faults", type=int, default=45)
     given = parser.parse_args()
     if not 1 <= given.faults <= given.requests // 2:
         parser.error("--faults must be from 1 to half of --requests")

@@ -1,11 +1,12 @@
-"""Does harm to a local cluster from outside: by signals, and through its admin route."""
+"""Does harm to a local cluster from outside: by signals, cuts, and its admin route."""
 
 import asyncio
 import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import httpx
@@ -43,12 +44,23 @@ class Saboteur:
             return os.kill(worker["pid"], signal.SIGTERM)
         (await self._http.post("/admin/drain", json={"worker": worker["id"]})).raise_for_status()
 
-    async def freeze(self, worker: Worker, duration_s: float) -> None:
-        self._harmed.add(pid := worker["pid"])
-        os.kill(pid, signal.SIGSTOP)
+    async def sustain(
+        self, harm: AbstractContextManager[None], duration_s: float, victims: Sequence[Worker] = ()
+    ) -> None:
+        """The victims do not count as ready meanwhile."""
+        self._harmed |= (pids := {worker["pid"] for worker in victims})
         try:
-            await asyncio.sleep(duration_s)
+            with harm:
+                await asyncio.sleep(duration_s)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
-            self._harmed.remove(pid)
+            self._harmed -= pids
+
+
+@contextlib.contextmanager
+def frozen(worker: Worker) -> Iterator[None]:
+    os.kill(worker["pid"], signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(worker["pid"], signal.SIGCONT)

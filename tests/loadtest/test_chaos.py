@@ -12,11 +12,14 @@ from splitserve.outputs import Choice, Completion, Route
 def test_a_short_run_with_one_fault_of_each_kind(tiny):
     command = [sys.executable, "-m", "splitserve.loadtest.chaos", "--model", tiny]
     result = subprocess.run(
-        [*command, "--requests", "160", "--faults", "4"], capture_output=True, text=True
+        [*command, "--requests", "270", "--faults", "9"], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stdout + result.stderr
     assert "kill: 1, freeze: 1, drain: 1, Redis restart: 1" in result.stdout
-    assert re.search(r"160 requests: 0 failed, 0 differed, [1-9]\d* resumed", result.stdout)
+    cuts = "router cut: 1, worker cut: 1, peer cut: 1, Redis cut: 1, controller cut: 1"
+    assert cuts in result.stdout
+    assert re.search(r"[1-9]\d* to workers, [1-9]\d* to Redis, [1-9]\d* to the c", result.stdout)
+    assert re.search(r"270 requests: 0 failed, 0 differed, [1-9]\d* resumed", result.stdout)
     assert "ended clean" in result.stdout and "Traceback" not in result.stderr
 
 
