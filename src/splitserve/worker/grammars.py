@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,6 +16,10 @@ from splitserve.grammar_compiler import compile_grammar, describe_error
 from splitserve.vocabulary import end_token_ids, load_tokenizer
 
 DRAFT_MASKS_S = 0.001  # for one sequence in a step: the whole batch waits for them
+RECOMPILE_S = 0.05  # likewise: a grammar that took longer is never compiled inside a step
+_REPLAYED_TOKENS = 64  # between two masks, each of which gives the lexer its fuel anew
+# Only a lexer that has failed refuses a token that its mask allowed.
+_FAILED_LEXER = re.compile("lexer error|doesn't satisfy the grammar")
 _CACHED_GRAMMARS = 64
 _THREADS = 2  # so that one slow grammar does not hold up the others
 
@@ -29,6 +34,29 @@ class _Vocabulary(NamedTuple):
     def can_roll_back(self, token: int) -> bool:
         """llguidance may take an end token in without counting it, and then rolls back too far."""
         return token < self.tokenizer_size and token not in self.end_ids
+
+
+class _Compiled:
+    """A matcher's copies share its lexer, which fails them all once it has grown too large."""
+
+    def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
+        self._compile = functools.partial(compile_grammar, tokenizer, grammar)
+        self._matcher: LLMatcher | None = None
+        self._compile_s = 0.0
+
+    def matcher(self) -> LLMatcher:
+        if (matcher := self._matcher) is None:
+            start_s = time.thread_time()
+            matcher = self._matcher = self._compile()
+            self._compile_s = time.thread_time() - start_s
+        return matcher
+
+    def discard(self, matcher: LLMatcher) -> None:
+        if self._matcher is matcher:
+            self._matcher = None
+
+    def quick_matcher(self) -> LLMatcher | None:
+        return self.matcher() if self._compile_s < RECOMPILE_S else self._matcher
 
 
 class Grammars:
@@ -55,10 +83,10 @@ class Grammars:
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def _compile(self, grammar: str) -> _Compiled:
         if self._tokenizer is None:
             raise ProcessorError("this model's tokenizer does not suit grammars")
-        return compile_grammar(self._tokenizer, grammar)
+        return _Compiled(self._tokenizer, grammar)
 
 
 class GrammarMask:
@@ -66,18 +94,23 @@ class GrammarMask:
     _read: int  # tokens
 
     def __init__(
-        self, compiled: LLMatcher, vocabulary: _Vocabulary, tokens: list[int], prompt_tokens: int
+        self, compiled: _Compiled, vocabulary: _Vocabulary, tokens: list[int], prompt_tokens: int
     ) -> None:
         self._compiled = compiled
+        self._start = compiled.matcher()
         self._prompt_tokens = prompt_tokens
         self._vocabulary = vocabulary
         self._restart(tokens)
 
     def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
-        matcher = self._matcher
-        matcher.consume_tokens(tokens[self._read :])
-        self._read = len(tokens)
+        self._advance(tokens)
         self._mask(rows[0])
+        if self._discard_failed_lexer() and (fresh := self._compiled.quick_matcher()):
+            self._start = fresh
+            self._restart(tokens)
+            self._mask(rows[0])
+            self._discard_failed_lexer()
+        matcher = self._matcher
         if matcher.is_error():
             raise ProcessorError(f"the grammar cannot go on: {describe_error(matcher)}")
         allowed = list(itertools.takewhile(self._vocabulary.can_roll_back, drafts))
@@ -95,9 +128,20 @@ class GrammarMask:
             self._restart(tokens)
 
     def _restart(self, tokens: list[int]) -> None:
-        self._matcher = self._compiled.deep_copy()
+        self._matcher, self._read = self._start.deep_copy(), self._prompt_tokens
+        self._advance(tokens)
+
+    def _advance(self, tokens: list[int]) -> None:
+        for first in range(self._read, len(tokens), _REPLAYED_TOKENS):
+            if first > self._read:
+                self._matcher.compute_bitmask()
+            self._matcher.consume_tokens(tokens[first : first + _REPLAYED_TOKENS])
         self._read = len(tokens)
-        self._matcher.consume_tokens(tokens[self._prompt_tokens :])
+
+    def _discard_failed_lexer(self) -> bool:
+        if failed := bool(_FAILED_LEXER.search(self._matcher.get_error())):
+            self._compiled.discard(self._start)
+        return failed
 
     def _mask(self, row: Row) -> None:
         if row.wanted:
