@@ -101,6 +101,34 @@ async def test_the_parse_helpers_of_the_openai_package(cluster):
         assert isinstance(json.loads(reply.choices[0].message.content), dict)
 
 
+def optional_properties(count):
+    properties = {f"p{number}": {"type": "boolean"} for number in range(count)}
+    return {"type": "object", "properties": properties, "additionalProperties": False}
+
+
+async def test_a_schema_with_520_optional_properties_is_served(cluster):
+    schema = optional_properties(520)
+    ask = {"structured_outputs": {"json": schema}, "seed": 0, "max_tokens": 400}
+    reply = await cluster.front.client.generate("Go", **ask)
+    jsonschema.validate(json.loads(reply.text), schema)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+async def test_only_a_strict_tool_is_refused_for_a_look_ahead(cluster, strict):
+    properties = {"name": {"type": "string", "pattern": "^(?!tmp)"}, "mode": {"enum": [7]}}
+    parameters = {"type": "object", "properties": properties, "required": ["mode"]}
+    function = {"name": "f", "parameters": parameters, "strict": strict}
+    closing = {str(token): 8 for token in await cluster.front.client.tokenize('"}')}
+    body = {"messages": ASK, "tools": [{"type": "function", "function": function}]}
+    body |= {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": closing}
+    response = await cluster.front.http.post("/v1/chat/completions", json=body | {"seed": 0})
+    if strict:
+        assert response.status_code == 400 and "look-around" in response.text
+    else:
+        (call,) = response.json()["choices"][0]["message"]["tool_calls"]
+        assert json.loads(call["function"]["arguments"])["mode"] == 7
+
+
 def nested(depth):
     return '{"type": "array", "items": ' * depth + "{}" + "}" * depth
 
@@ -113,6 +141,8 @@ def nested(depth):
         ({"json": {"type": "string", "minLength": 5, "maxLength": 2}}, "minLength"),
         ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "https://example.invalid/a.json"}}, "no other is fetched"),
+        ({"json": optional_properties(2049)}, "2,049 optional properties; the limit is 2,048"),
         ({"json": nested(900)}, "the limit is 64 levels"),
         ({"json": {"description": "x" * 300_000}}, "the limit is 262,144"),
         ({"regex": "(a"}, "unclosed"),

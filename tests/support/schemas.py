@@ -1,6 +1,15 @@
-"""Random JSON schemas, of the kinds that clients generate from their types."""
+"""Random JSON schemas, and random documents from their grammars."""
 
+import functools
+import json
 import random
+
+from llguidance import LLTokenizer
+
+from splitserve.grammar_compiler import Converter, compile_grammar
+from splitserve.router.grammar import write_grammar
+from splitserve.router.inputs import StructuredOutputs
+from support.checkpoints import EOS, byte_tokenizer
 
 _LEAVES = [
     {"type": "string", "maxLength": 8},
@@ -27,6 +36,7 @@ _TREE = {
 
 
 def random_schema(seed):
+    """Of the kinds that clients generate from their types."""
     rng = random.Random(seed)
 
     def draw(depth):
@@ -47,3 +57,115 @@ def random_schema(seed):
         return rng.choice(_LEAVES)
 
     return draw(2) | {"title": f"Schema {seed}", "$defs": {"tree": _TREE}}
+
+
+def tangled_schema(seed):
+    """Any keywords in any order, over so few names and values that they often meet."""
+    rng = random.Random(seed)
+    names = ["a", "b", "type", "not"]
+    numbers = [-2, -0.5, 0, 0.25, 1, 1.5, 3, 10]
+    values = [None, True, False, 0, 1, 1.5, "", "a", "ab", [], [1], {}, {"a": 1}, {"not": {}}]
+    types = ["null", "boolean", "integer", "number", "string", "array", "object", "object"]
+
+    def draw(depth):
+        if rng.random() < 0.05:
+            return rng.random() < 0.7
+
+        def child():
+            return draw(depth - 1)
+
+        def children():
+            return [child() for _ in range(rng.randint(1, 3))]
+
+        def some(items):
+            return rng.sample(items, rng.randint(1, 3))
+
+        def member():
+            return {"$ref": "#"} if rng.random() < 0.1 else child()
+
+        leaves = {
+            "any": {"enum": lambda: some(values), "const": lambda: rng.choice(values)},
+            "number": dict.fromkeys(
+                ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"],
+                lambda: rng.choice(numbers),
+            )
+            | {"multipleOf": lambda: rng.choice([0.5, 2, 3])},
+            "string": dict.fromkeys(["minLength", "maxLength"], lambda: rng.randint(0, 3))
+            | {"pattern": lambda: rng.choice(["^a", "b$", "^[ab]+$", "^(?!a)"])},
+            "array": dict.fromkeys(["minItems", "maxItems"], lambda: rng.randint(0, 2))
+            | {"uniqueItems": lambda: rng.random() < 0.3},
+            "object": dict.fromkeys(["minProperties", "maxProperties"], lambda: rng.randint(0, 2))
+            | {
+                "required": lambda: some(names)[:2],
+                "dependentRequired": lambda: {rng.choice(names): some(names)},
+            },
+        }
+        inner = {
+            "any": dict.fromkeys(["allOf", "anyOf", "oneOf"], children)
+            | dict.fromkeys(["not", "if", "then", "else"], child),
+            "array": dict.fromkeys(["items", "contains", "unevaluatedItems"], member)
+            | {"prefixItems": children},
+            "object": dict.fromkeys(["additionalProperties", "unevaluatedProperties"], member)
+            | {
+                "properties": lambda: {name: member() for name in some(names)},
+                "patternProperties": lambda: {rng.choice(["^a", "t"]): child()},
+                "propertyNames": child,
+                "dependentSchemas": lambda: {rng.choice(names): child()},
+            },
+        }
+        kind = rng.choice(types)
+        groups = ["any", kind.replace("integer", "number")]
+        tables = [leaves, inner] if depth > 0 else [leaves]
+        makers = [item for table in tables for key in groups for item in table.get(key, {}).items()]
+        schema = {
+            key: make() for key, make in rng.sample(makers, rng.randint(0, min(3, len(makers))))
+        }
+        if kind == "object" and depth > 0 and rng.random() < 0.6:
+            schema["properties"] = inner["object"]["properties"]()
+        return schema | ({"type": kind} if rng.random() < 0.7 else {})
+
+    return {"allOf": [draw(rng.randint(1, 3))]}
+
+
+@functools.cache
+def byte_level():
+    return LLTokenizer(byte_tokenizer().backend_tokenizer.to_str(), eos_token=[EOS])
+
+
+class Language:
+    """The texts that a worker would allow under a grammar. Raises ValueError if it is refused."""
+
+    def __init__(self, grammar):
+        self._start = compile_grammar(byte_level(), Converter(byte_level()).convert(grammar))
+
+    @classmethod
+    def of_schema(cls, schema):
+        return cls(write_grammar(StructuredOutputs(json=schema), None, None, {}))
+
+    def has(self, text):
+        matcher = self._start.deep_copy()
+        for token in byte_level().tokenize_str(text):
+            matcher.compute_bitmask()
+            matcher.consume_token(token)
+        return matcher.is_accepting() and not matcher.is_error()
+
+    def has_document(self, document):
+        return self.has(json.dumps(document, ensure_ascii=False))
+
+    def texts(self, count, max_bytes=200):
+        """Those of `count` random walks that end in time. No walk may meet an error."""
+        rng, tokenizer = random.Random(0), byte_level()
+        favourites = [*tokenizer.tokenize_str('""""}}]]{[,,ab01.-'), EOS]
+        for _ in range(count):
+            matcher, tokens = self._start.deep_copy(), []
+            while len(tokens) < max_bytes:
+                mask = matcher.compute_logit_bias()
+                assert not matcher.is_error(), matcher.get_error()
+                allowed = [token for token in favourites if mask[token]]
+                if not allowed or rng.random() < 0.25:
+                    allowed = [token for token, bias in enumerate(mask) if bias]
+                if (token := rng.choice(allowed)) == EOS:
+                    yield tokenizer.decode_str(tokens)
+                    break
+                tokens.append(token)
+                matcher.consume_token(token)
