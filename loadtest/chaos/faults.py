@@ -44,6 +44,9 @@ class Saboteur:
             return os.kill(worker["pid"], signal.SIGTERM)
         (await self._http.post("/admin/drain", json={"worker": worker["id"]})).raise_for_status()
 
+    async def freeze(self, worker: Worker, duration_s: float) -> None:
+        await self.sustain(frozen(worker), duration_s, [worker])
+
     async def sustain(
         self, harm: AbstractContextManager[None], duration_s: float, victims: Sequence[Worker] = ()
     ) -> None:

@@ -75,6 +75,14 @@ class Network(ControllerServicer):
                         member.address = self._workers[member.id].address
                     yield response
 
+    async def Scale(self, request: pb.ScaleRequest, context: Any) -> Any:
+        async with self._wire.channel(self._controller_address) as channel:
+            return await ControllerStub(channel).Scale(request)
+
+    async def Observe(self, request: pb.ObserveRequest, context: Any) -> Any:
+        async with self._wire.channel(self._controller_address) as channel:
+            return await ControllerStub(channel).Observe(request)
+
     @contextlib.contextmanager
     def cut_from_workers(self, pid: int) -> Iterator[None]:
         """That process reaches no worker."""
