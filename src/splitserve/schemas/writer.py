@@ -204,14 +204,15 @@ class Writer:
     def _affordable(self, written: Json) -> Json:
         """A random walk through the whole grammar might never come here, so one starts here."""
         forms = written.get("anyOf", [written])
-        if sum(map(_alternatives, forms)) < _MANY:
+        has_patterns = any("patternProperties" in form for form in forms) and not self._is_late()
+        if sum(map(_alternatives, forms)) < _MANY and not has_patterns:
             return written
         if not self._is_late():
             if not (
                 problem := self._overload(written | {"$defs": dict.fromkeys(self._defs, True)})
             ):
                 return written
-            self.give_up(f"a value has too many alternatives: {problem}")
+            self.give_up(f"a value has too many alternatives to enforce: {problem}")
         if "required" in written:
             return only_required(written)
         kinds = {form.get("type") or kind_of(form["enum"][0]) for form in forms}
