@@ -7,6 +7,7 @@ the router. So it is enough to stand in for the controller, and to name the prox
 import asyncio
 import contextlib
 import functools
+import signal
 import sys
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
@@ -118,7 +119,7 @@ async def proxied_cluster(
     async with network.open(redis_socket), contextlib.AsyncExitStack() as stack:
         flags = [*flags, "--redis-url", f"unix://{network.redis.address}", "--controller-address"]
         command = [sys.executable, "-m", "splitserve", "controller", *flags, address]
-        controller = stack.enter_context(child(command, grace_s=60))
+        controller = stack.enter_context(child(command, grace_s=60, stop=signal.SIGINT))
 
         async def fail_with_controller() -> None:
             while controller.poll() is None:  # noqa: ASYNC110
