@@ -48,11 +48,3 @@ class Detokenizer:
     def _decode(self, token_ids: list[int]) -> str:
         text: str = self._backend.decode(token_ids, skip_special_tokens=self._skips)
         return text
-
-
-def start_of_partial(text: str, stop: str) -> int:
-    """Where the longest end of `text` that could grow into `stop` begins."""
-    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)

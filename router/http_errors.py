@@ -60,7 +60,7 @@ def error_body(error: Exception) -> dict[str, Any]:
 
 
 def error_response(error: Exception) -> Response:
-    status, headers = status_of(error), {}
+    status, headers = status_of(error), dict[str, str]()
     if isinstance(error, HTTPException):
         headers.update(error.headers or {})
     elif isinstance(error, OverloadedError):

@@ -13,7 +13,7 @@ from splitserve.router.call_syntax import (
     may_be_object_head,
     parse_call,
 )
-from splitserve.router.detokenizer import start_of_partial
+from splitserve.router.stop_strings import start_of_partial
 from splitserve.router.markup import ARGS, END_THINK, MISTRAL_ID_CHARS, THINK, Markup
 
 State = Callable[[Chunk, bool], "State | None"]  # takes from the text; None waits for more
@@ -38,11 +38,6 @@ class MarkupReader:
         self._brackets = Brackets()
         states = {"none": self._answer, "possible": self._opening, "begun": self._thought}
         self._state: State = states[markup.reasoning]
-
-    @property
-    def in_reasoning(self) -> bool:
-        """Whether the text read so far is reasoning, or may still turn out to be."""
-        return self._thinking
 
     def read(self, chunk: Chunk) -> None:
         """Replace the chunk's text with what it turns out to be."""

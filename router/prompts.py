@@ -18,6 +18,7 @@ class Limits:
     vocab_size: int
     max_model_len: int
     long_input_tokens: int
+    truncates: bool = False  # the caller keeps only the end of a prompt that is too long
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,7 @@ async def tokenize(
         return ContextLengthError(limits.max_model_len, detail, field)
 
     def check_chars(count: int) -> None:
-        if count > limits.max_model_len * tokenizer.longest_token_chars:
+        if count > limits.max_model_len * tokenizer.longest_token_chars and not limits.truncates:
             raise too_long(f"{count:,} characters")
 
     def work() -> Tokenized:

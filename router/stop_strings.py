@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-from splitserve.router.detokenizer import start_of_partial
-
 
 class StopStrings:
     def __init__(self, stops: Sequence[str], keeps_stop: bool) -> None:
@@ -25,3 +23,11 @@ class StopStrings:
         certain = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
         self._held = text[certain:]
         return text[:certain]
+
+
+def start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` that could grow into `stop` begins."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

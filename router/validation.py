@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from splitserve.config import Shape
 from splitserve.errors import InvalidRequestError
@@ -69,6 +69,8 @@ class Validator:
         if self._tokenizer.defaults and not sampling.use_beam_search:
             unset = self._tokenizer.defaults.keys() - sampling.model_fields_set - {"max_tokens"}
             sampling = sampling.model_copy(update={k: self._tokenizer.defaults[k] for k in unset})
+        if sampling.truncate_prompt_tokens is not None:
+            limits = replace(limits, truncates=True)
         tokenized: list[Tokenized] = []
         for prompt in prompts:
             if tokenized:

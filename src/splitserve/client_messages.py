@@ -11,8 +11,10 @@ from splitserve.outputs import Chunk, Logprob, Route, ToolCall, Usage
 from splitserve.v1 import inference_pb2 as pb
 
 Request = TypeVar("Request", bound=Message)
-_ON_THE_REQUEST = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
-_ON_THE_REQUEST += ("add_generation_prompt", "continue_final_message", "reasoning_effort")
+_ON_THE_REQUEST = (
+    *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
+    *("add_generation_prompt", "continue_final_message", "reasoning_effort"),
+)
 
 
 def generate_request(prompt: Any, options: Mapping[str, Any]) -> pb.GenerateRequest:

@@ -176,20 +176,3 @@ def test_arguments_stream_before_the_call_has_ended():
     chunk = Chunk(text='<tool_call>\n{"name": "add", "arguments": {"a": 1', token_ids=[])
     MarkupReader(Markup("none", HERMES, TOOLS)).read(chunk)
     assert [(call.name, call.arguments) for call in chunk.tool_calls] == [("add", '{"a": 1')]
-
-
-@pytest.mark.parametrize(
-    ("reasoning", "thought", "rest"),
-    [
-        ("none", "", "Hi"),
-        ("possible", " <th", "e"),
-        ("possible", "<think>Hm</think", "> Hi"),
-        ("begun", f"Hm {CALL} so</think", ">"),
-    ],
-)
-def test_the_reader_knows_the_moment_that_reasoning_ends(reasoning, thought, rest):
-    reader, seen = MarkupReader(Markup(reasoning, HERMES, TOOLS)), []
-    for char in thought + rest:
-        reader.read(Chunk(text=char, token_ids=[]))
-        seen.append(reader.in_reasoning)
-    assert seen == [True] * len(thought) + [False] * len(rest)

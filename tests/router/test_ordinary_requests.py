@@ -131,7 +131,7 @@ async def test_truncation_keeps_the_end_of_the_prompt(front):
         short = await client.generate(prompt[-kept:], max_tokens=8, **GREEDY)
         assert reply.token_ids == short.token_ids
     ask = {"truncate_prompt_tokens": 3, "echo": True, "max_tokens": 0}
-    assert (await first_choice(front, prompt="abcdef", **ask))["text"] == "def"
+    assert (await first_choice(front, prompt="x" * 9000 + "def", **ask))["text"] == "def"
 
 
 async def test_special_tokens_can_be_left_off_the_prompt_and_kept_in_the_text(front):
