@@ -13,8 +13,8 @@ from splitserve.router.call_syntax import (
     may_be_object_head,
     parse_call,
 )
-from splitserve.router.stop_strings import start_of_partial
 from splitserve.router.markup import ARGS, END_THINK, MISTRAL_ID_CHARS, THINK, Markup
+from splitserve.router.stop_strings import start_of_partial
 
 State = Callable[[Chunk, bool], "State | None"]  # takes from the text; None waits for more
 _AFTER_A_CALL = string.whitespace + ",]}"  # of a list of calls, or a brace too many

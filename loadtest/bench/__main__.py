@@ -19,6 +19,7 @@ from splitserve.loadtest.bench.footprint import idle_rows, memory_rows
 from splitserve.loadtest.bench.front_costs import measure_front_costs
 from splitserve.loadtest.bench.handoff_cost import added_ttft_rows, transfer_rows
 from splitserve.loadtest.bench.large_fleet import print_saturation
+from splitserve.loadtest.bench.neighbours import measure_neighbours
 from splitserve.loadtest.bench.overload import measure_overload
 from splitserve.loadtest.bench.pauses import pause_rows
 from splitserve.loadtest.bench.plan_accuracy import compare_with_real_runs
@@ -46,6 +47,7 @@ _PARTS: tuple[str, ...] = (
     "directory",
 )
 _PARTS += ("pauses", "overload", "simulation", "planning", "fleet", "roles", "autoscaler")
+_PARTS += ("neighbours",)
 
 
 async def run(given: argparse.Namespace) -> None:
@@ -102,6 +104,8 @@ async def run(given: argparse.Namespace) -> None:
         print_targets("Role changes", await role_change_rows(model))
     if "autoscaler" in parts:
         await measure_autoscaler(model)
+    if "neighbours" in parts:
+        await measure_neighbours(model)
 
 
 def main() -> None:

@@ -23,6 +23,7 @@ from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from splitserve.v1.inference_pb2 import GenerateResponse
 from splitserve.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
+from splitserve.v1.score_pb2 import Score
 
 TICK_S, BLOCK_SIZE = 0.01, 16
 REPORT = pb.WorkerReport(
@@ -86,22 +87,30 @@ class InstantWorker(DecodeServicer):
         self, requests: AsyncIterator[pb.AttachRequest], _: Any
     ) -> AsyncIterator[pb.AttachResponse]:
         remaining: dict[int, int] = {}
+        scores: dict[int, Score] = {}  # of the jobs that want them
         outbox: asyncio.Queue[pb.AttachResponse] = asyncio.Queue()
         has_jobs = asyncio.Event()
 
         def emit(job_ids: list[int], first: bool) -> None:
             tokens = [1000 + remaining[job_id] for job_id in job_ids]
             starts = [pb.JobStart(job_id=job_id) for job_id in job_ids if first]
-            outbox.put_nowait(pb.AttachResponse(starts=starts, job_ids=job_ids, token_ids=tokens))
+            response = pb.AttachResponse(starts=starts, job_ids=job_ids, token_ids=tokens)
+            for job_id in filter(scores.__contains__, job_ids):
+                response.scores.add(job_id=job_id, score=scores[job_id])
+            outbox.put_nowait(response)
             self._sent["steps"] += 1
             for job_id in job_ids:
                 remaining[job_id] -= 1
                 if not remaining[job_id]:
                     del remaining[job_id]
+                    scores.pop(job_id, None)
 
         async def admit() -> None:
             async for request in requests:
-                remaining.update({job.id: job.max_tokens for job in request.jobs})
+                for job in request.jobs:
+                    remaining[job.id] = job.max_tokens - (len(job.token_ids) - job.prompt_tokens)
+                    if job.HasField("rivals"):
+                        scores[job.id] = _score(job.rivals)
                 emit([job.id for job in request.jobs], first=True)
                 has_jobs.set()
 
@@ -131,6 +140,11 @@ class InstantWorker(DecodeServicer):
         finally:
             for task in tasks:
                 task.cancel()
+
+
+def _score(count: int) -> Score:
+    logprobs = [-(rank + 1) / 3 for rank in range(count)]
+    return Score(logprob=-1 / 3, rival_ids=range(1000, 1000 + count), rival_logprobs=logprobs)
 
 
 class InstantFront(InferenceServicer):
