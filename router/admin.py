@@ -48,7 +48,7 @@ def admin_routes(router: Router) -> list[Route]:
     async def status(request: Request) -> Response:
         check(request)
         own = {"model": config.model_name, "config_version": config.version}
-        directory = {"state": await _directory_state(router.dispatcher._directory)}
+        directory = {"state": await _directory_state(router.directory)}
         parts = {"directory": directory, "workers": fleet.status(), "scaling": scaler.status()}
         return JSONResponse(own | parts)
 

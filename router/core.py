@@ -56,6 +56,7 @@ class Router:
     ) -> None:
         self.config = config
         self.fleet = fleet
+        self.directory = directory
         self.keys = keys
         self.dispatcher = Dispatcher(config, fleet, directory)
         self.metrics = Metrics(config, fleet, self.dispatcher.placer)

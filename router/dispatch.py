@@ -134,6 +134,7 @@ class Dispatcher:
             answers=sampling.n if known_tokens == len(request.prompt_ids) else 1,
             tenancy=request.ticket.tenancy,
             is_new=not request.ticket.is_placed,
+            prefers_handoff=sampling.prefer_handoff,
         )
 
     def expected_tokens(self, request: ValidRequest, known_tokens: int) -> int:

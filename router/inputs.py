@@ -137,6 +137,7 @@ class Sampling(Strict):
     length_penalty: float = Field(1.0, ge=-10, le=10)
     structured_outputs: StructuredOutputs | None = None
     prompt_version: str = Field("", max_length=64, pattern=r"^[A-Za-z0-9_.:/@+-]*$")
+    prefer_handoff: bool = False
 
     @property
     def is_streamed(self) -> bool:

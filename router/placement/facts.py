@@ -55,6 +55,7 @@ class Demand:
     answers: int = 1
     tenancy: Tenancy = field(default_factory=Tenancy)
     is_new: bool = False  # nothing of its request has been placed, so it may still be refused
+    prefers_handoff: bool = False
     holdings: dict[Worker, Holding] = field(default_factory=dict)
     promises: dict[Worker, int] = field(default_factory=dict)  # leading blocks under way there
     # By fingerprint: the last of its blocks that the cluster has or is computing, and their number.

@@ -4,7 +4,7 @@ import math
 import random
 import zlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from splitserve.config import Config
@@ -50,6 +50,10 @@ def place(
     elif policy.handoff != "auto":
         sources = [] if policy.handoff == "never" else sources
         notes.append(f"handoff is {policy.handoff}")
+    elif demand.prefers_handoff:
+        policy = replace(policy, handoff="always")
+        lack = "" if sources else ", but no prefill worker is ready"
+        notes.append(f"the request prefers a hand-off{lack}")
     choice = _Choice(demand, policy, Estimates(demand, now_ms), rng)
     choose = choice.predict if policy.name == "predictive" else choice.follow_baseline
     way, reason = choose(generators, sources)

@@ -88,6 +88,7 @@ class Sampling(_TemplateOptions, total=False):
     prompt_logprobs: int
     prompt_version: str
     cache_salt: str
+    prefer_handoff: bool
     n: int
     min_p: float
     repetition_penalty: float

@@ -45,6 +45,7 @@ def tokenizer():
 def test_start_up_shows_progress_and_a_sample_with_its_handoff(up):
     assert "worker-1: warming up" in up.output
     assert re.search(r"worker-0 .* hand-off of \d+ tokens .* worker-1", up.output)
+    assert "because handoff is always" in up.output
     assert "Traceback" not in up.output
 
 

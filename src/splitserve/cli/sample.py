@@ -1,7 +1,9 @@
-"""The first answer that `up --sample` streams: its prompt is long enough to be handed off."""
+"""The first answer that `up --sample` streams: it asks for a hand-off, to show one."""
+
+import secrets
 
 from splitserve.cli.asking import stream_answer
-from splitserve.client import Client
+from splitserve.client import Client, Route, Sampling
 from splitserve.config import Config
 from splitserve.errors import SplitserveError
 
@@ -29,9 +31,24 @@ def show_sample(config: Config, address: str) -> None:
     print(f"\nA sample request, after a story about a bakery: {_QUESTION}\n", flush=True)
     messages = [{"role": "user", "content": f"{_STORY}\n\n{_QUESTION} Answer in two sentences."}]
     key = next((tenant.api_keys[0] for tenant in config.keyed_tenants.values()), None)
+    sampling: Sampling = {"max_tokens": 96, "temperature": 0, "prefer_handoff": True}
+    sampling["cache_salt"] = secrets.token_hex(16)  # or a disk tier may hold an earlier run's KV
     try:
         with Client(address, api_key=key, tls=config.ssl_certfile or False) as client:
-            stream_answer(client, messages, {"max_tokens": 96, "temperature": 0})
+            route = stream_answer(client, messages, sampling).route
     except SplitserveError as error:
         print(f"The sample was refused: {error}")
+    else:
+        print(_why(route, config))
     print("\nStill serving: try `splitserve chat` in another terminal. Ctrl-C stops.", flush=True)
+
+
+def _why(route: Route, config: Config) -> str:
+    if not route.transferred_tokens:
+        return f"The sample was not handed off: {route.reason}."
+    if config.handoff == "always":
+        return "Every request is handed off, because handoff is always."
+    return (
+        "The sample asked for its hand-off, to show you one. For other requests the router "
+        "decides,\nand an idle cluster often does better without."
+    )
