@@ -12,12 +12,12 @@ _PATIENCE_MS = 60_000  # the slack of work without a deadline, so that it cannot
 def read_claim(claim: Claim) -> tuple[Tenancy, float]:
     """With the time at which it is due."""
     slack_ms = min(claim.slack_ms, _PATIENCE_MS) if claim.HasField("slack_ms") else _PATIENCE_MS
-    tenancy = Tenancy(claim.tenant, claim.priority, claim.salt) if claim.tenant else Tenancy()
+    tenancy = Tenancy(claim.tenant, claim.priority) if claim.tenant else Tenancy()
     return tenancy, clock_ms() + slack_ms
 
 
 def claim_of(sequence: Sequence) -> Claim:
-    name, priority, salt = sequence.tenancy
+    (name, priority), salt = sequence.tenancy, sequence.cache_salt
     return Claim(tenant=name, priority=priority, salt=salt, slack_ms=sequence.due_ms - clock_ms())
 
 
@@ -51,5 +51,6 @@ def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
         parks=job.parks,
         parent=parent,
         tenancy=tenancy,
+        cache_salt=job.claim.salt,
         due_ms=due_ms,
     )

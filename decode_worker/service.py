@@ -234,9 +234,13 @@ class _Session:
             elif event.finish_reason:
                 self.end(running.id)
         elif isinstance(event, Failed):
-            self._warn(running.request_id, "a job failed")  # its cause may quote the request
+            if event.is_server_fault:
+                self._warn(running.request_id, f"a job failed: {event.cause}")
+                self._outgoing.server_faults[running.id] = event.cause
+            else:
+                self._warn(running.request_id, "a job failed")  # its cause may quote the request
+                self._outgoing.failed[running.id] = event.cause
             running.span.end("failed")
-            self._outgoing.failed[running.id] = event.cause
             self._has_news.set()
             self.end(running.id)
         elif isinstance(event, Reserved):

@@ -96,6 +96,7 @@ class PrefillService(PrefillServicer):
         """False, with nothing announced, if others compute the blocks while it waits for a seat."""
         sequence = Sequence(list(request.token_ids), len(request.token_ids), params=None)
         sequence.tenancy, sequence.due_ms = read_claim(request.claim)
+        sequence.cache_salt = request.claim.salt
         sequence.wants_fill = request.HasField("source")
         if request.HasField("rivals"):
             targets = [*sequence.tokens[1:], request.next_token_id]
@@ -119,7 +120,7 @@ class PrefillService(PrefillServicer):
     async def _watch_cache(self, sequence: Sequence, events: Events) -> None:
         """Or two workers whose seats all wait for the other's blocks would both stand still."""
         scheduler, hashes = self._host.engine.scheduler, list[bytes]()
-        root = salted(scheduler.root, sequence.tenancy.salt)
+        root = salted(scheduler.root, sequence.cache_salt)
         await asyncio.sleep(_POLL_S)
         while sequence.admitted_ms is None:
             extend_hashes(hashes, root, sequence.tokens, scheduler.block_size)

@@ -23,6 +23,7 @@ class Quota:
     tenancy: Tenancy
     max_requests: int
     tokens_per_s: float | None = None
+    cache_salt: str = ""  # the tenant's own, or its group's
     open_answers: int = 0
     spent_tokens: float = 0  # and not yet paid off
     _paid_s: float = -math.inf

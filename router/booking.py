@@ -48,10 +48,10 @@ class Booking:
             for link in {self.computer, self.decode}:
                 link.memory.remember(chain)
 
-    def end(self, prompt_ids: list[int], output_ids: list[int]) -> None:
+    def end(self, prompt_ids: list[int], output_ids: list[int], cache_salt: str) -> None:
         decode, chain = self.decode, self.charge.chain
         if self.started and chain is not None:
-            root = salted(decode.root, self.charge.tenancy.salt)
+            root = salted(decode.root, cache_salt)
             extend_hashes(chain, root, (prompt_ids + output_ids)[:-1], decode.worker.block_size)
             decode.memory.remember(chain)
         self.charge.end(clock_ms())

@@ -187,7 +187,8 @@ class Router:
         tokens = round(sum(len(answer.token_ids) for answer in answers) / n)
         if not tokens or outcome == "failed":
             tokens = max(tokens, self.dispatcher.expected_tokens(request, len(ids)))
-        self._recorder.add(Entry(arrived_s, request.ticket.tenancy, outcome, ids, tokens, n))
+        tenancy, salt = request.ticket.tenancy, request.cache_salt
+        self._recorder.add(Entry(arrived_s, tenancy, outcome, ids, tokens, n, salt))
 
     def _finish(
         self, last: Chunk, searches: list[Search], timer: RequestTimer, booker: Booker

@@ -133,6 +133,7 @@ class Dispatcher:
             timeout_ms=math.inf if deadline_s is None else deadline_s * 1e3 - clock_ms(),
             answers=sampling.n if known_tokens == len(request.prompt_ids) else 1,
             tenancy=request.ticket.tenancy,
+            cache_salt=request.cache_salt,
             is_new=not request.ticket.is_placed,
             prefers_handoff=sampling.prefer_handoff,
         )
@@ -152,7 +153,7 @@ class Dispatcher:
         for kin, link in families.items():
             size = link.worker.block_size
             reusable = token_ids[: reusable_blocks(len(token_ids), size) * size]
-            chain = extend_hashes([], salted(link.root, demand.tenancy.salt), reusable, size)
+            chain = extend_hashes([], salted(link.root, demand.cache_salt), reusable, size)
             family = [each for worker, each in links.items() if worker.kin == kin]
             holdings = await self._holdings(family, chain) if chain and cacheable else {}
             prefixes[kin] = Prefix(chain, holdings, cacheable)

@@ -3,7 +3,6 @@
 import asyncio
 import time
 
-from splitserve.errors import InvalidRequestError
 from splitserve.router.booking import Booking
 from splitserve.router.candidates import Bounds
 from splitserve.router.dispatch import Booker
@@ -51,9 +50,7 @@ class Generation:
         await self.retries.begin_try(dispatcher.suspects, not (self.booking or parent))
         request, sampling = self.request, self.request.sampling
         token_ids = request.prompt_ids + self.token_ids
-        job = Job(
-            score_prompt=sampling.echo and sampling.logprobs and not (parent or self.token_ids)
-        )
+        job = Job(score_prompt=sampling.scores_prompt and not (parent or self.token_ids))
         booking, home = None, parent.booking if parent and not self.booking else None
         if home and home.decode.draining:
             booking = dispatcher.book_move(request, token_ids, home.decode)
@@ -107,9 +104,6 @@ class Generation:
                 self.request.ticket.refuge = self.booking.decode.info.boot_id
         self.stop()
         self.changed.set()
-
-    def on_failed(self, cause: str) -> None:
-        self.on_error(InvalidRequestError(cause))
 
     def on_error(self, error: Exception) -> None:
         self._failure, self.finish_reason = error, None
@@ -197,4 +191,4 @@ class Generation:
             self.booking.decode.forget(self._job_id)
             if not self.parks:
                 self.booking.decode.release(self)
-            self.booking.end(self.request.prompt_ids, self.token_ids)
+            self.booking.end(self.request.prompt_ids, self.token_ids, self.request.cache_salt)

@@ -14,6 +14,7 @@ from splitserve.errors import (
     InvalidRequestError,
     OverloadedError,
     UnavailableError,
+    WorkerError,
 )
 from splitserve.router.admission import Ticket
 from splitserve.router.call import Call, client_request_id
@@ -25,6 +26,7 @@ from splitserve.router.grpc_messages import (
     write_chunk,
 )
 from splitserve.router.grpc_methods import Context, add_service
+from splitserve.tasks import restart_on_error
 from splitserve.v1 import inference_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
@@ -41,6 +43,7 @@ class GrpcFront:
         add_service(server, health_pb2.DESCRIPTOR.services_by_name["Health"], self._health)
         add_service(server, reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"], mirror)
 
+    @restart_on_error
     async def publish_health(self) -> None:
         """Keep `grpc.health.v1` equal to `/readyz`."""
         statuses, published = health_pb2.HealthCheckResponse, None
@@ -107,3 +110,5 @@ class GrpcFront:
             await context.abort(codes.RESOURCE_EXHAUSTED, str(error), (*trailers, hint))
         except UnavailableError as error:
             await context.abort(codes.UNAVAILABLE, str(error))
+        except WorkerError as error:
+            await context.abort(codes.INTERNAL, str(error))

@@ -52,7 +52,7 @@ def _quota(name: str, tenant: Tenant) -> Quota:
     salt = "" if name == DEFAULT_TENANT else f"tenant {name}"
     if tenant.cache_group:
         salt = f"group {tenant.cache_group}"
-    return Quota(Tenancy(name, tenant.priority, salt), tenant.max_requests, tenant.tokens_per_s)
+    return Quota(Tenancy(name, tenant.priority), tenant.max_requests, tenant.tokens_per_s, salt)
 
 
 def _bearer(authorization: str) -> bytes:

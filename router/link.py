@@ -11,6 +11,7 @@ import grpc
 
 from splitserve.block_hash import chain_root
 from splitserve.costs import StepCost
+from splitserve.errors import InvalidRequestError, WorkerError
 from splitserve.holding import TIERS
 from splitserve.router.fate import Fate
 from splitserve.router.load_exchange import LoadExchange
@@ -39,10 +40,8 @@ class Receiver(Protocol):
 
     def on_lost(self, link: "Link", cause: str) -> None: ...
 
-    def on_failed(self, cause: str) -> None: ...
-
     def on_error(self, error: Exception) -> None:
-        """One of its other methods has raised it."""
+        """Its job has failed for good, or one of its other methods has raised this."""
 
 
 class Link:
@@ -226,7 +225,10 @@ class Link:
                 _tell(receiver, receiver.on_lost, self, f"refused it ({cause})")
         for job_id, cause in response.failed.items():
             if receiver := receivers.pop(job_id, None):
-                receiver.on_failed(cause)
+                receiver.on_error(InvalidRequestError(cause))
+        for job_id, cause in response.server_faults.items():
+            if receiver := receivers.pop(job_id, None):
+                receiver.on_error(WorkerError(cause))
         self._pacer.release()
 
 

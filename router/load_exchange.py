@@ -6,7 +6,7 @@ Arrival rates fade with time alone. Each router fades the others' itself, so idl
 import functools
 import math
 
-from splitserve.router.placement.load import _RATE_WINDOW_MS, Account, Load
+from splitserve.router.placement.load import RATE_WINDOW_MS, Account, Load
 from splitserve.v1 import decode_pb2 as pb
 
 
@@ -42,7 +42,7 @@ class LoadExchange:
 
 
 def _faded(load: Load, age_ms: float) -> Load:
-    fade = math.exp(-age_ms / _RATE_WINDOW_MS)
+    fade = math.exp(-age_ms / RATE_WINDOW_MS)
     return load._replace(
         prompts_per_ms=load.prompts_per_ms * fade, prompt_share=load.prompt_share * fade
     )

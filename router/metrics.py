@@ -32,6 +32,7 @@ _WORKER_COUNTERS = {
     "steps": "Engine steps.",
     "step_tokens": "Tokens computed.",
     "draft_tokens": "Drafts checked.",
+    "nan_failures": "Requests that failed because the model's logits were NaN or infinite.",
     "tier_write_failures": "Times that a cache tier could not take a block, and paused.",
 }
 _MAX_PROMPT_VERSIONS = 32

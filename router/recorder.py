@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     prompt_ids: Sequence[int] = ()  # none if it was refused before it was read
     output_tokens: int = 0  # of each answer
     answers: int = 1
+    cache_salt: str = ""
 
 
 class Recorder:
@@ -70,7 +71,11 @@ class Recorder:
     def _run(self) -> None:
         self._write()
         while entry := self._entries.get():
-            self._write(self._describe(entry))
+            try:
+                self._write(self._describe(entry))
+            except Exception:  # or the thread would end, and nothing more be recorded
+                logger.exception("cannot record a request")
+                self._unwritten += 1
             self._taken_tokens += _ENTRY_TOKENS + len(entry.prompt_ids)
         self._write()
         with contextlib.suppress(OSError):
@@ -88,7 +93,7 @@ class Recorder:
             "prompt_tokens": len(entry.prompt_ids),
             "output_tokens": entry.output_tokens,
             "n": entry.answers,
-            "block_ids": _block_ids(salted(self._secret, entry.tenancy.salt), entry.prompt_ids),
+            "block_ids": _block_ids(salted(self._secret, entry.cache_salt), entry.prompt_ids),
         }
 
     def _unix_ms(self, monotonic_s: float) -> int:

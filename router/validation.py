@@ -41,6 +41,10 @@ class ValidRequest:
     ticket: Ticket
 
     @property
+    def cache_salt(self) -> str:
+        return self.job.claim.salt
+
+    @property
     def longest_tokens(self) -> int:
         return len(self.prompt_ids) + max(self.max_tokens, 1)
 
@@ -119,7 +123,10 @@ class Validator:
         stop_ids = frozenset([*sampling.stop_token_ids, *eos_ids])
         job = _shared_job(sampling, stop_ids, limits.vocab_size)
         job.grammar = grammar
-        job.claim.tenant, job.claim.priority, job.claim.salt = ticket.tenancy
+        job.claim.tenant, job.claim.priority = ticket.tenancy
+        job.claim.salt = ticket.quota.cache_salt
+        if sampling.cache_salt:  # no tenant's salt has a newline, so a request cannot spell one
+            job.claim.salt += f"\n{sampling.cache_salt}"
         is_whole = sampling.truncate_prompt_tokens is None
         echo = prompt if sampling.echo and is_whole and isinstance(prompt, str) else None
         if sampling.echo and echo is None:

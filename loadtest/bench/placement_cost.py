@@ -39,7 +39,7 @@ def placement_rows(
         began_s = time.perf_counter()
         booking = dispatcher.choose(links, demand, prefixes)
         times_ms.append((time.perf_counter() - began_s) * 1e3)
-        booking.end([], [])
+        booking.end([], [], "")
     name = f"placement: P99 among those workers (median {np.median(times_ms):.2f} ms)"
     return [at_most(name, float(np.percentile(times_ms, 99)), 1, " ms")]
 

@@ -54,6 +54,7 @@ class Demand:
     timeout_ms: float = math.inf
     answers: int = 1
     tenancy: Tenancy = field(default_factory=Tenancy)
+    cache_salt: str = ""
     is_new: bool = False  # nothing of its request has been placed, so it may still be refused
     prefers_handoff: bool = False
     holdings: dict[Worker, Holding] = field(default_factory=dict)

@@ -9,7 +9,7 @@ from splitserve.tenancy import Tenancy
 
 _Key = TypeVar("_Key")
 _ANYONE = Tenancy()
-_RATE_WINDOW_MS = 20_000
+RATE_WINDOW_MS = 20_000
 _OVERDUE_SHARE = 0.1  # of prompts that should be done by now, and are not
 _OVERHEAD_RATE, _OVERHEAD_STEP_MS = 0.3, 3.0  # the cap makes it follow the median
 
@@ -52,7 +52,7 @@ class Account:
         left_ms = self._total_ms - (now_ms - self._working_since_ms)
         backlog_ms = max(left_ms, _OVERDUE_SHARE * self._total_ms)
         rate, share, then_ms = self._rates
-        fade = math.exp((then_ms - now_ms) / _RATE_WINDOW_MS)
+        fade = math.exp((then_ms - now_ms) / RATE_WINDOW_MS)
         brief_ms = sum(self._brief_ms.values())
         prompts = backlog_ms, rate * fade, share * fade, brief_ms
         return Load(*self._streams[:4], *prompts, *self._streams[8:])
@@ -93,7 +93,7 @@ class Account:
     ) -> None:
         load = self.own(now_ms)
         rate, share = load.prompts_per_ms, load.prompt_share
-        self._rates = rate + 1 / _RATE_WINDOW_MS, share + work_ms / _RATE_WINDOW_MS, now_ms
+        self._rates = rate + 1 / RATE_WINDOW_MS, share + work_ms / RATE_WINDOW_MS, now_ms
         # Time in which it had nothing left to do is no progress on this one.
         self._working_since_ms = max(self._working_since_ms, now_ms - self._total_ms)
         self._prompts_ms[key] = work_ms, tenancy

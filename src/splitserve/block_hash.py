@@ -1,4 +1,4 @@
-"""A block's identity: a SHA-256 chain over the fingerprint, the tenant's salt and the tokens."""
+"""A block's identity: a SHA-256 chain over the fingerprint, the cache salt and the tokens."""
 
 import hashlib
 import json

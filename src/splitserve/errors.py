@@ -10,7 +10,7 @@ class StartupError(SplitserveError):
 
 
 class WorkerError(SplitserveError):
-    """A worker cannot go on."""
+    """A worker cannot go on, at all or with one request."""
 
 
 class AuthenticationError(SplitserveError):

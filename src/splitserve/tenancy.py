@@ -10,7 +10,6 @@ WEIGHTS = {"high": 64, "normal": 8, "low": 1}  # under contention, tokens go in 
 class Tenancy(NamedTuple):
     name: str = DEFAULT_TENANT
     priority: str = "normal"
-    salt: str = ""  # only equal salts share cached blocks
 
     @property
     def weight(self) -> int:

@@ -9,13 +9,14 @@ from splitserve.engine.sequence import State
 from splitserve.tenancy import Tenancy
 from support.hashing_device import BLOCK, add, assert_complete, make, run
 
-A, B, C = (Tenancy(name, salt=name) for name in "abc")
-HIGH, LOW = Tenancy("high", "high", "high"), Tenancy("low", "low", "low")
+A, B, C = (Tenancy(name) for name in "abc")
+HIGH, LOW = Tenancy("high", "high"), Tenancy("low", "low")
 
 
 def ask(engine, tenancy, tokens, tag=0, max_tokens=1, **fields):
     prompt = [*divmod(tag, 40), *[1] * (tokens - 2)]
-    return add(engine, prompt, {"tenancy": tenancy, **fields}, max_tokens=max_tokens)
+    fields |= {"tenancy": tenancy, "cache_salt": tenancy.name}
+    return add(engine, prompt, fields, max_tokens=max_tokens)
 
 
 def served(engine, sequences, steps):
@@ -121,7 +122,11 @@ def test_heirs_among_tenants_that_are_short_of_blocks_get_their_copies():
             parents = [s for s in engine.scheduler.running if len(s.tokens) > s.prompt_tokens]
             if parents and rng.random() < 0.4:
                 parent = rng.choice(parents)
-                fields = {"tenancy": parent.tenancy, "parent": parent}
+                fields = {
+                    "tenancy": parent.tenancy,
+                    "cache_salt": parent.cache_salt,
+                    "parent": parent,
+                }
                 sequences.append(
                     add(engine, parent.tokens[: parent.prompt_tokens], fields, max_tokens=3)
                 )

@@ -32,7 +32,8 @@ from support.hashing_device import (
     speculate,
 )
 
-TENANTS = [Tenancy(), Tenancy("b"), Tenancy("c", "low", "c"), Tenancy("d", "high", "d")]
+TENANTS = [Tenancy(), Tenancy("b"), Tenancy("c", "low"), Tenancy("d", "high")]
+SALTS = {"default": "", "b": "", "c": "c", "d": "d"}
 
 
 class Traffic:
@@ -71,11 +72,13 @@ class Traffic:
         }
         fields["parks"] = self.rng.random() < 0.3
         fields |= {"tenancy": self.rng.choice(self.tenants), "due_ms": self.rng.choice([0, 0, -1])}
+        fields["cache_salt"] = SALTS[fields["tenancy"].name]
         self.requests.append(add(self.engine, prompt, fields, **params))
 
     def lease(self):
         tokens = self.rng.choice(self.stems)[: self.rng.randint(1, self.capacity // BLOCK) * BLOCK]
         sequence = Sequence(tokens, len(tokens), None, tenancy=self.rng.choice(self.tenants))
+        sequence.cache_salt = SALTS[sequence.tenancy.name]
         self.leases[sequence] = []
         sequence.wants_fill = self.rng.random() < 0.3
         if self.rng.random() < 0.3:

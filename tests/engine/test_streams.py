@@ -21,8 +21,8 @@ from splitserve.tenancy import Tenancy
 from splitserve.worker.profiles import role_profiles
 from support.hashing_device import BLOCK, VOCAB, add, assert_complete, make, run, speculate
 
-A, B, C, D = (Tenancy(name, salt=name) for name in "abcd")
-TENANTS = [Tenancy(), A, Tenancy("low", "low", "low"), Tenancy("high", "high", "high")]
+A, B, C, D = (Tenancy(name) for name in "abcd")
+TENANTS = [Tenancy(), A, Tenancy("low", "low"), Tenancy("high", "high")]
 PROFILES = st.builds(
     Profile,
     max_num_seqs=st.integers(1, 12),
@@ -86,6 +86,7 @@ def test_in_any_traffic_no_stream_misses_a_step_and_all_finish(seed, profiles, o
             parent = rng.choice([s for s in sequences if s in streams])
             prompt = parent.tokens[: parent.prompt_tokens]
             fields |= {"parent": parent, "tenancy": parent.tenancy}
+        fields["cache_salt"] = fields["tenancy"].name
         fields["scoring"] = PromptScoring(prompt[1:], 0) if kind == "scored" else None
         fields["wants_fill"] = kind == "handed off"
         sequences.append(add(engine, prompt, fields, max_tokens=rng.randint(1, 15)))
@@ -153,7 +154,14 @@ def test_tenants_share_what_the_streams_of_another_leave(order):
             for i in range(24):
                 add(engine, [i], {"tenancy": A}, max_tokens=400)
         else:
-            prompts.append(add(engine, [1] * 2000, {"tenancy": tenancy}, max_tokens=1))
+            prompts.append(
+                add(
+                    engine,
+                    [1] * 2000,
+                    {"tenancy": tenancy, "cache_salt": tenancy.name},
+                    max_tokens=1,
+                )
+            )
         step(engine.scheduler)
     for _ in range(300):
         step(engine.scheduler)

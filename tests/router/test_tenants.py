@@ -64,6 +64,16 @@ async def test_tenants_share_no_cache_unless_they_are_in_one_group(tiny, redis_s
         assert (counted["x", "device"], counted["y", "device"], counted["y", "miss"]) == (64, 0, 70)
 
 
+async def test_a_cache_salt_divides_a_tenants_cache_and_opens_no_others(tiny, redis_server):
+    async with with_tenants(tiny, {"x": {}, "y": {}}, redis_url=redis_server.url) as (_, x, y):
+        prompt, hits = random_prompt(70, 0), []
+        for client, salt in ((x, ""), (x, "a"), (x, "a"), (x, "b"), (y, "a"), (y, "tenant x")):
+            reply = await client.generate(prompt, max_tokens=4, cache_salt=salt, **GREEDY)
+            assert_greedy(tiny, prompt, reply.token_ids)
+            hits.append(reply.usage.cached_tokens)
+        assert hits == [0, 0, 64, 0, 0, 0]
+
+
 async def test_a_tenants_prefix_is_found_and_borrowed_under_its_salt(tiny, redis_server):
     workers, settings = ["decode-0", "decode-1"], {"redis_url": redis_server.url, "handoff": "auto"}
     async with with_tenants(tiny, {"x": {}}, workers, **settings) as (cluster, x):

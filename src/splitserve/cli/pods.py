@@ -27,6 +27,6 @@ def download(config: Config) -> None:
     without_torch()
     from splitserve.checkpoint import fetch_checkpoint
 
-    for model, revision in ((config.model, config.revision), (config.spec_model, None)):
+    for model, revision in ((config.spec_model, None), (config.model, config.revision)):
         if model:
             print(f"{model} is in {fetch_checkpoint(model, revision)}", flush=True)

@@ -147,9 +147,9 @@ def _start_compiler(config: Config, stack: contextlib.ExitStack) -> Job:
 def _local_paths(config: Config) -> dict[str, object]:
     """Fetches the weights, and gives the settings that name them and the disk tier in full."""
     paths: dict[str, object] = {
-        "model": str(fetch_checkpoint(config.model, config.revision).resolve()),
-        **_fetch_draft(config),
+        **_fetch_draft(config),  # first, so that a bad one costs no long download
         "pools": {n: p.model_copy(update=_fetch_draft(p)) for n, p in config.pools.items()},
+        "model": str(fetch_checkpoint(config.model, config.revision).resolve()),
     }
     if config.kv_disk_path:
         paths["kv_disk_path"] = str(Path(config.kv_disk_path).expanduser().resolve())

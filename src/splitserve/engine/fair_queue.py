@@ -127,7 +127,7 @@ class FairQueue:
             sequences.sort(key=lambda sequence: standings[sequence.tenancy])
 
     def _standing(self, tenancy: Tenancy) -> tuple[float, float, float, int, str]:
-        name, priority, _ = tenancy
+        name, priority = tenancy
         return (
             self._priorities.of(priority),
             -tenancy.weight,

@@ -416,7 +416,7 @@ class Scheduler:
         return self.pool.longest_prefix(sequence.hashes[:reusable])
 
     def _hash(self, sequence: Sequence) -> None:
-        root = salted(self.root, sequence.tenancy.salt)
+        root = salted(self.root, sequence.cache_salt)
         extend_hashes(sequence.hashes, root, sequence.tokens, self.block_size)
 
     def _catch_up(self, sequence: Sequence, plan: Plan) -> bool:

@@ -112,6 +112,7 @@ class Sequence:
     parks: bool = False  # when it finishes, until it is cancelled
     parent: "Sequence | None" = None  # may hold the KV of all but this one's last token
     tenancy: Tenancy = field(default_factory=Tenancy)
+    cache_salt: str = ""  # only equal salts share cached blocks
     due_ms: float = (
         0.0  # when it should start at the latest; of one tenant's, the soonest goes first
     )

@@ -101,7 +101,7 @@ class Tier:
                     continue
                 try:
                     self._save_chain(entry)
-                except (OSError, MemoryError) as error:
+                except Exception as error:  # a full disk, mostly; none may end this thread
                     if not self.write_failures:
                         logger.warning("the %s tier cannot take blocks: %r", self.name, error)
                     self._paused_until_s = time.monotonic() + _PAUSE_S

@@ -323,6 +323,26 @@ class AttachResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ServerFaultsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     INFO_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
@@ -332,6 +352,7 @@ class AttachResponse(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     OTHERS_FIELD_NUMBER: _builtins.int
+    SERVER_FAULTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """In the first response, and beside a report whenever its role or its profile has changed."""
@@ -366,6 +387,10 @@ class AttachResponse(_message.Message):
     def others(self) -> Global___RouterLoads:
         """The load of each other router, soon after any has changed."""
 
+    @_builtins.property
+    def server_faults(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
+        """Jobs that failed through no fault of their client's, and why."""
+
     def __init__(
         self,
         *,
@@ -378,10 +403,11 @@ class AttachResponse(_message.Message):
         scores: _abc.Iterable[Global___JobScore] | None = ...,
         failed: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         others: Global___RouterLoads | None = ...,
+        server_faults: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "others", b"others", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "others", b"others", "refused", b"refused", "report", b"report", "scores", b"scores", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "others", b"others", "refused", b"refused", "report", b"report", "scores", b"scores", "server_faults", b"server_faults", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
