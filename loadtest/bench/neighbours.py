@@ -42,6 +42,7 @@ def heavy_requests() -> Iterator[tuple[str, str, dict[str, Any]]]:
     )
     for name, items in (
         ("numbers", [0.5] * (_BODY_BYTES // 4)),
+        ("keys", dict.fromkeys(map("{:016}".format, range(390_000)), 1)),
         ("small objects", [{"a": [0] * 25}] * 130_000),
     ):
         own = {"messages": [_HELLO[0] | {"own": items}], "max_tokens": 1}

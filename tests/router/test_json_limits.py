@@ -1,12 +1,13 @@
 import json
 from unittest import mock
 
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.router.json_limits import check_depth, load_json
-from support.mutations import paths
+from support.mutations import NOT_JSON, paths
 
 TEXTS = st.text('\\"[{é', max_size=6)
 VALUES = st.recursive(
@@ -38,3 +39,23 @@ def test_depth_is_checked_without_recursion():
         value = [1, {"a": value}]
     with pytest.raises(ValueError, match="64 levels"):
         check_depth(value)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *NOT_JSON,
+        b'{"a": [1, -0, 2.5e3, 18446744073709551615, 18446744073709551616, null], "a": true}',
+        b'["\\ud83d", "\\ud83d\\ude00", -9223372036854775809, 1e-400, {}]',
+        b"9" * 5000,
+    ],
+    ids=lambda value: repr(value[:16]),
+)
+def test_a_text_of_many_values_reads_as_a_short_one_does(value):
+    def read(others):
+        try:
+            return repr(load_json(b"[" + b"0," * others + value + b"]")[-1])
+        except orjson.JSONDecodeError:
+            return "not JSON"
+
+    assert read(250_000) == read(0)

@@ -3,14 +3,13 @@
 import asyncio
 import contextlib
 import enum
-import gc
 import secrets
 from typing import Annotated
 
 import typer
 
 from splitserve.cli.flags import with_config
-from splitserve.cli.lifetime import run_until_stopped, stoppable, without_torch
+from splitserve.cli.lifetime import keep_pauses_short, run_until_stopped, stoppable, without_torch
 from splitserve.cli.progress import StartupProgress
 from splitserve.config import Config
 from splitserve.errors import StartupError
@@ -60,7 +59,7 @@ def router(config: Config) -> None:
         async def serve() -> None:
             async with running_router(config, tokenizer) as running:
                 print(f"gRPC on port {running.grpc_port}, HTTP on {running.http_port}", flush=True)
-                gc.freeze()  # or each full collection walks all that was imported, stalling streams
+                keep_pauses_short()
                 await draining.wait()
                 await running.drain()
 
