@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from splitserve.errors import OverloadedError
@@ -62,6 +63,7 @@ class Ticket:
         self.is_placed = False
         self.losses = 0  # of workers, by any of its answers
         self.refuge = ""  # the boot id of the worker on which its lost answers resume
+        self.until_tokenized = ExitStack()  # what it holds only so long
         self._queue = queue
         self._answers = self._places = 0
 
@@ -86,6 +88,7 @@ class Ticket:
         self._hold(self._answers, 0)
 
     def close(self) -> None:
+        self.until_tokenized.close()
         self._hold(0, 0)
 
     def _hold(self, answers: int, places: int) -> None:

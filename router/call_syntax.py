@@ -7,6 +7,7 @@ from collections.abc import Collection
 from splitserve.router.markup import ARGS, CALL_ID, Markup
 
 Call = tuple[str, str]  # its name, and its arguments as JSON text
+_CALL_KEYS = {"type", "name", "arguments", "parameters"}
 _TYPE = r'(?:"type"\s*:\s*"function"\s*,\s*)?'
 _OBJECT_HEAD = re.compile(
     rf'\s*\{{\s*{_TYPE}"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{{)'
@@ -50,13 +51,22 @@ def parse_call(text: str, markup: Markup) -> Call | None:
         name, arguments = call.get("name"), call.get("arguments", call.get("parameters"))
         if not isinstance(name, str) or not name:
             return None
-        if not (markup.calls.opener or name in markup.tool_names or isinstance(arguments, dict)):
+        is_only_a_call = isinstance(arguments, dict) and call.keys() <= _CALL_KEYS
+        if not (markup.calls.opener or name in markup.tool_names or is_only_a_call):
             return None  # with no opener to say otherwise, it is an answer in JSON
         if not isinstance(arguments, str):
             arguments = json.dumps({} if arguments is None else arguments, ensure_ascii=False)
     except (ValueError, RecursionError):
         return None
     return _encodable(name), _encodable(arguments or "{}")
+
+
+def meaning(call: Call) -> Call:
+    """The same for two calls that differ only in spacing or in the order of their arguments."""
+    try:
+        return call[0], json.dumps(json.loads(call[1], strict=False), sort_keys=True)
+    except (ValueError, RecursionError):
+        return call
 
 
 def _encodable(text: str) -> str:

@@ -1,6 +1,5 @@
 """A conversation as a client sends it, in OpenAI's form."""
 
-import json
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -17,7 +16,7 @@ from pydantic import (
 )
 
 from splitserve.router.inputs import JsonObject, Schema, Strict, Tolerant, check_count
-from splitserve.router.json_limits import MAX_PARTS, check_depth, load_json
+from splitserve.router.json_limits import check_depth, load_json, load_slowly
 
 MAX_MESSAGES = 16_384
 MAX_CALLS = 16_384  # in all of a chat's messages
@@ -28,7 +27,6 @@ _PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refu
 # vLLM takes these in chat_template_kwargs too.
 _ALSO_KWARGS = ("add_generation_prompt", "continue_final_message", "documents")
 _NOT_IN_NAMES = re.compile(r'[\x00-\x1f\x7f"\\<>\[\]{}]|^\s|\s$')  # they would end it in a call
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class _Open(BaseModel):
@@ -171,7 +169,11 @@ class Chat(Strict):
     def template_variables(self) -> dict[str, Any]:
         """One that is not given stays undefined, so that the template's default holds."""
         own = {"reasoning_effort": self.reasoning_effort, "documents": self.documents}
-        return self.chat_template_kwargs | {name: value for name, value in own.items() if value}
+        thinks = (
+            {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
+        )
+        given = {name: value for name, value in own.items() if value}
+        return thinks | self.chat_template_kwargs | given
 
     @property
     def constrains_calls(self) -> bool:
@@ -281,22 +283,10 @@ def _text_of(part: object) -> str:
 
 def _load_arguments(text: str) -> object:
     """Models write raw newlines and half characters into strings, and clients send them back."""
-    if (
-        text.count(",") > MAX_PARTS
-    ):  # numbers are no parts, but the parser holds the GIL for them too
-        raise ValueError(f"it has over the limit of {MAX_PARTS:,} commas")
     try:
         return load_json(text.encode())
     except orjson.JSONDecodeError:
         try:
-            return _whole_characters(json.loads(text, strict=False))
-        except (ValueError, RecursionError):
+            return load_slowly(text.encode(), strict=False)
+        except orjson.JSONDecodeError:
             return text
-
-
-def _whole_characters(value: object) -> object:
-    if isinstance(value, str):
-        return _SURROGATE.sub("\ufffd", value)
-    if isinstance(value, dict):
-        return {_whole_characters(key): _whole_characters(item) for key, item in value.items()}
-    return [*map(_whole_characters, value)] if isinstance(value, list) else value

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 from splitserve.config import Config
@@ -28,6 +28,7 @@ from splitserve.router.reporter import Reporter
 from splitserve.router.revision_metrics import Revision
 from splitserve.router.searches import Search, search_of
 from splitserve.router.shadow import Shadow
+from splitserve.router.threads import in_thread
 from splitserve.router.tokenizer import Tokenizer
 from splitserve.router.turn import Turn
 from splitserve.router.validation import Validator, ValidRequest
@@ -37,7 +38,7 @@ _INLINE_BYTES = 8192  # a larger request is parsed in a thread
 _PLACE_BYTES = 256 * 1024  # a large request counts as several in the queue, which so bounds memory
 _LARGE_BYTES = (
     1 << 20
-)  # such requests are validated one at a time: that takes many times their size
+)  # such requests are parsed and tokenised singly: that takes many times their size
 
 
 class Accepted(NamedTuple):
@@ -98,22 +99,23 @@ class Router:
         finally:
             ticket.close()
 
-    @contextlib.asynccontextmanager
     async def read(
         self, ticket: Ticket, body: bytes, parse: Callable[[bytes, set[str]], Asked]
-    ) -> AsyncIterator[Asked]:
-        """Validate it within this block. `parse` notes the unknown fields that it ignores."""
+    ) -> Asked:
+        """`parse` notes the unknown fields that it ignores."""
         now_s, ignored = time.monotonic(), set[str]()
         with self._recording_refusal(ticket, now_s):
             ticket.claim(1, 1 + len(body) // _PLACE_BYTES, now_s)
-        async with self._large_request if len(body) > _LARGE_BYTES else contextlib.nullcontext():
-            if len(body) <= _INLINE_BYTES:
-                asked = parse(body, ignored)
-            else:
-                async with self._validator.threads[ticket.tenancy]:
-                    asked = await asyncio.to_thread(parse, body, ignored)
-            self.client_faults.ignore(ignored)
-            yield asked
+        if len(body) > _LARGE_BYTES:
+            await self._large_request.acquire()
+            ticket.until_tokenized.callback(self._large_request.release)
+        if len(body) <= _INLINE_BYTES:
+            asked = parse(body, ignored)
+        else:
+            async with self._validator.threads[ticket.tenancy]:
+                asked = await in_thread(lambda: parse(body, ignored))
+        self.client_faults.ignore(ignored)
+        return asked
 
     async def accept(
         self, prompts: Sequence[Prompt], sampling: Sampling, ticket: Ticket

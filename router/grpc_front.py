@@ -61,26 +61,22 @@ class GrpcFront:
 
     async def Generate(self, request: bytes, context: Context) -> None:
         async with self._admit("Generate", context) as ticket:
-            async with self._router.read(ticket, request, read_generate) as asked:
-                accepted = await self._router.accept(*asked, ticket)
+            asked = await self._router.read(ticket, request, read_generate)
+            accepted = await self._router.accept(*asked, ticket)
             del asked  # a chat is many times the size of its tokens
             async with aclosing(accepted.chunks):
                 async for chunk in accepted.chunks:
                     await context.write(write_chunk(chunk))
 
     async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
-        async with (
-            self._admit("Tokenize", context) as ticket,
-            self._router.read(ticket, request, read_tokenize) as (prompt, special),
-        ):
+        async with self._admit("Tokenize", context) as ticket:
+            prompt, special = await self._router.read(ticket, request, read_tokenize)
             token_ids = await self._router.tokenize(prompt, ticket, special)
             return pb.TokenizeResponse(token_ids=token_ids)
 
     async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:
-        async with (
-            self._admit("Detokenize", context) as ticket,
-            self._router.read(ticket, request, read_detokenize) as ids,
-        ):
+        async with self._admit("Detokenize", context) as ticket:
+            ids = await self._router.read(ticket, request, read_detokenize)
             return pb.DetokenizeResponse(text=await self._router.detokenize(ids, ticket))
 
     @asynccontextmanager

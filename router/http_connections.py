@@ -1,6 +1,7 @@
 """Bounds the HTTP connections that have no request under way: their number, time and bytes."""
 
 import asyncio
+import re
 import resource
 from typing import Any
 
@@ -8,6 +9,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 IDLE_S = 75  # longer than clients and load balancers keep theirs
 MAX_HEAD_BYTES = 64 * 1024
+_UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
 
 
 def connection_limit(max_connections: int) -> int:
@@ -42,7 +44,7 @@ def limited_protocol(limit: int) -> type[asyncio.Protocol]:
             if self in waiting:
                 waiting[self] = waiting.pop(self)
             self._head_bytes += len(data)
-            super().data_received(data)
+            super().data_received(_without_upgrade(data) if self._head_timer else data)
             if self._head_bytes > MAX_HEAD_BYTES and not self.transport.is_closing():
                 self.send_400_response(f"The headers are over {MAX_HEAD_BYTES:,} bytes.")
 
@@ -76,3 +78,12 @@ def limited_protocol(limit: int) -> type[asyncio.Protocol]:
                 self._head_timer = None
 
     return Limited
+
+
+def _without_upgrade(data: bytes) -> bytes:
+    """Java's client offers HTTP/2 with each request, and the parser would then skip the body.
+
+    The header gets another name of the same length, so no count of bytes changes.
+    """
+    head, gap, rest = data.partition(b"\r\n\r\n")
+    return _UPGRADE.sub(b"\r\nignored:", head) + gap + rest

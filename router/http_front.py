@@ -2,8 +2,8 @@
 
 import functools
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from typing import Any, TypeVar
 
 import orjson
@@ -40,26 +40,20 @@ def http_app(router: Router) -> ASGIApp:
             message = f"model {name!r:.80} is not served here; use {config.model_name!r}"
             raise UnknownModelError(message, "model")
 
-    @asynccontextmanager
     async def read(
-        request: Request, parse: Callable[[bytes, set[str]], Asked]
-    ) -> AsyncIterator[tuple[Asked, Ticket]]:
-        with router.admit(_authorization(request)) as ticket:
-            body = await uploads.read(request, ticket.tenancy.name)
-            async with router.read(ticket, body, parse) as asked:
-                yield asked, ticket
+        request: Request, ticket: Ticket, parse: Callable[[bytes, set[str]], Asked]
+    ) -> Asked:
+        return await router.read(ticket, await uploads.read(request, ticket.tenancy.name), parse)
 
     async def complete(request: Request) -> Response:
         chat = request.scope["path"].endswith("/chat/completions")
         call = Call.mint("chatcmpl" if chat else "cmpl", request.headers)
         request.state.request_id = call.id
-        parse = functools.partial(read_request, chat=chat)
         async with AsyncExitStack() as holds:
             ticket = holds.enter_context(router.admit(_authorization(request), call=call))
-            body = await uploads.read(request, ticket.tenancy.name)
-            async with router.read(ticket, body, parse) as asked:
-                check_model(asked.options.model)
-                chunks, prompt_tokens = await router.accept(asked.prompts, asked.options, ticket)
+            asked = await read(request, ticket, functools.partial(read_request, chat=chat))
+            check_model(asked.options.model)
+            chunks, prompt_tokens = await router.accept(asked.prompts, asked.options, ticket)
             holds.push_async_callback(chunks.aclose)
             reply = Reply(
                 call.id, config.model_name, chat, asked.options, prompt_tokens, router.special_ids
@@ -67,14 +61,16 @@ def http_app(router: Router) -> ASGIApp:
             return GenerationResponse(chunks, reply, holds.pop_all())
 
     async def tokenize(request: Request) -> Response:
-        async with read(request, read_tokenize) as ((prompt, options), ticket):
+        with router.admit(_authorization(request)) as ticket:
+            prompt, options = await read(request, ticket, read_tokenize)
             check_model(options.model)
             ids = await router.tokenize(prompt, ticket, options.add_special_tokens)
         limit = router.fleet.max_model_len
         return _json({"tokens": ids, "count": len(ids), "max_model_len": limit})
 
     async def detokenize(request: Request) -> Response:
-        async with read(request, read_detokenize) as (asked, ticket):
+        with router.admit(_authorization(request)) as ticket:
+            asked = await read(request, ticket, read_detokenize)
             check_model(asked.model)
             ids = TokenIds.model_construct(ids=asked.tokens, field="tokens")
             return _json({"prompt": await router.detokenize(ids, ticket)})
@@ -103,7 +99,9 @@ def http_app(router: Router) -> ASGIApp:
             response.headers["x-request-id"] = request_id
         status = response.status_code
         if status < 500 and status != 429 and not isinstance(error, ClientDisconnect):
-            tenant = router.keys.tenant(_authorization(request))
+            # With no keys every caller is one tenant, and so would a scanner of paths be.
+            is_stray = "endpoint" not in request.scope and not config.keyed_tenants
+            tenant = "" if is_stray else router.keys.tenant(_authorization(request))
             route, given_id = request.scope["path"], client_request_id(request.headers)
             router.client_faults.reject(tenant, status, route, error, given_id)
         return response

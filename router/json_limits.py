@@ -12,7 +12,8 @@ MAX_PARTS = 400_000  # strings, arrays and objects, each of which the parser mus
 _MANY_VALUES = 200_000  # orjson holds the GIL throughout, for up to 50 ns a value
 Value = TypeVar("Value")
 # An escaped backslash, a pair of surrogates, or half of a pair. Only the last is a group.
-_ESCAPE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.IGNORECASE)
+# `re` searches twenty times faster for a pattern that begins with one fixed byte.
+_ESCAPE = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 
 
 def load_json(text: bytes) -> Any:
@@ -20,7 +21,7 @@ def load_json(text: bytes) -> Any:
     if len(text) > MAX_PARTS and _has_too_many_parts(text):
         raise ValueError(f"it has over the limit of {MAX_PARTS:,} strings, arrays and objects")
     if len(text) > _MANY_VALUES and text.count(b",") > _MANY_VALUES:
-        return _load_beside_others(_whole_characters(text))
+        return load_slowly(text)
     try:
         return orjson.loads(text)
     except orjson.JSONDecodeError:
@@ -47,22 +48,36 @@ def _whole_characters(text: bytes) -> bytes:
     return _ESCAPE.sub(lambda found: rb"\ufffd" if found[1] else found[0], text)
 
 
-def _load_beside_others(text: bytes) -> Any:
-    """The same result as orjson's, more slowly. Each call of a hook lets other threads run."""
+def load_slowly(text: bytes, *, strict: bool = True) -> Any:
+    """The same result as orjson's, but each call of a hook lets other threads run.
 
-    def number(digits: str) -> float:
-        if not math.isfinite(value := float(digits)):
-            raise ValueError("a number is not finite")
-        return value
+    Unless it is `strict`, a string may hold raw control characters.
+    """
 
-    def integer(digits: str) -> float:
-        return value if -(2**63) <= (value := int(digits)) < 2**64 else number(digits)
-
-    hooks: dict[str, Any] = {"parse_int": integer, "parse_float": number, "parse_constant": number}
+    hooks: dict[str, Any] = {
+        "parse_int": _integer,
+        "parse_float": _number,
+        "parse_constant": _number,
+    }
     try:
-        return json.loads(text.decode(), object_hook=lambda value: value, **hooks)
+        return json.loads(
+            _whole_characters(text).decode(),
+            strict=strict,
+            object_hook=lambda value: value,
+            **hooks,
+        )
     except (ValueError, RecursionError) as error:
         raise orjson.JSONDecodeError(str(error), "", 0) from None
+
+
+def _number(digits: str) -> float:
+    if not math.isfinite(value := float(digits)):
+        raise ValueError("a number is not finite")
+    return value
+
+
+def _integer(digits: str) -> float:
+    return value if -(2**63) <= (value := int(digits)) < 2**64 else _number(digits)
 
 
 def _has_too_many_parts(text: bytes) -> bool:

@@ -5,6 +5,7 @@ from typing import Literal
 
 THINK, END_THINK = "<think>", "</think>"
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
+PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write this special token before a call
 CALL_ID, ARGS = "[CALL_ID]", "[ARGS]"
 MISTRAL_ID_CHARS = 9  # letters and digits: its templates refuse any other id
 

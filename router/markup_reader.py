@@ -11,9 +11,10 @@ from splitserve.router.call_syntax import (
     match_head,
     may_be_named_head,
     may_be_object_head,
+    meaning,
     parse_call,
 )
-from splitserve.router.markup import ARGS, END_THINK, MISTRAL_ID_CHARS, THINK, Markup
+from splitserve.router.markup import ARGS, END_THINK, MISTRAL_ID_CHARS, PYTHON_TAG, THINK, Markup
 from splitserve.router.stop_strings import start_of_partial
 
 State = Callable[[Chunk, bool], "State | None"]  # takes from the text; None waits for more
@@ -23,7 +24,7 @@ _AFTER_A_CALL = string.whitespace + ",]}"  # of a list of calls, or a brace too 
 class MarkupReader:
     """What only looked like a call stays text.
 
-    The spacing around markers is dropped, and so is markup that the answer's end cut short.
+    The spacing around markers is dropped, and so is markup that `max_tokens` cut short.
     """
 
     def __init__(self, markup: Markup) -> None:
@@ -79,11 +80,11 @@ class MarkupReader:
         chunk.text += text
         return self._list if found else None
 
-    def _list(self, _: Chunk, final: bool) -> State | None:
+    def _list(self, chunk: Chunk, final: bool) -> State | None:
         """One opener may stand before a JSON list of calls."""
         text = self._text.lstrip()
         if not text:
-            return None
+            return self._no_call(chunk) if chunk.finish_reason == "stop" else None
         if text.startswith("["):
             self._lead, self._text = self._lead + self._text.removesuffix(text) + "[", text[1:]
         self._brackets = Brackets()
@@ -91,13 +92,16 @@ class MarkupReader:
 
     def _head(self, chunk: Chunk, final: bool) -> State | None:
         """Arguments stream once the name is known. Any other call waits for its end."""
+        if not self._opener:
+            self._text = self._text.removeprefix(PYTHON_TAG)
         text, markup = self._text, self._markup
         if self._thinking:  # what began like a call ends with the thought, at the latest
             text, ended, _ = text.partition(END_THINK)
             final = final or bool(ended)
         head = match_head(text, markup)
         is_object = text.lstrip()[:1] in ("", "{")
-        if head and not (self._thinking or self._calls_in_thought):
+        is_certain = head and (self._opener or head[0] in markup.tool_names)
+        if head and is_certain and not (self._thinking or self._calls_in_thought):
             self._call(chunk, head[0], "")
             self._text, self._brackets = text[head[1] :], Brackets()
             return self._arguments
@@ -157,10 +161,10 @@ class MarkupReader:
 
     def _whole_call(self, chunk: Chunk, call: Call) -> None:
         """A model that writes a call in its thought and again after it means one call."""
-        if call not in self._calls_in_thought:
+        if meaning(call) not in self._calls_in_thought:
             self._call(chunk, *call)
         if self._thinking:
-            self._calls_in_thought.add(call)
+            self._calls_in_thought.add(meaning(call))
 
     def _call(self, chunk: Chunk, name: str, arguments: str) -> None:
         digits = secrets.token_hex(12)
@@ -176,13 +180,14 @@ class MarkupReader:
         return chunk.finish_reason == "length" and len(partial_marker) >= shortest
 
     def _is_cut_call(self, chunk: Chunk) -> bool:
-        """Whether the open object at the answer's end is markup."""
-        if self._thinking:
+        """Whether the open object at the answer's end is markup that `max_tokens` cut short."""
+        if self._thinking or chunk.finish_reason != "length":
             return False
         if self._opener or self._calls:
             return True
-        is_head = may_be_object_head(self._text, self._markup.tool_names)
-        return is_head and self._is_cut(self._text.strip(), chunk)
+        names = self._markup.tool_names
+        is_head = match_head(self._text, self._markup) or may_be_object_head(self._text, names)
+        return bool(is_head) and self._is_cut(self._text.strip(), chunk)
 
     def _until(self, chunk: Chunk, *markers: str) -> tuple[str, str]:
         """The text that is certain to come before any marker, and the marker if one was reached."""

@@ -1,12 +1,12 @@
 """Turns each form of prompt into token ids, once, and off the event loop if it is long."""
 
-import asyncio
 from dataclasses import dataclass
 
 from splitserve.errors import ContextLengthError, InvalidRequestError
 from splitserve.router.chat_inputs import Chat
 from splitserve.router.inputs import MAX_TOKEN_IDS, TokenIds
 from splitserve.router.markup import Markup
+from splitserve.router.threads import in_thread
 from splitserve.router.tokenizer import Tokenizer, TooManyTokensError
 
 Prompt = str | Chat | TokenIds
@@ -63,7 +63,7 @@ async def tokenize(
         return Tokenized(field, ids, markup)
 
     is_short = isinstance(prompt, str) and len(prompt) < _INLINE_CHARS
-    return work() if is_short else await asyncio.to_thread(work)
+    return work() if is_short else await in_thread(work)
 
 
 def check_ids(field: str, ids: list[int], limits: Limits) -> None:

@@ -85,6 +85,7 @@ class Validator:
             size_limits.max_tokens(
                 tokenized[-1], sampling, limits.max_model_len, limits.max_model_len
             )
+        ticket.until_tokenized.close()
         most = size_limits.most_output_tokens(sampling, len(prompts))
         default_tokens = min(self._tokenizer.defaults.get("max_tokens", most), most)
         grammar = ""

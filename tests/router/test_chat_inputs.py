@@ -108,7 +108,7 @@ def test_unknown_keys_of_tools_are_noted_and_not_shown():
         ({"tools": [{"function": {"name": "f", "paramters": {}}}]}, "did you mean parameters"),
         ({"continue_final_message": True, "add_generation_prompt": True}, "cannot go with"),
         ({"messages": [calls("1", "2", arguments={"a": [1] * 40_000})]}, "65,536 JSON values"),
-        ({"messages": [calls("1", arguments=str([1] * 500_000))]}, "400,000 commas"),
+        ({"messages": [calls("1", arguments=str([1] * 500_000))]}, "65,536 JSON values"),
         ({"tools": [{"function": {"name": "f", "parameters": BIG}}]}, "tools: .* 65,536 JSON"),
         ({"documents": [BIG]}, "documents: .* 65,536 JSON"),
         ({"chat_template_kwargs": BIG}, "chat_template_kwargs: .* 65,536 JSON"),
@@ -140,6 +140,22 @@ def test_effort_and_documents_are_variables_of_the_template():
     fields = {"reasoning_effort": "low", "documents": [{"text": "A"}]}
     assert (render(source, ASK), render(source, ASK, **fields)) == ("medium", "low A")
     assert render(CHAT_TEMPLATE, ASK, **fields) == render(CHAT_TEMPLATE, ASK)
+
+
+def test_an_effort_of_none_switches_thinking_off_unless_the_client_says_otherwise():
+    source, own = "{{ enable_thinking }}", {"chat_template_kwargs": {"enable_thinking": True}}
+    assert [render(source, ASK, reasoning_effort=e) for e in (None, "none", "low")] == [
+        "",
+        "False",
+        "True",
+    ]
+    assert render(source, ASK, reasoning_effort="none", **own) == "True"
+
+
+def test_past_arguments_with_a_raw_newline_may_hold_any_number():
+    function = {"name": "f", "arguments": '{"a": "\n", "b": 123456789012345678901234}'}
+    called = {"role": "assistant", "tool_calls": [{"function": function}]}
+    assert Chat.model_validate({"messages": [called]}).count_chars() > 20
 
 
 def test_mistral_gets_ids_of_nine_letters_and_digits_that_still_pair():

@@ -15,6 +15,10 @@ UNKNOWN = 'So <tool_call>{"name": "rm", "arguments": {}}</tool_call>'
 OBJECT = f'{{"name": "add", "arguments": {ARGUMENTS}}}'
 DRAFT = 'I write <tool_call>{"name": "add", "arguments": {...}}</tool_call> later.'
 ADD, NOW = ("add", ARGUMENTS), ("now", ARGUMENTS)
+RECORD = '{"name": "Ada", "parameters": {"w": 1}, "age": 3}'
+UNCLOSED = '<tool_call>\n{"name": "add"\n'
+TWICE = '<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</tool_call></think>'
+TWICE += '<tool_call>{"name": "add", "arguments": {"b":2,"a":1}}</tool_call>'
 CASES = [
     # reasoning, format, text; then the thought, the content and the calls
     ("none", HERMES, " Plain <tool text \n", "", " Plain <tool text \n", []),
@@ -72,6 +76,10 @@ CASES = [
         [("now", "{}")] * 2,
     ),
     ("none", LLAMA3, '{"name": "Ada"} is JSON', "", '{"name": "Ada"} is JSON', []),
+    ("none", LLAMA3, RECORD, "", RECORD, []),
+    ("none", HERMES, UNCLOSED, "", UNCLOSED, []),
+    ("none", HERMES, "The tag is <tool_call>", "", "The tag is <tool_call>", []),
+    ("begun", HERMES, TWICE, "", "", [("add", '{"a": 1, "b": 2}')]),
     ("none", LLAMA3, 'Try {"name": "now"}', "", 'Try {"name": "now"}', []),
 ]
 
@@ -128,6 +136,11 @@ def test_a_call_cut_anywhere_leaves_no_markup(calls, text):
 )
 def test_cut_text_that_is_no_call_is_kept(calls, text):
     assert read(Markup("none", calls, TOOLS), [text], "length")[1] == text
+
+
+def test_a_call_is_read_after_llamas_tag_where_special_tokens_are_kept():
+    pieces = ["<|python_tag|>", '{"name": "now", ', '"parameters": {}}']
+    assert read(Markup("none", LLAMA3, TOOLS), pieces) == ("", "", [("now", "{}")], "tool_calls")
 
 
 def test_under_a_grammar_a_call_in_the_thought_is_only_a_draft():

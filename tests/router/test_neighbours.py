@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import json
+import threading
 import tracemalloc
 
 import pytest
 
 from splitserve.client import OverloadedError
 from splitserve.router import http_bodies, http_connections
+from splitserve.router.threads import in_thread
 from support.clusters import cluster_of
 from support.waiting import until
 
@@ -131,3 +133,45 @@ async def test_an_unstreamed_reply_has_a_bound_which_a_default_length_keeps(tiny
         assert (await post()).json()["usage"]["completion_tokens"] == 20
         assert "leaves 10 tokens for each of 2 answers" in (await post(max_tokens=11)).text
         assert (await post(max_tokens=11, stream=True)).status_code == 200
+
+
+async def test_an_offer_of_http2_does_not_lose_the_body(tiny):
+    offer = b"Connection: Upgrade, HTTP2-Settings\r\nHTTP2-Settings: AA\r\nUpgrade: h2c\r\n"
+    body = json.dumps(ASK).encode()
+    sent = HEAD + offer + b"content-length: %d\r\n\r\n" % len(body) + body
+    async with (
+        cluster_of(tiny, ["colocated-0"]) as cluster,
+        connections(cluster.front, 1, sent) as (reader,),
+    ):
+        assert b" 200 " in await asyncio.wait_for(reader.readline(), 30)
+
+
+async def test_a_large_request_that_waits_for_its_grammar_holds_up_no_other(tiny, monkeypatch):
+    async def slow(*_):
+        waits.set()
+        await may_end.wait()
+        raise ValueError("it is too slow")
+
+    waits, may_end, large = asyncio.Event(), asyncio.Event(), ASK | {"user": "x" * 2**21}
+    monkeypatch.setattr("splitserve.router.grammar_trial.GrammarTrial.approve", slow)
+    async with cluster_of(tiny, ["colocated-0"]) as cluster:
+        post = cluster.front.http.post
+        first = asyncio.create_task(post("/v1/completions", json=large | {"guided_regex": "a"}))
+        await waits.wait()
+        try:
+            assert (await post("/v1/completions", json=large)).status_code == 200
+        finally:
+            may_end.set()
+        assert (await first).status_code == 400
+
+
+async def test_a_cancelled_request_keeps_its_place_until_its_thread_has_ended():
+    began, may_end = threading.Event(), threading.Event()
+    task = asyncio.create_task(in_thread(lambda: began.set() or may_end.wait(30)))
+    await until(began.is_set)
+    task.cancel()
+    for _ in range(10):
+        await asyncio.sleep(0)
+    assert not task.done()
+    may_end.set()
+    await until(task.cancelled)

@@ -40,6 +40,7 @@ async def first_choice(front, **body):
         {"functions": [], "function_call": "none", "bad_words": [], "best_of": 1},
         {"stream_options": {"include_obfuscation": True, "own": 1}},
         {"provider": {"order": []}, "top_a": 0, "typical_p": 1, "repetition_penalty_range": 0},
+        {"reasoning_format": "parsed", "mode": "instruct", "reasoning_effort": "low"},
         {"response_format": {"type": "text", "own": 1}},
     ],
     ids=lambda fields: next(iter(fields)),

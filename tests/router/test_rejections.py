@@ -45,6 +45,8 @@ async def test_a_callers_id_comes_back_and_is_logged_beside_the_minted_one(tiny,
             await http.get("/nowhere", headers=own),
         ):
             assert response.headers.get_list("x-request-id") == ["mine-1"]
+        counts = await samples(cluster.front, "rejections_total", "tenant", "status")
+        assert +counts == {("default", "400"): 1, ("-", "404"): 1}
         endless = await http.post("/v1/completions", json=ask, headers={"x-request-id": "x" * 300})
         assert endless.headers["x-request-id"] == endless.json()["id"]
         async with grpc.aio.insecure_channel(cluster.front.address) as channel:
