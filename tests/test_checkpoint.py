@@ -143,6 +143,7 @@ def test_what_will_be_refused_downloads_no_weights(mirror, tiny, sharded):
     (weights := repository("GGUF") / WHOLE).rename(weights.with_name("q4.gguf"))
     weights.with_name("tokenizer.json").unlink()
     shards(repository(f"{INDEX}.*missing", sharded))[-1].unlink()
+    shutil.copy(Path(tiny) / WHOLE, repository(f"both {WHOLE} and .*{INDEX}", sharded))
     scale = {"model.layers.0.mlp.up_proj.weight_scale": shards(sharded)[0].name}
     edit_index(repository("no quantization_config", sharded), lambda names: names | scale)
 

@@ -43,6 +43,11 @@ def check_listing(model: str, folder: Path, files: Collection[str]) -> None:
         if WHOLE_WEIGHTS in files:
             remedy = f"if {WHOLE_WEIGHTS} has the weights, delete the stale index"
         raise StartupError(f"{index} names {missing[0]}, which is missing; {remedy}")
+    elif WHOLE_WEIGHTS in files and WHOLE_WEIGHTS not in shards:
+        raise StartupError(
+            f"model {model!r} has both {WHOLE_WEIGHTS} and the shards of {WEIGHT_INDEX}; "
+            "serve a folder without whichever is stale"
+        )
     else:
         series = set(map(_series, shards))
         if left_out := [n for n in numbered if n not in shards and _series(n) in series]:
@@ -63,13 +68,7 @@ def check_before_download(folder: Path, is_quantised: bool) -> None:
 
 
 def check_headers(folder: Path, is_quantised: bool) -> None:
-    shards = weight_files(folder)
-    if WHOLE_WEIGHTS not in shards and (folder / WHOLE_WEIGHTS).exists():
-        raise StartupError(
-            f"{folder} has both {WHOLE_WEIGHTS} and the shards of {WEIGHT_INDEX}; "
-            "delete whichever is stale"
-        )
-    stored = [name for shard in shards for name in tensor_names(folder / shard)]
+    stored = [name for shard in weight_files(folder) for name in tensor_names(folder / shard)]
     check_tensor_names(stored, is_quantised)
     # By module: quantisers rename a module's tensors, and some copy the old index all the same.
     modules = {name.rpartition(".")[0] for name in stored} | {"lm_head"}  # which may be tied
