@@ -26,9 +26,10 @@ _MUST_BE_OFF = (
     *("scale_embedding", "use_parallel_residual"),
     "quantization",  # MLX's
 )
+# Not MiniCPM's scale_emb and the like: converting it to Llama folds them into the weights.
 _MUST_BE_ONE = (
     *("embedding_multiplier", "key_multiplier", "lm_head_multiplier", "logit_scale"),
-    *("logits_scaling", "residual_multiplier", "scale_emb"),
+    *("logits_scaling", "residual_multiplier"),
     *("rope_pct", "rope_ratio", "rope_scaling_factor", "rotary_pct", "rotary_percent"),
 )
 _POSITION_KEY = re.compile(r"(^|_)(m?rope|nope|rotary|yarn|alibi)(_|$)")
@@ -53,10 +54,8 @@ def refuse_other_arithmetic(
         **dict.fromkeys(("query_pre_attn_scalar", "rotary_dim"), (head_dim,)),
         **dict.fromkeys(("rope_local_base_freq", "rotary_base", "rotary_emb_base"), (theta,)),
         "attention_multiplier": (head_dim**-0.5,),
-        "dim_model_base": (config["hidden_size"],),
         "no_rope_layers": ([1] * layers, []),
         "position_embedding_type": ("rope", "rotary"),
-        "scale_depth": (layers**0.5,),
         "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
         **routing,
     }

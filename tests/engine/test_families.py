@@ -173,6 +173,13 @@ def test_a_rope_scaling_that_would_drop_the_theta_is_refused(tmp_path):
         spec_of(tmp_path, rope_parameters={"rope_theta": 1e6}, rope_scaling=scaling)
 
 
+def test_minicpms_scales_are_leftovers_once_it_is_converted_to_llama(tmp_path):
+    scales = {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 256}
+    assert spec_of(tmp_path, "llama", **scales) == spec_of(tmp_path, "llama")
+    with pytest.raises(StartupError, match="MiniCPMForCausalLM"):
+        spec_of(tmp_path, "llama", architectures=["MiniCPMForCausalLM"], **scales)
+
+
 def test_keys_that_change_nothing_are_accepted(tmp_path):
     harmless = {"use_mrope": False, "rope_interleaved": False, "rotary_pct": 1.0, "clip_qkv": None}
     harmless |= {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}
