@@ -1,4 +1,6 @@
+import random
 import re
+import string
 from pathlib import Path
 
 import pytest
@@ -104,6 +106,11 @@ def test_a_file_saved_on_windows(load, encoding):
         ("api_key: #hunter2", {}, "api_key is blank"),
         ("", {"SPLITSERVE_ADMIN_TOKEN": "null"}, "admin_token: .* a missing value"),
         ("admin_token: off", {}, "admin_token: .*boolean"),
+        ("tenants: {a: {api_keys: [false]}}", {}, "tenants.a.api_keys.0: .*boolean"),
+        ("tenants: {a: {api_keys: [hunter2, Off]}}", {}, "tenants.a.api_keys.1: .*boolean"),
+        ("redis_url: redis://:$PW@hunter2:1", {}, "redis_url: .*placeholder"),
+        ("redis_url: redis://:<password>@hunter2:1", {}, "redis_url: .*placeholder"),
+        ("kv_disk_path: /data/$USER/kv", {}, "kv_disk_path: .*placeholder"),
         ("record_trace: true", {}, "record_trace: .*boolean"),
         ("decode: 1\napi_key: {{ hunter2 }}", {}, "line 2.* in api_key; .*placeholder"),
         ("tenants:\n  a: {api_keys: [${hunter2}]}", {}, "line 2.* in tenants; .*placeholder"),
@@ -169,6 +176,8 @@ def test_a_variable_fills_what_the_file_leaves_open(load, line):
     [
         *("${KEY}", "$KEY", "$api_key", "${KEY:-hunter2}", "hunter2-${KEY}", "$(KEY)", "%KEY%"),
         *("$(cat hunter2)", "{{ key }}", "${{ secrets.KEY }}", "<your key>", "<no value>"),
+        *("$apiKey", "$key1", "$k8s_token", "$1", "${1}", "${keys[0]}", "$env:KEY", '"$KEY"'),
+        *("sk-$KEY", "sk_$KEY", "$KEY-1", "<your-key.here>", "sk-<your key>"),
     ],
 )
 def test_a_placeholder_never_becomes_a_secret(load, written):
@@ -179,7 +188,24 @@ def test_a_placeholder_never_becomes_a_secret(load, written):
         load(SPLITSERVE_TENANTS=f"{{a: {{api_keys: ['{written}']}}}}")
 
 
-@pytest.mark.parametrize("key", ["pa$$word", "$2b$12$abc", "$uperSecret", "a{b}c%", "0123", "1e3"])
+@pytest.mark.parametrize("written", ["NULL", "none", "nil", '""', "''", '"null"'])
+def test_a_word_for_nothing_never_becomes_a_secret(load, written):
+    with pytest.raises(StartupError, match=r"^api_key: .*missing value"):
+        load(SPLITSERVE_API_KEY=written)
+
+
+@pytest.mark.parametrize("symbols", ["!@#$%^&*", string.punctuation])
+def test_random_secrets_that_hold_a_dollar_are_kept(symbols):
+    rng, alphabet = random.Random(0), string.ascii_letters + string.digits + symbols
+    for position in range(1000):
+        characters = rng.choices(alphabet, k=31)
+        characters.insert(position % 32, "$")
+        assert Config(api_key="".join(characters)).api_key == "".join(characters)
+
+
+@pytest.mark.parametrize(
+    "key", ["pa$$word", "$2b$12$abc", "$k3Jd9xQ2mZ", "Micro$OFT", "a{b}c%", "0123", "1e3"]
+)
 def test_an_odd_key_is_still_a_key(load, key):
     config = load(f"api_key: {key}\ntenants:\n  a:\n    api_keys:\n    - {key}0")
     assert (config.api_key, config.tenants["a"].api_keys) == (key, (f"{key}0",))

@@ -2,17 +2,24 @@
 
 import re
 
+# Named as people name variables: API_KEY, api_key, key1 or apiKey, but not k3Jd9xQ2.
+_VARIABLE = (
+    r"[A-Z_][A-Z0-9_]*|[a-z_]+\d*|[a-z][a-z0-9]*(_[a-z0-9]+)+"
+    r"|[A-Z]*[a-z]{2,}(_?[A-Z][a-z]{2,})*\d*|\d|env:\w+"
+)
+_PLAIN = r"[\w .:/@=?$-]*"  # a random secret that has a $ almost always has other symbols too
 # What a shell, Kubernetes or a template should have replaced. A key such as pa$$word is none.
 _PLACEHOLDER = re.compile(
-    r"\$\{[A-Za-z_][^}]*\}|\$\(\w+\)|\{\{.*\}\}|^\$([A-Z_][A-Z0-9_]*|[a-z_]+|env:\w+)(/|$)"
-    r"|^(\$\(.+\)|%\w+%|<[\w -]+>)$"
+    r"\$\{\w[\w.:/-]*(:[-?=+][^}]*)?\}|\$\(\w+\)|\{\{.*\}\}|^\$(\{.*\}|\(.+\))$"
+    rf"|^({_PLAIN}[-_ .:/@=])?(\$({_VARIABLE})|%\w+%|<[\w .-]+>)([- .:/@]{_PLAIN})?$"
 )
-_PRINTED_FOR_NOTHING = ("null", "None", "undefined", "~")  # by jq, Python, JavaScript and YAML
+_PRINTED_FOR_NOTHING = ("", "null", "none", "nil", "undefined", "~")
+_QUOTES = "\"'"  # docker's --env-file leaves them on a value
 PLACEHOLDER_ADVICE = "nothing expands a placeholder here, so write the value itself"
 
 
 def has_placeholder(text: str) -> bool:
-    return bool(_PLACEHOLDER.search(text))
+    return bool(_PLACEHOLDER.search(text.strip(_QUOTES)))
 
 
 def check_expanded(text: str) -> None:
@@ -22,10 +29,12 @@ def check_expanded(text: str) -> None:
 
 def check_secret(text: str) -> str:
     check_expanded(text)
-    if text in _PRINTED_FOR_NOTHING:
-        raise ValueError("it is a word for a missing value, which anyone could guess")
     if not re.fullmatch(r"(?! )[ -~]{1,512}(?<! )", text):  # it travels in a header
         raise ValueError("must be 1 to 512 printable ASCII characters, with no space at an end")
+    if text.strip(_QUOTES).lower() in _PRINTED_FOR_NOTHING:
+        raise ValueError("it stands for a missing value, which anyone could guess")
+    if is_boolean(text.strip(_QUOTES)):
+        raise ValueError("it does not take a boolean")
     return text
 
 
