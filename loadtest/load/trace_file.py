@@ -57,11 +57,15 @@ def _read(text: str, hints: TraceHints) -> tuple[list[TraceRequest], str]:
         if not any(line.lstrip().startswith("{") for line in lines[:TITLE_LINES]):
             return read_requests(table_of_lines(lines), hints)
         if is_recording(lines[:TITLE_LINES]):
+            hints.refuse_time_unit("a recorded trace's times are always in ms")
+            hints.refuse_block_size("a recorded trace states its own")
             return read_recording(lines), ""
         noun, objects = "line", line_objects(lines)
     if not (first := next(objects, None)):
         raise TraceError("it holds no request")
     objects = itertools.chain([first], objects)
     if is_conversation(first[1]):
+        hints.refuse_time_unit("ShareGPT's conversations have no times")
+        hints.refuse_block_size("ShareGPT's conversations have no block ids")
         return read_conversations(objects, noun)
     return read_requests(table_of_objects(objects, noun), hints)

@@ -32,6 +32,14 @@ class TraceHints:
     block_tokens: int | None = None
     has_pace: bool = False  # a rate, a concurrency or a search stands in for missing times
 
+    def refuse_time_unit(self, reason: str) -> None:
+        if self.time_unit:
+            raise TraceError(f"--trace-time-unit does not apply, since {reason}")
+
+    def refuse_block_size(self, reason: str) -> None:
+        if self.block_tokens:
+            raise TraceError(f"--trace-block-size does not apply, since {reason}")
+
 
 @dataclass(frozen=True, slots=True)
 class Layout:
@@ -103,11 +111,14 @@ def read_requests(table: Table, hints: TraceHints) -> tuple[list[TraceRequest], 
     if hashes and any(block_ids):
         block_tokens = _block_tokens(hashes, block_ids, prompts, layout, hints.block_tokens)
         reading.append(f"an id for each {block_tokens:,} tokens")
+    else:
+        hints.refuse_block_size("it has no block ids")
     times_s: Sequence[float | None] = [None] * len(prompts)
     if times := table.get(layout.time):
-        times_s, unit = _times_s(times, layout, block_tokens, hints.time_unit)
+        times_s, unit = _times_s(times, layout, block_tokens, hints)
         reading.insert(0, f"{unit}, over {max(times_s):,.3f} s")
     elif hints.has_pace:
+        hints.refuse_time_unit("it has no times")
         reading.insert(0, f"no {layout.time}, so no times")
     else:
         raise TraceError(f"it has no {layout.time}, so no arrival times; give --rate")
@@ -183,13 +194,15 @@ def _block_tokens(
 
 
 def _times_s(
-    column: Column, layout: Layout, block_tokens: int | None, given: TimeUnit | None
+    column: Column, layout: Layout, block_tokens: int | None, hints: TraceHints
 ) -> tuple[list[float], str]:
     """From the earliest, and what they were in."""
     if "" in column.texts:
         raise TraceError(f"{column[column.texts.index('')].place} has no {column.name}")
+    given = hints.time_unit
     unit = given or layout.unit
     if not unit or ":" in column.texts[0]:
+        hints.refuse_time_unit("its times are dates")
         return elapsed_s(column), "dates"
     has_fractions = given == "s" or (layout.has_fractions and not given)
     times = decimals(column) if has_fractions else mostly_whole_numbers(column)

@@ -175,6 +175,27 @@ def test_flags_settle_what_a_file_leaves_open(tmp_path):
     ]
 
 
+RECORDING = '{"splitserve_trace":1,"block_tokens":64,"started_ms":0}'
+SHAREGPT = json.dumps([conversation(("human", 2), ("gpt", 3))])
+
+
+@pytest.mark.parametrize(
+    ("text", "hints", "flag"),
+    [
+        (RECORDING, {"time_unit": "s"}, "time-unit"),
+        (RECORDING, {"block_tokens": 16}, "block-size"),
+        (SHAREGPT, {"time_unit": "s"}, "time-unit"),
+        (SHAREGPT, {"block_tokens": 16}, "block-size"),
+        (AZURE, {"time_unit": "s"}, "time-unit"),
+        (AZURE, {"block_tokens": 16}, "block-size"),
+        ("num_prefill_tokens,num_decode_tokens\n9,3", {"time_unit": "s"}, "time-unit"),
+    ],
+)
+def test_a_flag_that_the_file_has_no_use_for_is_refused(tmp_path, text, hints, flag):
+    with pytest.raises(SplitserveError, match=f"--trace-{flag} does not apply"):
+        read(tmp_path, text, has_pace=True, **hints)
+
+
 @pytest.mark.parametrize("rows", [[(0, 9, [1]), (0.5, 9, [1])], [(0, 9), (2, 9)]])
 def test_milliseconds_that_may_be_seconds_are_not_taken_in_silence(tmp_path, caplog, rows):
     assert read(tmp_path, mooncake(*rows))[-1].time_s == rows[-1][0] / 1e3
