@@ -18,6 +18,7 @@ from splitserve.router.markup import (
     CallFormat,
     Markup,
 )
+from splitserve.schemas.annotations import without_annotations
 
 MAX_GRAMMAR_CHARS = 256 * 1024
 # Free to choose its whitespace, a model may write nothing else until max_tokens.
@@ -49,8 +50,10 @@ def write_grammar(
         thought = rest if markup.reasoning == "begun" else f"({writer.marker(THINK)} {rest})?"
     start = f"start: {thought} ({' | '.join(options)})"
     lark = [_OPTIONS, start, *writer.rules, "TEXT: /(?s:.*)/"]
-    grammar = json.dumps({"grammars": [{"lark_grammar": "\n".join(lark)}, *writer.parts]})
-    _check_size(grammar)
+    whole = {"grammars": [{"lark_grammar": "\n".join(lark)}, *writer.parts]}
+    grammar = json.dumps(whole)
+    if len(grammar) > MAX_GRAMMAR_CHARS:
+        _check_size(json.dumps(without_annotations(whole)))
     return grammar
 
 

@@ -144,7 +144,7 @@ def nested(depth):
         ({"json": {"$ref": "https://example.invalid/a.json"}}, "no other is fetched"),
         ({"json": optional_properties(2049)}, "2,049 optional properties; the limit is 2,048"),
         ({"json": nested(900)}, "the limit is 64 levels"),
-        ({"json": {"description": "x" * 300_000}}, "the limit is 262,144"),
+        ({"json": {"const": "x" * 300_000}}, "the limit is 262,144"),
         ({"regex": "(a"}, "unclosed"),
         ({"regex": "a\\"}, "ends in a backslash"),
         ({"regex": "(?=a)b"}, "look-around"),

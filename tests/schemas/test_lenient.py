@@ -57,6 +57,17 @@ ARGUMENTS = {
     "a double": ({"type": "number", "minimum": 1, "maximum": 1.7e308}, 10**30, [0.5]),
     "a constant that a double rounds": ({"const": 2**53 + 1}, 2**53 + 1, [""]),
     "an odd step": ({"type": "number", "multipleOf": 0.07, "minimum": 0}, 0.14, [-0.07]),
+    "steps that overflow together": (
+        INTEGER | {"minimum": 0, "allOf": [{"multipleOf": 1e308}, {"multipleOf": 3}]},
+        0,
+        [-3],
+    ),
+    "names by a pattern that a listed one fits": (
+        {"type": "object", "properties": {"n": INTEGER}, "additionalProperties": STRING}
+        | {"propertyNames": {"pattern": "^[a-z]+$"}},
+        {"n": 1, "a": ""},
+        [{"n": ""}, {"a": 1}],
+    ),
     "a huge length": (STRING | {"minLength": 1, "maxLength": 2**53}, "a", [""]),
     "a remote reference": (STRING | {"$ref": "https://example.invalid/a.json"}, "a", [1]),
     "a dangling reference": ({"$ref": "#/definitions/absent"}, [1], []),
@@ -146,6 +157,23 @@ def test_each_of_128_tools_keeps_its_own_patterns():
     for index in (0, 64, 127):
         assert can_call(language, {"code": "AB", "x": str(index)}, index)
         assert not can_call(language, {"code": "AB", "x": "tmp"}, index)
+
+
+def test_prose_does_not_count_against_the_size_of_a_grammar():
+    prose = "Says at length what this is for. " * 70
+    member = INTEGER | {"description": prose, "examples": [prose], "x-hint": prose}
+    language = tools(*[beside_a_code({"anyOf": [member]}) | {"title": prose}] * 128, strict=[0])
+    for index in (0, 127):
+        assert can_call(language, {"code": "AB", "x": 1}, index)
+        assert not can_call(language, {"code": "AB", "x": ""}, index)
+
+
+@pytest.mark.parametrize(
+    "member", [{"const": {"title": "x" * 300_000}}, {"pattern": "x" * 300_000}]
+)
+def test_what_only_looks_like_prose_counts(member):
+    with pytest.raises(ValueError, match="the limit is 262,144"):
+        tools({"properties": {"description": member}})
 
 
 def test_a_tool_keeps_its_arguments_when_time_has_run_out(monkeypatch):

@@ -46,6 +46,18 @@ ACCEPTED = {
         [{"any": 1}],
         [{"Bad": ""}, {"1": 1}],
     ),
+    "names by a pattern that a listed one fits": (
+        obj(
+            {"n": INTEGER}, "n", additionalProperties=STRING, propertyNames={"pattern": "^[a-z]+$"}
+        ),
+        [{"n": 1}],
+        [{"n": ""}, {"n": 1, "a": 1}, {"n": 1, "B": ""}],
+    ),
+    "names by a pattern, all of one type": (
+        obj({"n": STRING}, additionalProperties=STRING, propertyNames={"pattern": "^[a-z]+$"}),
+        [{"n": "", "a": ""}],
+        [{"B": ""}],
+    ),
     "names by their length": (obj({}, propertyNames={"maxLength": 2}), [{"ab": 1}], [{"abc": 1}]),
     "an unknown format": ({"type": "string", "format": "file-path"}, ["/a b"], [1]),
     "a format that validators check": ({"type": "string", "format": "regex"}, ["^(a|b)+$"], ["("]),
@@ -182,6 +194,23 @@ def test_a_listed_name_cannot_come_again_in_another_spelling():
     assert not language.has('{"a": 1, "\\u0061": "text"}')
 
 
+@pytest.mark.parametrize(
+    ("member", "value", "is_open"),
+    [
+        (STRING | {"pattern": r"^[^\x00-\x1f]*$"}, "a", False),
+        ({"const": "\x1b"}, "\x1b", False),
+        (STRING | {"pattern": r"^\u{1b}$"}, "\x1b", False),
+        (STRING | {"pattern": r"^\x{1f600}$"}, "\U0001f600", True),
+    ],
+)
+def test_nor_can_it_where_the_schema_needs_such_escapes(member, value, is_open):
+    schema = obj({"a": INTEGER, "b": member, "map": {"type": "object"}}, "a")
+    language = Language.of_schema(schema)
+    assert not language.has('{"a": 1, "\\u0061": "text"}')
+    assert language.has_document({"a": 1, "b": value, "map": {"any": 1}})
+    assert language.has_document({"a": 1, "other": 1}) == is_open
+
+
 def test_properties_come_in_the_order_of_the_schema():
     schema = {"allOf": [obj({"b": INTEGER}, "b")], **obj({"c": INTEGER, "a": INTEGER}, "a", "c")}
     language = Language.of_schema(schema)
@@ -209,6 +238,7 @@ WIDE = [obj({f"p{branch}_{n}": STRING for n in range(300)}) for branch in range(
         ({"oneOf": [INTEGER, {"type": "number"}]}, "must not be an integer"),
         ({"const": 2**53 + 1}, "too many digits"),
         (INTEGER | {"minimum": 2**64}, "beyond 9.2e"),
+        (INTEGER | {"allOf": [{"multipleOf": 1e308}, {"multipleOf": 3}]}, "multipleOf"),
         ({"type": "object", "minProperties": 2}, "may repeat a name"),
         (obj({"a": {"$ref": "#"}}, "a"), "contain itself"),
         ({"anyOf": [{"$ref": "#"}, INTEGER]}, "leads back to itself"),

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from splitserve.schemas.case import Case, Nodes
 from splitserve.schemas.node import Json, SchemaError, of_kind, one_of_values
-from splitserve.schemas.probes import is_satisfiable
+from splitserve.schemas.probes import is_satisfiable, matches
 
 # Any of them may come next, so a mask's cost grows with them: to about 25 ms.
 MAX_OPTIONAL_PROPERTIES = 2_048
@@ -18,6 +18,7 @@ class Members(Protocol):
     """What a container needs of the writer."""
 
     lenient: bool
+    closes_objects: bool
 
     def member(self, nodes: Nodes) -> Written: ...
 
@@ -67,9 +68,11 @@ def _contained(case: Case, writer: Members) -> Nodes:
 def write_object(case: Case, writer: Members) -> Json | None:
     others = writer.member(tuple(case.each("additionalProperties")))
     patterns = _patterns(case, writer)
+    names = case.names()
+    if writer.closes_objects and (names or patterns):
+        others = False
     if not others:
         patterns = {pattern: member for pattern, member in patterns.items() if member}
-    names = case.names()
     if rules := tuple(rule for rule in case.each("propertyNames") if rule):
         allowed = writer.strings(rules)
         if all("enum" in form for form in allowed):
@@ -77,7 +80,10 @@ def write_object(case: Case, writer: Members) -> Json | None:
             others, patterns = False, {}
         elif {"type": "string"} not in allowed and (others or patterns):
             if not patterns and len(allowed) == 1 and (pattern := _as_pattern(allowed[0])):
-                others, patterns = False, {pattern: others}
+                if _suits_listed_names(pattern, others, case, writer):
+                    others, patterns = False, {pattern: others}
+                elif not writer.lenient:
+                    others = False
             else:
                 writer.give_up("propertyNames cannot be enforced with more than one rule")
     if len(names) > MAX_PROPERTIES:
@@ -133,6 +139,14 @@ def _as_pattern(form: Json) -> str | None:
     if form.keys() <= {"type", "minLength", "maxLength"}:
         return rf"^[\s\S]{{{form.get('minLength', 0)},{form.get('maxLength', '')}}}$"
     return None
+
+
+def _suits_listed_names(pattern: str, member: Written, case: Case, writer: Members) -> bool:
+    """A pattern's schema also binds the listed names that match it, unlike additionalProperties."""
+    return member is True or all(
+        writer.member(case.property(name)) in (member, False) or not matches(pattern, name)
+        for name in case.names()
+    )
 
 
 def _with_counts(written: Json, case: Case, optional: int, writer: Members) -> Json | None:

@@ -33,6 +33,10 @@ def number_rules(case: Case, integer: bool, lenient: bool) -> list[Json]:
         value, is_open = _lower((-high, high_open), -low, integer)
         bounds["exclusiveMaximum" if is_open else "maximum"] = -value + 0  # never -0.0
     step = common_multiple(case)
+    if step and step > limit:
+        if lenient:
+            return [bounds]
+        raise SchemaError(f"a multipleOf beyond {limit:.1e} cannot be enforced")
     return [bounds, {"multipleOf": float(step)}] if step else [bounds]
 
 

@@ -11,7 +11,9 @@ from splitserve.schemas.writer import Writer
 
 OPTIONS = "x-guidance"
 _STYLE = ("whitespace_flexible", "item_separator", "key_separator")
-_CONTROL_CHARACTER = re.compile(r"\\(u00|x\{?)(0[0-9a-f]|1[0-9a-f]|7f)|\x7f", re.IGNORECASE)
+_CONTROL_CHARACTER = re.compile(
+    r"\\(u00|x)([01][0-9a-f]|7f)|\\[ux]\{0*(1?[0-9a-f]|7f)\}", re.IGNORECASE
+)
 Overload = Callable[[Json], str]
 
 
@@ -22,14 +24,22 @@ def is_lenient(schema: Json) -> bool:
 def strict_schema(schema: Json, overload: Overload) -> Json:
     """Admits only documents that `schema` does. Raises SchemaError."""
     style = _style(schema)
-    try:
-        writer = Writer(False, lambda part: overload({OPTIONS: style} | part))
-        written = writer.write(read_schema(schema, False))
-    except RecursionError:
-        raise SchemaError("its references nest too deeply") from None
-    if _has_other_names(written) and not _CONTROL_CHARACTER.search(json.dumps(written)):
-        # Or the model may spell a listed name as "\u0061", and give it any value.
-        style["json_allowed_escapes"] = 'nrbtf\\"'
+
+    def write(closes_objects: bool) -> Json:
+        writer = Writer(
+            False, lambda part: overload({OPTIONS: style} | part), closes_objects=closes_objects
+        )
+        try:
+            return writer.write(read_schema(schema, False))
+        except RecursionError:
+            raise SchemaError("its references nest too deeply") from None
+
+    written = write(closes_objects=False)
+    if _has_other_names(written):  # the model could spell a listed one "\u0061", with any value
+        if _CONTROL_CHARACTER.search(json.dumps(written)):  # which has no other spelling
+            written = write(closes_objects=True)
+        else:
+            style["json_allowed_escapes"] = 'nrbtf\\"'
     return {OPTIONS: style} | written
 
 

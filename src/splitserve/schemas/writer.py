@@ -38,12 +38,19 @@ class Writer:
     """`overload` tries a schema out, and says which of the parser's limits it meets, if any.
 
     After `deadline_s` a lenient writer leaves out whatever would take long.
+    With `closes_objects`, an object that lists names or patterns takes no other names.
     """
 
     def __init__(
-        self, lenient: bool, overload: Callable[[Json], str], deadline_s: float = math.inf
+        self,
+        lenient: bool,
+        overload: Callable[[Json], str],
+        deadline_s: float = math.inf,
+        *,
+        closes_objects: bool = False,
     ) -> None:
         self.lenient = lenient
+        self.closes_objects = closes_objects
         self._overload = overload
         self._deadline_s = deadline_s
         self._cases = Cases(lenient, deadline_s)
