@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from splitserve.block_hash import reusable_blocks
 from splitserve.holding import Holding
-from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief, open_seats
+from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief, may_take_kept_seat, open_seats
 from splitserve.router.placement.facts import Demand, Way, Worker
 from splitserve.router.placement.load import Load
 from splitserve.tenancy import DEFAULT_TENANT
@@ -242,10 +242,19 @@ class _Side:
             most_streams = open_seats(worker.max_num_seqs, worker.chunk_tokens)
         seats = (ahead * load.streams + 1) / most_streams
         pool = (ahead * max(worker.used_blocks, load.blocks) + blocks) / max(worker.total_blocks, 1)
-        if not load.streams or max(seats, pool) <= 1:
+        if not load.streams or (max(seats, pool) <= 1 and self._finds_seat(most_streams)):
             return 0
         lifetime_ms = (1 + load.output_tokens / load.streams) * tpot_ms
         return lifetime_ms * max(seats - 1, pool - 1, 0.5 / load.streams)
+
+    def _finds_seat(self, open_streams: int) -> bool:
+        """Without a wait. Beside a flood, its tenant's streams are taken to be in kept seats."""
+        beyond = round(self.load.streams) - open_streams
+        own = round(self._worker.account.streams_of(self._demand.tenancy))
+        if beyond < 0 or not own or self._demand.output_tokens <= 1:
+            return True
+        held = min(own, beyond)
+        return may_take_kept_seat(held, self._worker.max_streams - open_streams - held)
 
     def _eviction_ms(self, blocks: int) -> float:
         """What it will take to get back the cached blocks that these push out."""

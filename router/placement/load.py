@@ -64,6 +64,9 @@ class Account:
         """The part of the backlog that is served before so much more of this tenant's."""
         return _part_ahead(self._tenant_ms, tenancy, work_ms)
 
+    def streams_of(self, tenancy: Tenancy) -> float:
+        return self._tenant_streams.get(tenancy, 0)
+
     def streams_ahead(self, tenancy: Tenancy) -> float:
         return _part_ahead(self._tenant_streams, tenancy, 1)
 

@@ -18,3 +18,11 @@ def open_seats(max_num_seqs: int, chunk_tokens: int) -> int:
     """
     streams = min(max_num_seqs, chunk_tokens)
     return streams - min(math.ceil(streams * _KEPT_SEATS), streams // 4)
+
+
+def may_take_kept_seat(held: int, free: int) -> bool:
+    """For a tenant that has seats, `held` of them kept ones. It leaves as many as it then holds.
+
+    So the last one is always left for a tenant that has no seat at all.
+    """
+    return held + 1 <= free - 1

@@ -127,6 +127,25 @@ def test_a_quiet_tenant_gets_in_beside_a_flood_and_no_stream_pauses(seqs, budget
     assert {output(stream) - tokens for stream, tokens in before.items()} == {7}
 
 
+@pytest.mark.parametrize("early", [0, 5], ids=["new", "with open seats"])
+def test_no_tenant_takes_all_the_kept_seats(early):
+    engine, streams = make(4000, seqs=64, budget=256, beside_decode=256), []
+
+    def send(name, priority, count):
+        """How many of them start. No older stream misses a step meanwhile."""
+        fields = {"tenancy": Tenancy(name, priority)}
+        sent = [add(engine, [i], fields, max_tokens=100) for i in range(count)]
+        before = [output(stream) for stream in streams]
+        for _ in range(3):
+            engine.step()
+        assert [output(stream) - 3 for stream in streams] == before
+        streams.extend(filter(output, sent))
+        return len(streams) - len(before)
+
+    assert send("b", "low", early) + send("a", "low", 70) == 60
+    assert [send("b", "low", 4), send("c", "high", 4), send("d", "high", 4)] == [2, 1, 1]
+
+
 def test_without_tenants_every_seat_is_used():
     engine = make(1000, seqs=16, budget=64)
     streams = [add(engine, [i], max_tokens=9) for i in range(20)]

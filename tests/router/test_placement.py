@@ -421,3 +421,15 @@ def test_a_request_waits_once_streams_have_the_seats_or_the_budget(limits, tenan
         return place([busy], demand, Policy(), 0, random.Random(0))[0].ttft_ms
 
     assert ttft_ms(seats) > 1.5 * ttft_ms(seats - 1)
+
+
+def test_a_tenant_waits_beside_a_flood_once_it_has_its_part_of_the_kept_seats():
+    def ttft_ms(own):
+        busy, quiet = worker("decode"), Tenancy("quiet", "high")
+        for tenancy, streams in [(Tenancy("flood", "low"), 62 - own), (quiet, own)]:
+            load = Load(streams, 100 * streams, 2000 * streams, 10 * streams)
+            busy.account.add_stream(load, tenancy)
+        demand = Demand(shape="short", prompt_tokens=1, output_tokens=8, tenancy=quiet)
+        return place([busy], demand, Policy(), 0, random.Random(0))[0].ttft_ms
+
+    assert ttft_ms(2) > 1.5 * ttft_ms(1)

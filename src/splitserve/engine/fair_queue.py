@@ -8,7 +8,7 @@ from operator import attrgetter
 
 from splitserve.engine.plan import Profile
 from splitserve.engine.sequence import Sequence
-from splitserve.overtaking import open_seats
+from splitserve.overtaking import may_take_kept_seat, open_seats
 from splitserve.tenancy import DEFAULT_TENANT, WEIGHTS, Tenancy, fair_share
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
@@ -18,6 +18,11 @@ _within_tenant = attrgetter("due_ms", "arrival")
 
 def _pending_tokens(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.computed
+
+
+def _will_stream(sequence: Sequence) -> bool:
+    params, output_tokens = sequence.params, len(sequence.tokens) - sequence.prompt_tokens
+    return params is not None and params.max_tokens - output_tokens > 1
 
 
 class _Tally:
@@ -41,6 +46,7 @@ class FairQueue:
         self.seats = Counter[Tenancy]()  # of the sequences that are running
         self.passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
         self.profile, step_tokens = profile, profile.max_num_batched_tokens
+        self._kept: list[Tenancy] = []  # the holder of each seat beyond the open ones, oldest first
         self._has_tenants = False  # any but the default one, ever
         self._present_until_ms: dict[Tenancy, float] = {}
         self._was_express = False
@@ -76,16 +82,24 @@ class FairQueue:
         if not line:
             del self._lines[sequence.tenancy]
 
+    def seat(self, tenancy: Tenancy) -> None:
+        if self.seats.total() >= self.open_seats:
+            self._kept.append(tenancy)
+        self.seats[tenancy] += 1
+
+    def unseat(self, tenancy: Tenancy) -> None:
+        """A kept seat is freed first: its own tenant's, or else the oldest moves to an open one."""
+        self.seats -= Counter([tenancy])
+        if self._kept:
+            self._kept.remove(tenancy if tenancy in self._kept else self._kept[0])
+
     def first(self) -> Sequence | None:
-        """A tenant short of its share of the seats gets one beyond the open ones."""
-        waiting, most = self._lines.keys() - self.passed_over, self.open_seats
+        """The next to be admitted, of those whose tenants may take a seat."""
+        waiting = self._lines.keys() - self.passed_over
         if (taken := self.seats.total()) >= 2 * self.profile.max_num_seqs:
             return None
-        if taken >= most:
-            present = {*self.seats, *self._lines}
-            waiting = {
-                t for t in waiting if self.seats[t] < max(int(fair_share(t, present, most)), 1)
-            }
+        if taken >= self.open_seats:
+            waiting = {t for t in waiting if not self.seats[t] or self._may_have_more(t, taken)}
         return min((self._lines[tenancy][0] for tenancy in waiting), key=self.rank, default=None)
 
     def is_shared(self, now_ms: float) -> bool:
@@ -125,6 +139,14 @@ class FairQueue:
         sequences.sort(key=_within_tenant)
         if len(standings := {tenancy: self._standing(tenancy) for tenancy in self.seats}) > 1:
             sequences.sort(key=lambda sequence: standings[sequence.tenancy])
+
+    def _may_have_more(self, tenancy: Tenancy, taken: int) -> bool:
+        free = min(self.profile.max_num_seqs, self.profile.max_num_batched_tokens) - taken
+        is_lasting = _will_stream(self._lines[tenancy][0])  # or it is gone when its prompt is done
+        if is_lasting and not may_take_kept_seat(self._kept.count(tenancy), free):
+            return False
+        share = fair_share(tenancy, {*self.seats, *self._lines}, self.open_seats)
+        return self.seats[tenancy] < int(share)
 
     def _standing(self, tenancy: Tenancy) -> tuple[float, float, float, int, str]:
         name, priority = tenancy

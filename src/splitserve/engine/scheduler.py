@@ -353,7 +353,7 @@ class Scheduler:
 
         self._queue.remove(sequence)
         self._lacked_blocks = 0
-        self._queue.seats[sequence.tenancy] += 1
+        self._queue.seat(sequence.tenancy)
         self._briefs.discard(sequence)
         self.running.append(sequence)
         self.pool.share(hits, hit=not parent)
@@ -472,7 +472,7 @@ class Scheduler:
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._queue.seats -= Counter([sequence.tenancy])
+        self._queue.unseat(sequence.tenancy)
 
     def _take_blocks(self, sequence: Sequence) -> None:
         (self._parked.remove if sequence.state is State.PARKED else self._unseat)(sequence)
