@@ -12,7 +12,7 @@ class Fate:
     def __init__(self, worker_id: str, boot_id: str) -> None:
         self.worker_id = worker_id
         self.state: Literal["alive", "missing", "dead"] = "alive"
-        self.lost_s = 0.0
+        self.lost_s = 0.0  # or when it last said that it was stalled
         self._boot_id = boot_id
         self._refused_since_s: float | None = None
 
@@ -20,12 +20,13 @@ class Fate:
         self.state, self.lost_s = "missing", time.monotonic()
 
     def note_answer(self, boot_id: str, is_stalled: bool) -> None:
-        """From its address. A stalled worker may yet end itself."""
+        """From its address. A stalled worker may yet end itself, the later the slower its steps."""
         self._refused_since_s = None
         if self.state != "alive":
             self.state = (
                 "dead" if boot_id != self._boot_id else "missing" if is_stalled else "alive"
             )
+            self.lost_s = time.monotonic()
 
     def note_refusal(self) -> None:
         now_s = time.monotonic()

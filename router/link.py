@@ -27,6 +27,8 @@ from splitserve.v1.score_pb2 import Score
 # Workers that differ only in these give the same answers, but for rounding. Any other key of the
 # fingerprint, even one that this router does not know, makes another revision.
 _HARMLESS = ("protocol", "dtype", "layout", "block_size")
+# How a call ends when its connection does. gRPC gives INTERNAL if a write is the first to notice.
+_CUTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
 
 
 class Receiver(Protocol):
@@ -140,7 +142,9 @@ class Link:
                 self._receive(on_new_info), self._send(), self._mark_silence(timeout_s), silence
             )
         except Exception as error:
-            self.has_failed |= not isinstance(error, grpc.aio.AioRpcError)
+            self.has_failed |= not (
+                isinstance(error, grpc.aio.AioRpcError) and error.code() in _CUTS
+            )
             raise
         finally:
             self._end()

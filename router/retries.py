@@ -20,6 +20,7 @@ from splitserve.router.validation import ValidRequest
 from splitserve.standstill import FATAL_TIMEOUTS
 
 _MAX_STRIKES, _MAX_LOSSES = 3, 10
+_MAX_FRUITLESS = 100  # tries in a row that bring no token: far more than a bad network costs
 _CLEARING_TOKENS = 8  # after a loss, so many show that this answer was not its cause
 _QUIET_S = 1.0  # a worker that fell silent so long before a try was not harmed by it
 _BAN_S, _MAX_BANS = 600, 1024
@@ -55,18 +56,18 @@ class Suspects:
         if _deaths(self.lost_to(request)) >= _MAX_STRIKES:
             raise UnavailableError(f"this prompt lost {_MAX_STRIKES} workers a short while ago")
 
-    async def await_news(self, fates: list[Fate]) -> bool:
-        """False at once if none is due: by then a worker that hung would have been ended."""
+    def patience_s(self, fates: list[Fate]) -> float:
+        """For how long news is still due. After that, a worker that hung would have been ended."""
+        longest_s, now_s = FATAL_TIMEOUTS * self._fleet.timeout_s + 2 * REFUSED_S, time.monotonic()
+        left_s = [fate.lost_s + longest_s - now_s for fate in fates if fate.state == "missing"]
+        return max([0, *left_s])
+
+    async def await_news(self, timeout_s: float) -> None:
         if self._fleet.closed:
             raise UnavailableError("the router is shutting down")
-        patience_s = FATAL_TIMEOUTS * self._fleet.timeout_s + 2 * REFUSED_S
-        ends_s = (fate.lost_s + patience_s for fate in fates if fate.state == "missing")
-        if (left_s := max(ends_s, default=0) - time.monotonic()) <= 0:
-            return False
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(left_s):
+            async with asyncio.timeout(timeout_s):
                 await self._fleet.next_change()
-        return True
 
 
 class Retries:
@@ -80,9 +81,11 @@ class Retries:
         self._exposed: list[Fate] = []  # to tries that were lost before their first token
         self._errors: list[str] = []  # since its last progress, on workers that may live on
         self._tokens = 0
+        self._fruitless = 0  # tries lost since its last token
         self._began_s = 0.0
         self._turn: asyncio.Lock | None = None
-        self._listed_in: Suspects | None = None
+        self._suspects: Suspects | None = None  # from its first try on
+        self._is_listed = False
 
     @property
     def is_suspect(self) -> bool:
@@ -90,35 +93,35 @@ class Retries:
 
     def note_loss(self, booking: Booking, link: Link, cause: str) -> None:
         """A decode worker computes what its source does not, so one prompt can crash both."""
-        self._tokens = 0
+        self._tokens, self._fruitless = 0, self._fruitless + 1
         if link.alive or link.has_failed:
             self._errors.append(f"{link.info.id} {cause}")
         if not booking.started:
             self.may_hand_off = False
             self._exposed += self._reached(booking.decode, booking.computer)
         self._strike(self._reached(link))
+        self._list_if_spent()  # before `end_try` lets the next one with this prompt go
 
     def note_token(self, is_last: bool) -> None:
         self._tokens += 1
         if self._tokens == 1:
-            self.may_hand_off, self._exposed = True, []
+            self.may_hand_off, self._exposed, self._fruitless = True, [], 0
         if self._tokens == _CLEARING_TOKENS or is_last:
             self._recent, self._errors = [], []
             self.end_try()
-            if self._listed_in:
-                self._listed_in.remove(self._request)
-                self._listed_in = None
+            if self._suspects and self._is_listed:
+                self._suspects.remove(self._request)
+                self._is_listed = False
 
     async def begin_try(self, suspects: Suspects, is_first: bool) -> None:
+        self._suspects = suspects
         if is_first:
             self._strike(suspects.lost_to(self._request))
-        while (at_stake := self._check_budget(suspects)) and await suspects.await_news(at_stake):
-            pass
-        if len(_lost(self._recent)) >= _MAX_STRIKES - 1:
-            await suspects.last_try.acquire()
-            self._turn = suspects.last_try
-            if len(_lost(self._recent)) < _MAX_STRIKES - 1:  # a worker came back meanwhile
-                self.end_try()
+        try:
+            await self._await_turn(suspects)
+        except BaseException:
+            self.end_try()
+            raise
         self._began_s = time.monotonic()
 
     def end_try(self) -> None:
@@ -126,13 +129,33 @@ class Retries:
             self._turn.release()
             self._turn = None
 
-    def _check_budget(self, suspects: Suspects) -> list[Fate]:
+    async def _await_turn(self, suspects: Suspects) -> None:
+        """Any wait may change what is known of the workers, so all is checked again after each."""
+        while True:
+            if patience_s := suspects.patience_s(self._check_budget()):
+                self.end_try()
+                await suspects.await_news(patience_s)
+            elif len(_lost(self._recent)) < _MAX_STRIKES - 1:
+                return self.end_try()
+            elif self._turn:
+                return None
+            else:
+                await suspects.last_try.acquire()
+                self._turn = suspects.last_try
+                self._strike(suspects.lost_to(self._request))
+
+    def _list_if_spent(self) -> None:
+        if self._suspects and len(strikes := _lost(self._recent)) >= _MAX_STRIKES:
+            self._suspects.add(self._request, strikes)
+            self._is_listed = True
+
+    def _check_budget(self) -> list[Fate]:
         """Raises if it is spent. Gives the workers whose deaths would spend it, if any."""
         self._strike(self._exposed)
+        self._list_if_spent()
         strikes, losses = _lost(self._recent), _lost(self._fates)
-        if len(strikes) >= _MAX_STRIKES:
-            suspects.add(self._request, strikes)
-            self._listed_in = suspects
+        if self._fruitless >= _MAX_FRUITLESS:
+            raise _given_up([f"{_MAX_FRUITLESS} tries in a row were lost before any token"])
         if len(self._errors) >= _MAX_LOSSES:
             raise _given_up(dict.fromkeys(self._errors))
         if _deaths(strikes) >= _MAX_STRIKES or _deaths(losses) >= _MAX_LOSSES:
