@@ -234,7 +234,10 @@ class _Session:
             elif event.finish_reason:
                 self.end(running.id)
         elif isinstance(event, Failed):
-            if event.is_server_fault:
+            if event.may_resume:
+                self._warn(running.request_id, f"gave a job back: {event.cause}")
+                self._outgoing.refused[running.id] = event.cause
+            elif event.is_server_fault:
                 self._warn(running.request_id, f"a job failed: {event.cause}")
                 self._outgoing.server_faults[running.id] = event.cause
             else:

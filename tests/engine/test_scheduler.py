@@ -321,10 +321,17 @@ def test_an_heir_waits_neither_for_a_younger_prompt_nor_behind_the_queue(beside_
     assert heir.state is State.FINISHED
 
 
-def test_a_processor_that_fails_ends_only_its_own_sequence():
+@pytest.mark.parametrize(
+    ("error", "cause", "is_server_fault"),
+    [
+        (ProcessorError("no way on"), "no way on", False),
+        (KeyError("unforeseen"), "a logits processor met an internal KeyError", True),
+    ],
+)
+def test_a_processor_that_fails_ends_only_its_own_sequence(error, cause, is_server_fault):
     class Broken:
         def edit(self, *_):
-            raise ProcessorError("no way on")
+            raise error
 
     engine = make(8)
     healthy, broken = (add(engine, [1], max_tokens=3) for _ in range(2))
@@ -332,7 +339,7 @@ def test_a_processor_that_fails_ends_only_its_own_sequence():
     run(engine)
     assert_complete(healthy)
     events = [event for event in engine.scheduler.take_events() if event.sequence is broken]
-    assert events == [Failed(broken, "no way on")]
+    assert events == [Failed(broken, cause, is_server_fault)]
     assert engine.scheduler.pool.ledger().in_use == 0
 
 

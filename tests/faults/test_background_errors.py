@@ -10,6 +10,7 @@ from splitserve.config import Config
 from splitserve.decode_worker import service
 from splitserve.directory.publisher import Publisher
 from splitserve.directory.store import key_of
+from splitserve.engine.sequence import Failed, GenerationParams, Sequence, Token
 from splitserve.errors import UnavailableError
 from splitserve.router.answer import Answer
 from splitserve.router.fleet import Fleet
@@ -86,6 +87,38 @@ async def test_a_job_that_meets_an_error_on_its_worker_is_tried_a_few_times(
         assert len(calls) == 10
         assert (await cluster.front.client.generate("Go", **ask)).text == "yes"
         assert link.alive
+        await cluster.clean()
+
+
+async def test_a_job_that_breaks_its_workers_connection_is_tried_a_few_times(tiny, fail):
+    async with cluster_of(tiny, ["colocated-0"]) as cluster:
+        calls = fail(service, "sequence_of", lambda calls: calls[-1][0].token_ids == [1, 2])
+        fail(service._Session, "give_back", lambda _: True)
+        with pytest.raises(UnavailableError, match="given up: colocated-0 was lost"):
+            await cluster.front.client.generate([1, 2], timeout_s=20)
+        assert len(calls) == 10
+        await until(lambda: cluster.front.router.fleet.links)
+        await cluster.clean()
+
+
+async def test_an_error_in_one_listener_costs_the_others_no_token(tiny):
+    async with cluster_of(tiny, ["colocated-0"]) as cluster:
+        engine, broken, healthy = cluster.hosts["colocated-0"].engine, [], []
+        brake = Brake(cluster.hosts["colocated-0"], after_steps=1)
+
+        def listen(event):
+            broken.append(event)
+            if len(broken) >= 3:
+                raise ZeroDivisionError("unforeseen")
+
+        sequences = [Sequence([i], 1, GenerationParams(max_tokens=6)) for i in range(2)]
+        engine.submit(sequences[0], listen)
+        engine.submit(sequences[1], healthy.append)
+        brake.release()
+        await until(lambda: len(healthy) == 6, 10)
+        assert [type(event) for event in broken] == [Token, Token, Token, Failed]
+        for sequence in sequences:
+            engine.release(sequence)
         await cluster.clean()
 
 

@@ -1,17 +1,23 @@
 """A grammar's masks with drafts are those that it would give had the drafts been output."""
 
+import asyncio
+import functools
 import random
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
+from llguidance import LLParserLimits
 
-from splitserve.engine.processors import ProcessorError, Row
-from splitserve.grammar_compiler import Converter
+from splitserve.client import InvalidRequestError
+from splitserve.engine.processors import ProcessorError, Row, StateLostError
+from splitserve.grammar_compiler import Converter, compile_grammar
 from splitserve.router.grammar import write_grammar
 from splitserve.router.inputs import StructuredOutputs
 from splitserve.worker.grammars import Grammars
 from support.checkpoints import EOS, byte_tokenizer
+from support.clusters import cluster_of
 from support.schemas import byte_level, random_schema
 
 pytestmark = pytest.mark.usefixtures("unhurried_masks")
@@ -75,22 +81,42 @@ async def test_a_long_output_resumes_on_another_worker(tiny):
     grammars.close()
 
 
-@pytest.mark.parametrize("recompile_s", [60, 0], ids=["quick to compile", "slow to compile"])
-async def test_requests_outlive_the_lexer_that_they_share(tiny, monkeypatch, recompile_s):
-    """Each letter takes the lexer to a new state, and together the requests fill it."""
-    monkeypatch.setattr("splitserve.worker.grammars.RECOMPILE_S", recompile_s)
+async def test_streams_that_keep_filling_their_lexer_resume_at_most_twice(tiny):
+    """Each letter takes the lexer to a new state, and together the streams fill it."""
     grammars, rng = Grammars(Path(tiny), VOCAB_SIZE), random.Random(0)
     grammar = converted(StructuredOutputs(regex="[ab]*a[ab]{24}c"))
-    letters, failed = byte_level().tokenize_str("ab"), []
-    for request in range(30):
-        tokens, row = [0], Row()
-        mask = await grammars.mask(grammar, tokens, 1)
-        try:
-            for _ in range(200):
-                tokens += rng.choices(letters, k=50)
-                mask.edit(tokens, [], [row])
+    letters, streams = byte_level().tokenize_str("ab"), [[0] for _ in range(30)]
+    masks, resumes = [await grammars.mask(grammar, tokens, 1) for tokens in streams], [0] * 30
+    for _ in range(200):
+        for index, tokens in enumerate(streams):
+            tokens += rng.choices(letters, k=50)
+            try:
+                masks[index].edit(tokens, [], [row := Row()])
+            except StateLostError:
+                resumes[index] += 1
+                masks[index] = await grammars.mask(grammar, tokens, 1)
+                masks[index].edit(tokens, [], [row := Row()])
             assert set(letters) <= set(allowed(row))
-        except ProcessorError:
-            failed.append(request)
-    assert len(failed) == (0 if recompile_s else 1)
+    assert 1 <= min(resumes) <= max(resumes) <= 2
     grammars.close()
+
+
+@pytest.fixture
+def small_lexers(monkeypatch):
+    limits = LLParserLimits(max_lexer_states=400, verbose_errors=False)
+    compile_small = functools.partial(compile_grammar, limits=limits)
+    monkeypatch.setattr("splitserve.worker.grammars.compile_grammar", compile_small)
+
+
+@pytest.mark.usefixtures("small_lexers")
+async def test_a_full_lexer_fails_only_the_request_that_fills_one_alone(tiny):
+    async with cluster_of(tiny, ["colocated-0"], kv_blocks=256) as cluster:
+        form = {"structured_outputs": {"regex": "[ab]*a[ab]{24}c"}, "timeout_s": 60}
+        bias = {"logit_bias": {byte_level().tokenize_str("c")[0]: -100}, "temperature": 2}
+        generate = functools.partial(cluster.front.client.generate, "Go", **form, **bias)
+        replies = await asyncio.gather(*(generate(max_tokens=60, seed=i) for i in range(12)))
+        assert all(re.fullmatch("[ab]{60}", reply.text) for reply in replies)
+        assert any("lexer" in reply.route.reason for reply in replies)
+        with pytest.raises(InvalidRequestError, match="the grammar cannot go on"):
+            await generate(max_tokens=480, seed=0)
+        await cluster.clean()

@@ -11,6 +11,10 @@ class ProcessorError(Exception):
     """This sequence cannot go on. The rest of its batch can."""
 
 
+class StateLostError(ProcessorError):
+    """A new processor could go on, but it would take too long to build one inside a step."""
+
+
 class Entries:
     """Values for some tokens, in the form that a batch takes them in."""
 

@@ -1,15 +1,17 @@
 """Flattens what a plan's sequences ask of the sampler."""
 
+import logging
 from array import array
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
 from splitserve.engine.batch import Batch, Edits, Sampling
 from splitserve.engine.plan import Plan
-from splitserve.engine.processors import Entries, ProcessorError, Row
+from splitserve.engine.processors import Entries, ProcessorError, Row, StateLostError
 from splitserve.engine.sequence import GenerationParams, Sequence, State
 
+logger = logging.getLogger(__name__)
 _PACKED_PARAMS = np.dtype(
     [(name, "i8") for name in ("seed", "choice")]
     + [("top_k", "i4")]
@@ -22,7 +24,13 @@ _NO_TOKEN = -1
 _SCORING_ONLY = GenerationParams(max_tokens=0)
 
 
-def build_sampling(plan: Plan, batch: Batch, fail: Callable[[Sequence, str], None]) -> Sampling:
+class Fail(Protocol):
+    def __call__(
+        self, sequence: Sequence, cause: str, *, is_server_fault: bool = ..., may_resume: bool = ...
+    ) -> None: ...
+
+
+def build_sampling(plan: Plan, batch: Batch, fail: Fail) -> Sampling:
     """Call it once every earlier step has been handed to `Scheduler.update`.
 
     Processors then see every token, while the device is already busy with this step.
@@ -49,7 +57,11 @@ def build_sampling(plan: Plan, batch: Batch, fail: Callable[[Sequence, str], Non
             try:
                 rows.update(enumerate(_edited_rows(sequence, plan), first))
             except ProcessorError as error:
-                fail(sequence, str(error))
+                fail(sequence, str(error), may_resume=isinstance(error, StateLostError))
+            except Exception as error:
+                logger.exception("a logits processor met an error")
+                cause = f"a logits processor met an internal {type(error).__name__}"
+                fail(sequence, cause, is_server_fault=True)
 
     draw = np.frombuffer(b"".join(draws), _PACKED_PARAMS)
     positions = batch.positions[batch.sample_rows] + 1

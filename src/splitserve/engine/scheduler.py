@@ -84,8 +84,15 @@ class Scheduler:
         self._settled_profile, self.profile = profile, self.profile.on_the_way_to(profile)
         self._settle_profile()
 
-    def fail(self, sequence: Sequence, cause: str, *, is_server_fault: bool = False) -> None:
-        self._events.append(Failed(sequence, cause, is_server_fault))
+    def fail(
+        self,
+        sequence: Sequence,
+        cause: str,
+        *,
+        is_server_fault: bool = False,
+        may_resume: bool = False,
+    ) -> None:
+        self._events.append(Failed(sequence, cause, is_server_fault, may_resume))
         self.finish(sequence)
 
     def complete_fill(

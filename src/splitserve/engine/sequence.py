@@ -159,11 +159,12 @@ class Token:
 
 
 class Failed(NamedTuple):
-    """The sequence has ended without an answer, and is not to be tried on another worker."""
+    """The sequence has ended without an answer. Unless it `may_resume`, so has its request."""
 
     sequence: Sequence
     cause: str
     is_server_fault: bool = False  # the model or the machine went wrong, and not the request
+    may_resume: bool = False  # as a new sequence, here or on another worker
 
 
 class Reserved(NamedTuple):

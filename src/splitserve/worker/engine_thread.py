@@ -1,7 +1,9 @@
 """Runs the engine on a thread of its own, so that streams and transfers move during a step."""
 
 import asyncio
+import contextlib
 import functools
+import logging
 import queue
 import threading
 import time
@@ -10,11 +12,12 @@ from collections.abc import Callable
 from typing import ParamSpec
 
 from splitserve.engine.engine import Engine, StepTimes, clock_ms
-from splitserve.engine.sequence import Event, Reserved, Sequence
+from splitserve.engine.sequence import Event, Failed, Reserved, Sequence
 from splitserve.logged_step import LoggedStep
 from splitserve.tiers.stack import TierStack
 from splitserve.worker.pool_pages import PoolPages
 
+logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 _LOGGED_STEPS = 4096
 
@@ -145,13 +148,16 @@ class EngineThread:
         self, events: list[Event], changes: dict[bytes, bool], times: StepTimes | None
     ) -> None:
         began_ms = clock_ms()
-        if changes:
-            self._on_cache_change(changes)
         for event in events:
             if listener := self._listeners.get(event.sequence):
-                listener(event)
+                try:
+                    listener(event)
+                except Exception as error:
+                    self._drop(listener, event, error)
             elif isinstance(event, Reserved):
                 self.call(self.scheduler.release_fill, event)
+        if changes:  # last, so that an error in it costs no token
+            self._on_cache_change(changes)
         if times:
             counters = self.counters
             counters["steps"] += 1
@@ -162,3 +168,13 @@ class EngineThread:
             counters["step_sample_seconds"] += times.sample_ms / 1e3
             counters["step_update_seconds"] += times.update_ms / 1e3
             counters["step_send_seconds"] += (clock_ms() - began_ms) / 1e3
+
+    def _drop(self, listener: Callable[[Event], None], event: Event, error: Exception) -> None:
+        """A listener that has missed an event cannot go on. The step's other sequences can."""
+        logger.error("a sequence's listener met an error", exc_info=error)
+        self.release(event.sequence)
+        if isinstance(event, Reserved):
+            self.call(self.scheduler.release_fill, event)
+        cause = f"an internal {type(error).__name__}"
+        with contextlib.suppress(Exception):  # it is known to be broken
+            listener(Failed(event.sequence, cause, is_server_fault=True))

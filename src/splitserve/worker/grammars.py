@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import itertools
+import math
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +12,13 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
 
-from splitserve.engine.processors import ProcessorError, Row
+from splitserve.engine.processors import ProcessorError, Row, StateLostError
 from splitserve.grammar_compiler import compile_grammar, describe_error
 from splitserve.vocabulary import end_token_ids, load_tokenizer
 
 DRAFT_MASKS_S = 0.001  # for one sequence in a step: the whole batch waits for them
-RECOMPILE_S = 0.05  # likewise: a grammar that took longer is never compiled inside a step
+_APART_S = 60  # after two shared lexers have failed within this time, none is shared for as long
+_WORTH_RESUMING_TOKENS = 64  # a grammar whose own lexer lasts fewer is too much for any
 _REPLAYED_TOKENS = 64  # between two masks, each of which gives the lexer its fuel anew
 # Only a lexer that has failed refuses a token that its mask allowed.
 _FAILED_LEXER = re.compile("lexer error|doesn't satisfy the grammar")
@@ -40,23 +42,24 @@ class _Compiled:
     """A matcher's copies share its lexer, which fails them all once it has grown too large."""
 
     def __init__(self, tokenizer: LLTokenizer, grammar: str) -> None:
-        self._compile = functools.partial(compile_grammar, tokenizer, grammar)
+        self.compile = functools.partial(compile_grammar, tokenizer, grammar)
         self._matcher: LLMatcher | None = None
-        self._compile_s = 0.0
+        self._failed_s = self._apart_until_s = -math.inf
 
-    def matcher(self) -> LLMatcher:
+    def shared_matcher(self) -> LLMatcher | None:
+        """None while its lexers keep failing, or that would spend their streams' retry budgets."""
+        if time.monotonic() < self._apart_until_s:
+            return None
         if (matcher := self._matcher) is None:
-            start_s = time.thread_time()
-            matcher = self._matcher = self._compile()
-            self._compile_s = time.thread_time() - start_s
+            matcher = self._matcher = self.compile()
         return matcher
 
     def discard(self, matcher: LLMatcher) -> None:
         if self._matcher is matcher:
-            self._matcher = None
-
-    def quick_matcher(self) -> LLMatcher | None:
-        return self.matcher() if self._compile_s < RECOMPILE_S else self._matcher
+            self._matcher, now_s = None, time.monotonic()
+            if now_s < self._failed_s + _APART_S:
+                self._apart_until_s = now_s + _APART_S
+            self._failed_s = now_s
 
 
 class Grammars:
@@ -97,21 +100,22 @@ class GrammarMask:
         self, compiled: _Compiled, vocabulary: _Vocabulary, tokens: list[int], prompt_tokens: int
     ) -> None:
         self._compiled = compiled
-        self._start = compiled.matcher()
         self._prompt_tokens = prompt_tokens
         self._vocabulary = vocabulary
-        self._restart(tokens)
+        self._first_tokens = len(tokens)
+        shared = compiled.shared_matcher()
+        self._is_shared = shared is not None and self._start_from(shared, tokens)
+        if not self._is_shared:
+            self._start_from(compiled.compile(), tokens)
 
     def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
         self._advance(tokens)
         self._mask(rows[0])
-        if self._discard_failed_lexer() and (fresh := self._compiled.quick_matcher()):
-            self._start = fresh
-            self._restart(tokens)
-            self._mask(rows[0])
-            self._discard_failed_lexer()
         matcher = self._matcher
         if matcher.is_error():
+            has_lasted = len(tokens) - self._first_tokens >= _WORTH_RESUMING_TOKENS
+            if self._discard_failed_lexer() and (self._is_shared or has_lasted):
+                raise StateLostError("its grammar's lexer has to be replaced")
             raise ProcessorError(f"the grammar cannot go on: {describe_error(matcher)}")
         allowed = list(itertools.takewhile(self._vocabulary.can_roll_back, drafts))
         allowed = allowed[: matcher.validate_tokens(allowed)] if allowed else []
@@ -124,8 +128,16 @@ class GrammarMask:
             row.usable = row.mask is not None
         if taken:
             matcher.rollback(taken)
-        if matcher.is_error():  # it would stay so, for a guess that may not be kept
+        # A dead end would stay, for a guess that may not be kept. The next step sees a lexer's end.
+        if matcher.is_error() and not self._discard_failed_lexer():
             self._restart(tokens)
+
+    def _start_from(self, start: LLMatcher, tokens: list[int]) -> bool:
+        """Whether its lexer lasts up to the next mask."""
+        self._start = start
+        self._restart(tokens)
+        self._matcher.compute_bitmask()
+        return not self._discard_failed_lexer()
 
     def _restart(self, tokens: list[int]) -> None:
         self._matcher, self._read = self._start.deep_copy(), self._prompt_tokens

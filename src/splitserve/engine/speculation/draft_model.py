@@ -149,7 +149,7 @@ class ModelDrafter:
         began_s, plan, size = time.monotonic(), Plan(chunks), self._options.block_size
         batch = build_batch(plan, size)
         self._runner.launch(batch)
-        samples = self._runner.sample(build_sampling(plan, batch, lambda *_: None))().samples
+        samples = self._runner.sample(build_sampling(plan, batch, lambda *_, **__: None))().samples
         for block in set((batch.slots // size).tolist()):
             self._contents.pop(block, None)
         for shadow, _, end, _ in chunks:
