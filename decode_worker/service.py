@@ -239,7 +239,8 @@ class _Session:
                 self._outgoing.refused[running.id] = event.cause
             elif event.is_server_fault:
                 self._warn(running.request_id, f"a job failed: {event.cause}")
-                self._outgoing.server_faults[running.id] = event.cause
+                self._outgoing.failed[running.id] = event.cause
+                self._outgoing.server_faults.append(running.id)
             else:
                 self._warn(running.request_id, "a job failed")  # its cause may quote the request
                 self._outgoing.failed[running.id] = event.cause

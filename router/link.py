@@ -229,10 +229,8 @@ class Link:
                 _tell(receiver, receiver.on_lost, self, f"refused it ({cause})")
         for job_id, cause in response.failed.items():
             if receiver := receivers.pop(job_id, None):
-                receiver.on_error(InvalidRequestError(cause))
-        for job_id, cause in response.server_faults.items():
-            if receiver := receivers.pop(job_id, None):
-                receiver.on_error(WorkerError(cause))
+                kind = WorkerError if job_id in response.server_faults else InvalidRequestError
+                receiver.on_error(kind(cause))
         self._pacer.release()
 
 

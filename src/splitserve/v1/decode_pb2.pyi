@@ -323,26 +323,6 @@ class AttachResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    @_typing.final
-    class ServerFaultsEntry(_message.Message):
-        DESCRIPTOR: _descriptor.Descriptor
-
-        KEY_FIELD_NUMBER: _builtins.int
-        VALUE_FIELD_NUMBER: _builtins.int
-        key: _builtins.int
-        value: _builtins.str
-        def __init__(
-            self,
-            *,
-            key: _builtins.int = ...,
-            value: _builtins.str = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
     INFO_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     STARTS_FIELD_NUMBER: _builtins.int
@@ -388,8 +368,8 @@ class AttachResponse(_message.Message):
         """The load of each other router, soon after any has changed."""
 
     @_builtins.property
-    def server_faults(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:
-        """Jobs that failed through no fault of their client's, and why."""
+    def server_faults(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those of the failed jobs that are no fault of their client's."""
 
     def __init__(
         self,
@@ -403,7 +383,7 @@ class AttachResponse(_message.Message):
         scores: _abc.Iterable[Global___JobScore] | None = ...,
         failed: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         others: Global___RouterLoads | None = ...,
-        server_faults: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
+        server_faults: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "others", b"others", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
