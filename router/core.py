@@ -36,9 +36,8 @@ from splitserve.router.validation import Validator, ValidRequest
 Asked = TypeVar("Asked")
 _INLINE_BYTES = 8192  # a larger request is parsed in a thread
 _PLACE_BYTES = 256 * 1024  # a large request counts as several in the queue, which so bounds memory
-_LARGE_BYTES = (
-    1 << 20
-)  # such requests are parsed and tokenised singly: that takes many times their size
+# Larger requests are parsed and tokenised one at a time, since that takes many times their size.
+_LARGE_BYTES = 1 << 20
 
 
 class Accepted(NamedTuple):

@@ -137,5 +137,5 @@ def _authorization(request: Request) -> str:
 
 
 def _json(content: dict[str, Any]) -> Response:
-    """Starlette's own writer would hold the loop ten times as long for a long list."""
+    """Starlette's own writer would hold the loop much longer for a long list."""
     return Response(orjson.dumps(content), media_type="application/json")

@@ -12,7 +12,7 @@ MAX_PARTS = 400_000  # strings, arrays and objects, each of which the parser mus
 _MANY_VALUES = 200_000  # orjson holds the GIL throughout, for up to 50 ns a value
 Value = TypeVar("Value")
 # An escaped backslash, a pair of surrogates, or half of a pair. Only the last is a group.
-# `re` searches twenty times faster for a pattern that begins with one fixed byte.
+# `re` searches much faster for a pattern that begins with one fixed byte.
 _ESCAPE = re.compile(rb"\\(?:\\|u[dD][89abAB]..\\u[dD][c-fC-F]..|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 
 
