@@ -20,7 +20,7 @@ lint: .venv/ready ## Check style, types, import rules, the protos and their stub
 	@scripts/install-tools buf
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p splitserve
+	$(BIN)/mypy -p splitserve -p benchmarks
 	$(BIN)/mypy deploy/*.py
 	$(BIN)/lint-imports
 	env buf lint

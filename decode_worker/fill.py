@@ -6,11 +6,11 @@ import logging
 from splitserve.decode_worker.pull import Pull, describe
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.sequence import Reserved
-from splitserve.logs import fields
-from splitserve.tracing import Span
+from splitserve.telemetry.logs import fields
+from splitserve.telemetry.tracing import Span
 from splitserve.v1.decode_pb2 import JobStart
 from splitserve.v1.prefill_pb2 import Source
-from splitserve.worker.host import Host
+from splitserve.worker.context import WorkerContext
 from splitserve.worker.writes import Writes
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ class Fill:
 
     def __init__(
         self,
-        host: Host,
+        host: WorkerContext,
         reserved: Reserved,
         source: Source,
         outcome: JobStart,

@@ -1,8 +1,8 @@
 """Reads a router's job as a sequence for the engine."""
 
+from splitserve.core.tenancy import Tenancy
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.sequence import GenerationParams, PromptScoring, Sequence
-from splitserve.tenancy import Tenancy
 from splitserve.v1.decode_pb2 import Job
 from splitserve.v1.prefill_pb2 import Claim
 
@@ -36,10 +36,14 @@ def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
         seed=job.seed,
         choice=job.choice,
         stop_token_ids=frozenset(job.stop_token_ids),
-        rivals=job.rivals if job.HasField("rivals") else None,
+        num_top_logprobs=job.num_top_logprobs if job.HasField("num_top_logprobs") else None,
     )
     tokens = list(job.token_ids)
-    scoring = PromptScoring(tokens[1 : job.prompt_tokens], job.rivals) if job.score_prompt else None
+    scoring = (
+        PromptScoring(tokens[1 : job.prompt_tokens], job.num_top_logprobs)
+        if job.score_prompt
+        else None
+    )
     tenancy, due_ms = read_claim(job.claim)
     return Sequence(
         tokens,

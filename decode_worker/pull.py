@@ -9,11 +9,11 @@ from splitserve.decode_worker.jobs import claim_of
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.sequence import Score, Sequence
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.tracing import NO_SPAN, Span, ending
+from splitserve.telemetry.tracing import NO_SPAN, Span, ending
 from splitserve.v1.decode_pb2 import JobStart
 from splitserve.v1.prefill_pb2 import LeaseRequest, LeaseResponse, Origin, Source
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
-from splitserve.worker.host import Host
+from splitserve.worker.context import WorkerContext
 from splitserve.worker.writes import Writes
 
 
@@ -21,7 +21,12 @@ class Pull:
     """What it has read counts only once `run` has returned."""
 
     def __init__(
-        self, host: Host, sequence: Sequence, source: Source, writes: Writes, request_id: str
+        self,
+        host: WorkerContext,
+        sequence: Sequence,
+        source: Source,
+        writes: Writes,
+        request_id: str,
     ) -> None:
         self.blocks = 0
         self.cached_tokens = len(sequence.tokens)  # up to the first that the peer computed
@@ -64,7 +69,10 @@ class Pull:
             source=source.source if source.HasField("source") else None,
         )
         if sequence.scoring:
-            request.rivals, request.next_token_id = sequence.scoring.rivals, sequence.tokens[end]
+            request.num_top_logprobs, request.next_token_id = (
+                sequence.scoring.num_top_logprobs,
+                sequence.tokens[end],
+            )
         async with asyncio.timeout(host.peer_timeout_s):
             await call.write(request)
         while self.blocks < len(blocks):
@@ -93,7 +101,7 @@ class Pull:
         self.blocks += len(blocks)
         self.outcome.transfer_ms += took_ms
         self.scores += [
-            Score(s.logprob, list(s.rival_ids), list(s.rival_logprobs)) for s in chunk.scores
+            Score(s.logprob, list(s.top_ids), list(s.top_logprobs)) for s in chunk.scores
         ]
         host.note_read(len(blocks), took_ms)
 

@@ -9,19 +9,19 @@ from typing import Any
 
 import grpc
 
+from splitserve.core.tasks import restart_on_error
 from splitserve.decode_worker.fill import Fill
 from splitserve.decode_worker.jobs import sequence_of
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.processors import ProcessorError
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
-from splitserve.logs import fields
-from splitserve.tasks import restart_on_error
-from splitserve.tracing import Span
+from splitserve.telemetry.logs import fields
+from splitserve.telemetry.tracing import Span
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
 from splitserve.v1.prefill_pb2 import Source
 from splitserve.v1.score_pb2 import Score
-from splitserve.worker.host import Host
+from splitserve.worker.context import WorkerContext
 
 logger = logging.getLogger(__name__)
 _REPORT_INTERVAL_S = 0.25
@@ -30,7 +30,7 @@ Context = grpc.aio.ServicerContext[pb.AttachRequest, pb.AttachResponse]
 
 
 class DecodeService(DecodeServicer):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: WorkerContext) -> None:
         self._host = host
         self._sessions: set[_Session] = set()
 
@@ -124,7 +124,7 @@ class _Running:
 
 
 class _Session:
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: WorkerContext) -> None:
         self.jobs: dict[int, _Running] = {}
         self.load, self.load_ms = pb.Load(), clock_ms()  # with the time at which it came
         self.others_changed = asyncio.Event()

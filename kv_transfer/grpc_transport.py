@@ -10,11 +10,11 @@ import torch
 
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.pool_bytes import PoolBytes
-from splitserve.kv_transfer.shards import FIRST, Piece, Place, all_ended, pieces
+from splitserve.kv_transfer.shards import FIRST, Place, ShardRead, all_ended, pieces
 from splitserve.kv_transfer.transport import TransferError
+from splitserve.rpc.channels import Channels
 from splitserve.v1.transfer_pb2 import PoolEndpoint, ReadBlocksRequest, ReadBlocksResponse
 from splitserve.v1.transfer_pb2_grpc import BlockSourceServicer, BlockSourceStub
-from splitserve.wire import Wire
 
 _MESSAGE_BYTES = 2 * 2**20
 
@@ -27,7 +27,7 @@ class GrpcTransport(BlockSourceServicer):
         pool: torch.Tensor,
         boot_id: str,
         address: str,
-        wire: Wire,
+        wire: Channels,
         timeout_s: float,
         place: Place = FIRST,
     ) -> None:
@@ -61,7 +61,7 @@ class GrpcTransport(BlockSourceServicer):
         self.on_read(source)
 
     async def _read_piece(
-        self, piece: Piece, remote_blocks: Sequence[int], local_blocks: Sequence[int]
+        self, piece: ShardRead, remote_blocks: Sequence[int], local_blocks: Sequence[int]
     ) -> None:
         if not (source := piece.source).grpc_address:
             raise TransferError("the peer's transport is ucx, and this worker's is grpc")

@@ -23,7 +23,7 @@ class Place(NamedTuple):
 FIRST = Place(0, 0)
 
 
-class Piece(NamedTuple):
+class ShardRead(NamedTuple):
     """A run of heads, which is contiguous in a block on both sides."""
 
     source: PoolShard
@@ -32,7 +32,7 @@ class Piece(NamedTuple):
     heads: int
 
 
-def pieces(own: PoolShard, source: PoolEndpoint) -> list[Piece]:
+def pieces(own: PoolShard, source: PoolEndpoint) -> list[ShardRead]:
     """Where several of the source's ranks hold a head, readers spread over them."""
     found, head, end = [], own.first_head, own.first_head + own.heads
     while head < end:
@@ -40,7 +40,7 @@ def pieces(own: PoolShard, source: PoolEndpoint) -> list[Piece]:
             raise TransferError(f"no rank of the peer holds KV head {head}")
         holder = holders[own.rank % len(holders)]
         heads = min(end, holder.first_head + holder.heads) - head
-        found.append(Piece(holder, head - holder.first_head, head - own.first_head, heads))
+        found.append(ShardRead(holder, head - holder.first_head, head - own.first_head, heads))
         head += heads
     return found
 

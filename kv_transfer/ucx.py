@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from splitserve.kv_transfer.connections import Connections
-from splitserve.kv_transfer.shards import FIRST, Piece, Place, all_ended, pieces
+from splitserve.kv_transfer.shards import FIRST, Place, ShardRead, all_ended, pieces
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.kv_transfer.ucx_log import process_log
 from splitserve.v1.transfer_pb2 import PoolEndpoint, PoolShard, UcxEndpoint
@@ -73,7 +73,7 @@ class UcxTransport:
         self._thread.shutdown(wait=False)
 
     async def _read_piece(
-        self, piece: Piece, remote_blocks: Sequence[int], local_blocks: Sequence[int]
+        self, piece: ShardRead, remote_blocks: Sequence[int], local_blocks: Sequence[int]
     ) -> None:
         if not (source := piece.source).HasField("ucx"):
             raise TransferError("the peer's transport is grpc, and this worker's is ucx")

@@ -10,7 +10,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 
-from splitserve.environment import temporary_environment
+from splitserve.core.environment import temporary_environment
 
 logger = logging.getLogger(__name__)
 # "AGENT intra-node cfg#1 rma_am(tcp/lo) am(tcp/lo cma/memory)". An agent logs each such set of

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.differences import Difference, against_baseline, figures
 from splitserve.loadtest.load.workload import Load
 from splitserve.loadtest.results import VERSION, Mode, Results

@@ -9,11 +9,12 @@ import signal
 import orjson
 import uvloop
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
+from splitserve.core.output_files import check_outputs, write_output
 from splitserve.loadtest.baseline import read_baseline
 from splitserve.loadtest.driver import Watch
 from splitserve.loadtest.experiment import Experiment
-from splitserve.loadtest.options import Options
+from splitserve.loadtest.options import LoadTestOptions
 from splitserve.loadtest.report.findings import findings
 from splitserve.loadtest.report.page import render_page
 from splitserve.loadtest.report.progress import RunProgress
@@ -22,13 +23,12 @@ from splitserve.loadtest.report.tables import result_tables
 from splitserve.loadtest.report.terminal import show
 from splitserve.loadtest.results import Results
 from splitserve.loadtest.targets.connect import is_local, is_splitserve, open_target
-from splitserve.output_files import check_outputs, write_output
 
 _DEFAULT_TOLERANCE = 0.1
 _INTERRUPTED = 130
 
 
-def run_command(options: Options) -> int:
+def run_command(options: LoadTestOptions) -> int:
     experiment = options.experiment()
     workload, load = experiment.workload, experiment.workload.load
     check_outputs(
@@ -62,7 +62,7 @@ def run_command(options: Options) -> int:
     return int(regressed or len(served) < len(results.servers))
 
 
-async def _measure(options: Options, experiment: Experiment) -> Results:
+async def _measure(options: LoadTestOptions, experiment: Experiment) -> Results:
     async with contextlib.AsyncExitStack() as stack:
         targets = [
             await stack.enter_async_context(

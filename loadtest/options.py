@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.experiment import Experiment
 from splitserve.loadtest.load.replay import send_times_s
 from splitserve.loadtest.load.synthetic import parse_mix
@@ -77,7 +77,7 @@ def trace_of(flags: _TraceFlags, has_pace: bool) -> list[TraceRequest]:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Options:
+class LoadTestOptions:
     """The flags of `splitserve loadtest`, by their names. Times are in seconds."""
 
     urls: list[str]

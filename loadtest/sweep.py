@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.driver import Pacing, Watch, drive
 from splitserve.loadtest.plan import PlannedRequest
 from splitserve.loadtest.record import Record

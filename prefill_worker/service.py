@@ -7,20 +7,20 @@ from typing import Any
 
 import grpc
 
-from splitserve.block_hash import extend_hashes, salted
+from splitserve.core.block_hash import extend_hashes, salted
 from splitserve.decode_worker.fill import Fill
 from splitserve.decode_worker.jobs import read_claim
 from splitserve.engine.engine import clock_ms
-from splitserve.engine.eviction import Entry
-from splitserve.engine.loan import Loan
+from splitserve.engine.eviction import CacheEntry
+from splitserve.engine.pinned_prefix import PinnedPrefix
 from splitserve.engine.sequence import Computed, Event, Failed, PromptScoring, Reserved, Sequence
-from splitserve.logs import fields
-from splitserve.tracing import Span, ending
+from splitserve.telemetry.logs import fields
+from splitserve.telemetry.tracing import Span, ending
 from splitserve.v1.decode_pb2 import JobStart
 from splitserve.v1.prefill_pb2 import LeaseRequest, LeaseResponse
 from splitserve.v1.prefill_pb2_grpc import PrefillServicer
 from splitserve.v1.score_pb2 import Score
-from splitserve.worker.host import Host
+from splitserve.worker.context import WorkerContext
 from splitserve.worker.writes import Writes
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class _ComputeError(Exception):
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: WorkerContext) -> None:
         self._host = host
 
     async def Lease(self, _: Any, context: Context) -> None:  # type: ignore[override]
@@ -56,7 +56,7 @@ class PrefillService(PrefillServicer):
 
     async def _hold(self, request: LeaseRequest, context: Context, span: Span) -> str | None:
         """Gives the reason, if the lease did not hold throughout."""
-        lent: list[Entry] = []
+        lent: list[CacheEntry] = []
         try:
             with ExitStack() as holds:
                 if request.lends_only or not await self._compute(request, holds, context, span):
@@ -70,12 +70,14 @@ class PrefillService(PrefillServicer):
             return str(error)
         return None if intact else "the blocks were evicted"
 
-    async def _lend(self, request: LeaseRequest, holds: ExitStack, context: Context) -> list[Entry]:
+    async def _lend(
+        self, request: LeaseRequest, holds: ExitStack, context: Context
+    ) -> list[CacheEntry]:
         """Only a reload waits for the running step. Other blocks are held from that step's end."""
         host, engine = self._host, self._host.engine
         pool, root = engine.scheduler.pool, salted(engine.scheduler.root, request.claim.salt)
         hashes = extend_hashes([], root, request.token_ids, host.block_size)
-        loan, writes = Loan(pool, hashes), Writes(host)
+        loan, writes = PinnedPrefix(pool, hashes), Writes(host)
         holds.callback(writes.when_quiet, lambda: engine.call(loan.release))
         held = len(pool.prefix_entries(hashes))
         if not pool.is_suspect(hashes, held) and (below := host.tiers.reloadable(hashes, held)):
@@ -98,9 +100,9 @@ class PrefillService(PrefillServicer):
         sequence.tenancy, sequence.due_ms = read_claim(request.claim)
         sequence.cache_salt = request.claim.salt
         sequence.wants_fill = request.HasField("source")
-        if request.HasField("rivals"):
+        if request.HasField("num_top_logprobs"):
             targets = [*sequence.tokens[1:], request.next_token_id]
-            sequence.scoring = PromptScoring(targets, request.rivals)
+            sequence.scoring = PromptScoring(targets, request.num_top_logprobs)
         events: Events = asyncio.Queue()
 
         def on_event(event: Event) -> None:

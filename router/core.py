@@ -8,30 +8,30 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 from splitserve.config import Config
-from splitserve.directory.lookup import Directory
-from splitserve.errors import UnavailableError
-from splitserve.outputs import Chunk, Route, Usage
-from splitserve.router.admission import Queue, RefusalError, Ticket
-from splitserve.router.answer import Answer
-from splitserve.router.call import Call
-from splitserve.router.canary import Split
-from splitserve.router.client_faults import ClientFaults
-from splitserve.router.dispatch import Booker, Dispatcher
-from splitserve.router.fleet import Fleet
-from splitserve.router.grammar_trial import GrammarTrial
-from splitserve.router.inputs import Sampling, TokenIds
-from splitserve.router.keys import Keys
-from splitserve.router.metrics import Metrics, RequestTimer
-from splitserve.router.prompts import Limits, Prompt
-from splitserve.router.recorder import Entry, Recorder
-from splitserve.router.reporter import Reporter
-from splitserve.router.revision_metrics import Revision
-from splitserve.router.searches import Search, search_of
-from splitserve.router.shadow import Shadow
-from splitserve.router.threads import in_thread
-from splitserve.router.tokenizer import Tokenizer
-from splitserve.router.turn import Turn
-from splitserve.router.validation import Validator, ValidRequest
+from splitserve.core.errors import UnavailableError
+from splitserve.core.outputs import Chunk, Route, Usage
+from splitserve.core.requests.sampling import Sampling, TokenIds
+from splitserve.kv_transfer.directory.lookup import Directory
+from splitserve.router.admission.grammar_trial import GrammarTrial
+from splitserve.router.admission.keys import Keys
+from splitserve.router.admission.prompts import ModelLimits, Prompt
+from splitserve.router.admission.quotas import Queue, RefusalError, RequestContext
+from splitserve.router.admission.threads import in_thread
+from splitserve.router.admission.validation import Validator, ValidRequest
+from splitserve.router.routing.canary import CanarySplit
+from splitserve.router.routing.dispatch import Booker, Dispatcher
+from splitserve.router.streams.answer import Answer
+from splitserve.router.streams.searches import Search, search_of
+from splitserve.router.streams.shadow import Shadow
+from splitserve.router.streams.time_slice import TimeSlice
+from splitserve.router.telemetry.call import Call
+from splitserve.router.telemetry.client_faults import ClientFaults
+from splitserve.router.telemetry.metrics import Metrics, RequestTimer
+from splitserve.router.telemetry.recorder import TraceEntry, TraceRecorder
+from splitserve.router.telemetry.reporter import Reporter
+from splitserve.router.telemetry.revision_metrics import Revision
+from splitserve.router.workers.registry import WorkerRegistry
+from splitserve.text.tokenizer import Tokenizer
 
 Asked = TypeVar("Asked")
 _INLINE_BYTES = 8192  # a larger request is parsed in a thread
@@ -51,7 +51,7 @@ class Router:
         config: Config,
         keys: Keys,
         tokenizer: Tokenizer,
-        fleet: Fleet,
+        fleet: WorkerRegistry,
         directory: Directory | None,
     ) -> None:
         self.config = config
@@ -68,23 +68,23 @@ class Router:
         self._trial = GrammarTrial(tokenizer)
         self._validator = Validator(tokenizer, self._trial)
         path = config.record_trace
-        self._recorder = Recorder(path, config.keyed_tenants) if path else None
+        self._recorder = TraceRecorder(path, config.keyed_tenants) if path else None
         self._reporter = Reporter(config)
-        self._split: Split | None = None
+        self._split: CanarySplit | None = None
         self._shadow: Shadow | None = None
         if config.canary_share and config.canary_mode == "serve":
-            self._split = Split(config, fleet, directory, self.dispatcher)
+            self._split = CanarySplit(config, fleet, directory, self.dispatcher)
         elif config.canary_share:
             self._shadow = Shadow(config, fleet, self._queue, tokenizer, self.metrics.revisions)
 
     @contextlib.contextmanager
     def admit(
         self, authorization: str, timeout_s: float | None = None, call: Call | None = None
-    ) -> Iterator[Ticket]:
+    ) -> Iterator[RequestContext]:
         """Before the request has even arrived whole, so that refusing a flood costs little."""
         now_s = time.monotonic()
         deadline_s = None if timeout_s is None else now_s + timeout_s
-        ticket = Ticket(self.keys.quota(authorization), self._queue, deadline_s)
+        ticket = RequestContext(self.keys.quota(authorization), self._queue, deadline_s)
         ticket.request_id = call.id if call else ""
         report = self._reporter.reporting(ticket, call) if call else None
         try:
@@ -99,7 +99,7 @@ class Router:
             ticket.close()
 
     async def read(
-        self, ticket: Ticket, body: bytes, parse: Callable[[bytes, set[str]], Asked]
+        self, ticket: RequestContext, body: bytes, parse: Callable[[bytes, set[str]], Asked]
     ) -> Asked:
         """`parse` notes the unknown fields that it ignores."""
         now_s, ignored = time.monotonic(), set[str]()
@@ -117,7 +117,7 @@ class Router:
         return asked
 
     async def accept(
-        self, prompts: Sequence[Prompt], sampling: Sampling, ticket: Ticket
+        self, prompts: Sequence[Prompt], sampling: Sampling, ticket: RequestContext
     ) -> Accepted:
         """Raises for all that is known before the first token."""
         arrived_s = time.monotonic()
@@ -147,13 +147,13 @@ class Router:
         return Accepted(cast(AsyncGenerator[Chunk, None], chunks), tokens)
 
     async def tokenize(
-        self, prompt: Prompt, ticket: Ticket, add_special_tokens: bool | None = None
+        self, prompt: Prompt, ticket: RequestContext, add_special_tokens: bool | None = None
     ) -> list[int]:
         read = await self._validator.tokenize(prompt, self._limits(), ticket, add_special_tokens)
         ticket.quota.spent_tokens += len(read.ids)
         return read.ids
 
-    async def detokenize(self, token_ids: TokenIds, ticket: Ticket) -> str:
+    async def detokenize(self, token_ids: TokenIds, ticket: RequestContext) -> str:
         return await asyncio.to_thread(
             self._tokenizer.decode, await self.tokenize(token_ids, ticket)
         )
@@ -170,12 +170,12 @@ class Router:
             await asyncio.to_thread(self._recorder.close)
 
     @contextlib.contextmanager
-    def _recording_refusal(self, ticket: Ticket, arrived_s: float) -> Iterator[None]:
+    def _recording_refusal(self, ticket: RequestContext, arrived_s: float) -> Iterator[None]:
         try:
             yield
         except UnavailableError:
             if self._recorder:
-                self._recorder.add(Entry(arrived_s, ticket.tenancy, "unread"))
+                self._recorder.add(TraceEntry(arrived_s, ticket.tenancy, "unread"))
             raise
 
     def _record(
@@ -189,7 +189,7 @@ class Router:
         if not tokens or outcome == "failed":
             tokens = max(tokens, self.dispatcher.expected_tokens(request, len(ids)))
         tenancy, salt = request.ticket.tenancy, request.cache_salt
-        self._recorder.add(Entry(arrived_s, tenancy, outcome, ids, tokens, n, salt))
+        self._recorder.add(TraceEntry(arrived_s, tenancy, outcome, ids, tokens, n, salt))
 
     def _finish(
         self, last: Chunk, searches: list[Search], timer: RequestTimer, booker: Booker
@@ -206,10 +206,10 @@ class Router:
             for answer in search.answers:
                 booker.learn(request, len(answer.token_ids))
 
-    def _limits(self) -> Limits:
+    def _limits(self) -> ModelLimits:
         if not self.fleet.takes_work:
             raise UnavailableError("no worker is ready")
-        return Limits(
+        return ModelLimits(
             vocab_size=self.fleet.vocab_size,
             max_model_len=self.fleet.max_model_len,
             long_input_tokens=self.config.handoff_min_tokens,
@@ -219,7 +219,7 @@ class Router:
         self, requests: list[ValidRequest], arrived_s: float, booker: Booker
     ) -> AsyncGenerator[Chunk | None, None]:
         """It first gives None, once every prompt is placed."""
-        changed, turn, copy = asyncio.Event(), Turn(), None
+        changed, turn, copy = asyncio.Event(), TimeSlice(), None
         searches = [search_of(request, changed, self._tokenizer) for request in requests]
         answers = [(answer, search.first) for search in searches for answer in search.answers]
         unfinished, outcome = len(answers), "cancelled"

@@ -10,20 +10,20 @@ import grpc
 import uvicorn
 
 from splitserve.config import Config
-from splitserve.directory.lookup import Directory
-from splitserve.network import grpc_server, keepalive, listen
-from splitserve.router.connection_age import MAX_AGE_S, CloseOldConnections
+from splitserve.kv_transfer.directory.lookup import Directory
+from splitserve.router.admission.keys import Keys
+from splitserve.router.api.grpc.service import GrpcFront
+from splitserve.router.api.http.connection_age import MAX_AGE_S, CloseOldConnections
+from splitserve.router.api.http.connections import IDLE_S, connection_limit, limited_protocol
+from splitserve.router.api.openai.routes import http_app
 from splitserve.router.core import Router
-from splitserve.router.fleet import Fleet
-from splitserve.router.grpc_front import GrpcFront
-from splitserve.router.http_connections import IDLE_S, connection_limit, limited_protocol
-from splitserve.router.http_front import http_app
-from splitserve.router.keys import Keys
-from splitserve.router.tokenizer import Tokenizer
-from splitserve.router.traffic_feed import feed_traffic
-from splitserve.tls import read_key_pair
+from splitserve.router.workers.registry import WorkerRegistry
+from splitserve.router.workers.traffic_feed import feed_traffic
+from splitserve.rpc.channels import Channels
+from splitserve.rpc.network import grpc_server, keepalive, listen
+from splitserve.rpc.tls import read_key_pair
+from splitserve.text.tokenizer import Tokenizer
 from splitserve.v1.controller_pb2 import Member
-from splitserve.wire import Wire
 
 _HANDSHAKE_S = 10
 _FINISH_S = 2  # for open requests, when it is stopped rather than drained
@@ -69,8 +69,12 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
             stack.push_async_callback(directory.close)
         awaits_all = not config.ray_cluster  # where a pod may wait for a GPU for ever
         canaries_serve = config.canary_mode == "serve" and config.canary_share > 0
-        fleet = Fleet(
-            tokenizer.digest, Wire(config), config.liveness_timeout_s, awaits_all, canaries_serve
+        fleet = WorkerRegistry(
+            tokenizer.digest,
+            Channels(config),
+            config.liveness_timeout_s,
+            awaits_all,
+            canaries_serve,
         )
         stack.push_async_callback(fleet.close)
         if config.worker_addresses:

@@ -6,7 +6,7 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.load.outline import Outline, Piece, TurnOutline
 from splitserve.loadtest.load.prefix_runs import prefix_runs
 from splitserve.loadtest.load.synthetic import MEAN_THINK_S, arrivals

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.load.outline import Outline, Piece, TurnOutline
 
 _BURSTY_VARIATION = 3.0  # the gaps' standard deviation over their mean; Poisson's is 1

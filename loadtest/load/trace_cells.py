@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(\1\d{3})*")
 _DIGITS = re.compile(r"[0-9]{1,15}")

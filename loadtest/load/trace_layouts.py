@@ -88,7 +88,7 @@ LAYOUTS = (  # the first that a file has the columns of is its layout
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class TraceTable:
     layout: Layout
     columns: dict[str, Column]
 
@@ -98,7 +98,7 @@ class Table:
         return column if column and any(column.texts) else None
 
 
-def read_requests(table: Table, hints: TraceHints) -> tuple[list[TraceRequest], str]:
+def read_requests(table: TraceTable, hints: TraceHints) -> tuple[list[TraceRequest], str]:
     """The requests, and how they were read, in words."""
     layout, failed = table.layout, 0
     if layout.lists_failures:
@@ -137,13 +137,13 @@ def read_requests(table: Table, hints: TraceHints) -> tuple[list[TraceRequest], 
     return requests, "; ".join([f"{layout.name}'s: {len(requests):,} requests", *reading])
 
 
-def _without_failures(table: Table) -> tuple[Table, int]:
+def _without_failures(table: TraceTable) -> tuple[TraceTable, int]:
     outputs = table.columns[table.layout.output].texts
     kept = [row for row, text in enumerate(outputs) if text.strip("0.,")]
     if not kept:
         raise TraceError("it holds only failed requests, with no output tokens")
     columns = {name: column.only(kept) for name, column in table.columns.items()}
-    return Table(table.layout, columns), len(outputs) - len(kept)
+    return TraceTable(table.layout, columns), len(outputs) - len(kept)
 
 
 def _token_counts(column: Column) -> list[int]:
@@ -234,7 +234,7 @@ def _check_unit(times: Sequence[float], layout: Layout, block_tokens: int | None
         logger.warning(f"{said} if they are in another", f"so {1e3 / gap:,.0f} come in a second")
 
 
-def _conversations(table: Table) -> list[int | None]:
+def _conversations(table: TraceTable) -> list[int | None]:
     """The row of each request's first turn. A parent comes before its child."""
     if not table.layout.chat_ids:
         return [None] * len(table.columns[table.layout.prompt])

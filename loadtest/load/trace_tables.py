@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from splitserve.loadtest.load.trace_cells import Column, TraceError
-from splitserve.loadtest.load.trace_layouts import LAYOUTS, Layout, Table
+from splitserve.loadtest.load.trace_layouts import LAYOUTS, Layout, TraceTable
 
 TITLE_LINES = 20
 _DELIMITERS = ",;\t|"
@@ -43,7 +43,7 @@ def line_objects(lines: Sequence[str]) -> Iterator[Numbered]:
             yield number, fields
 
 
-def table_of_objects(objects: Iterable[Numbered], noun: str) -> Table:
+def table_of_objects(objects: Iterable[Numbered], noun: str) -> TraceTable:
     numbers: list[int] = []
     layout, texts = None, dict[str, list[str]]()
     for number, fields in objects:
@@ -56,10 +56,12 @@ def table_of_objects(objects: Iterable[Numbered], noun: str) -> Table:
             texts.setdefault(name, []).append("" if value is None else str(value).strip())
         numbers.append(number)
     assert layout
-    return Table(layout, {name: Column(name, own, numbers, noun) for name, own in texts.items()})
+    return TraceTable(
+        layout, {name: Column(name, own, numbers, noun) for name, own in texts.items()}
+    )
 
 
-def table_of_lines(lines: Sequence[str]) -> Table:
+def table_of_lines(lines: Sequence[str]) -> TraceTable:
     header_line, delimiter, header, layout = _find_header(lines)
     places = {name: header.index(_key(name)) for name in layout.columns if _key(name) in header}
     numbers, texts = list[int](), {name: list[str]() for name in places}
@@ -75,7 +77,7 @@ def table_of_lines(lines: Sequence[str]) -> Table:
                 texts[name].append(cells[place])
     if not numbers:
         raise TraceError("it holds no request")
-    return Table(layout, {name: Column(name, own, numbers) for name, own in texts.items()})
+    return TraceTable(layout, {name: Column(name, own, numbers) for name, own in texts.items()})
 
 
 def _find_header(lines: Sequence[str]) -> tuple[int, str, list[str], Layout]:

@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.load.outline import Outline
 from splitserve.loadtest.load.replay import replayed, send_times_s
 from splitserve.loadtest.load.synthetic import arrivals, mixed

@@ -8,13 +8,13 @@ from urllib.parse import SplitResult, urlsplit
 import aiohttp
 import grpc
 
-from splitserve.errors import SplitserveError, UnavailableError
+from splitserve.core.errors import SplitserveError, UnavailableError
 from splitserve.loadtest.targets.grpc_target import GrpcTarget
 from splitserve.loadtest.targets.inspection import Inspector
 from splitserve.loadtest.targets.openai_target import OpenAITarget
 from splitserve.loadtest.targets.target import ServerInfo, Target, authorization
-from splitserve.network import is_loopback
-from splitserve.tls import open_channel
+from splitserve.rpc.network import is_loopback
+from splitserve.rpc.tls import open_channel
 
 _CONNECT_TIMEOUT_S = 10
 _SCHEMES = ("http", "https", "grpc", "grpcs")

@@ -7,7 +7,7 @@ import aiohttp
 import orjson
 from prometheus_client.parser import text_string_to_metric_families
 
-from splitserve.errors import SplitserveError, UnavailableError
+from splitserve.core.errors import SplitserveError, UnavailableError
 from splitserve.loadtest.targets.target import ServerInfo
 
 _TIMEOUT = aiohttp.ClientTimeout(total=10)

@@ -93,7 +93,7 @@ def assert_greedy(model, prompt, tokens):
 
 @torch.inference_mode()
 def assert_logprobs(model, prompt, entries, top):
-    """Each token's logprob, and its `top` rivals, are those of transformers to 1e-3."""
+    """Each token's logprob, and its `top` alternatives, are those of transformers to 1e-3."""
     tokens = [*prompt, *(entry.token_id for entry in entries)]
     rows = reference_model(str(model))(torch.tensor([tokens])).logits[0].log_softmax(1)
     for entry, row in zip(entries, rows[len(prompt) - 1 : -1], strict=True):

@@ -14,12 +14,12 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from splitserve.client import AsyncClient
 from splitserve.config import Config
-from splitserve.router.booking import clock_ms
+from splitserve.router.routing.assignment import clock_ms
 from splitserve.router.server import running_router
-from splitserve.router.tokenizer import Tokenizer
-from splitserve.worker.assignment import Assignment
+from splitserve.text.tokenizer import Tokenizer
 from splitserve.worker.loading import load_engine
 from splitserve.worker.server import running_worker
+from splitserve.worker.slot import WorkerSlot
 from support.checkpoints import assert_greedy
 from support.costs import SteadyCost
 from support.waiting import until
@@ -87,7 +87,7 @@ class Cluster:
         role, pool = (p.role, group) if (p := self.config.pools.get(group)) else (group, "")
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         config = self.config.model_copy(update=settings)
-        assignment = Assignment(
+        assignment = WorkerSlot(
             id=name, role=role, pool=pool, port=port, neighbours=64, ranks=config.ranks(role)
         )
         start_rank = self.start_rank and functools.partial(self.start_rank, config)

@@ -1,4 +1,4 @@
-from splitserve.costs import StepCost
+from splitserve.core.costs import StepCost
 
 
 class SteadyCost(StepCost):

@@ -4,12 +4,12 @@ import torch
 
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
-from splitserve.engine.models.weights import SafetensorsWeights
-from splitserve.engine.plan import Profile
+from splitserve.engine.plan import SchedulerLimits
 from splitserve.engine.runner import RunnerOptions
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence
-from splitserve.model_spec import load_spec
+from splitserve.models.spec import load_spec
+from splitserve.models.weights import SafetensorsWeights
 
 
 def make_engine(
@@ -35,7 +35,7 @@ def make_engine(
     )
     runner = runner_type(spec, SafetensorsWeights(folder, spec.quantisation), options)
     runner.allocate_pool(blocks).fill_(float("nan"))
-    profile = Profile(
+    profile = SchedulerLimits(
         max_num_seqs=8, max_num_batched_tokens=budget, max_prefill_beside_decode=budget
     )
     return Engine(runner, Scheduler(BlockPool(blocks), profile, block_size, b"test"))

@@ -2,10 +2,10 @@
 
 import pytest
 
-from splitserve.costs import StepCost
+from splitserve.core.costs import StepCost
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
-from splitserve.engine.plan import Profile
+from splitserve.engine.plan import SchedulerLimits
 from splitserve.engine.runner import RunnerOptions, StepResult
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Score, Sequence
@@ -78,7 +78,7 @@ class _FixedCost(StepCost):
 
 
 def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16):
-    profile = Profile(
+    profile = SchedulerLimits(
         max_num_seqs=seqs, max_num_batched_tokens=budget, max_prefill_beside_decode=beside_decode
     )
     return Engine(HashingRunner(overlaps), Scheduler(BlockPool(blocks), profile, BLOCK, b"root"))

@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from splitserve.control.children import child
-from splitserve.network import check_port
+from splitserve.rpc.network import check_port
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy" / "helm"

@@ -1,6 +1,6 @@
 """A folder that stands for the root of a machine with RDMA devices."""
 
-from splitserve.doctor import machine
+from splitserve.worker import machine_checks as machine
 
 
 def fake_machine(monkeypatch, root, state="4: ACTIVE", device_file=True, ipc_lock=True):

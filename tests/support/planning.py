@@ -4,10 +4,10 @@ from typer.testing import CliRunner
 
 from splitserve.cli import app
 from splitserve.config import Config
-from splitserve.loadtest.gpu.synthetic import LLAMA_8B
 from splitserve.loadtest.load.synthetic import parse_mix
 from splitserve.loadtest.load.workload import Load, Workload
-from splitserve.planner.roofline import estimate
+from splitserve.tools.doctor.synthetic import LLAMA_8B
+from splitserve.tools.planner.roofline import estimate
 
 A100 = estimate("a100", LLAMA_8B, Config())
 

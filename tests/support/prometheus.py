@@ -9,7 +9,7 @@ import subprocess
 
 import httpx
 
-from splitserve.errors import OverloadedError
+from splitserve.core.errors import OverloadedError
 from support.clusters import GREEDY, random_prompt
 from support.monitoring_chart import SCOPE
 from support.real_clusters import real_cluster

@@ -10,7 +10,7 @@ import sys
 
 import psutil
 
-from splitserve.network import check_port
+from splitserve.rpc.network import check_port
 from support.redis_server import RedisServer
 
 NODE = """

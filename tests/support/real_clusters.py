@@ -34,9 +34,9 @@ import splitserve.worker.grammars
 import splitserve.worker.loading
 import splitserve.worker.server
 from splitserve.client import AsyncClient
-from splitserve.costs import StepCost
+from splitserve.core.costs import StepCost
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.tls import open_channel
+from splitserve.rpc.tls import open_channel
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 from support.checkpoints import assert_greedy
 from support.clusters import DEFAULTS, GREEDY, random_prompt
@@ -58,7 +58,7 @@ if _IS_FORK_SERVER in os.environ:
     import transformers.models.llama  # noqa: F401
     from numba.core.registry import cpu_target
 
-    import splitserve.engine.kernels.cpu.runner
+    import splitserve.backends.cpu.runner
 
     cpu_target.target_context.refresh()  # Numba's own lazy imports
 

@@ -4,7 +4,7 @@ import time
 
 import redis
 
-from splitserve.network import check_port
+from splitserve.rpc.network import check_port
 
 
 class RedisServer:

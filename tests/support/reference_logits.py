@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
+from splitserve.backends.reference import ReferenceKernels, ReferenceStep
 from splitserve.engine.batch import Batch
-from splitserve.engine.kernels.reference import ReferenceKernels, ReferenceStep
-from splitserve.engine.models.decoder import Decoder
-from splitserve.engine.models.rope import rope_table
-from splitserve.engine.models.weights import SafetensorsWeights
-from splitserve.model_spec import load_spec
+from splitserve.models.decoder import Decoder
+from splitserve.models.rope import rope_table
+from splitserve.models.spec import load_spec
+from splitserve.models.weights import SafetensorsWeights
 
 TOKENS = torch.arange(60) * 37 % 256
 

@@ -6,9 +6,9 @@ import random
 
 from llguidance import LLTokenizer
 
-from splitserve.grammar_compiler import Converter, compile_grammar
-from splitserve.router.grammar import write_grammar
-from splitserve.router.inputs import StructuredOutputs
+from splitserve.core.requests.sampling import StructuredOutputs
+from splitserve.text.grammar import write_grammar
+from splitserve.text.grammar_compiler import Converter, compile_grammar
 from support.checkpoints import EOS, byte_tokenizer
 
 _LEAVES = [

@@ -7,7 +7,7 @@ import itertools
 import httpx
 
 from splitserve.client import AsyncClient
-from splitserve.outputs import join_chunks
+from splitserve.core.outputs import join_chunks
 from support.checkpoints import assert_greedy
 from support.clusters import GREEDY, random_prompt
 from support.processes import FREE_PORTS, Server

@@ -5,8 +5,8 @@ import contextlib
 import itertools
 import time
 
-from splitserve.monitor.reading import parse_reading
-from splitserve.monitor.window import Window
+from splitserve.tools.monitor.reading import parse_reading
+from splitserve.tools.monitor.window import Window
 from support.clusters import GREEDY, random_prompt
 from support.waiting import until
 

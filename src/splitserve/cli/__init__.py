@@ -20,8 +20,8 @@ from splitserve.cli import (
     quality,
     serving,
 )
-from splitserve.errors import SplitserveError
-from splitserve.logs import configure_logging
+from splitserve.core.errors import SplitserveError
+from splitserve.telemetry.logs import configure_logging
 
 app = typer.Typer(
     add_completion=False,

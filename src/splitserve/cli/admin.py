@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from splitserve.config import load_config
-from splitserve.errors import SplitserveError, UnavailableError
-from splitserve.tls import read_authority
+from splitserve.core.errors import SplitserveError, UnavailableError
+from splitserve.rpc.tls import read_authority
 
 if TYPE_CHECKING:
     import httpx
@@ -25,7 +25,7 @@ class NoRouterError(UnavailableError):
 
 def router_url(url: str, ca_certs: Path | str | None) -> str:
     """With its scheme. An empty `url` is taken from the local configuration."""
-    from splitserve.network import join_address, reachable_host
+    from splitserve.rpc.network import join_address, reachable_host
 
     config = load_config({})
     url = url.rstrip("/") or join_address(reachable_host(config.host), config.http_port)
@@ -74,7 +74,7 @@ def _send(
 ) -> "httpx.Response":
     import httpx
 
-    from splitserve.network import is_loopback
+    from splitserve.rpc.network import is_loopback
 
     token = load_config({"admin_token": admin_token or None}).admin_token
     if ca_certs:

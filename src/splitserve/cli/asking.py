@@ -9,8 +9,8 @@ import typer
 
 from splitserve.cli.admin import CaCerts
 from splitserve.config import Config, load_config
-from splitserve.errors import InvalidRequestError
-from splitserve.outputs import Completion, join_chunks
+from splitserve.core.errors import InvalidRequestError
+from splitserve.core.outputs import Completion, join_chunks
 
 if TYPE_CHECKING:
     from splitserve.client import Client, Prompt, Sampling
@@ -102,7 +102,7 @@ def _explain(completion: Completion) -> str:
 def open_client(config: Config, address: str, ca_certs: Path | None) -> "Client":
     """What is not given is as the configuration has it."""
     from splitserve.client import Client
-    from splitserve.network import join_address, reachable_host
+    from splitserve.rpc.network import join_address, reachable_host
 
     address = address or join_address(reachable_host(config.host), config.grpc_port)
     return Client(address, api_key=config.api_key, tls=ca_certs or bool(config.ssl_certfile))

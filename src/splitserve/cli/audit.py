@@ -28,6 +28,6 @@ def audit(
     flags = {"model": model, "revision": revision, "block_size": block_size}
     config = load_config(flags, config_file)
 
-    from splitserve.audit.command import audit_file
+    from splitserve.tools.audit.command import audit_file
 
     print(audit_file(prompts, config))

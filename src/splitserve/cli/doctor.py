@@ -10,8 +10,8 @@ import typer
 
 from splitserve.cli.admin import AdminToken, CaCerts, NoRouterError, Url, ask_router
 from splitserve.config import load_config
-from splitserve.doctor.check import Check
-from splitserve.errors import SplitserveError
+from splitserve.core.check import Check
+from splitserve.core.errors import SplitserveError
 
 Row = dict[str, Any]
 _TIMEOUT_S = 120  # longer than a router takes
@@ -29,8 +29,8 @@ def doctor(
     as_json: Annotated[bool, typer.Option("--json", help="Print every check as JSON.")] = False,
 ) -> None:
     """Check this machine, Redis, every worker, and each pair's transport and bandwidth."""
-    from splitserve.doctor.machine import check_machine
-    from splitserve.doctor.redis_check import check_redis
+    from splitserve.kv_transfer.directory.check import check_redis
+    from splitserve.worker.machine_checks import check_machine
 
     config = load_config({"redis_url": redis_url or None, "require_rdma": require_rdma or None})
     checks = check_machine(config)

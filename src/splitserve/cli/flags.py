@@ -10,7 +10,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from splitserve.config import Config, load_config
-from splitserve.logs import configure_logging
+from splitserve.telemetry.logs import configure_logging
 
 
 def with_config(

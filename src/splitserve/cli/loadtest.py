@@ -98,6 +98,6 @@ def loadtest(
     flags: dict[str, Any] = locals() | {"urls": urls or [], "api_keys": api_keys or []}
 
     from splitserve.loadtest.command import run_command
-    from splitserve.loadtest.options import Options
+    from splitserve.loadtest.options import LoadTestOptions
 
-    raise Exit(run_command(Options(**flags)))
+    raise Exit(run_command(LoadTestOptions(**flags)))

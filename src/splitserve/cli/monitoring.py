@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from splitserve.cli.admin import AdminToken, CaCerts, NoRouterError, Url, fetch_metrics, router_url
-from splitserve.errors import SplitserveError, UnavailableError
-from splitserve.monitor.finding import Goals
+from splitserve.core.errors import SplitserveError, UnavailableError
+from splitserve.tools.monitor.finding import Goals
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from splitserve.monitor.reading import Reading
-    from splitserve.monitor.window import Window
+    from splitserve.tools.monitor.reading import Reading
+    from splitserve.tools.monitor.window import Window
 
 _TIMEOUT_S = 10.0
 _READINGS = 20  # in a window at most, for the gauges' averages
@@ -55,7 +55,7 @@ def top(
     from rich.console import Console
     from rich.live import Live
 
-    from splitserve.monitor.screen import frame
+    from splitserve.tools.monitor.screen import frame
 
     goals = Goals(router_url(url, ca_certs), ttft_slo_ms, tpot_slo_ms)
     read, console = _reader(goals.url, admin_token, ca_certs), Console(highlight=False)
@@ -96,7 +96,7 @@ def diagnose(
     as_json: Annotated[bool, typer.Option("--json", help="Print the findings as JSON.")] = False,
 ) -> None:
     """Name what ails a cluster, and the next step. Exits with 1 on a finding, and 2 on an error."""
-    from splitserve.monitor import diagnosis
+    from splitserve.tools.monitor import diagnosis
 
     try:
         goals = Goals(router_url(url, ca_certs), ttft_slo_ms, tpot_slo_ms, tokens_per_s)
@@ -112,7 +112,7 @@ def diagnose(
 
 
 def _reader(url: str, admin_token: str, ca_certs: Path | None) -> Callable[[], "Reading"]:
-    from splitserve.monitor.reading import parse_reading
+    from splitserve.tools.monitor.reading import parse_reading
 
     def read() -> "Reading":
         text = fetch_metrics(url, admin_token, ca_certs, _TIMEOUT_S)
@@ -125,7 +125,7 @@ def _reader(url: str, admin_token: str, ca_certs: Path | None) -> Callable[[], "
 
 
 def _watch(read: Callable[[], "Reading"], interval_s: float) -> "Window":
-    from splitserve.monitor.window import Window
+    from splitserve.tools.monitor.window import Window
 
     readings, end_s = [read()], time.monotonic() + interval_s
     while (left_s := end_s - time.monotonic()) > 0 or len(readings) < 2:
@@ -139,7 +139,7 @@ def _watch(read: Callable[[], "Reading"], interval_s: float) -> "Window":
 def _follow(
     read: Callable[[], "Reading"], first: "Reading", interval_s: float, window_s: float
 ) -> Iterator["Window | UnavailableError"]:
-    from splitserve.monitor.window import Window
+    from splitserve.tools.monitor.window import Window
 
     readings = deque([first], maxlen=math.ceil(window_s / interval_s) + 1)
     while True:

@@ -30,7 +30,7 @@ def profile(
     admin_token: AdminToken = "",
 ) -> None:
     """Measure what a live cluster's workers cost, for `plan`. It loads them fully."""
-    from splitserve.planner.profiler import write_profile
+    from splitserve.tools.planner.profiler import write_profile
 
     def ask_steps(after_s: dict[str, float]) -> dict[str, Any]:
         return ask_router(url, admin_token, "POST", "/admin/steps", {"after_s": after_s}, None, 30)
@@ -84,7 +84,7 @@ def plan(
     """Find the best prefill:decode ratio by simulation, or simulate one setup."""
     flags: dict[str, Any] = locals() | {"length": length or [], "profile": profile or []}
 
-    from splitserve.planner.command import run_command
-    from splitserve.planner.options import Options
+    from splitserve.tools.planner.command import run_command
+    from splitserve.tools.planner.options import PlanOptions
 
-    raise Exit(run_command(Options(**flags)))
+    raise Exit(run_command(PlanOptions(**flags)))

@@ -25,7 +25,7 @@ def node(
 def download(config: Config) -> None:
     """Fetch the model, and any draft model, into the hub's cache."""
     without_torch()
-    from splitserve.checkpoint import fetch_checkpoint
+    from splitserve.models.checkpoint import fetch_checkpoint
 
     for model, revision in ((config.spec_model, None), (config.model, config.revision)):
         if model:

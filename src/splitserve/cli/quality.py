@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from splitserve.cli.lifetime import stoppable
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 
 _NOT_MEASURED, _INTERRUPTED = 2, 130
 _STATUSES = {"pass": 0, "fail": 1, "inconclusive": _NOT_MEASURED}
@@ -52,9 +52,9 @@ def quality(
     status = _INTERRUPTED
     with stoppable():
         try:
-            from splitserve.quality import command, gate, report
+            from splitserve.tools.quality import command, gate, report
 
-            options = command.Options(
+            options = command.QualityOptions(
                 prompts=prompts,
                 baseline=[*both, *(baseline or ())],
                 candidate=[*both, *(candidate or ())],

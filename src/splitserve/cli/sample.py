@@ -5,7 +5,7 @@ import secrets
 from splitserve.cli.asking import stream_answer
 from splitserve.client import Client, Route, Sampling
 from splitserve.config import Config
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 
 _QUESTION = "Why does the bakery keep mixing and serving in separate rooms?"
 _STORY = """\

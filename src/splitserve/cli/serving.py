@@ -12,7 +12,7 @@ from splitserve.cli.flags import with_config
 from splitserve.cli.lifetime import keep_pauses_short, run_until_stopped, stoppable, without_torch
 from splitserve.cli.progress import StartupProgress
 from splitserve.config import Config
-from splitserve.errors import StartupError
+from splitserve.core.errors import StartupError
 
 
 class WorkerRole(enum.StrEnum):
@@ -32,7 +32,7 @@ def up(
     without_torch()
     with stoppable(), contextlib.closing(StartupProgress()) as progress:
         from splitserve.cli.sample import show_sample
-        from splitserve.control.local import local_cluster
+        from splitserve.launch.local import local_cluster
 
         with local_cluster(config, progress) as cluster:
 
@@ -50,9 +50,9 @@ def router(config: Config) -> None:
     """Run one router, on the controller's workers or on --worker-addresses."""
     without_torch()
     with stoppable():
-        from splitserve.checkpoint import fetch_description
+        from splitserve.models.checkpoint import fetch_description
         from splitserve.router.server import running_router
-        from splitserve.router.tokenizer import Tokenizer
+        from splitserve.text.tokenizer import Tokenizer
 
         tokenizer = Tokenizer(fetch_description(config.model, config.revision))
 
@@ -91,16 +91,16 @@ def controller(config: Config) -> None:
         from splitserve.control.controller import Controller  # only now may Ray be imported
 
         if config.ray_cluster:
-            from splitserve.control.pods.staff import PodStaff
+            from splitserve.control.pods.backend import PodBackend
 
-            control = Controller(config, PodStaff(config, api))
+            control = Controller(config, PodBackend(config, api))
         else:
-            from splitserve.control.ray_staff import RayStaff
+            from splitserve.control.ray_backend import RayBackend
 
             progress = stack.enter_context(contextlib.closing(StartupProgress()))
             if not config.ray_address:
                 progress.note("No --ray-address, so the workers will end with this command")
-            control = Controller(config, RayStaff(config, progress.phase))
+            control = Controller(config, RayBackend(config, progress.phase))
         draining = None if config.ray_address else asyncio.Event()
         run_until_stopped(control.run(draining), draining)
 
@@ -121,18 +121,18 @@ def worker(
             f"--pool {pool} is not among the pools: {', '.join(config.pools) or 'none'}"
         )
     with stoppable():
-        from splitserve.wire import Wire
+        from splitserve.rpc.channels import Channels
 
-        Wire(config).check(config.host)
-        from splitserve.network import check_port
-        from splitserve.worker.assignment import Assignment
+        Channels(config).check(config.host)
+        from splitserve.rpc.network import check_port
         from splitserve.worker.loading import load_engine
         from splitserve.worker.server import serve_worker
+        from splitserve.worker.slot import WorkerSlot
 
         port = check_port(config.host, port, "--port")
         name = name or f"{pool or role}-{secrets.token_hex(3)}"
         its_role = config.pools[pool].role if pool else role.value
-        assignment = Assignment(
+        assignment = WorkerSlot(
             id=name,
             role=its_role,
             pool=pool,

@@ -16,10 +16,10 @@ from ray.util.placement_group import PlacementGroup
 from splitserve.config import Config, load_config
 from splitserve.control.pods.worker_mark import mark_warm
 from splitserve.control.rank_actor import OtherRanks
-from splitserve.errors import SplitserveError
-from splitserve.logs import configure_logging
-from splitserve.wire import Wire
-from splitserve.worker.assignment import Assignment
+from splitserve.core.errors import SplitserveError
+from splitserve.rpc.channels import Channels
+from splitserve.telemetry.logs import configure_logging
+from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
 _POLL_S = 1  # an answer is also the sign of life
@@ -40,7 +40,7 @@ class WorkerActor:
     def __init__(
         self,
         config: Config | None,
-        assignment: Assignment,
+        assignment: WorkerSlot,
         home: str | None,
         group: PlacementGroup | None,
     ) -> None:
@@ -68,7 +68,7 @@ class WorkerActor:
     def drain(self) -> None:
         self._drain()
 
-    def _serve(self, config: Config, assignment: Assignment) -> None:
+    def _serve(self, config: Config, assignment: WorkerSlot) -> None:
         try:
             from splitserve.worker.loading import load_engine  # keeps torch out of the controller
             from splitserve.worker.server import serve_worker
@@ -85,7 +85,7 @@ class WorkerActor:
                 await draining.wait()
                 self._set("draining", address)
 
-            Wire(config).check(assignment.host)
+            Channels(config).check(assignment.host)
             loaded = load_engine(config, assignment, self._set, self._start_rank)
             draining = asyncio.Event()
             uvloop.run(serve_worker(config, assignment, loaded, on_ready, draining))

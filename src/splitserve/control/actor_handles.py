@@ -12,9 +12,9 @@ from splitserve.control import rank_groups
 from splitserve.control.actor import WorkerActor, WorkerState
 from splitserve.control.rank_actor import in_bundle
 from splitserve.control.ray_calls import call_ray
-from splitserve.standstill import FATAL_TIMEOUTS, standstill
-from splitserve.tasks import first_to_end
-from splitserve.worker.assignment import Assignment
+from splitserve.core.stall_watchdog import FATAL_TIMEOUTS, watch_for_stall
+from splitserve.core.tasks import first_to_end
+from splitserve.worker.slot import WorkerSlot
 
 _UNPLACED_S = 15  # for which a group may lack a machine, while no drain is freeing one
 
@@ -22,7 +22,7 @@ _UNPLACED_S = 15  # for which a group may lack a machine, while no drain is free
 def find_or_start(
     name: str,
     config: Config | None,
-    assignment: Assignment,
+    assignment: WorkerSlot,
     labels: dict[str, str],
     home: str | None = None,
     gpus: float = 0,
@@ -52,7 +52,7 @@ async def fail_if_unplaced(
     """Returns once the actor's group has long lacked a machine. Ray would let it wait for ever."""
     gpus = 0
     while not gpus:
-        await standstill(lambda: is_stuck() or object(), lambda: _UNPLACED_S)
+        await watch_for_stall(lambda: is_stuck() or object(), lambda: _UNPLACED_S)
         with contextlib.suppress(ray.exceptions.RayError):  # the head is away
             gpus = await call_ray(rank_groups.awaited_gpus, name)
     lack = f"no machine has {gpus} free GPUs, one for each of its ranks"
@@ -81,6 +81,6 @@ async def follow(
     def progress() -> object:
         return answers if state.was_ready or (is_adopted and not answers) else object()
 
-    await first_to_end(ask(), standstill(progress, lambda: FATAL_TIMEOUTS * timeout_s))
+    await first_to_end(ask(), watch_for_stall(progress, lambda: FATAL_TIMEOUTS * timeout_s))
     if not state.end:
         on_state(WorkerState("failed", "", end, state.was_ready))

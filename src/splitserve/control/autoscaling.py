@@ -4,9 +4,9 @@ import logging
 import time
 
 from splitserve.config import Config
-from splitserve.control.scaling import Autoscaler, Limits, Move, Split
-from splitserve.roles import Counts, describe_counts
-from splitserve.traffic import Traffic
+from splitserve.config.roles import Counts, describe_counts
+from splitserve.control.scaling import Autoscaler, Move, ScalingLimits, Split
+from splitserve.core.traffic import Traffic
 from splitserve.v1.controller_pb2 import AutoscalerMove
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ class Autoscaling:
         self._is_dry = config.autoscale_mode == "dry_run"
         least, most = config.worker_bounds
         window_ms = config.autoscale_window_s * 1e3
-        self._limits = Limits(min_workers=least, max_workers=most, window_ms=window_ms)
+        self._limits = ScalingLimits(min_workers=least, max_workers=most, window_ms=window_ms)
         self.start_afresh()
 
     def start_afresh(self) -> None:

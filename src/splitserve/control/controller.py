@@ -10,25 +10,25 @@ import grpc
 import ray
 
 from splitserve.config import Config, Role
+from splitserve.config.roles import Counts, count_roles, describe_counts
 from splitserve.control.autoscaling import Autoscaling, moved
+from splitserve.control.backend import WorkerBackend
 from splitserve.control.ray_calls import watch_own_node
 from splitserve.control.scaling import Move, Split
-from splitserve.control.staff import Staff
-from splitserve.errors import InvalidRequestError, SplitserveError
-from splitserve.network import split_address
-from splitserve.roles import Counts, count_roles, describe_counts
-from splitserve.tasks import first_to_end
-from splitserve.traffic import Traffic
+from splitserve.core.errors import InvalidRequestError, SplitserveError
+from splitserve.core.tasks import first_to_end
+from splitserve.core.traffic import Traffic
+from splitserve.rpc.channels import Channels
+from splitserve.rpc.network import split_address
 from splitserve.v1 import controller_pb2 as pb
 from splitserve.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
-from splitserve.wire import Wire
 
 logger = logging.getLogger(__name__)
 _DECIDE_S = 1
 
 
 class Controller(ControllerServicer):
-    def __init__(self, config: Config, staff: Staff) -> None:
+    def __init__(self, config: Config, staff: WorkerBackend) -> None:
         self._config, self._staff = config, staff
         self._autoscaling = Autoscaling(config) if config.autoscale_mode != "off" else None
         self._scaling = asyncio.Lock()
@@ -41,7 +41,7 @@ class Controller(ControllerServicer):
         Once `draining` is set it drains every worker, and returns.
         """
         config = self._config
-        server, _ = Wire(config).server(
+        server, _ = Channels(config).server(
             *split_address(config.controller_address), "--controller-address"
         )
         add_ControllerServicer_to_server(self, server)

@@ -10,8 +10,8 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitserve.config import Config, load_config
-from splitserve.logs import configure_logging
-from splitserve.worker.assignment import Assignment
+from splitserve.telemetry.logs import configure_logging
+from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class RankActor:
     def whereabouts(self) -> tuple[int, list[str]]:
         return os.getpid(), _own_gpus()
 
-    def serve(self, config: Config | None, assignment: Assignment, env: dict[str, str]) -> None:
+    def serve(self, config: Config | None, assignment: WorkerSlot, env: dict[str, str]) -> None:
         """The process ends with it, and at once: a thread may be stuck in a collective."""
         try:
             os.environ.update(env)
@@ -53,7 +53,7 @@ class OtherRanks:
             # Ray shows each only its own, and NCCL must see a peer's to reach it directly.
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
 
-    def start(self, assignment: Assignment) -> int:
+    def start(self, assignment: WorkerSlot) -> int:
         """Gives its pid."""
         env = {k: v for k, v in os.environ.items() if k in ("HOME", "CUDA_VISIBLE_DEVICES")}
         self._actors[assignment.rank - 1].serve.remote(self._config, assignment, env)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import ray
 
-from splitserve.errors import SplitserveError
+from splitserve.core.errors import SplitserveError
 
 T = TypeVar("T")
 _LAST_CALL_S = 5  # how long a stopping controller waits for a call to Ray

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from splitserve.environment import temporary_environment
-from splitserve.errors import StartupError
-from splitserve.network import is_loopback, split_address
+from splitserve.core.environment import temporary_environment
+from splitserve.core.errors import StartupError
+from splitserve.rpc.network import is_loopback, split_address
 
 logger = logging.getLogger(__name__)
 SMALL_NODE: dict[str, Any] = {

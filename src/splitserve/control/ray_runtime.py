@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from splitserve.control.ray_node import SMALL_NODE, as_home, prepare_ray, private_home
-from splitserve.errors import StartupError
-from splitserve.network import split_address
+from splitserve.core.errors import StartupError
+from splitserve.rpc.network import split_address
 
 _CONNECT_S = 10
 

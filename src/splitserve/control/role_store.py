@@ -7,8 +7,8 @@ import ray
 from ray.experimental import internal_kv
 
 from splitserve.config import Config, Role
-from splitserve.errors import StartupError
-from splitserve.roles import Counts, count_roles, reassign, resumed_counts
+from splitserve.config.roles import Counts, count_roles, reassign, resumed_counts
+from splitserve.core.errors import StartupError
 
 _VERSION = 1
 _SPACE = "splitserve"

@@ -5,7 +5,7 @@ import statistics
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitserve.traffic import Traffic
+from splitserve.core.traffic import Traffic
 
 _GAIN = 1.15  # a role change must lower the busier side's load so many times
 _SURE = 3.5  # standard errors, by which it must
@@ -29,7 +29,7 @@ class Move(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Limits:
+class ScalingLimits:
     min_workers: int  # these two count both sides, and each side keeps one
     max_workers: int
     window_ms: float
@@ -71,7 +71,7 @@ class _Look:
 
 
 class Autoscaler:
-    def __init__(self, limits: Limits, now_ms: float) -> None:
+    def __init__(self, limits: ScalingLimits, now_ms: float) -> None:
         self._limits = limits
         self._slot_ms = max(limits.window_ms / _SLOTS, _LEAST_SLOT_MS)
         self._window = max(round(limits.window_ms / self._slot_ms), _LEAST_SLOTS)

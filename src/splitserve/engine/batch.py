@@ -37,7 +37,7 @@ class Edits(NamedTuple):
     values: NDArray[np.float32] = np.empty(0, np.float32)
 
 
-class Sampling(NamedTuple):
+class SamplingBatch(NamedTuple):
     """How to draw each of a step's samples. `kernels.reference` defines the draw and the scores."""
 
     temperatures: NDArray[np.float32]  # [samples]; 0 is greedy
@@ -49,10 +49,10 @@ class Sampling(NamedTuple):
     shifts: Edits = Edits()  # then these are added
     masked: NDArray[np.int32] = np.empty(0, np.int32)  # [masks]: the sample of each mask
     masks: NDArray[np.int32] = np.empty((0, 0), np.int32)  # a set bit for each token allowed
-    # [scores, 3]: a sample, the token to score or -1 for the one drawn, how many rivals to list
+    # [scores, 3]: a sample, the token to score or -1 for the one drawn, num_top_logprobs
     scored: NDArray[np.int32] = np.empty((0, 3), np.int32)
 
 
-def greedy_sampling(samples: int) -> Sampling:
+def greedy_sampling(samples: int) -> SamplingBatch:
     zeros = np.zeros(samples, np.float32)
-    return Sampling(zeros, zeros.astype(np.int32), zeros + 1, zeros, zeros.astype(np.int64))
+    return SamplingBatch(zeros, zeros.astype(np.int32), zeros + 1, zeros, zeros.astype(np.int64))

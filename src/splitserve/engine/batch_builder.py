@@ -5,10 +5,10 @@ import struct
 import numpy as np
 
 from splitserve.engine.batch import Batch
-from splitserve.engine.plan import Plan
+from splitserve.engine.plan import SchedulerOutput
 
 
-def build_batch(plan: Plan, block_size: int) -> Batch:
+def build_batch(plan: SchedulerOutput, block_size: int) -> Batch:
     """Call it once a plan, before the step in flight is handed to `Scheduler.update`."""
     token_ids: list[int] = []
     tables = []

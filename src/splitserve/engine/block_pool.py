@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from splitserve.engine.eviction import Entry, EvictionOrder
+from splitserve.engine.eviction import CacheEntry, EvictionOrder
 
 _BURST_MEMORY = 4  # a large allocation is forgotten after so many times its blocks
 _MAX_SUSPECTS = 1 << 16
@@ -25,13 +25,13 @@ class BlockPool:
         self.total = total
         self.cost_growth = cost_growth
         self.touched = 0  # blocks that have ever been allocated
-        self.entries: dict[bytes, Entry] = {}  # other threads may look one up
+        self.entries: dict[bytes, CacheEntry] = {}  # other threads may look one up
         self._users: dict[int, int] = {}
         self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
         self._idle = EvictionOrder(cost_growth)
-        self._entry_of: dict[int, Entry] = {}
+        self._entry_of: dict[int, CacheEntry] = {}
         self._changes: dict[bytes, bool] = {}
-        self._twins: dict[int, Entry] = {}  # private blocks, each as it would be listed
+        self._twins: dict[int, CacheEntry] = {}  # private blocks, each as it would be listed
         self._burst_blocks = 0.0  # the largest recent allocation
         self._suspects: OrderedDict[bytes, None] = OrderedDict()  # the oldest first
 
@@ -50,7 +50,7 @@ class BlockPool:
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         return [entry.block for entry in self.prefix_entries(hashes)]
 
-    def prefix_entries(self, hashes: Iterable[bytes]) -> list[Entry]:
+    def prefix_entries(self, hashes: Iterable[bytes]) -> list[CacheEntry]:
         """For any thread. Bytes read from their blocks are right if `still_lists` them after."""
         entries = []
         for block_hash in hashes:
@@ -59,7 +59,7 @@ class BlockPool:
             entries.append(entry)
         return entries
 
-    def still_lists(self, entries: Iterable[Entry]) -> bool:
+    def still_lists(self, entries: Iterable[CacheEntry]) -> bool:
         return all(self.entries.get(entry.hash) is entry for entry in entries)
 
     def idle_among(self, blocks: Iterable[int]) -> int:
@@ -86,7 +86,7 @@ class BlockPool:
 
     def commit(self, block: int, hashes: Sequence[bytes], depth: int) -> None:
         """Publish the block of `hashes[depth]`. If its twin got there first, it stays private."""
-        entry = Entry(hashes[depth], hashes[depth - 1] if depth else None, depth, block)
+        entry = CacheEntry(hashes[depth], hashes[depth - 1] if depth else None, depth, block)
         if entry.hash not in self.entries:
             self._list(entry)
         elif block not in self._entry_of:
@@ -132,7 +132,7 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
-    def take_doomed(self, tier_blocks: int) -> list[Entry]:
+    def take_doomed(self, tier_blocks: int) -> list[CacheEntry]:
         """Those that have come within a quarter of the pool, or one prompt, of being evicted.
 
         They take up a tier while they are still here, so they never fill more than half of it.
@@ -140,15 +140,15 @@ class BlockPool:
         lead = max(min(self.total, tier_blocks) / 4, min(self._burst_blocks, tier_blocks / 2))
         return self._idle.doom(math.ceil(lead) - len(self._free))
 
-    def _list(self, entry: Entry) -> None:
+    def _list(self, entry: CacheEntry) -> None:
         self.entries[entry.hash] = self._entry_of[entry.block] = entry
         self._changes[entry.hash] = True
 
-    def _unlist(self, entry: Entry) -> None:
+    def _unlist(self, entry: CacheEntry) -> None:
         del self.entries[entry.hash], self._entry_of[entry.block]
         self._changes[entry.hash] = False
 
-    def _retire_twin(self, private: Entry, tail_priority: float) -> float:
+    def _retire_twin(self, private: CacheEntry, tail_priority: float) -> float:
         """The blocks after it hang off the listed one, which must outlast them."""
         if not (listed := self.entries.get(private.hash)):
             self._list(private)

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitserve.costs import StepCost
+from splitserve.core.costs import StepCost
 from splitserve.engine.batch import Batch
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import Plan, StepWork
+from splitserve.engine.plan import SchedulerOutput, StepWork
 from splitserve.engine.runner import Runner
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.scheduler import Scheduler
@@ -27,7 +27,7 @@ class StepTimes:
 
 
 class _Launched(NamedTuple):
-    plan: Plan
+    plan: SchedulerOutput
     batch: Batch
     prepare_ms: float
     draft_ms: float
@@ -45,7 +45,7 @@ class Engine:
         self.scheduler = scheduler
         self.cost = cost  # every step corrects it
         self.speculator: Speculator | None = None
-        self.plan: Plan | None = None  # of the step that is being awaited
+        self.plan: SchedulerOutput | None = None  # of the step that is being awaited
         self._ahead: _Launched | None = None
 
     def step(self, on_scheduled: Callable[[], None] = lambda: None) -> StepTimes | None:

@@ -9,7 +9,7 @@ _MAX_WEIGHT = 4  # so that a prefix that was once popular does not stay for good
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class CacheEntry:
     """One stay of a hash in one block. The block's bytes do not change while the pool lists it."""
 
     hash: bytes
@@ -27,21 +27,21 @@ class EvictionOrder:
         self.reused = 0  # of its blocks, those that have had a hit
         self._cost_growth = cost_growth
         self._floor = 0.0
-        self._heap: list[tuple[float, int, Entry]] = []  # the removed leave it lazily
-        self._tickets: dict[Entry, int] = {}  # of those that are truly in the heap
-        self._doomed: OrderedDict[Entry, None] = OrderedDict()  # these go first
+        self._heap: list[tuple[float, int, CacheEntry]] = []  # the removed leave it lazily
+        self._tickets: dict[CacheEntry, int] = {}  # of those that are truly in the heap
+        self._doomed: OrderedDict[CacheEntry, None] = OrderedDict()  # these go first
         self._count = itertools.count()
 
     def __len__(self) -> int:
         return len(self._tickets) + len(self._doomed)
 
-    def value(self, entry: Entry, tail_priority: float) -> float:
+    def value(self, entry: CacheEntry, tail_priority: float) -> float:
         """Renew its priority after a use. It is never below that of the blocks after it."""
         worth = min(1 + entry.hits, _MAX_WEIGHT) * (1 + entry.depth * self._cost_growth)
         entry.priority = max(entry.priority, self._floor + worth, tail_priority)
         return entry.priority
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: CacheEntry) -> None:
         """Of equal priorities, the one added first leaves first."""
         self.reused += entry.hits > 0
         self._tickets[entry] = ticket = next(self._count)
@@ -50,24 +50,24 @@ class EvictionOrder:
             self._heap = [item for item in self._heap if self._tickets.get(item[2]) == item[1]]
             heapq.heapify(self._heap)
 
-    def remove(self, entry: Entry) -> None:
+    def remove(self, entry: CacheEntry) -> None:
         self.reused -= entry.hits > 0
         if self._tickets.pop(entry, None) is None:
             del self._doomed[entry]
 
-    def pop(self) -> Entry:
+    def pop(self) -> CacheEntry:
         entry = self._doomed.popitem(last=False)[0] if self._doomed else self._lowest()
         self.reused -= entry.hits > 0
         self._floor = max(self._floor, entry.priority)
         return entry
 
-    def doom(self, count: int) -> list[Entry]:
+    def doom(self, count: int) -> list[CacheEntry]:
         """Fix which `count` blocks leave next, and give those that are new among them."""
         fresh = [self._lowest() for _ in range(min(count - len(self._doomed), len(self._tickets)))]
         self._doomed.update(dict.fromkeys(fresh))
         return fresh
 
-    def _lowest(self) -> Entry:
+    def _lowest(self) -> CacheEntry:
         while True:
             _, ticket, entry = heapq.heappop(self._heap)
             if self._tickets.get(entry) == ticket:

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
-from splitserve.engine.plan import Profile
+from splitserve.core.overtaking import may_take_kept_seat, open_seats
+from splitserve.core.tenancy import DEFAULT_TENANT, WEIGHTS, Tenancy, fair_share
+from splitserve.engine.plan import SchedulerLimits
 from splitserve.engine.sequence import Sequence
-from splitserve.overtaking import may_take_kept_seat, open_seats
-from splitserve.tenancy import DEFAULT_TENANT, WEIGHTS, Tenancy, fair_share
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
 _PRESENCE_MS = 60_000  # for which a tenant is expected back
@@ -42,7 +42,7 @@ class _Tally:
 
 
 class FairQueue:
-    def __init__(self, profile: Profile) -> None:
+    def __init__(self, profile: SchedulerLimits) -> None:
         self.seats = Counter[Tenancy]()  # of the sequences that are running
         self.passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
         self.profile, step_tokens = profile, profile.max_num_batched_tokens

@@ -8,16 +8,16 @@ from splitserve.engine.sequence import Sequence
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class SchedulerLimits:
     """All that a role changes in the engine."""
 
     max_num_seqs: int
     max_num_batched_tokens: int
     max_prefill_beside_decode: int  # prompt tokens in a step that streams are waiting on
 
-    def on_the_way_to(self, other: "Profile") -> "Profile":
+    def on_the_way_to(self, other: "SchedulerLimits") -> "SchedulerLimits":
         beside_decode = min(self.max_prefill_beside_decode, other.max_prefill_beside_decode)
-        return Profile(
+        return SchedulerLimits(
             max_num_seqs=max(self.max_num_seqs, other.max_num_seqs),
             max_num_batched_tokens=other.max_num_batched_tokens,
             max_prefill_beside_decode=beside_decode,
@@ -38,7 +38,7 @@ class StepWork(NamedTuple):
 
 
 @dataclass(slots=True)
-class Plan:
+class SchedulerOutput:
     chunks: list[Chunk]
     copies: list[tuple[int, int]] = field(default_factory=list)  # see `Batch`
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)  # the ends of their chunks

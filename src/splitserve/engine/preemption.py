@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from splitserve.core.tenancy import Tenancy, fair_share
 from splitserve.engine.sequence import Sequence, State
-from splitserve.tenancy import Tenancy, fair_share
 
 _RESERVE_SHARE = 0.03
 

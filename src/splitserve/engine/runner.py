@@ -8,11 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from splitserve.engine.batch import SPARE_SAMPLES, Batch, Sampling
-from splitserve.engine.models.weights import Weights
+from splitserve.engine.batch import SPARE_SAMPLES, Batch, SamplingBatch
 from splitserve.engine.ranks import ALONE, Ranks
 from splitserve.engine.sequence import SampleFault, Score
-from splitserve.model_spec import KV_SCALE_BYTES, ModelSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,11 +31,6 @@ class RunnerOptions:
     def kv_value_bytes(self) -> int:
         return 1 if self.has_8_bit_kv else self.dtype.itemsize
 
-    def block_shape(self, spec: ModelSpec) -> tuple[int, ...]:
-        """Of this rank's share. In 8 bits the unit is a byte, and a plane ends in its scales."""
-        width = spec.head_dim + KV_SCALE_BYTES * self.has_8_bit_kv
-        return spec.per_rank(self.ranks.count).kv_heads, spec.layers, 2, self.block_size, width
-
     @property
     def max_samples(self) -> int:
         return min(self.max_num_seqs + SPARE_SAMPLES, self.max_num_batched_tokens)
@@ -54,13 +47,13 @@ class StepResult:
 
 
 def scores_by_sample(
-    sampling: Sampling, logprobs: list[list[float]], rival_ids: list[list[int]]
+    sampling: SamplingBatch, logprobs: list[list[float]], top_ids: list[list[int]]
 ) -> dict[int, Score]:
-    """Each row of `logprobs` has the scored token's, and then those of `rival_ids`."""
-    rows = zip(sampling.scored.tolist(), logprobs, rival_ids, strict=True)
+    """Each row of `logprobs` has the scored token's, and then those of `top_ids`."""
+    rows = zip(sampling.scored.tolist(), logprobs, top_ids, strict=True)
     return {
-        sample: Score(values[0], ids[:rivals], values[1 : 1 + rivals])
-        for (sample, _, rivals), values, ids in rows
+        sample: Score(values[0], ids[:num_top_logprobs], values[1 : 1 + num_top_logprobs])
+        for (sample, _, num_top_logprobs), values, ids in rows
     }
 
 
@@ -88,13 +81,11 @@ class Runner(Protocol):
     layout: str  # names the order of values inside a block; peers must agree on it
     overlaps: bool  # whether a step may be launched before the one before it has been awaited
 
-    def __init__(self, spec: ModelSpec, weights: Weights, options: RunnerOptions) -> None: ...
-
     def spare_bytes(self) -> int:
         """The memory left for the pool once the largest step has what it needs."""
 
     def allocate_pool(self, blocks: int) -> torch.Tensor:
-        """Make the pool, one contiguous [blocks, *options.block_shape], and warm up.
+        """Make the pool, one contiguous [blocks, *block_shape], and warm up.
 
         Other threads read and write blocks that no launched step uses. Slots that a sequence
         has not written may hold anything, NaN included.
@@ -103,7 +94,7 @@ class Runner(Protocol):
     def launch(self, batch: Batch) -> None:
         """Begin a step. `sample` follows before the next one is launched."""
 
-    def sample(self, sampling: Sampling) -> Callable[[], StepResult]:
+    def sample(self, sampling: SamplingBatch) -> Callable[[], StepResult]:
         """End that step with a draw. The result waits for it, and for its KV to be in the pool."""
 
     def logits(self, samples: int) -> torch.Tensor:

@@ -6,8 +6,8 @@ from typing import Protocol
 
 import numpy as np
 
-from splitserve.engine.batch import Batch, Edits, Sampling
-from splitserve.engine.plan import Plan
+from splitserve.engine.batch import Batch, Edits, SamplingBatch
+from splitserve.engine.plan import SchedulerOutput
 from splitserve.engine.processors import Entries, ProcessorError, Row, StateLostError
 from splitserve.engine.sequence import GenerationParams, Sequence, State
 
@@ -30,7 +30,7 @@ class Fail(Protocol):
     ) -> None: ...
 
 
-def build_sampling(plan: Plan, batch: Batch, fail: Fail) -> Sampling:
+def build_sampling(plan: SchedulerOutput, batch: Batch, fail: Fail) -> SamplingBatch:
     """Call it once every earlier step has been handed to `Scheduler.update`.
 
     Processors then see every token, while the device is already busy with this step.
@@ -49,10 +49,12 @@ def build_sampling(plan: Plan, batch: Batch, fail: Fail) -> Sampling:
         sequence.sample_index = first + samples - 1
         if scoring := sequence.scoring:
             targets = scoring.targets[end - samples : end]
-            scored += [(first + i, target, scoring.rivals) for i, target in enumerate(targets)]
+            scored += [
+                (first + i, target, scoring.num_top_logprobs) for i, target in enumerate(targets)
+            ]
             first += len(targets)
-        if params.rivals is not None:
-            scored += [(sample, -1, params.rivals) for sample in range(first, len(draws))]
+        if params.num_top_logprobs is not None:
+            scored += [(sample, -1, params.num_top_logprobs) for sample in range(first, len(draws))]
         if sequence.processors and first < len(draws) and sequence.state is State.RUNNING:
             try:
                 rows.update(enumerate(_edited_rows(sequence, plan), first))
@@ -65,7 +67,7 @@ def build_sampling(plan: Plan, batch: Batch, fail: Fail) -> Sampling:
 
     draw = np.frombuffer(b"".join(draws), _PACKED_PARAMS)
     positions = batch.positions[batch.sample_rows] + 1
-    sampling = Sampling(
+    sampling = SamplingBatch(
         temperatures=draw["temperature"].copy(),
         top_ks=draw["top_k"].copy(),
         top_ps=draw["top_p"].copy(),
@@ -77,7 +79,7 @@ def build_sampling(plan: Plan, batch: Batch, fail: Fail) -> Sampling:
     return _with_edits(sampling, rows) if rows else sampling
 
 
-def _edited_rows(sequence: Sequence, plan: Plan) -> list[Row]:
+def _edited_rows(sequence: Sequence, plan: SchedulerOutput) -> list[Row]:
     drafts = plan.drafts.get(sequence, [])
     rows = [Row() for _ in range(1 + len(drafts))]
     for processor in sequence.processors:
@@ -88,7 +90,7 @@ def _edited_rows(sequence: Sequence, plan: Plan) -> list[Row]:
     return rows
 
 
-def _with_edits(sampling: Sampling, rows: dict[int, Row]) -> Sampling:
+def _with_edits(sampling: SamplingBatch, rows: dict[int, Row]) -> SamplingBatch:
     samples = len(sampling.temperatures)
     sampling = sampling._replace(
         penalties=_edits({sample: row.penalties for sample, row in rows.items()}, samples),

@@ -6,11 +6,12 @@ from array import array
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 
-from splitserve.block_hash import extend_hashes, salted
+from splitserve.core.block_hash import extend_hashes, salted
+from splitserve.core.overtaking import LONG_SHARE, SHARED_STEP, is_short_prompt
 from splitserve.engine.batch import SPARE_SAMPLES
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.fair_queue import FairQueue
-from splitserve.engine.plan import Plan, Profile
+from splitserve.engine.plan import SchedulerLimits, SchedulerOutput
 from splitserve.engine.preemption import beyond_share, cheapest_victim, reserve_blocks
 from splitserve.engine.sequence import (
     Computed,
@@ -24,13 +25,14 @@ from splitserve.engine.sequence import (
     State,
     Token,
 )
-from splitserve.overtaking import LONG_SHARE, SHARED_STEP, is_brief
 
 _NO_FAULTS: Mapping[int, SampleFault] = {}
 
 
 class Scheduler:
-    def __init__(self, pool: BlockPool, profile: Profile, block_size: int, root: bytes) -> None:
+    def __init__(
+        self, pool: BlockPool, profile: SchedulerLimits, block_size: int, root: bytes
+    ) -> None:
         self.pool = pool
         self.profile = profile
         self.block_size = block_size
@@ -46,7 +48,7 @@ class Scheduler:
         self._lacked_blocks = 0  # what the first of them asked for in vain
         self._parked: set[Sequence] = set()
         self._arrivals = itertools.count()
-        self._in_flight: deque[Plan] = deque()
+        self._in_flight: deque[SchedulerOutput] = deque()
         self._events: list[Event] = []
         self._settled_profile = profile
         self._carried: set[Sequence] = set()  # streams that came under an earlier profile
@@ -78,7 +80,7 @@ class Scheduler:
             self._carried.remove(sequence)
             self._settle_profile()
 
-    def change_profile(self, profile: Profile) -> None:
+    def change_profile(self, profile: SchedulerLimits) -> None:
         """Until the streams that are here have ended, they keep their seats and short steps."""
         self._carried = {s for s in (*self.running, *self._queue) if s.params}
         self._settled_profile, self.profile = profile, self.profile.on_the_way_to(profile)
@@ -111,7 +113,7 @@ class Scheduler:
             twins = self.pool.longest_prefix(sequence.hashes[first:blocks])
             self.pool.share(twins)
             self._adopt(sequence, twins)
-            sequence.is_brief = self._is_brief(sequence, blocks)
+            sequence.is_short_prompt = self._is_short_prompt(sequence, blocks)
 
     def abandon_fill(self, sequence: Sequence) -> None:
         """Compute locally instead, in other blocks: a read may still land in the reserved ones."""
@@ -127,7 +129,7 @@ class Scheduler:
         events, self._events = self._events, []
         return events
 
-    def schedule(self, now_ms: float) -> Plan | None:
+    def schedule(self, now_ms: float) -> SchedulerOutput | None:
         """The next step, or None if nothing can run. Each plan is handed to `update` in turn.
 
         Every stream gets its token, with no look at the limits: a sequence becomes a stream only
@@ -135,7 +137,7 @@ class Scheduler:
         """
         if not self._put_in_order(now_ms):
             return None
-        plan, prompts, may_admit = Plan([]), [], True
+        plan, prompts, may_admit = SchedulerOutput([]), [], True
         chunks, size = plan.chunks, self.block_size
         for sequence in self.running:  # a preemption removes only later ones
             params, known = sequence.params, len(sequence.tokens) + sequence.awaited
@@ -148,7 +150,7 @@ class Scheduler:
                         return None  # no victim's blocks are free until its step has ended
                     if not self._preempt_after(sequence):
                         # It waits, with its blocks, for one before it to end.
-                        sequence.is_decoding, sequence.is_brief = False, True
+                        sequence.is_decoding, sequence.is_short_prompt = False, True
                         continue
                 sequence.blocks.extend(self.pool.allocate(1))
             if sequence.is_decoding:
@@ -165,7 +167,7 @@ class Scheduler:
             sequence.blocks.extend(self.pool.allocate(missing))
         return min(drafts, len(sequence.blocks) * self.block_size - sequence.computed)
 
-    def add_drafts(self, plan: Plan, drafts: dict[Sequence, list[int]]) -> None:
+    def add_drafts(self, plan: SchedulerOutput, drafts: dict[Sequence, list[int]]) -> None:
         """To the only plan in flight. No other may be scheduled until it has run."""
         plan.drafts = drafts
         for index, (sequence, start, end, samples) in enumerate(plan.chunks):
@@ -212,7 +214,7 @@ class Scheduler:
         self._queue.profile = self.profile
 
     def _add_prompts(
-        self, plan: Plan, prompts: list[Sequence], may_admit: bool, now_ms: float
+        self, plan: SchedulerOutput, prompts: list[Sequence], may_admit: bool, now_ms: float
     ) -> None:
         """Give what the plan's streams leave to `prompts` in turn, and then to the queue.
 
@@ -239,7 +241,7 @@ class Scheduler:
                     continue
                 start = sequence.computed
                 count = min(known - start, budget, prefill_budget)
-                if count and not sequence.is_brief:
+                if count and not sequence.is_short_prompt:
                     if long_budget is None:
                         room = min(budget, prefill_budget)
                         long_budget = self._long_budget(sequence, prompts[index:], room)
@@ -286,7 +288,7 @@ class Scheduler:
         else:
             self.fail(sequence, "min_tokens and the grammar leave no token that may be drawn")
 
-    def _launch(self, plan: Plan) -> Plan:
+    def _launch(self, plan: SchedulerOutput) -> SchedulerOutput:
         tokens = dict.fromkeys(self._queue.seats, 0)
         for sequence, start, end, samples in plan.chunks:
             sequence.computed = end
@@ -335,7 +337,9 @@ class Scheduler:
         later = (s for s in self.running if s.tenancy in beyond and rank(s) > rank(sequence))
         return None if sequence.tenancy in beyond else cheapest_victim(later, self.running)
 
-    def _admit(self, plan: Plan | None, now_ms: float, budget: int, prefill_budget: int) -> bool:
+    def _admit(
+        self, plan: SchedulerOutput | None, now_ms: float, budget: int, prefill_budget: int
+    ) -> bool:
         """Give the next waiting sequence blocks for all its tokens, if it can start now."""
         sequence = self._queue.first()
         if not sequence or (sequence.parent and not plan):  # an heir's copy needs a plan that runs
@@ -373,7 +377,7 @@ class Scheduler:
             plan.to_release.append([source])
             plan.copies.append((source, sequence.blocks[reusable]))
             sequence.computed = tokens - 1
-        sequence.is_brief = self._is_brief(sequence, len(hits))
+        sequence.is_short_prompt = self._is_short_prompt(sequence, len(hits))
         if sequence.admitted_ms is None:
             sequence.admitted_ms = now_ms
         from_peer = sequence in self._wanting_fill
@@ -401,16 +405,16 @@ class Scheduler:
         self._queue.passed_over.add(tenancy)
         return True
 
-    def _is_brief(self, sequence: Sequence, ready_blocks: int) -> bool:
+    def _is_short_prompt(self, sequence: Sequence, ready_blocks: int) -> bool:
         uncached_tokens = len(sequence.tokens) - ready_blocks * self.block_size
-        return is_brief(uncached_tokens, self.profile.max_num_batched_tokens)
+        return is_short_prompt(uncached_tokens, self.profile.max_num_batched_tokens)
 
     def _long_budget(self, first_long: Sequence, later: list[Sequence], budget: int) -> int:
         """They leave nothing for another tenant's brief prompt, or one that cannot be admitted."""
         has_room = len(self.running) < self._queue.open_seats
         has_room &= self._lacked_blocks <= self.pool.available
         briefs = [*self._briefs] if has_room else []
-        briefs += (s for s in later if s.is_brief)
+        briefs += (s for s in later if s.is_short_prompt)
         is_wanted = any(brief.tenancy == first_long.tenancy for brief in briefs)
         return math.ceil(budget * LONG_SHARE) if is_wanted else budget
 
@@ -426,7 +430,7 @@ class Scheduler:
         root = salted(self.root, sequence.cache_salt)
         extend_hashes(sequence.hashes, root, sequence.tokens, self.block_size)
 
-    def _catch_up(self, sequence: Sequence, plan: Plan) -> bool:
+    def _catch_up(self, sequence: Sequence, plan: SchedulerOutput) -> bool:
         """Take what others have computed since its admission. False if they are about to."""
         size = self.block_size
         if sequence.computed // size == sequence.committed:
@@ -436,7 +440,7 @@ class Scheduler:
                 self._adopt(sequence, hits)
         return not self._is_under_way(sequence, sequence.computed // size, plan)
 
-    def _is_under_way(self, sequence: Sequence, depth: int, plan: Plan | None) -> bool:
+    def _is_under_way(self, sequence: Sequence, depth: int, plan: SchedulerOutput | None) -> bool:
         return depth < sequence.cacheable_blocks(self.block_size) and any(
             sequence.hashes[depth] in step.completes for step in (plan, *self._in_flight) if step
         )
@@ -474,7 +478,7 @@ class Scheduler:
         sequence.state, sequence.is_decoding = State.WAITING, False
         self._queue.push(sequence)
         computes = not (sequence in self._wanting_fill or sequence.usable_parent())
-        if computes and self._is_brief(sequence, len(self._hits(sequence, None))):
+        if computes and self._is_short_prompt(sequence, len(self._hits(sequence, None))):
             self._briefs.add(sequence)
 
     def _unseat(self, sequence: Sequence) -> None:

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from splitserve.block_hash import reusable_blocks
+from splitserve.core.block_hash import reusable_blocks
+from splitserve.core.tenancy import Tenancy
 from splitserve.engine.processors import (
     CountPenalty,
     LogitBias,
@@ -15,7 +16,6 @@ from splitserve.engine.processors import (
     Processor,
     RepetitionPenalty,
 )
-from splitserve.tenancy import Tenancy
 
 FinishReason = Literal["stop", "length"]
 
@@ -35,7 +35,9 @@ class GenerationParams:
     seed: int = 0
     choice: int = 0
     stop_token_ids: frozenset[int] = frozenset()
-    rivals: int | None = None  # score each token, and list this many of the likeliest beside it
+    num_top_logprobs: int | None = (
+        None  # score each token, and list this many of the likeliest beside it
+    )
     packed: bytes = field(init=False, repr=False)  # what the sampler needs
 
     def __post_init__(self) -> None:
@@ -59,8 +61,8 @@ class Score(NamedTuple):
     """A token's log-probability, and those of the likeliest tokens in its place."""
 
     logprob: float
-    rival_ids: list[int]
-    rival_logprobs: list[float]
+    top_ids: list[int]
+    top_logprobs: list[float]
 
 
 class SampleFault(enum.Enum):
@@ -78,7 +80,7 @@ class PromptScoring:
     """
 
     targets: list[int]
-    rivals: int
+    num_top_logprobs: int
     scores: list[Score] = field(default_factory=list)
 
     @property
@@ -124,7 +126,7 @@ class Sequence:
     computed: int = 0  # tokens whose KV is in the pool once the launched steps end
     is_decoding: bool = False  # it is a stream: it has a token in every step
     takes_drafts: bool = True
-    is_brief: bool = False  # judged when it began to run, so a long prompt's end is not
+    is_short_prompt: bool = False  # judged when it began to run, so a long prompt's end is not
     committed: int = 0  # leading blocks that the prefix cache has been given
     awaited: int = 0  # samples launched and not yet in `tokens`
     sample_index: int = 0  # which sample of its step the last of those is

@@ -101,7 +101,7 @@ class Load(_message.Message):
     BACKLOG_MS_FIELD_NUMBER: _builtins.int
     PROMPTS_PER_MS_FIELD_NUMBER: _builtins.int
     PROMPT_SHARE_FIELD_NUMBER: _builtins.int
-    BRIEF_MS_FIELD_NUMBER: _builtins.int
+    SHORT_PROMPT_MS_FIELD_NUMBER: _builtins.int
     LATE_STREAMS_FIELD_NUMBER: _builtins.int
     LATE_CONTEXT_TOKENS_FIELD_NUMBER: _builtins.int
     AGE_MS_FIELD_NUMBER: _builtins.int
@@ -112,7 +112,7 @@ class Load(_message.Message):
     backlog_ms: _builtins.float
     prompts_per_ms: _builtins.float
     prompt_share: _builtins.float
-    brief_ms: _builtins.float
+    short_prompt_ms: _builtins.float
     late_streams: _builtins.float
     late_context_tokens: _builtins.float
     age_ms: _builtins.float
@@ -127,14 +127,14 @@ class Load(_message.Message):
         backlog_ms: _builtins.float = ...,
         prompts_per_ms: _builtins.float = ...,
         prompt_share: _builtins.float = ...,
-        brief_ms: _builtins.float = ...,
+        short_prompt_ms: _builtins.float = ...,
         late_streams: _builtins.float = ...,
         late_context_tokens: _builtins.float = ...,
         age_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "backlog_ms", b"backlog_ms", "blocks", b"blocks", "brief_ms", b"brief_ms", "context_tokens", b"context_tokens", "late_context_tokens", b"late_context_tokens", "late_streams", b"late_streams", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "streams", b"streams"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_ms", b"age_ms", "backlog_ms", b"backlog_ms", "blocks", b"blocks", "context_tokens", b"context_tokens", "late_context_tokens", b"late_context_tokens", "late_streams", b"late_streams", "output_tokens", b"output_tokens", "prompt_share", b"prompt_share", "prompts_per_ms", b"prompts_per_ms", "short_prompt_ms", b"short_prompt_ms", "streams", b"streams"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -182,7 +182,7 @@ class Job(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
     LOGIT_BIAS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
-    RIVALS_FIELD_NUMBER: _builtins.int
+    NUM_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORE_PROMPT_FIELD_NUMBER: _builtins.int
     PARKS_FIELD_NUMBER: _builtins.int
     PARENT_ID_FIELD_NUMBER: _builtins.int
@@ -205,7 +205,7 @@ class Job(_message.Message):
     presence_penalty: _builtins.float
     grammar: _builtins.str
     """In llguidance's JSON form, and already tried out by the router."""
-    rivals: _builtins.int
+    num_top_logprobs: _builtins.int
     """If set, each token is scored, beside this many of the likeliest."""
     score_prompt: _builtins.bool
     """Score the prompt's tokens too. Only for a job with no output yet."""
@@ -252,7 +252,7 @@ class Job(_message.Message):
         presence_penalty: _builtins.float = ...,
         logit_bias: _abc.Mapping[_builtins.int, _builtins.float] | None = ...,
         grammar: _builtins.str = ...,
-        rivals: _builtins.int | None = ...,
+        num_top_logprobs: _builtins.int | None = ...,
         score_prompt: _builtins.bool = ...,
         parks: _builtins.bool = ...,
         parent_id: _builtins.int | None = ...,
@@ -260,20 +260,20 @@ class Job(_message.Message):
         timeout_ms: _builtins.float | None = ...,
         origin: _prefill_pb2.Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "_timeout_ms", b"_timeout_ms", "claim", b"claim", "origin", b"origin", "parent_id", b"parent_id", "rivals", b"rivals", "source", b"source", "timeout_ms", b"timeout_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "claim", b"claim", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "source", b"source", "timeout_ms", b"timeout_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id", "_rivals", b"_rivals", "_timeout_ms", b"_timeout_ms", "choice", b"choice", "claim", b"claim", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "origin", b"origin", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "rivals", b"rivals", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout_ms", b"timeout_ms", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "choice", b"choice", "claim", b"claim", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout_ms", b"timeout_ms", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__num_top_logprobs: _TypeAlias = _typing.Literal["num_top_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__num_top_logprobs: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__parent_id: _TypeAlias = _typing.Literal["parent_id"]  # noqa: Y015
     _WhichOneofArgType__parent_id: _TypeAlias = _typing.Literal["_parent_id", b"_parent_id"]  # noqa: Y015
-    _WhichOneofReturnType__rivals: _TypeAlias = _typing.Literal["rivals"]  # noqa: Y015
-    _WhichOneofArgType__rivals: _TypeAlias = _typing.Literal["_rivals", b"_rivals"]  # noqa: Y015
     _WhichOneofReturnType__timeout_ms: _TypeAlias = _typing.Literal["timeout_ms"]  # noqa: Y015
     _WhichOneofArgType__timeout_ms: _TypeAlias = _typing.Literal["_timeout_ms", b"_timeout_ms"]  # noqa: Y015
     @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__parent_id) -> _WhichOneofReturnType__parent_id | None: ...
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_top_logprobs) -> _WhichOneofReturnType__num_top_logprobs | None: ...
     @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__parent_id) -> _WhichOneofReturnType__parent_id | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_ms) -> _WhichOneofReturnType__timeout_ms | None: ...
 
@@ -357,7 +357,7 @@ class AttachResponse(_message.Message):
 
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobScore]:
-        """Of those tokens whose jobs have rivals, in order."""
+        """Of those tokens whose jobs have num_top_logprobs, in order."""
 
     @_builtins.property
     def failed(self) -> _containers.ScalarMap[_builtins.int, _builtins.str]:

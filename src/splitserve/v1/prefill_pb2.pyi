@@ -48,7 +48,7 @@ class LeaseRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FIRST_BLOCK_FIELD_NUMBER: _builtins.int
-    RIVALS_FIELD_NUMBER: _builtins.int
+    NUM_TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     NEXT_TOKEN_ID_FIELD_NUMBER: _builtins.int
     LENDS_ONLY_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
@@ -58,7 +58,7 @@ class LeaseRequest(_message.Message):
     """The worker that the caller means, should another now have its address."""
     first_block: _builtins.int
     """The caller already has the blocks before this one."""
-    rivals: _builtins.int
+    num_top_logprobs: _builtins.int
     """If set, score the token after each of token_ids, beside this many of the likeliest."""
     next_token_id: _builtins.int
     """The token after the last."""
@@ -85,20 +85,20 @@ class LeaseRequest(_message.Message):
         fingerprint: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         first_block: _builtins.int = ...,
-        rivals: _builtins.int | None = ...,
+        num_top_logprobs: _builtins.int | None = ...,
         next_token_id: _builtins.int = ...,
         lends_only: _builtins.bool = ...,
         source: Global___Source | None = ...,
         claim: Global___Claim | None = ...,
         origin: Global___Origin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "claim", b"claim", "origin", b"origin", "rivals", b"rivals", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "claim", b"claim", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_rivals", b"_rivals", "boot_id", b"boot_id", "claim", b"claim", "fingerprint", b"fingerprint", "first_block", b"first_block", "lends_only", b"lends_only", "next_token_id", b"next_token_id", "origin", b"origin", "rivals", b"rivals", "source", b"source", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "boot_id", b"boot_id", "claim", b"claim", "fingerprint", b"fingerprint", "first_block", b"first_block", "lends_only", b"lends_only", "next_token_id", b"next_token_id", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "source", b"source", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__rivals: _TypeAlias = _typing.Literal["rivals"]  # noqa: Y015
-    _WhichOneofArgType__rivals: _TypeAlias = _typing.Literal["_rivals", b"_rivals"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__rivals) -> _WhichOneofReturnType__rivals | None: ...
+    _WhichOneofReturnType__num_top_logprobs: _TypeAlias = _typing.Literal["num_top_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__num_top_logprobs: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_top_logprobs) -> _WhichOneofReturnType__num_top_logprobs | None: ...
 
 Global___LeaseRequest: _TypeAlias = LeaseRequest  # noqa: Y015
 

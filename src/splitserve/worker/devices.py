@@ -1,14 +1,17 @@
 """Chooses a worker's device, and the runner for it."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
 from splitserve.config import Config
-from splitserve.engine.runner import Runner
-from splitserve.errors import StartupError
+from splitserve.core.errors import StartupError
+from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.models.spec import ModelSpec
+from splitserve.models.weights import Weights
 
+RunnerFactory = Callable[[ModelSpec, Weights, RunnerOptions], Runner]
 _8_BIT_KV = {"cuda": "fp8", "cpu": "int8"}
 
 
@@ -29,13 +32,13 @@ def choose_device(config: Config, ranks: int) -> str:
     return device
 
 
-def runner_type(device: str) -> type[Runner]:
+def runner_type(device: str) -> RunnerFactory:
     # Imported on demand: each needs a compiler that the other's machine may lack.
     if device == "cuda":
-        from splitserve.engine.kernels.cuda.runner import CudaRunner
+        from splitserve.backends.cuda.runner import CudaRunner
 
         return CudaRunner
-    from splitserve.engine.kernels.cpu.runner import CpuRunner
+    from splitserve.backends.cpu.runner import CpuRunner
 
     return CpuRunner
 

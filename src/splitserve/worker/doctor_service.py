@@ -6,21 +6,23 @@ from typing import Any
 import torch
 
 from splitserve.config import Config
-from splitserve.doctor.check import Check, Status
-from splitserve.doctor.machine import check_machine, rdma_ports
-from splitserve.doctor.redis_check import check_redis
+from splitserve.core.check import Check, Status
+from splitserve.kv_transfer.directory.check import check_redis
 from splitserve.kv_transfer.probe import Prober
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.v1 import doctor_pb2 as pb
 from splitserve.v1.doctor_pb2_grpc import DoctorServicer
-from splitserve.worker.host import Host
+from splitserve.worker.context import WorkerContext
+from splitserve.worker.machine_checks import check_machine, rdma_ports
 from splitserve.worker.preflight import check_lanes_known
 
 _NO_REDIS = Check("redis", "warn", "none, so routers go by what they remember: set --redis-url")
 
 
 class DoctorService(DoctorServicer):
-    def __init__(self, host: Host, config: Config, pool: torch.Tensor, prober: Prober) -> None:
+    def __init__(
+        self, host: WorkerContext, config: Config, pool: torch.Tensor, prober: Prober
+    ) -> None:
         self._host, self._config, self._pool, self._prober = host, config, pool, prober
 
     async def Examine(self, request: pb.ExamineRequest, context: Any) -> pb.ExamineResponse:

@@ -3,21 +3,22 @@
 import dataclasses
 from pathlib import Path
 
-from splitserve.checkpoint import fetch_checkpoint
 from splitserve.config import Config
-from splitserve.costs import StepCost
-from splitserve.engine.models.weights import SafetensorsWeights
+from splitserve.core.costs import StepCost
+from splitserve.core.errors import StartupError
 from splitserve.engine.ranks import ALONE
-from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.engine.runner import RunnerOptions
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.speculation.draft_model import ModelDrafter
 from splitserve.engine.speculation.drafter import Drafter
 from splitserve.engine.speculation.ngram import NgramDrafter
 from splitserve.engine.speculation.speculator import Speculator
-from splitserve.engine.step_timing import measure_step_cost
-from splitserve.errors import StartupError
-from splitserve.model_spec import ModelSpec, load_spec
-from splitserve.vocabulary import load_tokenizer
+from splitserve.models.checkpoint import fetch_checkpoint
+from splitserve.models.spec import ModelSpec, load_spec
+from splitserve.models.weights import SafetensorsWeights
+from splitserve.text.vocabulary import load_tokenizer
+from splitserve.worker.devices import RunnerFactory
+from splitserve.worker.step_timing import measure_step_cost
 
 _CATCH_UP_FACTOR = 4  # of the target's prefill beside decode: the draft model is that much cheaper
 _MAX_DRAFT_STEP_TOKENS = 1024
@@ -27,7 +28,7 @@ class DraftModel:
     """Loaded before the pools are sized, because a block then costs its KV as well."""
 
     def __init__(
-        self, name: str, target: Path, runner_type: type[Runner], options: RunnerOptions
+        self, name: str, target: Path, runner_type: RunnerFactory, options: RunnerOptions
     ) -> None:
         folder = fetch_checkpoint(name, None)
         ours, theirs = (load_tokenizer(path).get_vocab() for path in (target, folder))

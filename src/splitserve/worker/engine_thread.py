@@ -11,10 +11,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import ParamSpec
 
+from splitserve.core.logged_step import LoggedStep
 from splitserve.engine.engine import Engine, StepTimes, clock_ms
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence
-from splitserve.logged_step import LoggedStep
-from splitserve.tiers.stack import TierStack
+from splitserve.kv_transfer.tiers.stack import TierStack
 from splitserve.worker.pool_pages import PoolPages
 
 logger = logging.getLogger(__name__)

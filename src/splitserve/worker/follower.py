@@ -12,21 +12,21 @@ from pathlib import Path
 import torch
 
 from splitserve.config import Config
+from splitserve.core.errors import SplitserveError
 from splitserve.engine.batch import Batch, greedy_sampling
-from splitserve.engine.models.weights import SafetensorsWeights
 from splitserve.engine.runner import RunnerOptions
-from splitserve.errors import SplitserveError
 from splitserve.kv_transfer.shards import Place
-from splitserve.model_spec import load_spec
-from splitserve.worker.assignment import Assignment
+from splitserve.models.spec import load_spec
+from splitserve.models.weights import SafetensorsWeights
 from splitserve.worker.cores import pin_rank
 from splitserve.worker.devices import memory_explained, runner_type
 from splitserve.worker.ranks.collectives import join
 from splitserve.worker.ranks.group import socket_path
 from splitserve.worker.ranks.pool_service import PoolService
+from splitserve.worker.slot import WorkerSlot
 
 
-def serve_rank(config: Config, assignment: Assignment) -> None:
+def serve_rank(config: Config, assignment: WorkerSlot) -> None:
     """Until the first rank has gone, or this one fails. The process must end when it does."""
     pin_rank(assignment.cores, assignment.ranks, assignment.rank)
     steps, calls = (Client(socket_path(assignment), "AF_UNIX") for _ in range(2))
@@ -59,7 +59,7 @@ class _Follower:
     """`RankedRunner` names the methods to call, and hears from all but `launch`."""
 
     def __init__(
-        self, config: Config, assignment: Assignment, steps: Connection, calls: Connection
+        self, config: Config, assignment: WorkerSlot, steps: Connection, calls: Connection
     ) -> None:
         self._config, self._assignment, self._steps, self._calls = config, assignment, steps, calls
         self._launched: deque[tuple[Callable[[], object], int]] = deque()

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLTokenizer
 
 from splitserve.engine.processors import ProcessorError, Row, StateLostError
-from splitserve.grammar_compiler import compile_grammar, describe_error
-from splitserve.vocabulary import end_token_ids, load_tokenizer
+from splitserve.text.grammar_compiler import compile_grammar, describe_error
+from splitserve.text.vocabulary import end_token_ids, load_tokenizer
 
 DRAFT_MASKS_S = 0.001  # for one sequence in a step: the whole batch waits for them
 _APART_S = 60  # after two shared lexers have failed within this time, none is shared for as long

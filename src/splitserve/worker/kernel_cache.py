@@ -11,10 +11,10 @@ import filelock
 import numpy as np
 import torch
 
+from splitserve.backends.cpu.program import EMPTY_STEP, OP_RECORD, Model
+from splitserve.backends.cpu.replay import new_counters, replay
+from splitserve.backends.cpu.sampler import Drawn
 from splitserve.engine.batch import greedy_sampling
-from splitserve.engine.kernels.cpu.program import EMPTY_STEP, OP_RECORD, Model
-from splitserve.engine.kernels.cpu.replay import new_counters, replay
-from splitserve.engine.kernels.cpu.sampler import Drawn
 
 _WAIT_S = 300  # several times a compile, so the holder of the lock must have been suspended
 

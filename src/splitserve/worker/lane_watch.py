@@ -3,17 +3,17 @@
 import asyncio
 import logging
 
-from splitserve.doctor.machine import rdma_ports
-from splitserve.errors import StartupError
+from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.probe import Measured, Prober
 from splitserve.v1.transfer_pb2 import PoolEndpoint
-from splitserve.worker.host import Host
+from splitserve.worker.context import WorkerContext
+from splitserve.worker.machine_checks import rdma_ports
 
 logger = logging.getLogger(__name__)
 
 
 class LaneWatch:
-    def __init__(self, host: Host, prober: Prober, require_rdma: bool) -> None:
+    def __init__(self, host: WorkerContext, prober: Prober, require_rdma: bool) -> None:
         self._host, self._prober, self._require_rdma = host, prober, require_rdma
         self._watching = require_rdma or bool(rdma_ports())
         self._probed: set[str] = set()

@@ -4,11 +4,11 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from splitserve.errors import WorkerError
-from splitserve.standstill import FATAL_TIMEOUTS, TICK_S, standstill
-from splitserve.tasks import first_to_end
+from splitserve.core.errors import WorkerError
+from splitserve.core.stall_watchdog import FATAL_TIMEOUTS, TICK_S, watch_for_stall
+from splitserve.core.tasks import first_to_end
+from splitserve.worker.context import WorkerContext
 from splitserve.worker.cpu_share import CpuShare
-from splitserve.worker.host import Host
 from splitserve.worker.ranks.link import RankLink
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ _LEAST_WEIGHT = 1 / 50  # of time spent waiting for a core, so that even that ha
 _ASK_INTERVAL_S = 0.25
 
 
-async def watch_engine(host: Host, timeout_s: float) -> None:
+async def watch_engine(host: WorkerContext, timeout_s: float) -> None:
     """A step that is only waiting for its turn on a busy machine has not stalled."""
     share = CpuShare(host.info.rank_pids[1:])
 
@@ -30,7 +30,7 @@ async def watch_engine(host: Host, timeout_s: float) -> None:
     await _watch(host, "its engine", host.engine.progress, allowed_s, weight)
 
 
-async def watch_rank(host: Host, link: RankLink, timeout_s: float) -> None:
+async def watch_rank(host: WorkerContext, link: RankLink, timeout_s: float) -> None:
     """Steps would show a frozen rank too, but only once a request is waiting for it."""
     answers = 0
 
@@ -47,7 +47,7 @@ async def watch_rank(host: Host, link: RankLink, timeout_s: float) -> None:
 
 
 async def _watch(
-    host: Host,
+    host: WorkerContext,
     what: str,
     progress: Callable[[], object],
     allowed_s: Callable[[], float],
@@ -55,7 +55,7 @@ async def _watch(
 ) -> None:
     """Marks the host as stalled, so that routers move its streams. Raises if it stays so."""
     while True:
-        await standstill(progress, allowed_s, weight)
+        await watch_for_stall(progress, allowed_s, weight)
         logger.warning("%s: %s has stalled", host.info.id, what)
         host.stalls += 1
         stalled_at, waited_s = progress(), 0.0

@@ -11,19 +11,18 @@ from pathlib import Path
 
 import torch
 
-from splitserve.block_hash import chain_root
-from splitserve.checkpoint import fetch_checkpoint, fetch_description, tokenizer_digest
 from splitserve.config import Config, Role
+from splitserve.core.block_hash import chain_root
+from splitserve.core.errors import StartupError
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
-from splitserve.engine.models.weights import SafetensorsWeights
-from splitserve.engine.plan import Profile
+from splitserve.engine.plan import SchedulerLimits
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.step_timing import measure_step_cost
-from splitserve.errors import StartupError
-from splitserve.model_spec import ModelSpec, load_spec
-from splitserve.worker.assignment import Assignment
+from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
+from splitserve.models.spec import ModelSpec, load_spec
+from splitserve.models.weights import SafetensorsWeights
+from splitserve.text.vocabulary import tokenizer_digest
 from splitserve.worker.cores import claim_cores, pin_rank
 from splitserve.worker.devices import choose_device, memory_explained, runner_type
 from splitserve.worker.drafting import DraftModel, make_speculator
@@ -32,6 +31,8 @@ from splitserve.worker.profiles import role_profiles
 from splitserve.worker.ranks.child import start_child
 from splitserve.worker.ranks.group import RankGroup, StartRank
 from splitserve.worker.ranks.runner import RankedRunner
+from splitserve.worker.slot import WorkerSlot
+from splitserve.worker.step_timing import measure_step_cost
 
 logger = logging.getLogger(__name__)
 PROTOCOL = "6"
@@ -45,7 +46,7 @@ class Loaded:
     fingerprint: dict[str, str]
     vocab_size: int
     max_model_len: int
-    profiles: dict[Role, Profile]
+    profiles: dict[Role, SchedulerLimits]
     group: RankGroup | None  # where there are several ranks
 
     def end_ranks(self) -> None:
@@ -56,7 +57,7 @@ class Loaded:
 
 def load_engine(
     config: Config,
-    assignment: Assignment,
+    assignment: WorkerSlot,
     report: Callable[[str], None],
     start_rank: StartRank | None = None,
 ) -> Loaded:
@@ -80,7 +81,7 @@ def load_engine(
 
 def _load(
     config: Config,
-    assignment: Assignment,
+    assignment: WorkerSlot,
     report: Callable[[str], None],
     folder: Path,
     spec: ModelSpec,
@@ -160,7 +161,7 @@ def _load(
 
 
 def _await_cpu_kernels(report: Callable[[str], None]) -> None:
-    from splitserve.worker import kernel_cache  # a GPU's machine may lack Numba
+    from splitserve.worker import kernel_cache
 
     if kernel_cache.is_cold():
         report("waiting for the kernels to compile (first start only)")

@@ -9,16 +9,16 @@ import grpc
 import torch
 
 from splitserve.config import Config
-from splitserve.errors import StartupError
+from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
 from splitserve.kv_transfer.shards import FIRST, Place
 from splitserve.kv_transfer.transport import Transport
 from splitserve.kv_transfer.ucx import UcxTransport
-from splitserve.network import is_loopback
+from splitserve.rpc.channels import Channels
+from splitserve.rpc.network import is_loopback
 from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
-from splitserve.wire import Wire
-from splitserve.worker.assignment import Assignment
 from splitserve.worker.preflight import check_transport
+from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
 
@@ -26,12 +26,12 @@ logger = logging.getLogger(__name__)
 @asynccontextmanager
 async def open_pool(
     config: Config,
-    assignment: Assignment,
+    assignment: WorkerSlot,
     pool: torch.Tensor,
     boot_id: str,
     server: grpc.aio.Server,
     address: str,
-    wire: Wire,
+    wire: Channels,
     place: Place = FIRST,
 ) -> AsyncIterator[Transport]:
     """The gRPC transport joins `server`, which is at `address` and has not started."""
@@ -51,7 +51,7 @@ def _transport(
     boot_id: str,
     server: grpc.aio.Server,
     address: str,
-    wire: Wire,
+    wire: Channels,
     place: Place,
 ) -> Transport:
     if config.transport != "grpc":

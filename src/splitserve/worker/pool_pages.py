@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from splitserve.engine.kernels.cpu.memory import HUGE_PAGE_BYTES
+from splitserve.backends.cpu.memory import HUGE_PAGE_BYTES
 
 RESERVE_BYTES = 128 << 20
 _MADV_POPULATE_WRITE = 23  # maps pages and leaves their contents alone; Linux 5.14 and newer

@@ -10,17 +10,17 @@ from contextlib import asynccontextmanager
 import torch
 
 from splitserve.config import Config
-from splitserve.doctor.check import Check
-from splitserve.doctor.machine import rdma_ports, ucx_allows
-from splitserve.errors import StartupError
+from splitserve.core.check import Check
+from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
 from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.transport import TransferError, Transport
-from splitserve.network import is_loopback, join_address
+from splitserve.rpc.channels import Channels
+from splitserve.rpc.network import is_loopback, join_address
 from splitserve.v1.transfer_pb2 import PoolEndpoint
 from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
-from splitserve.wire import Wire
-from splitserve.worker.assignment import Assignment
+from splitserve.worker.machine_checks import rdma_ports, ucx_allows
+from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
 _READ_TIMEOUT_S = 30  # not peer_timeout_s: other workers may be warming up on the same cores
@@ -39,7 +39,7 @@ def heed(worker_id: str, checks: Iterable[Check]) -> None:
 
 
 async def check_transport(
-    config: Config, assignment: Assignment, transport: Transport, pool: torch.Tensor, wire: Wire
+    config: Config, assignment: WorkerSlot, transport: Transport, pool: torch.Tensor, wire: Channels
 ) -> None:
     """Moves a block of noise within the pool, which nothing else may be using yet."""
     blocks = PoolBytes(pool)
@@ -77,7 +77,7 @@ def check_lanes_known(transport: Transport, require_rdma: bool) -> list[Check]:
 
 
 @asynccontextmanager
-async def _own_pool(transport: Transport, host: str, wire: Wire) -> AsyncIterator[PoolEndpoint]:
+async def _own_pool(transport: Transport, host: str, wire: Channels) -> AsyncIterator[PoolEndpoint]:
     if not isinstance(transport, GrpcTransport):
         yield transport.endpoint
         return

@@ -14,34 +14,34 @@ from importlib.metadata import version
 import grpc
 
 from splitserve.config import Config
+from splitserve.core.holding import TIERS
+from splitserve.core.tasks import first_to_end
 from splitserve.decode_worker.service import DecodeService
-from splitserve.directory.publisher import Publisher
-from splitserve.doctor.machine import check_machine
-from splitserve.holding import TIERS
 from splitserve.kv_transfer.connections import Connections
+from splitserve.kv_transfer.directory.publisher import Publisher
 from splitserve.kv_transfer.pool_bytes import BlockBytes, PoolBytes
 from splitserve.kv_transfer.probe import Prober
-from splitserve.network import join_address
+from splitserve.kv_transfer.tiers.stack import TierStack
 from splitserve.prefill_worker.service import PrefillService
-from splitserve.tasks import first_to_end
-from splitserve.tiers.stack import TierStack
-from splitserve.tracing import tracer_of
+from splitserve.rpc.channels import Channels
+from splitserve.rpc.network import join_address
+from splitserve.telemetry.tracing import tracer_of
 from splitserve.v1.decode_pb2 import WorkerInfo
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
 from splitserve.v1.doctor_pb2_grpc import add_DoctorServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
-from splitserve.wire import Wire
-from splitserve.worker.assignment import Assignment
+from splitserve.worker.context import WorkerContext
 from splitserve.worker.doctor_service import DoctorService
 from splitserve.worker.engine_thread import EngineThread
-from splitserve.worker.host import Host
 from splitserve.worker.lane_watch import LaneWatch
 from splitserve.worker.liveness import watch_engine, watch_rank
 from splitserve.worker.loading import Loaded
+from splitserve.worker.machine_checks import check_machine
 from splitserve.worker.open_pool import open_pool
 from splitserve.worker.pool_pages import PoolPages
 from splitserve.worker.preflight import heed
 from splitserve.worker.ranks.pool import RankedBytes, RankedProber, RankedTransport
+from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
 _ENGINE_SETTINGS = {"kv_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
@@ -50,12 +50,12 @@ _ENGINE_SETTINGS |= {"spec_method", "spec_model", "spec_tokens", "transport", "k
 
 @asynccontextmanager
 async def running_worker(
-    config: Config, assignment: Assignment, loaded: Loaded
-) -> AsyncIterator[tuple[Host, str]]:
+    config: Config, assignment: WorkerSlot, loaded: Loaded
+) -> AsyncIterator[tuple[WorkerContext, str]]:
     """A warm worker and its address."""
     async with AsyncExitStack() as stack:
         stack.callback(loaded.end_ranks)
-        boot_id, wire = uuid.uuid4().hex, Wire(config)
+        boot_id, wire = uuid.uuid4().hex, Channels(config)
         server, port = wire.server(assignment.host, assignment.port, "--port")
         address = join_address(assignment.host, port)
         tracer = tracer_of(config, "worker", assignment.id)
@@ -84,7 +84,7 @@ async def running_worker(
         channels: Connections[grpc.aio.Channel] = Connections(lambda channel: channel.close())
         stack.push_async_callback(channels.close)
         pool = config.pools.get(assignment.pool)
-        host = Host(
+        host = WorkerContext(
             info=WorkerInfo(
                 id=assignment.id,
                 boot_id=boot_id,
@@ -126,7 +126,7 @@ async def running_worker(
 
 async def serve_worker(
     config: Config,
-    assignment: Assignment,
+    assignment: WorkerSlot,
     loaded: Loaded,
     on_ready: Callable[[str], None],
     draining: asyncio.Event,
@@ -145,7 +145,7 @@ async def serve_worker(
         )
 
 
-async def _drain(host: Host, timeout_s: float) -> None:
+async def _drain(host: WorkerContext, timeout_s: float) -> None:
     """A router leaves once its streams have moved or ended, and none of its jobs needs a lease."""
     await host.draining.wait()
     logger.info("%s: draining", host.info.id)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
-from splitserve.worker.host import Host
+from splitserve.worker.context import WorkerContext
 
 Result = TypeVar("Result")
 _RELOAD_BLOCKS = 32  # under one deadline
@@ -13,7 +13,7 @@ _RELOAD_BLOCKS = 32  # under one deadline
 class Writes:
     """One after another. Their blocks may be freed only `when_quiet`."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: WorkerContext) -> None:
         self._host = host
         self._last: asyncio.Task[Any] | None = None
 

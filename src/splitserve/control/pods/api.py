@@ -9,7 +9,7 @@ from typing import Any
 import urllib3
 from kubernetes import client, config
 
-from splitserve.errors import SplitserveError, StartupError
+from splitserve.core.errors import SplitserveError, StartupError
 
 MANAGER = "splitserve-controller"
 Json = dict[str, Any]

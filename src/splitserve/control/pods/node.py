@@ -13,8 +13,8 @@ import psutil
 from splitserve.config import Config
 from splitserve.control.pods.worker_mark import warm_worker
 from splitserve.control.ray_node import RayNode, ray_node
-from splitserve.errors import SplitserveError, StartupError
-from splitserve.network import listen
+from splitserve.core.errors import SplitserveError, StartupError
+from splitserve.rpc.network import listen
 
 logger = logging.getLogger(__name__)
 POD_LABEL = "splitserve/pod"  # of a Ray node

@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 
 from splitserve.config import Config
+from splitserve.config.roles import ROLES, Counts, count_roles, resumed_counts
 from splitserve.control.pods.api import MANAGER, Json
-from splitserve.control.pods.plan import Group, Patience, Plan, Pod
-from splitserve.errors import StartupError
-from splitserve.roles import ROLES, Counts, count_roles, resumed_counts
+from splitserve.control.pods.plan import Group, Patience, Pod, PodPlan
+from splitserve.core.errors import StartupError
 
 _VERSION = 1
 _CHART, _COUNTS = "splitserve/chart", "splitserve/counts"  # annotations of the RayCluster
@@ -79,7 +79,7 @@ class Cluster:
         is_stored = self.raw["metadata"]["annotations"].get(_COUNTS) == text
         return {} if is_stored else {"metadata": {"annotations": {_COUNTS: text}}}
 
-    def groups_patch(self, plan: Plan) -> Json:
+    def groups_patch(self, plan: PodPlan) -> Json:
         sizes = {name: (plan.replicas(name), plan.named(name)) for name in self._specs}
         if all((self._specs[n]["replicas"], self._named(n)) == size for n, size in sizes.items()):
             return {}

@@ -51,7 +51,7 @@ class Patience:
 
 
 @dataclass(frozen=True)
-class Plan:
+class PodPlan:
     pods: list[Pod]  # with the vacancies that they should leave
 
     def replicas(self, group: str) -> int:
@@ -76,7 +76,7 @@ def is_replaced(pod: Pod, groups: Mapping[str, Group]) -> bool:
     return pod.is_aside and is_outdated(pod, groups)
 
 
-def plan(groups: Mapping[str, Group], seen: Sequence[Pod], patience: Patience) -> Plan:
+def plan(groups: Mapping[str, Group], seen: Sequence[Pod], patience: Patience) -> PodPlan:
     def is_useless(pod: Pod) -> bool:
         is_too_late = is_outdated(pod, groups) and not pod.has_served
         return pod.job not in groups or pod.crashes >= MOST_CRASHES or is_too_late
@@ -90,7 +90,7 @@ def plan(groups: Mapping[str, Group], seen: Sequence[Pod], patience: Patience) -
             pods.append(_leave(pod) if is_useless(pod) else pod)
     members = [pod for pod in pods if not (pod.is_leaving or is_replaced(pod, groups))]
     pods = [pod for pod in pods if pod.is_leaving or is_replaced(pod, groups)]
-    return Plan(_roll(groups, pods + _fill_jobs(groups, members), patience))
+    return PodPlan(_roll(groups, pods + _fill_jobs(groups, members), patience))
 
 
 def _fill_jobs(groups: Mapping[str, Group], members: list[Pod]) -> list[Pod]:

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from splitserve.config import Config
+from splitserve.config.roles import Counts, describe_counts
 from splitserve.control.pods import objects
 from splitserve.control.pods.api import ClusterApi, ConflictError, Json, KubernetesError
-from splitserve.control.pods.plan import Group, Plan, Pod, is_doomed, is_outdated, plan
-from splitserve.roles import Counts, describe_counts
+from splitserve.control.pods.plan import Group, Pod, PodPlan, is_doomed, is_outdated, plan
 
 logger = logging.getLogger(__name__)
 _TRIES = 8
@@ -92,7 +92,7 @@ class Reconciler:
             for vacancy in cluster.vacancies(pods)
         ]
 
-    def _write_pods(self, seen: dict[str, Pod], planned: Plan, raws: dict[str, Json]) -> None:
+    def _write_pods(self, seen: dict[str, Pod], planned: PodPlan, raws: dict[str, Json]) -> None:
         for pod in (pod for pod in planned.pods if pod.name):
             if labels := objects.changed_labels(seen[pod.name], pod):
                 self._api.label_pod(pod.name, labels)

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from splitserve.costs import StepCost
+from splitserve.core.costs import StepCost
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import Chunk, Plan
+from splitserve.engine.plan import Chunk, SchedulerOutput
 from splitserve.engine.processors import Row
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.sampling_builder import build_sampling
@@ -120,7 +120,7 @@ class ModelDrafter:
         shadow = self._shadows.get(sequence)
         if shadow is None or shadow.sequence.blocks is not sequence.blocks:  # or it was preempted
             assert sequence.params
-            params = dataclasses.replace(sequence.params, rivals=None)
+            params = dataclasses.replace(sequence.params, num_top_logprobs=None)
             copy = Sequence([], sequence.prompt_tokens, params, blocks=sequence.blocks)
             copy.state = State.RUNNING
             copy.committed = self._blocks_held(sequence)
@@ -146,7 +146,7 @@ class ModelDrafter:
 
     def _run(self, chunks: list[Chunk]) -> list[Sequence]:
         """One step of the draft model. Returns the sequences that drew a token."""
-        began_s, plan, size = time.monotonic(), Plan(chunks), self._options.block_size
+        began_s, plan, size = time.monotonic(), SchedulerOutput(chunks), self._options.block_size
         batch = build_batch(plan, size)
         self._runner.launch(batch)
         samples = self._runner.sample(build_sampling(plan, batch, lambda *_, **__: None))().samples

@@ -3,9 +3,9 @@
 from collections import Counter
 from operator import itemgetter
 
-from splitserve.costs import StepCost
+from splitserve.core.costs import StepCost
 from splitserve.engine.batch import SPARE_SAMPLES
-from splitserve.engine.plan import Plan
+from splitserve.engine.plan import SchedulerOutput
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.speculation.drafter import Drafter
@@ -26,24 +26,24 @@ class Speculator:
         self._max_drafts = max_drafts
         self._resting_steps = 0
 
-    def add_drafts(self, plan: Plan) -> None:
+    def add_drafts(self, plan: SchedulerOutput) -> None:
         wanted = self._choose(plan).items()
         counts = {s: room for s, count in wanted if (room := self._scheduler.make_room(s, count))}
         if counts:
             self._scheduler.add_drafts(plan, self.drafter.draft(counts))
 
-    def is_active(self, plan: Plan) -> bool:
+    def is_active(self, plan: SchedulerOutput) -> bool:
         """Whether this step has drafts, or the next is likely to."""
         return bool(plan.drafts or self._choose(plan))
 
-    def learn(self, plan: Plan) -> None:
+    def learn(self, plan: SchedulerOutput) -> None:
         for sequence, kept in plan.kept.items():
             drafted = len(plan.drafts[sequence])
             self.drafted_tokens += drafted
             self.kept_counts[kept] += 1
             self.drafter.learn(sequence, drafted, kept)
 
-    def _choose(self, plan: Plan) -> Counter[Sequence]:
+    def _choose(self, plan: SchedulerOutput) -> Counter[Sequence]:
         self._resting_steps -= 1
         # Beside a prompt, a step has no idle arithmetic to give.
         if self._resting_steps > 0 or not _only_decodes(plan):
@@ -76,7 +76,7 @@ class Speculator:
         return Counter(sequence for *_, sequence in options[:best])
 
 
-def _only_decodes(plan: Plan) -> bool:
+def _only_decodes(plan: SchedulerOutput) -> bool:
     return all(
         end - start == samples and sequence.params and start >= sequence.prompt_tokens - 1
         for sequence, start, end, samples in plan.chunks

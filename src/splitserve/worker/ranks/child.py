@@ -11,13 +11,13 @@ import threading
 from concurrent.futures import Future
 
 from splitserve.config import Config
-from splitserve.logs import configure_logging
-from splitserve.worker.assignment import Assignment
+from splitserve.telemetry.logs import configure_logging
+from splitserve.worker.slot import WorkerSlot
 
 _PR_SET_PDEATHSIG = 1
 
 
-def start_child(config: Config, assignment: Assignment) -> int:
+def start_child(config: Config, assignment: WorkerSlot) -> int:
     """Gives its pid. In a session of its own, so that Ctrl-C reaches only the first rank."""
     pid: Future[int] = Future()
 

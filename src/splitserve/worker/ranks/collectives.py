@@ -11,12 +11,12 @@ import torch
 import torch.distributed as dist
 
 from splitserve.engine.ranks import Ranks
-from splitserve.worker.assignment import Assignment
+from splitserve.worker.slot import WorkerSlot
 
 _TIMEOUT = timedelta(minutes=10)  # the last resort: a lost or frozen rank is noticed in seconds
 
 
-def join(assignment: Assignment, device: str) -> tuple[Ranks, Callable[[], object]]:
+def join(assignment: WorkerSlot, device: str) -> tuple[Ranks, Callable[[], object]]:
     """Returns once all have joined, with what aborts a sum that waits for a lost rank."""
     index, count = assignment.rank, assignment.ranks
     path = str(Path(assignment.rendezvous, "store"))  # a file, so that no port is open for it

@@ -14,18 +14,18 @@ from typing import Any
 
 import psutil
 
+from splitserve.core.errors import StartupError
 from splitserve.engine.ranks import ALONE
-from splitserve.errors import StartupError
-from splitserve.worker.assignment import Assignment
 from splitserve.worker.ranks.collectives import join
 from splitserve.worker.ranks.link import RankLink, RankLostError
+from splitserve.worker.slot import WorkerSlot
 
-StartRank = Callable[[Assignment], int]  # has a process on this machine `serve_rank`; gives its pid
+StartRank = Callable[[WorkerSlot], int]  # has a process on this machine `serve_rank`; gives its pid
 _CONNECT_S = 300
 _POLL_S = 0.1
 
 
-def socket_path(assignment: Assignment) -> str:
+def socket_path(assignment: WorkerSlot) -> str:
     return str(Path(assignment.rendezvous, str(assignment.rank)))
 
 
@@ -42,7 +42,7 @@ class RankGroup:
     def pids(self) -> list[int]:
         return [process.pid for process in self._processes]
 
-    def start(self, first: Assignment, start_rank: StartRank, device: str) -> None:
+    def start(self, first: WorkerSlot, start_rank: StartRank, device: str) -> None:
         """Returns once all can sum together. If it raises, `close` the group."""
         with contextlib.ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="splitserve-"))
@@ -69,7 +69,7 @@ class RankGroup:
         """From any thread, any number of times."""
         self._end("its ranks were stopped")
 
-    def _join(self, first: Assignment, device: str) -> Any:
+    def _join(self, first: WorkerSlot, device: str) -> Any:
         """On a thread, because `join` cannot see that a rank has failed before it came."""
         joined: Future[Any] = Future()
 
@@ -107,7 +107,7 @@ class RankGroup:
         return error
 
 
-def _listen(assignment: Assignment) -> socket.socket:
+def _listen(assignment: WorkerSlot) -> socket.socket:
     try:
         listener = socket.create_server(socket_path(assignment), family=socket.AF_UNIX)
     except OSError as error:

@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from splitserve.errors import WorkerError
+from splitserve.core.errors import WorkerError
 
 
 class RankLostError(WorkerError, ConnectionError):

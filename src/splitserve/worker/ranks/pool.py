@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from splitserve.errors import StartupError
+from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.probe import Measured, Prober
 from splitserve.kv_transfer.shards import all_ended

@@ -12,18 +12,18 @@ import psutil
 import torch
 
 from splitserve.config import Config
-from splitserve.errors import SplitserveError, WorkerError
+from splitserve.core.errors import SplitserveError, WorkerError
 from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.probe import Measured, Prober
 from splitserve.kv_transfer.shards import Place
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.network import join_address
+from splitserve.rpc.channels import Channels
+from splitserve.rpc.network import join_address
 from splitserve.v1.transfer_pb2 import PoolEndpoint, PoolShard
-from splitserve.wire import Wire
-from splitserve.worker.assignment import Assignment
 from splitserve.worker.open_pool import open_pool
 from splitserve.worker.pool_pages import PoolPages
 from splitserve.worker.ranks.link import Status
+from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
 _PROCESS = psutil.Process()
@@ -33,7 +33,7 @@ class PoolService:
     """It lasts as long as the process, which the first rank ends."""
 
     def __init__(
-        self, config: Config, assignment: Assignment, pool: torch.Tensor, place: Place
+        self, config: Config, assignment: WorkerSlot, pool: torch.Tensor, place: Place
     ) -> None:
         self.pages = PoolPages(pool)
         self._config, self._assignment, self._pool, self._place = config, assignment, pool, place
@@ -65,7 +65,7 @@ class PoolService:
             threading.Thread(target=job, name="pool", daemon=True).start()
 
     async def open(self) -> tuple[PoolShard, Status]:
-        config, host, wire = self._config, self._assignment.host, Wire(self._config)
+        config, host, wire = self._config, self._assignment.host, Channels(self._config)
         self._server, port = wire.server(host, 0, "--host")
         where = uuid.uuid4().hex, self._server, join_address(host, port), wire, self._place
         self._opened = open_pool(config, self._assignment, self._pool, *where)

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from splitserve.engine.batch import Batch, Sampling
-from splitserve.engine.models.weights import Weights
+from splitserve.core.errors import WorkerError
+from splitserve.engine.batch import Batch, SamplingBatch
 from splitserve.engine.runner import RunnerOptions, StepResult
-from splitserve.errors import WorkerError
-from splitserve.model_spec import ModelSpec
+from splitserve.models.spec import ModelSpec
+from splitserve.models.weights import Weights
 from splitserve.worker.devices import runner_type
 from splitserve.worker.ranks.group import RankGroup
 
@@ -56,7 +56,7 @@ class RankedRunner:
             self._tell("launch", batch)
             self._own.launch(batch)
 
-    def sample(self, sampling: Sampling) -> Callable[[], StepResult]:
+    def sample(self, sampling: SamplingBatch) -> Callable[[], StepResult]:
         with self._as_one():
             own_result = self._own.sample(sampling)
 

@@ -1,0 +1,1 @@
+"""The CPU benchmark behind docs/performance.md: `python -m benchmarks.cpu`."""

@@ -1,0 +1,142 @@
+"""Prints the tables of docs/performance.md. Run it on an otherwise idle machine."""
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+
+import uvloop
+
+from benchmarks.cpu.autoscaling import measure_autoscaler
+from benchmarks.cpu.ceilings import measure_ceilings
+from benchmarks.cpu.comparison import compare_goodput, compare_int8, compare_speed
+from benchmarks.cpu.directory_cost import directory_rows
+from benchmarks.cpu.feature_cost import feature_rows
+from benchmarks.cpu.footprint import idle_rows, memory_rows
+from benchmarks.cpu.front_costs import measure_front_costs
+from benchmarks.cpu.handoff_cost import added_ttft_rows, transfer_rows
+from benchmarks.cpu.large_fleet import print_saturation
+from benchmarks.cpu.neighbours import measure_neighbours
+from benchmarks.cpu.overload import measure_overload
+from benchmarks.cpu.pauses import pause_rows
+from benchmarks.cpu.plan_accuracy import compare_with_real_runs
+from benchmarks.cpu.plan_speed import plan_speed_rows
+from benchmarks.cpu.policies import compare_policies
+from benchmarks.cpu.reuse import reuse_rows
+from benchmarks.cpu.role_change import role_change_rows
+from benchmarks.cpu.router_cost import router_rows
+from benchmarks.cpu.scheduler_cost import scheduler_rows
+from benchmarks.cpu.servers import SPLIT, splitserve
+from benchmarks.cpu.table import print_table, print_targets
+from splitserve.config import Config
+from splitserve.core.errors import SplitserveError
+from splitserve.loadtest.targets.connect import open_target
+from splitserve.models.checkpoint import fetch_checkpoint
+from splitserve.models.spec import load_spec, weight_files
+from splitserve.telemetry.logs import configure_logging
+from splitserve.worker.cores import usable_cores
+
+_PARTS: tuple[str, ...] = (
+    "speed",
+    "goodput",
+    "quantisation",
+    "features",
+    "overheads",
+    "cache",
+    "policies",
+    "directory",
+)
+_PARTS += ("pauses", "overload", "simulation", "planning", "fleet", "roles", "autoscaler")
+_PARTS += ("neighbours",)
+
+
+async def run(given: argparse.Namespace) -> None:
+    model, peers, parts = given.model, dict(given.peer), given.only or _PARTS
+    for _, url in given.peer + given.int8_peer:
+        async with open_target(url):  # fail now rather than minutes in
+            pass
+    folder = fetch_checkpoint(model, None)
+    spec = load_spec(folder)
+    if "speed" in parts:
+        cores = usable_cores()
+        ceilings = {count: measure_ceilings(cores[:count]) for count in sorted({1, len(cores)})}
+        print_table(
+            "Ceilings",
+            ["cores", "read, GB/s", "multiply, GFLOP/s"],
+            (
+                [str(count), f"{c.bytes_per_s / 1e9:.1f}", f"{c.flops_per_s / 1e9:.0f}"]
+                for count, c in ceilings.items()
+            ),
+        )
+        await compare_speed(model, peers, spec, ceilings[len(cores)], rounds=3)
+    if "goodput" in parts and peers:
+        await compare_goodput(model, peers, given.goodput_requests)
+    if "quantisation" in parts:
+        await compare_int8(model, dict(given.int8_peer), rounds=3)
+    if "features" in parts:
+        print_targets("Features", await feature_rows(model, given.large_model))
+    if "overheads" in parts:
+        block_bytes = 2 * spec.kv_values_per_token * Config().block_size
+        weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
+        flags = "--device", "cpu", "--handoff", "always", *SPLIT
+        async with splitserve("up", "--model", model, *flags) as split:
+            rows = await idle_rows(split) + await added_ttft_rows(split)
+            rows += await memory_rows(split, weight_bytes)
+        rows += await transfer_rows(block_bytes) + await router_rows(model) + scheduler_rows()
+        print_targets("Overheads", rows)
+    if "cache" in parts:
+        print_targets("The global cache", await reuse_rows(model, given.mooncake))
+    if "policies" in parts:
+        await compare_policies(model, given.goodput_requests)
+    if "directory" in parts:
+        print_targets("A large fleet", await directory_rows())
+    if "pauses" in parts:
+        print_targets("Faults", await pause_rows(model))
+    if "overload" in parts:
+        await measure_overload(model)
+    if "simulation" in parts:
+        await compare_with_real_runs(model)
+    if "planning" in parts and given.mooncake:
+        print_targets("The planner's speed", await plan_speed_rows(given.mooncake))
+    if "fleet" in parts:
+        print_saturation(await measure_front_costs(model))
+    if "roles" in parts:
+        print_targets("Role changes", await role_change_rows(model))
+    if "autoscaler" in parts:
+        await measure_autoscaler(model)
+    if "neighbours" in parts:
+        await measure_neighbours(model)
+
+
+def main() -> None:
+    def peer(text: str) -> tuple[str, str]:
+        name, _, url = text.rpartition("=")
+        return name or url, url
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.cpu", description=__doc__)
+    parser.add_argument(
+        "--model", default=Config().model, help="16-bit, and the one the peers serve"
+    )
+    parser.add_argument(
+        "--large-model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="--model drafts for it"
+    )
+    for flag in ("--peer", "--int8-peer"):
+        parser.add_argument(flag, type=peer, action="append", default=[], metavar="NAME=URL")
+    parser.add_argument("--only", choices=_PARTS, action="append")
+    parser.add_argument("--goodput-requests", type=int, default=60, help="the least at each rate")
+    parser.add_argument("--mooncake", type=Path, metavar="TRACE", help="its conversation trace")
+    given = parser.parse_args()
+    if "goodput" in (given.only or ()) and not given.peer:
+        parser.error("goodput takes its SLOs from the peers: give at least one --peer")
+    if "planning" in (given.only or ()) and not given.mooncake:
+        parser.error("planning needs --mooncake")
+    configure_logging()
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            uvloop.run(run(given))
+    except SplitserveError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+"""How long a stream pauses when its worker is killed, frozen or drained."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from itertools import pairwise
+
+import httpx
+
+from benchmarks.chaos.faults import Saboteur, Worker
+from benchmarks.cpu.race import request
+from benchmarks.cpu.servers import splitserve
+from benchmarks.cpu.table import at_most
+from splitserve.client import AsyncClient
+from splitserve.core.errors import SplitserveError
+
+_PROMPT_TOKENS, _TOKENS_BEFORE, _TOKENS_AFTER = 512, 16, 96
+_TRIALS, _DRAINED_STREAMS = 3, 8  # half of those move, to the worker that has the rest
+
+
+async def pause_rows(model: str) -> list[list[str]]:
+    flags = "--model", model, "--device", "cpu", "--prefill", "0", "--decode", "2"
+    async with (
+        splitserve("up", *flags, "--routing-policy", "round_robin") as server,
+        AsyncClient(server.grpc_address) as client,
+        httpx.AsyncClient(base_url=server.url, trust_env=False) as http,
+    ):
+        saboteur = Saboteur(http)
+
+        async def kill(worker: Worker) -> None:
+            saboteur.kill(worker)
+
+        async def worst(streams: int, harm: Callable[[Worker], Awaitable[None]]) -> list[float]:
+            trials = [await _trial(client, saboteur, streams, harm) for _ in range(_TRIALS)]
+            return [max(figures) for figures in zip(*trials, strict=True)]
+
+        _, killed_ms = await worst(1, kill)
+        _, frozen_ms = await worst(1, lambda worker: saboteur.freeze(worker, 15))
+        drained_ms, _ = await worst(_DRAINED_STREAMS, lambda worker: saboteur.drain(worker, False))
+    return [
+        at_most("pause after a kill, less the recompute", killed_ms, 1000, " ms", 0),
+        at_most("pause after a freeze, less the recompute", frozen_ms, 5000, " ms", 0),
+        at_most("longest gap of any stream in a drain", drained_ms, 300, " ms", 0),
+    ]
+
+
+async def _trial(
+    client: AsyncClient, saboteur: Saboteur, streams: int, harm: Callable[[Worker], Awaitable[None]]
+) -> tuple[float, float]:
+    """The longest gap after the harm, and that less the first stream's TTFT on an idle worker."""
+    await saboteur.wait_for(lambda ready: len(ready) == 2, "whole")
+    began_s, times_s = time.monotonic(), [list[float]() for _ in range(streams)]
+    # The first must last while the others' prompts are computed beside it, 8 tokens a step.
+    tokens = _TOKENS_BEFORE + _TOKENS_AFTER + (streams - 1) * _PROMPT_TOKENS // 8
+
+    async def stream(times: list[float]) -> str:
+        prompt, reason = request(_PROMPT_TOKENS, tokens).prompt, ""
+        async for chunk in client.stream(prompt, max_tokens=tokens, ignore_eos=True):
+            times.append(time.monotonic())
+            reason = chunk.route.reason if chunk.route else ""
+        return reason
+
+    reasons = asyncio.gather(*map(stream, times_s))
+    ready = await saboteur.wait_for(lambda _: min(map(len, times_s)) >= _TOKENS_BEFORE, "streaming")
+    first_after = [len(times) - 1 for times in times_s]
+    await harm(max(ready, key=lambda worker: worker["running"]))
+    if not any("resumed after" in reason or "moved from" in reason for reason in await reasons):
+        raise SplitserveError("the fault touched no stream")
+    later = (times[first:] for times, first in zip(times_s, first_after, strict=True))
+    gap_s = max(after - before for times in later for before, after in pairwise(times))
+    return gap_s * 1e3, (gap_s - (times_s[0][0] - began_s)) * 1e3

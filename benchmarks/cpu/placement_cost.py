@@ -1,0 +1,64 @@
+"""The time to place and book a long prompt among many busy workers, which are made up."""
+
+import random
+import time
+
+import numpy as np
+
+from benchmarks.cpu.instant_worker import REPORT
+from benchmarks.cpu.table import at_most
+from splitserve.config import Config
+from splitserve.core.holding import Holding
+from splitserve.router.routing.dispatch import Dispatcher
+from splitserve.router.routing.placement.facts import RequestFeatures
+from splitserve.router.routing.placement.load import WorkerLoad
+from splitserve.router.routing.placement.placer import Prefix
+from splitserve.router.workers.connection import WorkerConnection
+from splitserve.router.workers.registry import WorkerRegistry
+from splitserve.rpc.channels import Channels
+from splitserve.v1 import decode_pb2 as pb
+
+_PLACEMENTS = 2000
+
+
+def placement_rows(
+    chain: list[bytes], held: dict[str, Holding], block_size: int
+) -> list[list[str]]:
+    """`held` is by boot id. Every fourth worker is a prefill worker."""
+    rng, dispatcher = (
+        random.Random(0),
+        Dispatcher(Config(), WorkerRegistry("", Channels(Config()), 1), None),
+    )
+    made = [_link(boot_id, i % 4 == 0, block_size, rng) for i, boot_id in enumerate(held)]
+    links = {link.worker: link for link in made}
+    holdings, tokens, times_ms = (
+        dict(zip(links, held.values(), strict=True)),
+        len(chain) * block_size,
+        [],
+    )
+    for _ in range(_PLACEMENTS):
+        demand = RequestFeatures(shape="long_input", prompt_tokens=tokens + 1, output_tokens=256)
+        prefixes = {made[0].worker.kin: Prefix(chain, holdings, cacheable=True)}
+        began_s = time.perf_counter()
+        booking = dispatcher.choose(links, demand, prefixes)
+        times_ms.append((time.perf_counter() - began_s) * 1e3)
+        booking.end([], [], "")
+    name = f"placement: P99 among those workers (median {np.median(times_ms):.2f} ms)"
+    return [at_most(name, float(np.percentile(times_ms, 99)), 1, " ms")]
+
+
+def _link(boot_id: str, prefills: bool, block_size: int, rng: random.Random) -> WorkerConnection:
+    info = pb.WorkerInfo(
+        id=boot_id,
+        role="prefill" if prefills else "decode",
+        fingerprint={"block_size": str(block_size)},
+        max_num_seqs=256,
+        max_num_batched_tokens=8192,
+        max_prefill_beside_decode=8192 if prefills else 256,
+    )
+    link = WorkerConnection("", None, pb.AttachResponse(info=info, report=REPORT))
+    streams = 0 if prefills else rng.randrange(20, 100)
+    link.worker.account.others = WorkerLoad(
+        streams, 2000 * streams, 200 * streams, 100 * streams, rng.uniform(0, 300), 0.005, 0.3
+    )
+    return link

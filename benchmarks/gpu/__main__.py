@@ -1,0 +1,83 @@
+"""python -m benchmarks.gpu"""
+
+import argparse
+import itertools
+import sys
+import warnings
+
+import torch
+
+from splitserve.core.errors import SplitserveError
+
+
+def main() -> int | str:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu",
+        description="Check the GPU path, then time it on random weights.",
+    )
+    parser.add_argument("--only", choices=["checks", "benchmarks"])
+    model = parser.add_argument_group("the model whose whole steps are timed")
+    model.add_argument("--shape", choices=["llama-8b", "qwen3-30b-a3b"], default="llama-8b")
+    model.add_argument("--weights", choices=["int8", "fp8", "int4"], help="default: bfloat16")
+    model.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
+    arguments = parser.parse_args()
+    only = arguments.only
+    if not torch.cuda.is_available():
+        return f"no CUDA GPU is visible to torch {torch.__version__}; this command needs one"
+    warnings.filterwarnings("ignore", "Synchronization debug mode")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    if only != "benchmarks" and (failures := _check()):
+        return f"{failures} of the checks failed"
+    if only != "checks":
+        try:
+            _benchmark(arguments.shape, arguments.weights, arguments.kv_cache_dtype == "fp8")
+        except (SplitserveError, torch.OutOfMemoryError) as error:
+            return f"the benchmarks stopped: {error}"
+    return 0
+
+
+# These import Triton, which a machine without a GPU may lack.
+
+
+def _check() -> int:
+    from splitserve.backends.cuda.card import Card
+    from splitserve.tools.doctor.checks import run_checks, skipped_checks
+
+    failures = 0
+    for name, error in run_checks(Card.current()):
+        print(f"FAILED  {name}: {error!r}" if error else f"ok      {name}", flush=True)
+        failures += error is not None
+    for name, reason in skipped_checks().items():
+        print(f"skipped {name}: {reason}")
+    return failures
+
+
+def _benchmark(shape: str, weights: str | None, has_8_bit_kv: bool) -> None:
+    from benchmarks.gpu.attention import attention_figures
+    from benchmarks.gpu.engine import Setup, engine_figures
+    from benchmarks.gpu.layers import layer_figures
+    from benchmarks.gpu.timing import Ceilings
+    from splitserve.backends.cuda.card import Card
+    from splitserve.tools.doctor.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form
+
+    card, ceilings = Card.current(), Ceilings.measure()
+    bandwidth, rate = ceilings.bytes_per_s / 1e12, ceilings.flops_per_s / 1e12
+    print(f"\nmeasured: bandwidth {bandwidth:.2f} TB/s, matrix rate {rate:.0f} TFLOP/s\n")
+    print(f"{'':58}{'ms':>9}{'against':>17}{'ms':>9}{'speed':>7}{'target':>8}")
+    spec = LLAMA_8B if shape == "llama-8b" else QWEN3_30B_A3B
+    setup = Setup(spec, Form(weights) if weights else None, has_8_bit_kv)
+    for figure in itertools.chain(
+        attention_figures(card),
+        layer_figures(card, ceilings),
+        engine_figures(card, ceilings, setup),
+    ):
+        speed = figure.limit_ms / figure.ms
+        line = f"{figure.name:58}{figure.ms:9.4g}{figure.limit:>17}{figure.limit_ms:9.4g}"
+        line += f"{speed:7.0%}"
+        if figure.target:
+            line += f"{figure.target:8.0%}  {'met' if speed >= figure.target else 'MISSED'}"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""Checks that Redis can hold the prefix directory."""
+
+import asyncio
+import time
+
+from splitserve.core.check import Check
+from splitserve.core.errors import StartupError
+from splitserve.kv_transfer.directory.connection import connection_to
+from splitserve.kv_transfer.directory.store import key_of
+
+_TIMEOUT_S = 3.0
+# The directory needs scripts that write. This one counts as a write, and changes nothing.
+_WRITE = "return redis.call('EXPIRE', KEYS[1], 1)"
+
+
+async def check_redis(url: str) -> Check:
+    """The outcome never holds the URL's password."""
+    try:
+        connection = connection_to(url)
+    except StartupError as error:
+        return Check("redis", "fail", str(error))
+    place = getattr(connection, "path", "") or "{host}:{port}".format(**vars(connection))
+    try:
+        async with asyncio.timeout(_TIMEOUT_S):
+            await connection.connect()  # type: ignore[no-untyped-call]
+            began_s = time.perf_counter()
+            await connection.send_command("EVAL", _WRITE, 1, key_of("doctor"))
+            await connection.read_response()
+            took_ms = (time.perf_counter() - began_s) * 1e3
+    except Exception as error:  # whatever answers there may not speak Redis's protocol
+        cause = str(error).rstrip(".") or f"no answer in {_TIMEOUT_S:g} s"
+        if connection.password:  # Redis quotes the arguments of a command that it does not know
+            cause = cause.replace(connection.password, "***")
+        advice = "check redis_url, and that it names a primary that allows scripts"
+        return Check("redis", "fail", f"cannot use {place} ({cause}): {advice}")
+    finally:
+        await connection.disconnect(nowait=True)
+    return Check("redis", "ok", f"{place} answers in {took_ms:.1f} ms")

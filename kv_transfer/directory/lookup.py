@@ -1,0 +1,56 @@
+"""Asks Redis how much of a prompt each worker holds, in one round trip."""
+
+import struct
+
+from splitserve.core.holding import Holding
+from splitserve.kv_transfer.directory.pipeline import Command, Pipeline
+from splitserve.kv_transfer.directory.store import MEMBER_BYTES, key_of
+
+_HOLDING = struct.Struct("<IIB")
+# A cache evicts tails before their prefixes, so what it holds of a chain can be bisected.
+# Most workers hold the same system prompt and no more: two probes confirm the last one's answer.
+_HOLDINGS = f"""
+local chain, width = ARGV[1], {MEMBER_BYTES}
+local function longest(key, most, guess, slowest)
+  local held, tier, probe = 0, 0, math.max(1, math.min(guess, most))
+  while held < most do
+    local member = string.sub(chain, (probe - 1) * width + 1, probe * width)
+    local found = tonumber(redis.call('HGET', key, member))
+    if found and found <= slowest then held, tier = probe, found else most = probe - 1 end
+    probe = probe == guess and held + 1 or math.ceil((held + most) / 2)
+  end
+  return held, tier
+end
+local holdings, blocks, on_device, tier = {{}}, 0, 0, 0
+for i, key in ipairs(KEYS) do
+  blocks, tier = longest(key, #chain / width, blocks, math.huge)
+  on_device = tier == 0 and blocks or longest(key, blocks - 1, on_device, 0)
+  holdings[i] = struct.pack('{_HOLDING.format}', blocks, on_device, tier)
+end
+return table.concat(holdings)
+""".encode()
+
+
+class Directory:
+    def __init__(self, url: str) -> None:
+        self._pipeline = Pipeline(url, probe=_command([], [""]))
+
+    @property
+    def reachable(self) -> bool:
+        return self._pipeline.reachable
+
+    async def holdings(self, hashes: list[bytes], boot_ids: list[str]) -> dict[str, Holding] | None:
+        """Of the workers that hold any of the chain; None if Redis is down or late."""
+        reply = await self._pipeline.ask(_command(hashes, boot_ids))
+        if reply is None:
+            return None
+        rows = zip(boot_ids, _HOLDING.iter_unpack(reply), strict=True)
+        return {boot_id: Holding(*row) for boot_id, row in rows if row[0]}
+
+    async def close(self) -> None:
+        await self._pipeline.close()
+
+
+def _command(hashes: list[bytes], boot_ids: list[str]) -> Command:
+    chain = b"".join([block_hash[:MEMBER_BYTES] for block_hash in hashes])
+    return (b"EVAL", _HOLDINGS, len(boot_ids), *map(key_of, boot_ids), chain)

@@ -1,0 +1,88 @@
+"""Blocks as files that outlive the worker. docs/cache.md gives the format."""
+
+import contextlib
+import fcntl
+import itertools
+import os
+import re
+import struct
+import zlib
+from pathlib import Path
+
+from splitserve.core.errors import StartupError
+from splitserve.engine.eviction import CacheEntry
+
+FORMAT_VERSION = 1
+_MAGIC = b"splitkv\0"
+_HEADER = struct.Struct("<8sI32s32sI")  # magic, version, fingerprint, hash, CRC-32 of the rest
+_NAME = re.compile(r"(\d+)-([0-9a-f]{64})-([0-9a-f]{64}|first)")
+
+
+class DiskStore:
+    """Takes the first folder of its fingerprint that no running worker has."""
+
+    def __init__(self, path: Path, root: bytes, block_bytes: int) -> None:
+        self._root = root
+        self._block_bytes = block_bytes
+        try:
+            self._folder, self._lock = _claim(path.expanduser() / root.hex()[:16])
+        except OSError as error:
+            raise StartupError(f"kv_disk_path: cannot use {path}: {error.strerror}") from None
+        except RuntimeError:
+            raise StartupError(f"kv_disk_path: {path} is in no user's home") from None
+
+    def found(self) -> list[CacheEntry]:
+        entries = []
+        for name in os.listdir(self._folder):
+            if match := _NAME.fullmatch(name):
+                parent = None if match[3] == "first" else bytes.fromhex(match[3])
+                entries.append(CacheEntry(bytes.fromhex(match[2]), parent, int(match[1]), block=0))
+        return sorted(entries, key=lambda entry: entry.depth)
+
+    def write(self, entry: CacheEntry, data: memoryview) -> None:
+        """Not synced: a file that a crash tears fails its checksum."""
+        partial = self._folder / "partial"
+        try:
+            with open(partial, "wb") as file:
+                file.write(self._header(entry, data))
+                file.write(data)
+            partial.replace(self._path(entry))
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def read(self, entry: CacheEntry) -> memoryview | None:
+        content = memoryview(bytearray(_HEADER.size + self._block_bytes))
+        try:
+            with open(self._path(entry), "rb") as file:
+                whole = file.readinto(content) == len(content)
+        except OSError:
+            return None
+        data = content[_HEADER.size :]
+        return data if whole and content[: _HEADER.size] == self._header(entry, data) else None
+
+    def delete(self, entry: CacheEntry) -> None:
+        with contextlib.suppress(OSError):
+            self._path(entry).unlink()
+
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def _header(self, entry: CacheEntry, data: memoryview) -> bytes:
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self._root, entry.hash, zlib.crc32(data))
+
+    def _path(self, entry: CacheEntry) -> Path:
+        parent = entry.parent.hex() if entry.parent else "first"
+        return self._folder / f"{entry.depth}-{entry.hash.hex()}-{parent}"
+
+
+def _claim(parent: Path) -> tuple[Path, int]:
+    for folder in (parent / str(number) for number in itertools.count()):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives its prompt away
+        lock = os.open(folder / "lock", os.O_CREAT | os.O_RDWR)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+        else:
+            break
+    return folder, lock

@@ -1,0 +1,65 @@
+"""Which blocks a tier holds. A block needs its parent there, so only the ends of chains leave."""
+
+from collections import Counter
+from dataclasses import replace
+
+from splitserve.engine.eviction import CacheEntry, EvictionOrder
+
+
+class TierIndex:
+    def __init__(self, capacity_blocks: int, cost_growth: float) -> None:
+        self.entries: dict[bytes, CacheEntry] = {}
+        self._capacity = capacity_blocks
+        self._children: Counter[bytes | None] = Counter()
+        self._leaves = EvictionOrder(cost_growth)
+
+    def make_room(self, parent: bytes | None) -> list[CacheEntry] | None:
+        """Evict for a child of `parent`, and give those that left. None if it has no place."""
+        above = self.entries.get(parent) if parent else None
+        if (parent and not above) or (above.depth + 1 if above else 0) >= self._capacity:
+            return None
+        evicted = []
+        self._link(parent)
+        while len(self.entries) >= self._capacity:
+            evicted.append(self._leaves.pop())
+            self._forget(evicted[-1])
+        self._unlink(parent)
+        return evicted
+
+    def add(self, original: CacheEntry) -> None:
+        entry = self.entries[original.hash] = replace(original, priority=0.0)
+        self._link(entry.parent)
+        self._leaves.value(entry, 0)
+        if not self._children[entry.hash]:
+            self._leaves.add(entry)
+
+    def renew(self, block_hash: bytes, hits: int) -> None:
+        if entry := self.entries.get(block_hash):
+            self._link(block_hash)
+            entry.hits += hits
+            self._leaves.value(entry, 0)
+            self._unlink(block_hash)
+
+    def drop(self, block_hash: bytes) -> CacheEntry | None:
+        """Its descendants stay, and are of use again once it is back."""
+        if entry := self.entries.get(block_hash):
+            if not self._children[block_hash]:
+                self._leaves.remove(entry)
+            self._forget(entry)
+        return entry
+
+    def _forget(self, entry: CacheEntry) -> None:
+        del self.entries[entry.hash]
+        self._unlink(entry.parent)
+
+    def _link(self, parent: bytes | None) -> None:
+        self._children[parent] += 1
+        if self._children[parent] == 1 and parent in self.entries:
+            self._leaves.remove(self.entries[parent])
+
+    def _unlink(self, parent: bytes | None) -> None:
+        self._children[parent] -= 1
+        if not self._children[parent]:
+            del self._children[parent]
+            if parent in self.entries:
+                self._leaves.add(self.entries[parent])

@@ -1,0 +1,139 @@
+"""One tier: a thread that copies doomed blocks out of the pool, and reads that bring them back."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+
+from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.eviction import CacheEntry
+from splitserve.kv_transfer.pool_bytes import BlockBytes
+from splitserve.kv_transfer.tiers.index import TierIndex
+from splitserve.kv_transfer.tiers.store import Store
+
+logger = logging.getLogger(__name__)
+_PAUSE_S = 10.0  # after a write has failed
+_STUCK_S = 1.0
+_TIMING_RATE = 0.05
+_TIMING_HALF_LIFE_S = 60.0  # so that a tier that was once slow is tried again
+
+
+class Tier:
+    def __init__(
+        self, name: str, store: Store, index: TierIndex, pool: BlockPool, memory: BlockBytes
+    ) -> None:
+        self.name = name
+        self.entries = index.entries  # any thread may look one up
+        self.write_failures = 0
+        self._store, self._index, self._pool, self._memory = store, index, pool, memory
+        self._lock = threading.Lock()  # of the index
+        self._on_change: Callable[[dict[bytes, bool]], object] = lambda _: None
+        self._doomed: deque[CacheEntry] = deque(maxlen=pool.total)
+        self._has_work = threading.Event()
+        self._closed = False
+        self._paused_until_s = -math.inf
+        self._read_ms, self._timed_s = 0.0, time.monotonic()
+        self._reads_began_s: list[float] = []
+        self._thread = threading.Thread(target=self._run, name=f"{name} tier", daemon=True)
+        for entry in store.found():
+            if self._make_room(entry):
+                index.add(entry)
+            elif entry.hash not in self.entries:
+                store.delete(entry)
+
+    @property
+    def block_ms(self) -> float:
+        """What reloading a block is expected to take."""
+        now_s = time.monotonic()
+        if (waited_s := now_s - min(self._reads_began_s, default=now_s)) > _STUCK_S:
+            return 1e3 * waited_s
+        return self._usual_ms(now_s)
+
+    def start(self, on_change: Callable[[dict[bytes, bool]], object]) -> None:
+        """`on_change` is called from several threads."""
+        self._on_change = on_change
+        on_change(dict.fromkeys(self.entries, True))
+        self._thread.start()
+
+    def demote(self, entries: list[CacheEntry]) -> None:
+        self._doomed.extend(entries)
+        self._has_work.set()
+
+    def reload(self, block_hash: bytes, block: int) -> bool:
+        if not (entry := self.entries.get(block_hash)):
+            return False
+        self._reads_began_s.append(began_s := time.monotonic())
+        if data := self._store.read(entry):
+            self._memory.put(block, data)
+        self._reads_began_s.remove(began_s)
+        with self._lock:
+            self._note_read(began_s, time.monotonic())
+            self._index.renew(block_hash, hits=1)
+            if not data and self._index.drop(block_hash):
+                self._on_change({block_hash: False})
+        if not data:
+            self._store.delete(entry)
+        return bool(data)
+
+    def close(self) -> None:
+        self._closed, self._on_change = True, lambda _: None
+        self._has_work.set()
+        self._thread.join(_STUCK_S)
+        self._store.close()
+
+    def _usual_ms(self, now_s: float) -> float:
+        return self._read_ms * math.exp2((self._timed_s - now_s) / _TIMING_HALF_LIFE_S)
+
+    def _note_read(self, began_s: float, now_s: float) -> None:
+        """Bounded, or one stalled read would keep the tier from the reads that correct it."""
+        usual_ms = self._usual_ms(now_s)
+        took_ms = min(1e3 * (now_s - began_s), 4 * max(usual_ms, 1))
+        self._read_ms, self._timed_s = usual_ms + _TIMING_RATE * (took_ms - usual_ms), now_s
+
+    def _run(self) -> None:
+        while self._has_work.wait() and not self._closed:
+            self._has_work.clear()
+            while self._doomed and not self._closed:
+                entry = self._doomed.popleft()
+                if time.monotonic() < self._paused_until_s:
+                    continue
+                try:
+                    self._save_chain(entry)
+                except Exception as error:  # a full disk, mostly; none may end this thread
+                    if not self.write_failures:
+                        logger.warning("the %s tier cannot take blocks: %r", self.name, error)
+                    self._paused_until_s = time.monotonic() + _PAUSE_S
+                    self.write_failures += 1
+
+    def _save_chain(self, last: CacheEntry) -> None:
+        with self._lock:
+            self._index.renew(last.hash, hits=0)
+        unsaved: list[CacheEntry] = []
+        entry: CacheEntry | None = last
+        while entry and entry.hash not in self.entries:
+            unsaved.append(entry)
+            entry = self._pool.entries.get(entry.parent) if entry.parent else None
+        for entry in reversed(unsaved):
+            if self._closed or not self._save(entry):
+                return
+
+    def _save(self, entry: CacheEntry) -> bool:
+        data = self._memory.get(entry.block)  # not held, so that no request waits for this
+        if not (self._pool.still_lists([entry]) and self._make_room(entry)):
+            return False
+        self._store.write(entry, data)
+        with self._lock:
+            self._index.add(entry)
+            self._on_change({entry.hash: True})
+        return True
+
+    def _make_room(self, entry: CacheEntry) -> bool:
+        with self._lock:
+            evicted = None if entry.hash in self.entries else self._index.make_room(entry.parent)
+            if evicted:
+                self._on_change({old.hash: False for old in evicted})
+        for old in evicted or ():
+            self._store.delete(old)
+        return evicted is not None

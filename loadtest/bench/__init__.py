@@ -1,1 +1,0 @@
-"""The CPU benchmark behind docs/performance.md: `python -m splitserve.loadtest.bench`."""

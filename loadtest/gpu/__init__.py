@@ -1,1 +1,0 @@
-"""Checks the GPU path and times it against the card's limits. See docs/gpu.md."""

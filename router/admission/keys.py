@@ -1,0 +1,64 @@
+"""Who may call: API keys, each of one tenant, and the admin token."""
+
+import hashlib
+
+from splitserve.config import Config, Tenant
+from splitserve.core.errors import AuthenticationError
+from splitserve.core.tenancy import DEFAULT_TENANT, Tenancy
+from splitserve.router.admission.quotas import Quota
+from splitserve.rpc.network import check_guarded, is_loopback
+
+
+class ForbiddenError(AuthenticationError):
+    """No token would open it."""
+
+
+class Keys:
+    """Secrets are compared by their digests, so the time that it takes tells nothing of them."""
+
+    def __init__(self, config: Config) -> None:
+        tenants = config.keyed_tenants
+        check_guarded(config.host, bool(tenants) or config.allow_unauthenticated, "--api-key")
+        self._quotas: dict[bytes, Quota] = {}
+        for name, tenant in tenants.items():
+            self._quotas |= dict.fromkeys(map(_digest, tenant.api_keys), _quota(name, tenant))
+        most = Tenant.model_fields["max_requests"].default
+        self._anyone = None if tenants else Quota(Tenancy(), most)
+        self._admin = _digest(config.admin_token) if config.admin_token else None
+        self._is_local = is_loopback(config.host)
+
+    def quota(self, authorization: str) -> Quota:
+        if quota := self._anyone or self._quotas.get(_bearer(authorization)):
+            return quota
+        problem = "the API key is not valid" if authorization else "an API key is needed"
+        raise AuthenticationError(f"{problem}; send one as `Authorization: Bearer KEY`")
+
+    def tenant(self, authorization: str) -> str:
+        """Empty without a valid key."""
+        quota = self._anyone or self._quotas.get(_bearer(authorization))
+        return quota.tenancy.name if quota else ""
+
+    def check_admin(self, authorization: str, *, only_reads: bool) -> None:
+        """On loopback anyone may look, and may act if the router has no secrets at all."""
+        if self._is_local and (only_reads or (self._anyone and not self._admin)):
+            return
+        if not self._admin:
+            raise ForbiddenError("this needs an admin_token, and the router has none")
+        if _bearer(authorization) != self._admin:
+            raise AuthenticationError("send the admin token as `Authorization: Bearer TOKEN`")
+
+
+def _quota(name: str, tenant: Tenant) -> Quota:
+    salt = "" if name == DEFAULT_TENANT else f"tenant {name}"
+    if tenant.cache_group:
+        salt = f"group {tenant.cache_group}"
+    return Quota(Tenancy(name, tenant.priority), tenant.max_requests, tenant.tokens_per_s, salt)
+
+
+def _bearer(authorization: str) -> bytes:
+    scheme, _, secret = authorization.partition(" ")
+    return _digest(secret.strip()) if scheme.lower() == "bearer" else b""
+
+
+def _digest(secret: str) -> bytes:
+    return hashlib.sha256(secret.encode(errors="replace")).digest()

@@ -1,0 +1,69 @@
+"""Reads a request's body, within a size, a time and the memory that all uploads share."""
+
+import asyncio
+from collections import Counter, defaultdict
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from splitserve.router.api.openai.requests import read_body
+
+_BODY_TIMEOUT_S = 60
+UPLOAD_BYTES = 256 << 20
+
+
+class Uploads:
+    """Bodies that are still arriving. Each counts for the bytes that have come, and no more.
+
+    When they fill their memory, the tenant with the most loses its longest silent upload. So
+    uploads that stall cannot keep a new request out.
+    """
+
+    def __init__(self, max_request_bytes: int) -> None:
+        self._limit = max_request_bytes
+        self._budget = max(UPLOAD_BYTES, 2 * max_request_bytes)
+        self._held = Counter[str]()
+        # By tenant, the longest silent first. An upload is known by its deadline.
+        self._sizes = defaultdict[str, dict[asyncio.Timeout, int]](dict)
+
+    async def read(self, request: Request, tenant: str = "") -> bytes:
+        digits = request.headers.get("content-length", "")
+        self._check(int(digits.strip().lstrip("0") or 0))  # int() has a limit on leading zeros
+        body, deadline = bytearray(), asyncio.timeout(_BODY_TIMEOUT_S)
+        try:
+            async with deadline:
+                async for part in request.stream():
+                    body += part
+                    self._check(len(body))
+                    self._hold(tenant, deadline, len(body))
+        except TimeoutError:
+            raise HTTPException(
+                408, f"the body did not arrive in {_BODY_TIMEOUT_S} s, or others needed its room"
+            ) from None
+        finally:
+            self._release(tenant, deadline)
+        return bytes(body)
+
+    def _check(self, size: int) -> None:
+        if size > self._limit:
+            raise HTTPException(413, f"the body is over the limit of {self._limit:,} bytes")
+
+    def _hold(self, tenant: str, upload: asyncio.Timeout, size: int) -> None:
+        self._release(tenant, upload)
+        self._sizes[tenant][upload] = size
+        self._held[tenant] += size
+        while self._held.total() > self._budget:
+            ((largest, _),) = self._held.most_common(1)
+            stalest = next(iter(self._sizes[largest]))
+            self._release(largest, stalest)
+            if not stalest.expired():
+                stalest.reschedule(0)
+
+    def _release(self, tenant: str, upload: asyncio.Timeout) -> None:
+        self._held[tenant] -= self._sizes[tenant].pop(upload, 0)
+
+
+async def read_json(request: Request, limit: int) -> dict[str, Any]:
+    """For a small body from a caller who is trusted."""
+    return read_body(await Uploads(limit).read(request))

@@ -1,0 +1,79 @@
+"""What placement knows of a worker and of a request, and what it answers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from splitserve.core.costs import StepCost
+from splitserve.core.holding import Holding
+from splitserve.core.tenancy import Tenancy
+from splitserve.router.routing.placement.load import Account, WorkerLoad
+
+
+@dataclass(slots=True, kw_only=True, eq=False)
+class Worker:
+    id: str
+    role: str
+    kin: bytes  # workers can share blocks only if theirs are equal
+    block_size: int
+    max_model_len: int
+    max_num_seqs: int
+    chunk_tokens: int
+    chunk_tokens_beside_decode: int
+    pool: str = ""
+    shapes: frozenset[str] = frozenset()  # these two say what its pool is dedicated to
+    min_prompt_tokens: int = 0
+    account: Account = field(default_factory=Account)
+    # The rest is from its latest report.
+    cost: StepCost
+    pull_block_ms: float = 0.0
+    reload_block_ms: Mapping[int, float] = field(default_factory=dict)  # by tier
+    total_blocks: int = 0
+    free_blocks: int = 0
+    spare_blocks: int = 0
+    used_blocks: int = 0
+
+    @property
+    def max_streams(self) -> int:
+        """Each has a token in every step."""
+        return min(self.max_num_seqs, self.chunk_tokens)
+
+    def is_dedicated_to(self, demand: "RequestFeatures") -> bool:
+        suits_shape = not self.shapes or demand.shape in self.shapes
+        return bool(self.pool) and suits_shape and demand.prompt_tokens >= self.min_prompt_tokens
+
+
+@dataclass(slots=True, kw_only=True)
+class RequestFeatures:
+    shape: str
+    prompt_tokens: int  # with any output that is being resumed
+    output_tokens: int  # expected of each answer
+    longest_tokens: int = 0  # that it may reach
+    least_tokens: int = 1  # that it is certain to give
+    timeout_ms: float = math.inf
+    answers: int = 1
+    tenancy: Tenancy = field(default_factory=Tenancy)
+    cache_salt: str = ""
+    is_new: bool = False  # nothing of its request has been placed, so it may still be refused
+    prefers_handoff: bool = False
+    holdings: dict[Worker, Holding] = field(default_factory=dict)
+    promises: dict[Worker, int] = field(default_factory=dict)  # leading blocks under way there
+    # By fingerprint: the last of its blocks that the cluster has or is computing, and their number.
+    known: dict[bytes, tuple[bytes, int]] = field(default_factory=dict)
+    key: bytes = b""  # equal for requests that begin with the same uncached block
+
+
+class RouteCandidate(NamedTuple):
+    """`prefill`, or else `decode`, computes the prompt, after taking what `holder` has of it."""
+
+    decode: Worker
+    prefill: Worker | None
+    holder: Worker | None
+    awaited_blocks: int  # if not 0, `holder` is still computing them
+    work_ms: float  # of computing the prompt
+    stream: WorkerLoad  # what it adds to `decode`
+    ttft_ms: float
+    tpot_ms: float  # of this request, and of those beside it
+    cost_ms: float  # all the time that it takes from this request and from others
+    is_short_prompt: bool = False  # that prompt, on the worker that computes it

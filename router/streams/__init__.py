@@ -1,0 +1,1 @@
+"""Turns the tokens from workers into answers, and resumes them when a worker is lost."""

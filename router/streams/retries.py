@@ -1,0 +1,191 @@
+"""The budget for resuming, so that a request that crashes or hangs workers cannot end them all.
+
+Only a worker's death counts against a request. A worker that is missing may prove to be dead,
+so an answer that could already have spent its budget waits for news before it risks another.
+"""
+
+import asyncio
+import contextlib
+import hashlib
+import time
+from array import array
+from collections.abc import Iterable
+
+from splitserve.core.errors import UnavailableError
+from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
+from splitserve.router.admission.validation import ValidRequest
+from splitserve.router.routing.assignment import Assignment
+from splitserve.router.workers.connection import WorkerConnection
+from splitserve.router.workers.fate import REFUSED_S, Fate
+from splitserve.router.workers.registry import WorkerRegistry
+
+_MAX_STRIKES, _MAX_LOSSES = 3, 10
+_MAX_FRUITLESS = 100  # tries in a row that bring no token: far more than a bad network costs
+_CLEARING_TOKENS = 8  # after a loss, so many show that this answer was not its cause
+_QUIET_S = 1.0  # a worker that fell silent so long before a try was not harmed by it
+_BAN_S, _MAX_BANS = 600, 1024
+
+
+class Suspects:
+    """Prompts that may have ended workers. Or each retry by a client would have a new budget."""
+
+    def __init__(self, fleet: WorkerRegistry) -> None:
+        # A crash takes the innocent along, so those on their last try take it one at a time.
+        self.last_try = asyncio.Lock()
+        self._fleet = fleet
+        self._records: dict[bytes, tuple[float, list[Fate]]] = {}  # until when; oldest first
+
+    def add(self, request: ValidRequest, lost: list[Fate]) -> None:
+        self._records.pop(key := _key(request), None)
+        self._records[key] = time.monotonic() + _BAN_S, lost
+        if len(self._records) > _MAX_BANS:
+            del self._records[next(iter(self._records))]
+
+    def remove(self, request: ValidRequest) -> None:
+        self._records.pop(_key(request), None)
+
+    def lost_to(self, request: ValidRequest) -> list[Fate]:
+        """The dead and missing workers of its prompt, if they are enough to spend a budget."""
+        if not self._records:
+            return []
+        until_s, fates = self._records.get(_key(request), (0, []))
+        lost = _lost(fates)
+        return lost if len(lost) >= _MAX_STRIKES and until_s > time.monotonic() else []
+
+    def check(self, request: ValidRequest) -> None:
+        if _deaths(self.lost_to(request)) >= _MAX_STRIKES:
+            raise UnavailableError(f"this prompt lost {_MAX_STRIKES} workers a short while ago")
+
+    def patience_s(self, fates: list[Fate]) -> float:
+        """For how long news is still due. After that, a worker that hung would have been ended."""
+        longest_s, now_s = FATAL_TIMEOUTS * self._fleet.timeout_s + 2 * REFUSED_S, time.monotonic()
+        left_s = [fate.lost_s + longest_s - now_s for fate in fates if fate.state == "missing"]
+        return max([0, *left_s])
+
+    async def await_news(self, timeout_s: float) -> None:
+        if self._fleet.closed:
+            raise UnavailableError("the router is shutting down")
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._fleet.next_change()
+
+
+class Retries:
+    """Those of one answer. A strike is a dead or missing worker that no progress has followed."""
+
+    def __init__(self, request: ValidRequest) -> None:
+        self.may_hand_off = True
+        self._request = request
+        self._fates: list[Fate] = []  # of the workers that it has lost
+        self._recent: list[Fate] = []  # those since its last progress
+        self._exposed: list[Fate] = []  # to tries that were lost before their first token
+        self._errors: list[str] = []  # since its last progress, on workers that may live on
+        self._tokens = 0
+        self._fruitless = 0  # tries lost since its last token
+        self._began_s = 0.0
+        self._turn: asyncio.Lock | None = None
+        self._suspects: Suspects | None = None  # from its first try on
+        self._is_listed = False
+
+    @property
+    def is_suspect(self) -> bool:
+        return bool(_lost(self._recent))
+
+    def note_loss(self, booking: Assignment, link: WorkerConnection, cause: str) -> None:
+        """A decode worker computes what its source does not, so one prompt can crash both."""
+        self._tokens, self._fruitless = 0, self._fruitless + 1
+        if link.alive or link.has_failed:
+            self._errors.append(f"{link.info.id} {cause}")
+        if not booking.started:
+            self.may_hand_off = False
+            self._exposed += self._reached(booking.decode, booking.computer)
+        self._strike(self._reached(link))
+        self._list_if_spent()  # before `end_try` lets the next one with this prompt go
+
+    def note_token(self, is_last: bool) -> None:
+        self._tokens += 1
+        if self._tokens == 1:
+            self.may_hand_off, self._exposed, self._fruitless = True, [], 0
+        if self._tokens == _CLEARING_TOKENS or is_last:
+            self._recent, self._errors = [], []
+            self.end_try()
+            if self._suspects and self._is_listed:
+                self._suspects.remove(self._request)
+                self._is_listed = False
+
+    async def begin_try(self, suspects: Suspects, is_first: bool) -> None:
+        self._suspects = suspects
+        if is_first:
+            self._strike(suspects.lost_to(self._request))
+        try:
+            await self._await_turn(suspects)
+        except BaseException:
+            self.end_try()
+            raise
+        self._began_s = time.monotonic()
+
+    def end_try(self) -> None:
+        if self._turn:
+            self._turn.release()
+            self._turn = None
+
+    async def _await_turn(self, suspects: Suspects) -> None:
+        """Any wait may change what is known of the workers, so all is checked again after each."""
+        while True:
+            if patience_s := suspects.patience_s(self._check_budget()):
+                self.end_try()
+                await suspects.await_news(patience_s)
+            elif len(_lost(self._recent)) < _MAX_STRIKES - 1:
+                return self.end_try()
+            elif self._turn:
+                return None
+            else:
+                await suspects.last_try.acquire()
+                self._turn = suspects.last_try
+                self._strike(suspects.lost_to(self._request))
+
+    def _list_if_spent(self) -> None:
+        if self._suspects and len(strikes := _lost(self._recent)) >= _MAX_STRIKES:
+            self._suspects.add(self._request, strikes)
+            self._is_listed = True
+
+    def _check_budget(self) -> list[Fate]:
+        """Raises if it is spent. Gives the workers whose deaths would spend it, if any."""
+        self._strike(self._exposed)
+        self._list_if_spent()
+        strikes, losses = _lost(self._recent), _lost(self._fates)
+        if self._fruitless >= _MAX_FRUITLESS:
+            raise _given_up([f"{_MAX_FRUITLESS} tries in a row were lost before any token"])
+        if len(self._errors) >= _MAX_LOSSES:
+            raise _given_up(dict.fromkeys(self._errors))
+        if _deaths(strikes) >= _MAX_STRIKES or _deaths(losses) >= _MAX_LOSSES:
+            raise _given_up(f"{fate.worker_id} was lost" for fate in losses)
+        if len(strikes) > _MAX_LOSSES:  # nothing ends a frozen worker that has no controller
+            raise _given_up(f"{fate.worker_id} fell silent" for fate in strikes)
+        if len(strikes) >= _MAX_STRIKES:
+            return strikes
+        return losses if len(losses) >= _MAX_LOSSES else []
+
+    def _reached(self, *links: WorkerConnection) -> list[Fate]:
+        return [link.fate for link in links if link.heard_s > self._began_s - _QUIET_S]
+
+    def _strike(self, fates: list[Fate]) -> None:
+        self._recent = _lost([*self._recent, *fates])
+        self._fates = _lost([*self._fates, *fates])
+
+
+def _lost(fates: list[Fate]) -> list[Fate]:
+    return [fate for fate in dict.fromkeys(fates) if fate.state != "alive"]
+
+
+def _deaths(fates: list[Fate]) -> int:
+    return sum(fate.state == "dead" for fate in fates)
+
+
+def _given_up(causes: Iterable[str]) -> UnavailableError:
+    return UnavailableError(f"the request was given up: {'; '.join(causes)}")
+
+
+def _key(request: ValidRequest) -> bytes:
+    tenant = request.ticket.tenancy.name.encode()
+    return hashlib.sha256(tenant + b" " + array("i", request.prompt_ids).tobytes()).digest()

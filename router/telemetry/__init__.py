@@ -1,0 +1,1 @@
+"""What a router reports: metrics, request logs, spans and recorded traces."""

@@ -1,0 +1,232 @@
+"""Keeps each desired worker alive and in its role, and drains the others."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Collection
+from typing import Any
+
+import grpc
+import ray
+
+from splitserve.config import Config, Role
+from splitserve.control import rank_groups
+from splitserve.control.actor import WorkerState
+from splitserve.control.actor_handles import fail_if_unplaced, follow, kill
+from splitserve.control.backoff import next_backoff_s
+from splitserve.control.ray_calls import call_ray
+from splitserve.core.errors import StartupError
+from splitserve.core.tasks import first_to_end
+from splitserve.rpc.channels import Channels
+from splitserve.rpc.role_call import change_role
+
+logger = logging.getLogger(__name__)
+_FORGIVEN_S = 600  # once a worker has lived this long, its earlier crashes no longer count
+_RETRY_S = 0.5  # of a role change
+
+
+class Supervisor:
+    def __init__(
+        self,
+        config: Config,
+        actor_name: Callable[[str], str],  # the worker's id, a dash, and a suffix with no dash
+        find_or_start: Callable[[str, Role], Any],
+        on_phase: Callable[[str, str], None],
+    ) -> None:
+        self.desired: dict[str, Role] = {}  # pools included
+        self.problems: dict[str, str] = {}  # of the workers that have failed to start
+        self.crashes: Counter[str] = Counter()  # in a row
+        self.changed = asyncio.Event()  # which is then replaced
+        self._name, self._find_or_start, self._on_phase = actor_name, find_or_start, on_phase
+        self._wire, self._timeout_s = Channels(config), config.liveness_timeout_s
+        self._drain_limit_s = 2 * config.drain_timeout_s
+        self._states: dict[str, WorkerState] = {}  # of those that have an actor
+        self._held: dict[str, Role] = {}  # that they have confirmed
+        self._canaries: Collection[str] = ()  # which stand in for no other
+        self._kept: set[str] = set()  # those that have a task
+        self._retiring: set[str] = set()  # names of actors
+        self._drains = 0  # under way
+        self._has_looked = False  # for the actors of an earlier controller
+        self._is_stopping = False  # so that even the last worker drains
+
+    @property
+    def is_settled(self) -> bool:
+        return self._states.keys() == self.desired.keys() and all(map(self.holds, self.desired))
+
+    @property
+    def leaving(self) -> set[str]:
+        """No longer desired, and not yet gone."""
+        return self._kept - self.desired.keys()
+
+    def holds(self, worker_id: str) -> bool:
+        """Its desired role, and is ready."""
+        return self.is_ready(worker_id) and self._held.get(worker_id) == self.desired.get(worker_id)
+
+    def address(self, worker_id: str) -> str:
+        """Empty unless it is warm."""
+        return self._states.get(worker_id, WorkerState()).address
+
+    def is_ready(self, worker_id: str) -> bool:
+        """Warm, and not draining."""
+        return self._states.get(worker_id, WorkerState()).phase == "ready"
+
+    def is_gone(self, worker_id: str) -> bool:
+        is_there = worker_id in self._states or self._name(worker_id) in self._retiring
+        return self._has_looked and not is_there
+
+    def desire(self, roles: dict[str, Role], canaries: Collection[str] = ()) -> None:
+        self.desired, self._canaries = roles, canaries
+        self.problems = {id: text for id, text in self.problems.items() if id in roles}
+        self.announce()
+
+    def announce(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self.changed.wait()
+
+    async def drain_all(self) -> None:
+        """With no peer to move to, each worker finishes its streams in place."""
+        self._is_stopping = True
+        self.desire({})
+        await self.until(lambda: not self._states)
+
+    async def run(self, must_start: bool, leaving: Collection[str] = ()) -> None:
+        """With `must_start`, it raises if a worker desired by now fails before it is ever ready.
+
+        Those `leaving` drain once they can be spared, and any other that it finds, at once.
+        """
+        first = {self._name(worker_id): worker_id for worker_id in (*self.desired, *leaving)}
+        found = set(await call_ray(ray.util.list_named_actors))
+        await call_ray(rank_groups.release_all_but, found)  # their ranks ended with no controller
+        self._retiring, self._has_looked = found - first.keys(), True
+
+        def keep(worker_id: str, is_adopted: bool, must_start: bool) -> None:
+            self._kept.add(worker_id)
+            if is_adopted:
+                self._states[worker_id] = WorkerState("")
+            group.create_task(self._keep(worker_id, is_adopted, must_start))
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                for name in self._retiring:
+                    group.create_task(self._retire(name))
+                for name, worker_id in first.items():
+                    keep(worker_id, name in found, must_start)
+                while True:
+                    for worker_id in self.desired.keys() - self._kept:
+                        keep(worker_id, False, False)
+                    await self.changed.wait()
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+
+    async def _retire(self, name: str) -> None:
+        """An actor of an earlier controller, which had more workers or other settings."""
+        with contextlib.suppress(ValueError):  # it has ended by itself
+            actor = await call_ray(ray.get_actor, name)
+            await first_to_end(
+                self._drain(name.rpartition("-")[0], actor),
+                follow(actor, lambda _: None, True, self._timeout_s),
+            )
+            await call_ray(ray.kill, actor)
+        await call_ray(rank_groups.release, name)
+        self._retiring.remove(name)
+        self.announce()
+
+    async def _keep(self, worker_id: str, is_adopted: bool, must_start: bool) -> None:
+        backoff_s, name = 0.0, self._name(worker_id)
+        await self.until(lambda: name not in self._retiring)
+        while is_adopted or worker_id in self.desired:
+            began_s = time.monotonic()
+            state = await self._live_once(worker_id, is_adopted)
+            was_drained, lived_s = state.phase == "stopped", time.monotonic() - began_s
+            if was_drained or lived_s > _FORGIVEN_S:
+                del self.crashes[worker_id]
+            self.crashes[worker_id] += not was_drained
+            if worker_id not in self.desired:
+                self._on_phase(worker_id, "drained")
+            elif state.was_ready or was_drained or is_adopted:
+                logger.warning("replacing %s: %s", worker_id, state.end)
+            else:
+                self.problems[worker_id] = problem = f"{worker_id} cannot start: {state.end}"
+                if must_start:
+                    raise StartupError(problem)
+                logger.error("%s", problem)
+            self.announce()
+            is_adopted, must_start = False, must_start and not (state.was_ready or was_drained)
+            backoff_s = next_backoff_s(backoff_s, lived_s, was_drained)
+            await asyncio.sleep(backoff_s)
+        self._kept.remove(worker_id)
+        del self.crashes[worker_id]
+
+    async def _live_once(self, worker_id: str, is_adopted: bool) -> WorkerState:
+        """From an actor's start to its end. Gives its last state."""
+
+        def publish(state: WorkerState) -> None:
+            if state != self._states[worker_id]:
+                self._states[worker_id] = state
+                self._on_phase(worker_id, state.phase)
+                if state.address:
+                    self.problems.pop(worker_id, None)
+                self.announce()
+
+        def is_stuck() -> bool:
+            return not (self._states[worker_id].phase or self._drains)  # a drain frees GPUs
+
+        self._states[worker_id] = WorkerState("")
+        role = self.desired.get(worker_id, "decode")
+        name, actor = self._name(worker_id), await call_ray(self._find_or_start, worker_id, role)
+        await first_to_end(
+            follow(actor, publish, is_adopted, self._timeout_s),
+            self._steer(worker_id, actor, is_adopted),
+            fail_if_unplaced(name, publish, is_stuck),
+        )
+        self._held.pop(worker_id, None)
+        await call_ray(kill, name, actor)
+        return self._states.pop(worker_id)
+
+    async def _steer(self, worker_id: str, actor: Any, is_adopted: bool) -> None:
+        await self.until(lambda: not is_adopted or bool(self._states[worker_id].phase))
+        while True:
+            await self.until(lambda: self._is_due(worker_id))
+            self._held.pop(worker_id, None)
+            if not (role := self.desired.get(worker_id)):
+                if self._states[worker_id].phase:  # else it may have no node at all
+                    await self._drain(worker_id, actor)
+                self._states[worker_id] = WorkerState("stopped", end="it was not wanted")
+                return
+            try:
+                await change_role(self._wire, self.address(worker_id), role, self._timeout_s)
+            except grpc.aio.AioRpcError as error:
+                logger.warning("%s has not become %s: %s", worker_id, role, error.code().name)
+                await asyncio.sleep(_RETRY_S)
+            else:
+                self._held[worker_id] = role
+                self.announce()
+
+    async def _drain(self, worker_id: str, actor: Any) -> None:
+        """It returns once the drain is overdue."""
+        logger.info("draining %s, which is no longer wanted", worker_id)
+        actor.drain.remote()
+        self._drains += 1
+        try:
+            await asyncio.sleep(self._drain_limit_s)
+        finally:
+            self._drains -= 1
+
+    def _is_due(self, worker_id: str) -> bool:
+        """For a change. No worker stops generating, or drains, until another one generates."""
+        role = self.desired.get(worker_id)
+        if self._is_stopping or not self.address(worker_id):
+            return not role
+        if role and role == self._held.get(worker_id):
+            return False
+        return role not in (None, "prefill") or any(
+            "prefill" not in (held, self.desired.get(other, "prefill"))
+            for other, held in self._held.items()
+            if self.is_ready(other) and other not in self._canaries
+        )

@@ -1,0 +1,1 @@
+"""What every layer shares: request types, block hashes, costs and errors."""

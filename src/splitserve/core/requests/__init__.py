@@ -1,0 +1,1 @@
+"""What a client may ask for. Every protocol parses into these types."""

@@ -1,0 +1,24 @@
+"""Notices that something has stopped making progress."""
+
+import asyncio
+from collections.abc import Callable
+
+FATAL_TIMEOUTS = 10  # a worker that stands still for so many liveness timeouts is replaced
+TICK_S = 0.25
+
+
+async def watch_for_stall(
+    progress: Callable[[], object],
+    limit_s: Callable[[], float],
+    weight: Callable[[], float] = lambda: 1,
+) -> None:
+    """Returns once `progress` has given one value for `limit_s`.
+
+    It counts its own turns, not the clock, so a stall of this process is not blamed on another.
+    `weight` tells how much of the last turn counts: less than 1 if there was an excuse.
+    """
+    seen, still_s = progress(), 0.0
+    while not still_s or still_s < limit_s():
+        await asyncio.sleep(TICK_S)
+        before, seen = seen, progress()
+        still_s = still_s + TICK_S * weight() if seen == before else 0

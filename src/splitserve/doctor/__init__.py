@@ -1,1 +1,0 @@
-"""The checks that `splitserve doctor` and a starting worker share."""

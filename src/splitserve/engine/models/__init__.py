@@ -1,1 +1,0 @@
-"""The model definition and what feeds it: weights and rotary tables."""

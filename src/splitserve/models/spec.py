@@ -1,0 +1,288 @@
+"""A checkpoint's architecture, reduced to what the engine runs exactly."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from splitserve.core.errors import StartupError, unsupported
+from splitserve.core.model_files import is_listed, read_json
+from splitserve.models.options import refuse_other_arithmetic, require_positive, softmax_routing
+from splitserve.models.quantisation import GROUP_STEP, Quantisation, read_quantisation
+from splitserve.models.rope_config import dual_chunk_limit, read_rope
+
+FAMILIES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "ministral": "MinistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+}
+_TRAITS = {"kv_lora_rank": "none has latent attention, MLA", "vision_config": "none takes images"}
+_POSITIVE = (
+    *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+)
+WEIGHT_INDEX, WHOLE_WEIGHTS = "model.safetensors.index.json", "model.safetensors"
+KV_SCALE_BYTES = 4  # in 8 bits, each token's key or value in each head has a float32 scale
+_REORDERED = (
+    "it was quantised in activation order (desc_act, actorder), which scatters each group's "
+    "inputs; use one that was quantised without it"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MoeConfig:
+    experts: int
+    per_token: int
+    width: int  # an expert's intermediate size
+    is_normalised: bool = True  # the picked experts' shares are scaled to sum to 1
+    dense_layers: frozenset[int] = frozenset()  # which have a plain MLP
+    module: str = "mlp"  # this and an expert's gate, up and down, as the checkpoint names them
+    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    norm_eps: float
+    max_positions: int
+    rope: Mapping[str, Any]  # transformers' `rope_parameters`
+    dual_chunk_limit: int | None = None  # longer sequences would need dual chunk attention
+    tied_embeddings: bool = False
+    qkv_bias: bool = False
+    out_bias: bool = False
+    qk_norm: bool = False
+    sliding_window: int | None = None  # the tokens that a query sees, itself included
+    full_layers: frozenset[int] = frozenset()  # which see every token all the same
+    mixture: MoeConfig | None = None
+    quantisation: Quantisation | None = None
+    dtype: str = field(default="bfloat16", compare=False)  # of the stored weights
+
+    @property
+    def kv_values_per_token(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_dim
+
+    def kv_token_bytes(self, value_bytes: int) -> int:
+        row_bytes = self.head_dim * value_bytes + KV_SCALE_BYTES * (value_bytes == 1)
+        return self.layers * 2 * self.kv_heads * row_bytes
+
+    @property
+    def body_weights(self) -> int:
+        """Of the linear layers that a token passes, which leaves out the head."""
+        return self._layer_weights(self.mixture.per_token if self.mixture else 0)
+
+    @property
+    def weights(self) -> int:
+        """All but the norms and biases."""
+        tables = (2 - self.tied_embeddings) * self.vocab_size * self.hidden_size
+        return self._layer_weights(self.mixture.experts if self.mixture else 0) + tables
+
+    def window(self, layer: int) -> int | None:
+        return None if layer in self.full_layers else self.sliding_window
+
+    def has_experts(self, layer: int) -> bool:
+        return self.mixture is not None and layer not in self.mixture.dense_layers
+
+    @property
+    def rank_counts(self) -> list[int]:
+        """The tensor-parallel sizes that divide the model."""
+        return [ranks for ranks in range(1, self.heads + 1) if self._divides(ranks)]
+
+    def per_rank(self, ranks: int) -> "ModelSpec":
+        """The heads and the MLP width of one of so many ranks. `mixture` stays the model's."""
+        if ranks not in self.rank_counts:
+            sizes = ", ".join(map(str, self.rank_counts))
+            if self.quantisation and self.quantisation.is_reordered:
+                sizes += f" ({_REORDERED})"
+            elif dataclasses.replace(self, quantisation=None)._divides(ranks):
+                sizes += f" (a rank's share of quantised inputs is a multiple of {GROUP_STEP})"
+            raise StartupError(
+                f"a tensor-parallel size of {ranks} does not divide the model; these do: {sizes}"
+            )
+        return dataclasses.replace(
+            self,
+            heads=self.heads // ranks,
+            kv_heads=max(self.kv_heads // ranks, 1),
+            intermediate_size=self.intermediate_size // ranks,
+        )
+
+    def context_tokens(self, max_model_len: int | None) -> int:
+        """The longest sequence to serve, given what the operator asked for."""
+        limit = self.max_positions
+        if self.rope["rope_type"] == "linear":
+            limit = int(limit * self.rope["factor"])
+        elif self.rope["rope_type"] == "yarn" and self.rope.get("factor"):
+            trained = self.rope["original_max_position_embeddings"]
+            limit = max(limit, int(trained * self.rope["factor"]))
+        cause = ""
+        if self.dual_chunk_limit and self.dual_chunk_limit < limit:
+            limit = self.dual_chunk_limit
+            cause = " (more would need its dual_chunk_attention_config, which is not supported)"
+        tokens = max_model_len or limit
+        if tokens > limit:
+            raise StartupError(
+                f"max_model_len is {tokens:,}; the model's limit is {limit:,}{cause}"
+            )
+        return tokens
+
+    def _layer_weights(self, experts: int) -> int:
+        """With so many experts counted in each layer that has them."""
+        widths = self.layers * 2 * (self.heads + self.kv_heads) * self.head_dim
+        for layer in range(self.layers):
+            if self.mixture and self.has_experts(layer):
+                widths += self.mixture.experts + 3 * experts * self.mixture.width
+            else:
+                widths += 3 * self.intermediate_size
+        return self.hidden_size * widths
+
+    def _divides(self, ranks: int) -> bool:
+        if self.heads % ranks or (self.kv_heads % ranks and ranks % self.kv_heads):
+            return False
+        if self.mixture and self.mixture.experts % ranks:
+            return False
+        cut = [self.heads * self.head_dim]  # the widths of the inputs that ranks split
+        if not all(map(self.has_experts, range(self.layers))):
+            cut.append(self.intermediate_size)
+        if ranks > 1 and self.quantisation and self.quantisation.is_reordered:
+            return False
+        is_grouped = ranks > 1 and self.quantisation and self.quantisation.group
+        return not any(width % (ranks * (GROUP_STEP if is_grouped else 1)) for width in cut)
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The shard of each tensor, by the index. Empty if there is no index."""
+    if not is_listed(index := folder / WEIGHT_INDEX):
+        return {}
+    shards = read_json(index).get("weight_map", {})
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise StartupError(f"cannot read {index}: weight_map must give each tensor's file")
+    return shards
+
+
+def weight_files(folder: Path) -> list[str]:
+    return sorted(set(weight_map(folder).values())) or [WHOLE_WEIGHTS]
+
+
+def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
+    """Read `config.json`, refusing by name whatever the engine would not run exactly."""
+    from transformers import AutoConfig  # takes seconds to import
+
+    stored = read_json(folder / "config.json")
+    family = stored.pop("model_type", None)
+    if not isinstance(family, str) or family not in FAMILIES:
+        traits = "".join(f" ({trait})" for key, trait in _TRAITS.items() if stored.get(key))
+        raise unsupported("model_type", family, ", ".join(FAMILIES) + traits)
+    if FAMILIES[family] not in (stored.get("architectures") or [FAMILIES[family]]):
+        raise unsupported("architectures", stored["architectures"], FAMILIES[family])
+    if family == "mistral" and "layer_types" in stored:
+        family = "ministral"  # as transformers reads it
+    quantisation = read_quantisation(stored, quantization)
+    stored.pop("quantization_config", None)
+    for key in _POSITIVE:  # before transformers divides by them
+        if isinstance(stored.get(key), int):
+            require_positive(key, stored[key])
+    try:  # it fills in the family's defaults, and writes to the RoPE sections
+        config = AutoConfig.for_model(family, **copy.deepcopy(stored)).to_dict()
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise StartupError(f"{folder / 'config.json'} is not valid: {cause}") from error
+
+    heads = config["num_attention_heads"]
+    head_dim = config.get("head_dim") or config["hidden_size"] // heads
+    _refuse_impossible_numbers(config, head_dim)
+    rope = read_rope(stored, config)
+    window, full_layers = _windows(family, config)
+    mixture, qk_norm = _mixture(family, config), family in ("qwen3", "qwen3_moe")
+    routing = softmax_routing(mixture.is_normalised) if mixture else {}
+    refuse_other_arithmetic(config, head_dim, qk_norm, routing)
+    if mixture and quantisation and quantisation.is_reordered:
+        raise StartupError(f"experts are not supported in this checkpoint: {_REORDERED}")
+    attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
+    return ModelSpec(
+        vocab_size=config["vocab_size"],
+        hidden_size=config["hidden_size"],
+        intermediate_size=config["intermediate_size"],
+        layers=config["num_hidden_layers"],
+        heads=heads,
+        kv_heads=config["num_key_value_heads"],
+        head_dim=head_dim,
+        norm_eps=config["rms_norm_eps"],
+        max_positions=config["max_position_embeddings"],
+        rope=rope,
+        dual_chunk_limit=dual_chunk_limit(stored),
+        tied_embeddings=config["tie_word_embeddings"],
+        qkv_bias=attention_bias or family == "qwen2",
+        out_bias=attention_bias,
+        qk_norm=qk_norm,
+        sliding_window=window,
+        full_layers=full_layers,
+        mixture=mixture,
+        quantisation=quantisation,
+        dtype=config.get("dtype") or "float32",
+    )
+
+
+def _windows(family: str, config: Mapping[str, Any]) -> tuple[int | None, frozenset[int]]:
+    """The window, and the layers without one. Each family heeds only some of the keys."""
+    window = None if family == "llama" else config["sliding_window"]
+    kinds = ["sliding_attention" if window is not None else "full_attention"]
+    if family in ("ministral", "qwen2", "qwen3"):
+        kinds = config["layer_types"]
+    elif (listed := config.get("layer_types")) and any(kind != kinds[0] for kind in listed):
+        raise unsupported("layer_types", listed, f"{kinds[0]} in every layer of this {family}")
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise unsupported("layer_types", min(unknown), "full_attention, sliding_attention")
+    if "sliding_attention" not in kinds:
+        return None, frozenset()
+    if window is None or window < 1:
+        raise unsupported("sliding_window", window, "1 or more, where layers are sliding")
+    return window, frozenset(i for i, kind in enumerate(kinds) if kind == "full_attention")
+
+
+def _mixture(family: str, config: Mapping[str, Any]) -> MoeConfig | None:
+    if family not in ("mixtral", "qwen3_moe"):
+        return None
+    experts, per_token = config["num_local_experts"], config["num_experts_per_tok"]
+    if experts and not 1 <= per_token <= experts:
+        raise unsupported("num_experts_per_tok", per_token, f"1 to {experts}")
+    if family == "mixtral":
+        return MoeConfig(
+            experts=experts,
+            per_token=per_token,
+            width=config["intermediate_size"],
+            module="block_sparse_moe",
+            projections=("w1", "w3", "w2"),
+        )
+    layers, step = range(config["num_hidden_layers"]), config["decoder_sparse_step"]
+    if step < 1:
+        raise unsupported("decoder_sparse_step", step, "1 or more")
+    dense = frozenset(i for i in layers if i in config["mlp_only_layers"] or (i + 1) % step)
+    if not experts or len(dense) == len(layers):
+        return None
+    return MoeConfig(
+        experts=experts,
+        per_token=per_token,
+        width=config["moe_intermediate_size"],
+        is_normalised=config["norm_topk_prob"],
+        dense_layers=dense,
+    )
+
+
+def _refuse_impossible_numbers(config: Mapping[str, Any], head_dim: int) -> None:
+    heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    if type(kv_heads) is not int or heads % kv_heads:
+        raise unsupported("num_key_value_heads", kv_heads, f"a divisor of the {heads} heads")
+    if type(head_dim) is not int or head_dim < 2 or head_dim % 2:
+        raise unsupported("head_dim", head_dim, "an even number above 0")
+    require_positive("rms_norm_eps", config["rms_norm_eps"])

@@ -1,0 +1,107 @@
+"""What can be told of a checkpoint's weights without loading them, and so without torch."""
+
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from splitserve.core.errors import StartupError
+from splitserve.core.model_files import read_json, require_content
+from splitserve.models.spec import WEIGHT_INDEX, WHOLE_WEIGHTS, weight_files, weight_map
+
+_QUANTISED = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
+_QUANTISER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_OTHER_FORMATS = {
+    r"adapter_config\.json": "it is a LoRA adapter, so merge it into its base model and serve that",
+    r".*\.gguf": "GGUF is not supported, and weights must be safetensors",
+    r"pytorch_model.*\.bin|.*\.pth": "PyTorch's pickles are not supported, and weights must be "
+    "safetensors",
+    r"consolidated.*\.safetensors": "Mistral's own layout is not supported",
+}
+
+
+def other_format(files: Iterable[str]) -> str:
+    """The end of a message about a missing file, if the other files tell why."""
+    names = sorted(files)
+    for pattern, cause in _OTHER_FORMATS.items():
+        if found := [name for name in names if re.fullmatch(pattern, name)]:
+            return f" (it has {found[0]}): {cause}"
+    return ""
+
+
+def check_listing(model: str, folder: Path, files: Collection[str]) -> None:
+    """`files` are the names that the model has, on the hub or in `folder`."""
+    index, shards = f"{WEIGHT_INDEX} of model {model!r}", weight_files(folder)
+    missing = [name for name in shards if name not in files]
+    numbered = sorted(name for name in files if re.fullmatch(r".*-\d+-of-\d+\.safetensors", name))
+    if WEIGHT_INDEX not in files:
+        if missing and numbered:
+            raise StartupError(f"model {model!r} has {numbered[0]} but no {WEIGHT_INDEX}")
+        if missing:
+            raise StartupError(f"model {model!r} has no {WHOLE_WEIGHTS}{other_format(files)}")
+    elif missing:
+        remedy = "the index is stale, or the download is incomplete"
+        if WHOLE_WEIGHTS in files:
+            remedy = f"if {WHOLE_WEIGHTS} has the weights, delete the stale index"
+        raise StartupError(f"{index} names {missing[0]}, which is missing; {remedy}")
+    elif WHOLE_WEIGHTS in files and WHOLE_WEIGHTS not in shards:
+        raise StartupError(
+            f"model {model!r} has both {WHOLE_WEIGHTS} and the shards of {WEIGHT_INDEX}; "
+            "serve a folder without whichever is stale"
+        )
+    else:
+        series = set(map(_series, shards))
+        if left_out := [n for n in numbered if n not in shards and _series(n) in series]:
+            raise StartupError(f"{index} is stale: it leaves out {left_out[0]}")
+
+
+def check_before_download(folder: Path, is_quantised: bool) -> None:
+    """The index has the tensors' names. Without one, only a quantiser's own file tells."""
+    if names := weight_map(folder):
+        check_tensor_names(names, is_quantised)
+    elif not is_quantised:
+        for file in filter(Path.exists, (folder / name for name in _QUANTISER_FILES)):
+            if read_json(file):
+                raise StartupError(
+                    f"{file} describes quantised weights, but config.json has no "
+                    "quantization_config, which is the only place that it is read from"
+                )
+
+
+def check_headers(folder: Path, is_quantised: bool) -> None:
+    stored = [name for shard in weight_files(folder) for name in tensor_names(folder / shard)]
+    check_tensor_names(stored, is_quantised)
+    # By module: quantisers rename a module's tensors, and some copy the old index all the same.
+    modules = {name.rpartition(".")[0] for name in stored} | {"lm_head"}  # which may be tied
+    for name, shard in weight_map(folder).items():
+        if name.endswith(".weight") and name.removesuffix(".weight") not in modules:
+            raise StartupError(f"{folder / WEIGHT_INDEX} is stale: {shard} has no {name}")
+
+
+def tensor_names(path: Path) -> list[str]:
+    from safetensors import SafetensorError, safe_open  # the GPU check runs without it
+
+    require_content(path)
+    try:
+        with safe_open(path, "numpy") as file:
+            return list(file.keys())
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is cut short or damaged ({error}); download it again") from None
+
+
+def check_tensor_names(names: Iterable[str], is_quantised: bool) -> None:
+    for name in names:
+        if name.endswith(".experts.gate_up_proj"):
+            raise StartupError(
+                f"{name} holds all the experts, which is not supported; "
+                "save the model again with save_pretrained's default, save_original_format"
+            )
+        if name.endswith(_QUANTISED) and not is_quantised:
+            raise StartupError(
+                f"{name} is of quantised weights, but config.json has no quantization_config"
+            )
+        if name.endswith(_QUANTISED) and name.startswith("model.embed_tokens."):
+            raise StartupError(f"{name}: a checkpoint's embedding must not be quantised")
+
+
+def _series(shard: str) -> str:
+    return re.sub(r"-\d+-of-", "-of-", shard)

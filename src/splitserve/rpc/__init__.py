@@ -1,0 +1,1 @@
+"""How the parts of a cluster reach each other: addresses, TLS and gRPC channels."""

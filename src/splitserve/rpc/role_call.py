@@ -1,0 +1,13 @@
+"""Tells a worker its role. The controller does, or a router that has none."""
+
+from splitserve.config import Role
+from splitserve.rpc.channels import Channels
+from splitserve.v1.decode_pb2 import ChangeRoleRequest
+from splitserve.v1.decode_pb2_grpc import DecodeStub
+
+
+async def change_role(wire: Channels, address: str, role: Role, timeout_s: float) -> None:
+    async with wire.channel(address) as channel:
+        await DecodeStub(channel).ChangeRole(
+            ChangeRoleRequest(role=role), metadata=wire.metadata, timeout=timeout_s
+        )

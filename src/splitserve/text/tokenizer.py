@@ -1,0 +1,83 @@
+"""The model's tokenizer, with its chat template and what else its files say about requests."""
+
+import re
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from splitserve.text.chat_template import ChatTemplate
+from splitserve.text.control_tokens import MARK
+from splitserve.text.markup import MARKERS
+from splitserve.text.model_defaults import read_defaults
+from splitserve.text.vocabulary import end_token_ids, load_tokenizer, tokenizer_digest
+
+# A byte-level vocabulary spells these bytes as themselves, and the rest from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = dict(enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100))
+
+
+class TooManyTokensError(ValueError):
+    def __init__(self, count: int) -> None:
+        super().__init__(f"{count:,} tokens")
+        self.count = count
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        wrapper = load_tokenizer(folder)
+        self.backend = wrapper.backend_tokenizer
+        self.template = ChatTemplate(wrapper)
+        self.digest = tokenizer_digest(folder)
+        self.longest_token_chars = max(map(len, self.backend.get_vocab()))
+        self.eos_ids = end_token_ids(folder, wrapper)
+        self.defaults = read_defaults(folder)
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        self._added = {i: token.content for i, token in added.items()}
+        self.markers = {i: text for i, text in self._added.items() if text in MARKERS}
+        self._byte_level = "ByteLevel" in repr(self.backend.decoder)
+        self._spellings: dict[int, tuple[str, bytes]] = {}
+
+    def encode(self, text: str, add_special_tokens: bool, limit: int = sys.maxsize) -> list[int]:
+        """The text of a control token becomes that token."""
+        return _encode(self.backend, text, add_special_tokens, limit)
+
+    def encode_chat(
+        self, text: str, add_special_tokens: bool, limit: int = sys.maxsize
+    ) -> list[int]:
+        """What `template.render` wrote. Only the template's own text becomes control tokens."""
+        if MARK not in text:
+            return self.encode(text, add_special_tokens, limit)
+        encode = partial(_encode, add_special_tokens=add_special_tokens, limit=limit)
+        return self.template.control_tokens.encode_marked(text, encode)
+
+    def decode(self, token_ids: list[int]) -> str:
+        text: str = self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
+        return text
+
+    def spell(self, token_id: int) -> tuple[str, bytes]:
+        """One token, as text and exactly. Parts of characters differ in their text too."""
+        if token_id not in self._spellings:
+            exact = self._bytes(token_id)
+            self._spellings[token_id] = exact.decode(errors="backslashreplace"), exact
+        return self._spellings[token_id]
+
+    def _bytes(self, token_id: int) -> bytes:
+        piece: str = self.backend.id_to_token(token_id) or ""
+        if token_id in self._added:
+            return piece.encode()
+        if self._byte_level:
+            return piece.translate(_BYTE_OF).encode("latin-1", errors="replace")
+        if re.fullmatch("<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return piece.replace("\u2581", " ").encode()
+
+
+def _encode(backend: Any, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+    # The batch forms are the ones that release the GIL.
+    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    if len(encoding) > limit:  # listing the ids holds it, for 20 ms a million
+        raise TooManyTokensError(len(encoding))
+    ids: list[int] = encoding.ids
+    return ids

@@ -1,0 +1,1 @@
+"""Checks this machine's kernels against the reference, with no cluster."""

@@ -1,0 +1,150 @@
+"""Every check that the command runs on the GPU."""
+
+import dataclasses
+import importlib.util
+import itertools
+import multiprocessing
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+
+from splitserve.backends.cuda.card import Card
+from splitserve.backends.cuda.runner import CudaRunner
+from splitserve.models.spec import MoeConfig
+from splitserve.tools.doctor.comparisons import TOLERANCES
+from splitserve.tools.doctor.engine_checks import (
+    FAMILIES,
+    MIXTURE_FAMILIES,
+    NEAR_TIES,
+    check_family,
+)
+from splitserve.tools.doctor.kernel_checks import (
+    check_attention,
+    check_faults,
+    check_forward,
+    check_sampler,
+)
+from splitserve.tools.doctor.layer_checks import check_experts, check_linear
+from splitserve.tools.doctor.runner_checks import check_ranks, check_runner
+from splitserve.tools.doctor.synthetic import Form
+
+PROMPT_LENGTHS = [1100, 1, 15, 16, 17, 33, 300]
+# Sequences as (new tokens, context length).
+MIXED = [(1, 1), (1, 700), (3, 64), (16, 2049), (200, 200), (130, 1000)]
+BATCHES = [MIXED, [(1, 9000)], [(40, 5000)], [(900, 1300)], [(1, 7 * n + 1) for n in range(200)]]
+ATTENTION_SHAPES = [
+    # dtype, heads, kv_heads, head_dim, block size
+    (torch.float16, 9, 3, 64, 16),
+    (torch.float32, 32, 8, 128, 16),
+    (torch.bfloat16, 28, 4, 128, 256),
+    (torch.bfloat16, 4, 4, 16, 1),
+    (torch.float16, 71, 1, 24, 4),
+    (torch.bfloat16, 4, 2, 256, 32),
+    (torch.float32, 4, 2, 256, 2),
+    (torch.bfloat16, 12, 2, 96, 64),
+]
+FORMS = [Form(name, group) for name in ("int8", "fp8", "int4") for group in (128, None)]
+FORMS += [Form("int8", 48), Form("int4", 32), Form("int4", 128, is_reordered=True)]
+TOKEN_COUNTS = [1, 16, 40, 300, 1100]  # each size of tile, and past the fused kernel
+MIXTURES = [
+    MoeConfig(experts=8, per_token=2, width=1792),
+    MoeConfig(experts=60, per_token=6, width=200, is_normalised=False),
+]
+MODELS: dict[str, dict[str, Any]] = {
+    # Only float32 is sure to pick the reference's experts.
+    "int4 experts, torch.float32": {
+        "dtype": torch.float32,
+        "form": Form("int4"),
+        "mixture": dataclasses.replace(MIXTURES[1], dense_layers=frozenset({0})),
+    },
+    "FP8 weights and KV, a window, torch.float32": {
+        "dtype": torch.float32,
+        "form": Form("fp8"),
+        "has_8_bit_kv": True,
+        "sliding_window": 100,
+        "full_layers": frozenset({0}),
+    },
+    "int8, torch.bfloat16": {"dtype": torch.bfloat16, "form": Form("int8")},
+    "torch.bfloat16": {"dtype": torch.bfloat16},
+}
+TWO_RANKS, TRANSFORMERS = "two ranks over NCCL", "against transformers"
+
+
+def skipped_checks() -> dict[str, str]:
+    """Why this machine cannot run the checks with these words in their names."""
+    reasons = {}
+    if torch.cuda.device_count() < 2:
+        reasons[TWO_RANKS] = "needs two GPUs"
+    if not importlib.util.find_spec("transformers"):
+        reasons[TRANSFORMERS] = "it is not installed"
+    return reasons
+
+
+def run_checks(card: Card) -> Iterator[tuple[str, BaseException | None]]:
+    """Each check's name and failure. They run in several processes, because compiling is slow."""
+    workers = min(os.cpu_count() or 1, max(1, torch.cuda.mem_get_info()[0] // (6 << 30)))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _quieten) as pool:
+        futures = {name: pool.submit(check) for name, check in list_checks(card).items()}
+        for name, future in futures.items():
+            yield name, future.exception()
+
+
+def list_checks(card: Card) -> dict[str, Callable[[], None]]:
+    checks: dict[str, Callable[[], None]] = {}
+    for family, dtype in itertools.product(FAMILIES, NEAR_TIES):
+        if family in MIXTURE_FAMILIES and dtype != torch.float32:
+            continue  # rounding can change which experts a token picks
+        # The budget chunks the first prompt, and lets steps run both in graphs and outside.
+        checks[f"{family} {TRANSFORMERS}, {dtype}"] = partial(
+            check_family, CudaRunner, family, PROMPT_LENGTHS, max_tokens=40, budget=600, dtype=dtype
+        )
+    checks["attention at 131,072 tokens, past 2^31 values into the pool"] = partial(
+        check_attention, card, torch.bfloat16, [*BATCHES, [(1, 131_072)]], pool_offset=2**31
+    )
+    for dtype, heads, kv_heads, head_dim, block_size in ATTENTION_SHAPES:
+        name = f"attention, {heads}/{kv_heads} heads of {head_dim}, blocks of {block_size}, {dtype}"
+        shape: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
+        check = checks[name] = partial(check_attention, card, dtype, BATCHES, block_size, **shape)
+        checks[f"{name}, FP8 KV"] = partial(check, has_8_bit_kv=True)
+    for dtype, window, has_8_bit_kv in itertools.product(TOLERANCES, (5, 1000), (False, True)):
+        checks[f"attention in a window of {window}, {dtype}{', FP8 KV' * has_8_bit_kv}"] = partial(
+            check_attention, card, dtype, BATCHES, has_8_bit_kv=has_8_bit_kv, sliding_window=window
+        )
+    for dtype, form in itertools.product(TOLERANCES, FORMS):
+        checks[f"linear layers, {form}, {dtype}"] = partial(
+            check_linear, card, dtype, form, TOKEN_COUNTS, outputs=1000, inputs=4000
+        )
+    for dtype, mixture in itertools.product(TOLERANCES, MIXTURES):
+        for kind in (None, Form("int8"), Form("fp8"), Form("int4")):
+            checks[f"{mixture.experts} experts, {kind or 'plain'}, {dtype}"] = partial(
+                check_experts, card, dtype, kind, TOKEN_COUNTS, mixture, hidden_size=1024
+            )
+    batches = [MIXED[:1], MIXED, [(900, 1300)]]  # in graphs and outside
+    for name, changes in MODELS.items():
+        model: dict[str, Any] = {"hidden_size": 512, "intermediate_size": 1024, "out_bias": True}
+        model |= changes
+        checks[f"runner, {name}"] = partial(check_runner, CudaRunner, batches, **model)
+        checks[f"{TWO_RANKS}, {name}"] = partial(check_ranks, "nccl", CudaRunner, batches, **model)
+    for dtype in TOLERANCES:
+        checks[f"forward pass, {dtype}"] = partial(
+            check_forward, card, dtype, MIXED, hidden_size=4096, qk_norm=True, qkv_bias=True
+        )
+        checks[f"forward pass of five tokens, {dtype}"] = partial(
+            check_forward, card, dtype, MIXED[:3], hidden_size=2000, out_bias=True
+        )
+        checks[f"sampler, {dtype}"] = partial(
+            check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]
+        )
+        checks[f"NaN and infinite logits, {dtype}"] = partial(check_faults, card, dtype, 128_256)
+    skipped = skipped_checks()
+    return {name: check for name, check in checks.items() if not any(s in name for s in skipped)}
+
+
+def _quieten() -> None:
+    torch.set_num_threads(1)
+    warnings.filterwarnings("ignore", "Synchronization debug mode")

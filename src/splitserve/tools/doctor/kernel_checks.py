@@ -1,0 +1,181 @@
+"""Compares the kernels with the plain torch reference. A failed check raises `CheckError`."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitserve.backends import reference
+from splitserve.backends.cuda import sampler
+from splitserve.backends.cuda.card import Card
+from splitserve.backends.cuda.kernels import CudaKernels, CudaStep
+from splitserve.backends.cuda.logits import edited, peaks, score
+from splitserve.backends.cuda.model import DeviceModel
+from splitserve.backends.cuda.padding import Padding
+from splitserve.backends.cuda.tiling import Tiling
+from splitserve.backends.cuda.upload import Arrays
+from splitserve.backends.pool_layout import block_shape
+from splitserve.engine.batch import Batch, SamplingBatch
+from splitserve.engine.runner import faults_by_sample, scores_by_sample
+from splitserve.models.decoder import Decoder
+from splitserve.models.rope import rope_table
+from splitserve.models.spec import ModelSpec
+from splitserve.tools.doctor.comparisons import (
+    FP8,
+    CheckError,
+    expect_close,
+    expect_rounded_alike,
+    from_fp8_pool,
+    to_fp8_pool,
+)
+from splitserve.tools.doctor.synthetic import (
+    RandomWeights,
+    edited_sampling,
+    faulty_rows,
+    scattered_batch,
+    server_options,
+    small_spec,
+)
+
+
+def check_attention(
+    card: Card,
+    dtype: torch.dtype,
+    batches: Sequence[Sequence[tuple[int, int]]],
+    block_size: int = 16,
+    pool_offset: int = 0,
+    has_8_bit_kv: bool = False,
+    **shape: Any,
+) -> None:
+    """`attend` on batches of (new tokens, context length), `pool_offset` values into a pool."""
+    spec = small_spec(**shape)
+    options = server_options(dtype, block_size, has_8_bit_kv=has_8_bit_kv)
+    tiling = Tiling.choose(spec, dtype.itemsize, card)
+    kernels = CudaKernels(spec, options, tiling, card)
+    attend = reference.ReferenceKernels(spec, kv_dtype=FP8 if has_8_bit_kv else None).attend
+    one_block = block_shape(spec, options)
+    skipped = pool_offset // math.prod(one_block)
+    torch.manual_seed(0)
+    for sequences in batches:
+        batch = scattered_batch(sequences, block_size)
+        expected = reference_step(spec, batch, block_size, dtype, card.device)
+        written = to_fp8_pool(expected.pool) if has_8_bit_kv else expected.pool
+        pool = written.new_empty(skipped + len(written), *one_block)
+        pool[skipped:] = written
+        if has_8_bit_kv:
+            expected = dataclasses.replace(expected, pool=from_fp8_pool(written))
+        _, inputs = Padding(tiling, options).pad(scattered_batch(sequences, block_size, skipped))
+        step = device_step(inputs, pool)
+        width, tokens = (spec.heads + 2 * spec.kv_heads) * spec.head_dim, len(batch.token_ids)
+        qkv = pool.new_empty(len(step.token_ids), width, dtype=dtype).normal_()
+        given = qkv[:tokens].clone()
+        wanted = attend(given, None, None, 1, expected)
+        context = kernels.attend(qkv, None, None, 1, step)
+        if has_8_bit_kv:
+            stored = from_fp8_pool(pool[skipped:])
+            expect_rounded_alike(stored, expected.pool, tokens * 2 * spec.kv_heads * spec.head_dim)
+            # So that no tie counts twice, the reference reads this pool and writes a spare block.
+            spare = np.full_like(batch.slots, (len(stored) - 1) * block_size)
+            diverted = dataclasses.replace(batch, slots=spare)
+            wanted = attend(
+                given, None, None, 1, reference.ReferenceStep(diverted, stored, expected.rope)
+            )
+        else:
+            expect_close("the pool", pool[skipped:], expected.pool, dtype)
+        expect_close(f"attention over {sequences[:8]}", context[:tokens], wanted, dtype)
+
+
+def check_forward(
+    card: Card,
+    dtype: torch.dtype,
+    sequences: Sequence[tuple[int, int]],
+    **shape: Any,
+) -> None:
+    """The logits of a whole padded step, which go through every kernel but the sampler."""
+    spec, options = small_spec(**shape), server_options(dtype)
+    weights, batch = RandomWeights(card.device, dtype), scattered_batch(sequences, 16)
+    torch.manual_seed(0)
+    expected = reference_step(spec, batch, options.block_size, dtype, card.device)
+    model = DeviceModel(spec, weights, options, card)
+    _, inputs = model.padding.pad(batch)
+    model.stage(inputs)
+    model.forward(inputs, expected.pool.clone())
+    wanted = Decoder(spec, weights, reference.ReferenceKernels(spec, str(card.device))).forward(
+        expected
+    )
+    assert wanted is not None
+    expect_close("the logits", model.logits[: len(sequences)], wanted, dtype)
+
+
+def check_faults(card: Card, dtype: torch.dtype, vocab_size: int) -> None:
+    """Rows that cannot be drawn from are found, and still give ids that a next step may read."""
+    logits, sampling, wanted = faulty_rows(vocab_size)
+    logits = logits.to(card.device, dtype)
+    tokens = torch.full((len(logits),), -1, dtype=torch.int32, device=card.device)
+    edited_logits = edited(logits, sampling)
+    sampler.sample(tokens, edited_logits, sampling)
+    if not all(0 <= token < vocab_size for token in tokens.tolist()):
+        raise CheckError(f"drew {tokens.tolist()} from a vocabulary of {vocab_size:,}")
+    if (found := faults_by_sample(peaks(logits, edited_logits).cpu().numpy())) != wanted:
+        raise CheckError(f"found the faults {found}, not {wanted}")
+
+
+def check_sampler(
+    card: Card, dtype: torch.dtype, vocab_size: int, temperatures: Sequence[float]
+) -> None:
+    """Every temperature with every filter, with ties in the logits, edits, masks and scores."""
+    filters = [(0, 1, 0), (1, 1, 0), (40, 1, 0), (0, 0, 0), (0, 0.9, 0), (40, 0.5, 0.1)]
+    filters += [(vocab_size - 1, 0.3, 0), (0, 1, 0.2), (0, 1, 1)]
+    rows = np.array([(t, *cuts) for t, cuts in itertools.product(temperatures, filters)])
+    torch.manual_seed(0)
+    logits = (torch.randn(len(rows), vocab_size) * 3).to(dtype)
+    logits[::2] = logits[::2].round()
+    sampling = SamplingBatch(
+        temperatures=rows[:, 0].astype(np.float32),
+        top_ks=rows[:, 1].astype(np.int32),
+        top_ps=rows[:, 2].astype(np.float32),
+        min_ps=rows[:, 3].astype(np.float32),
+        noise_keys=np.random.default_rng(0).integers(-(2**63), 2**63, len(rows)),
+    )
+    sampling = edited_sampling(sampling, logits)
+    wanted, logits = reference.sample(logits, sampling), logits.to(card.device)
+    tokens = torch.full((len(rows),), -1, dtype=torch.int32, device=card.device)
+    sampler.sample(tokens, edited(logits, sampling), sampling)
+    for row, token, wanted_token in zip(rows, tokens.tolist(), wanted, strict=True):
+        if token != wanted_token:
+            raise CheckError(f"temperature and cuts {row} drew {token}, not {wanted_token}")
+    scores = scores_by_sample(sampling, *(t.tolist() for t in score(logits, sampling, tokens)))
+    for sample, (logprob, _, top_logprobs) in reference.score(logits, sampling, wanted).items():
+        got = scores[sample]
+        values = [got.logprob, *got.top_logprobs]
+        # Tied tokens may come in any order, so their ids are checked by their logits.
+        named = logits[sample].float().log_softmax(0)[got.top_ids].tolist()
+        if not np.allclose(values + named, [logprob, *top_logprobs * 2], atol=1e-4):
+            raise CheckError(f"sample {sample} scored {got}, not {logprob} and {top_logprobs}")
+
+
+def device_step(inputs: Arrays, pool: Tensor) -> CudaStep:
+    staged = {name: torch.tensor(array, device=pool.device) for name, array in inputs.items()}
+    samples = pool.new_zeros(1, dtype=torch.int32)
+    return CudaStep(**staged, pool=pool, last_samples=samples, logits=torch.empty(0))
+
+
+def reference_step(
+    spec: ModelSpec, batch: Batch, block_size: int, dtype: torch.dtype, device: torch.device
+) -> reference.ReferenceStep:
+    """Its pool holds random KV for the earlier tokens of each sequence, and NaN elsewhere."""
+    blocks = len(batch.block_tables) + 1
+    written = np.zeros((blocks, block_size), bool)
+    for s, earlier in enumerate(batch.positions[batch.query_starts[:-1]]):
+        index, offset = np.divmod(np.arange(earlier), block_size)
+        written[batch.block_tables[batch.table_starts[s] + index], offset] = True
+    shape = (blocks, spec.kv_heads, spec.layers, 2, block_size, spec.head_dim)
+    pool = torch.randn(shape, dtype=dtype, device=device)
+    pool.masked_fill_(torch.tensor(~written, device=device)[:, None, None, None, :, None], math.nan)
+    rope = rope_table(spec, int(batch.context_lens.max())).to(device)
+    return reference.ReferenceStep(batch, pool, rope)

@@ -1,0 +1,98 @@
+"""Pools that are too small for their streams, and prefixes that are no longer found."""
+
+import math
+from collections.abc import Iterator
+
+from splitserve.tools.monitor.finding import Finding, Goals, some_of
+from splitserve.tools.monitor.precision import smaller_kv
+from splitserve.tools.monitor.sides import relief
+from splitserve.tools.monitor.window import Window, grown_total, hit_rate, ratio
+
+_PREEMPTED_SHARE = 0.02  # of the requests that began
+_MIN_REQUESTS = 10  # both in the window and before it
+_MIN_FALL, _SIGMAS = 0.2, 3
+_QUICK_TURNOVER_S = 300
+_TOKENS = "prefix_tokens_total"
+
+
+def full_pool(window: Window, goals: Goals) -> Iterator[Finding]:
+    workers = [worker for worker in window.ready if worker.grown.total("preemptions_total")]
+    count = grown_total(workers, "preemptions_total")
+    if count <= _PREEMPTED_SHARE * window.ttft.requests:
+        return
+    worst = max(workers, key=lambda worker: worker.grown.total("preemptions_total"))
+    side = "prefill" if worst.role == "prefill" else "decode"
+    yield Finding(
+        "full_pool",
+        "preemption",
+        "A KV pool is full: streams outgrow it, and are preempted and computed again",
+        [
+            f"{count:,.0f} preemptions on {some_of(worker.id for worker in workers)}, while "
+            f"{window.ttft.requests:,.0f} requests began",
+            f"{worst.id} was seen with {worst.peak_pool_use:.0%} of its {worst.blocks:,.0f} blocks "
+            f"in use, and {worst.most_running:,.0f} requests running",
+        ],
+        "Raise --kv-blocks (or if that is unset, --gpu-memory-utilization or "
+        f"--cpu-memory-utilization), lower --max-num-seqs, or {relief(window, side, goals.url)}. "
+        f"With --kv-offloading-size, a preempted stream reloads its blocks.{smaller_kv(workers)}",
+    )
+
+
+def hit_rate_fell(window: Window, goals: Goals) -> Iterator[Finding]:
+    before, grown = window.before, window.grown
+    requests = min(values.total("queue_seconds_count") for values in (before, grown))
+    was, rate = hit_rate(before), hit_rate(grown)
+    if requests < _MIN_REQUESTS:
+        return
+    if was - rate < max(_MIN_FALL, _SIGMAS * math.sqrt(was * (1 - was) / requests)):
+        return
+    cold = [worker for worker in window.ready if worker.is_cold]
+    computed = grown_total(window.ready, "step_tokens_total")
+    turnover_s = _turnover_s(window)
+    if newcomer := _new_traffic(window):
+        label, value, share = newcomer
+        cause, text = "new_traffic", f"requests with {label} {value!r} miss the cache"
+        fact = f"they have {share:.0%} of the misses, and were rare before"
+        step = "If it lasts, run `splitserve audit` on a sample of their prompts."
+    elif grown_total(cold, "step_tokens_total") > _MIN_FALL * computed:
+        cause, text = "cold_workers", "new workers have empty caches"
+        fact = f"{some_of(worker.id for worker in cold)} began work in this window"
+        step = "It returns as they fill. With --kv-disk-path, prefixes survive a restart."
+    elif turnover_s < _QUICK_TURNOVER_S:
+        cause, text = "eviction", "prefixes are evicted before they are used again"
+        fact = f"the pools have no free blocks, and new tokens replace them in {turnover_s:,.0f} s"
+        step = (
+            "Keep more with --kv-offloading-size, --kv-disk-path or --kv-blocks. If that does not "
+            "help, the prompts have changed: run `splitserve audit` on a sample."
+        ) + smaller_kv(window.ready)
+    else:
+        cause, text = "prompts_changed", "prompts no longer begin alike"
+        fact = "the pools have room to keep prefixes"
+        step = (
+            "Run `splitserve audit` on a sample, to find a timestamp or an id near their start. "
+            f"If there is none, `splitserve doctor --url {goals.url}` checks Redis."
+        )
+    fall = f"the hit rate is {rate:.0%}, and was {was:.0%} since the router started"
+    yield Finding("hit_rate_fell", cause, f"The hit rate fell: {text}", [fall, fact], step)
+
+
+def _new_traffic(window: Window) -> tuple[str, str, float] | None:
+    """A label's value that has most of the misses, and under half that share of earlier tokens."""
+    for label in ("prompt_version", "tenant", "shape"):
+        misses = window.grown.by(_TOKENS, label, tier="miss")
+        value = max(misses, key=misses.__getitem__)
+        share = ratio(misses[value], sum(misses.values()))
+        earlier = window.before.by(_TOKENS, label)
+        if share > 0.5 and ratio(earlier.get(value, 0), sum(earlier.values())) < share / 2:
+            return label, value, share
+    return None
+
+
+def _turnover_s(window: Window) -> float:
+    """Of the pools that have begun to evict, if they did most of the work."""
+    full = [w for w in window.ready if w.now.total("kv_blocks", state="free") < 0.1 * w.blocks]
+    tokens = grown_total(full, "step_tokens_total")
+    if tokens <= grown_total(window.ready, "step_tokens_total") / 2:
+        return math.inf
+    held = sum(w.blocks * int(w.now.info("fingerprint_info")["block_size"]) for w in full)
+    return held / window.per_s(tokens)

@@ -1,0 +1,167 @@
+"""A cluster in virtual time: the router's own placement, over virtual workers."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterable
+
+import simpy
+
+from splitserve.control.scaling import Autoscaler, Move, ScalingLimits
+from splitserve.core.block_hash import reusable_blocks
+from splitserve.core.holding import Holding
+from splitserve.engine.sequence import GenerationParams, Reserved, Sequence
+from splitserve.loadtest.record import Record
+from splitserve.router.routing.placement.facts import RequestFeatures, RouteCandidate, Worker
+from splitserve.router.routing.placement.placer import Placer, Prefix
+from splitserve.router.routing.placement.policy import Policy
+from splitserve.router.routing.placement.refusal import Lateness
+from splitserve.router.routing.placement.reservation import LoadReservation
+from splitserve.tools.planner.fills import Fill, Source
+from splitserve.tools.planner.fleet import Setting, VirtualFleet
+from splitserve.tools.planner.requests import SimulatedRequest, SimulatedTurn
+from splitserve.tools.planner.worker import Process, VirtualWorker
+
+
+class VirtualCluster:
+    """Its clock counts milliseconds. A record has two chunks: the first token, and the rest."""
+
+    def __init__(self, setting: Setting) -> None:
+        config, hardware = setting.config, setting.of(setting.generator)
+        self.env = simpy.Environment()
+        self.fleet = VirtualFleet(self.env, setting)
+        self.placer = Placer(Policy.of(config), random.Random(0))
+        self.records: list[Record] = []
+        self.moves: list[tuple[float, Move]] = []  # each with its time in seconds
+        self._setting, self._request_ms = setting, hardware.request_ms
+        self._fill = Fill(self.env, hardware.lease_ms, config.peer_timeout_s * 1e3)
+
+    def run(
+        self,
+        requests: Iterable[SimulatedRequest],
+        stretch: float = 1.0,
+        duration_s: float = math.inf,
+    ) -> list[Record]:
+        """Send times are multiplied by `stretch`. No later turn is sent after `duration_s`."""
+        self.env.process(self._send_all(requests, stretch, duration_s))
+        self.env.run()
+        assert all(record.ended_s for record in self.records), "a request was left waiting"
+        return self.records
+
+    def autoscale(self, limits: ScalingLimits, duration_s: float) -> None:
+        """During the run, as the controller would. A new worker is ready at once."""
+        self.env.process(self._autoscale(Autoscaler(limits, self.env.now), duration_s))
+
+    def _autoscale(self, autoscaler: Autoscaler, duration_s: float) -> Process:
+        for _ in range(int(duration_s)):
+            told = self.placer.split_traffic
+            yield self.env.timeout(1000)
+            autoscaler.observe(self.placer.split_traffic.minus(told), self.env.now)
+            if move := autoscaler.decide(self.fleet.split, self.env.now):
+                self.moves.append((self.env.now / 1e3, move))
+                self.fleet.resize(move.split)
+
+    def _send_all(
+        self, requests: Iterable[SimulatedRequest], stretch: float, duration_s: float
+    ) -> Process:
+        for request in requests:
+            yield self.env.timeout(max(request.send_s * stretch * 1e3 - self.env.now, 0))
+            self.env.process(self._converse(request, duration_s))
+
+    def _converse(self, request: SimulatedRequest, duration_s: float) -> Process:
+        for number, turn in enumerate(request.turns):
+            if number:
+                yield self.env.timeout(turn.think_s * 1e3)
+                if self.env.now >= duration_s * 1e3:
+                    return
+            now_s = self.env.now / 1e3
+            record = Record(request.label, 0, now_s, now_s, prompt_tokens=turn.prompt_tokens)
+            self.records.append(record)
+            yield from self._serve(request, turn, record)
+            record.ended_s = self.env.now / 1e3
+            if record.error:
+                return
+
+    def _serve(self, request: SimulatedRequest, turn: SimulatedTurn, record: Record) -> Process:
+        env, workers = self.env, self.fleet.workers
+        charge = self._place(request, turn)
+        if isinstance(charge, Lateness):
+            record.error = "refused, since it would miss the SLOs"
+            yield env.timeout(self._request_ms + 1e-6)
+            return
+        worker, source = workers[charge.way.decode], self._source(charge.way)
+        yield env.timeout(self._request_ms)
+        first = self._sequence(request, turn)
+        first.wants_fill, others = source is not None, list[simpy.Event]()
+
+        def on_start() -> None:
+            record.chunk_s, record.cached_tokens = [env.now / 1e3], first.cached_tokens
+            for _ in range(request.choices - 1):
+                beside = self.placer.beside(charge, turn.prompt_tokens, turn.output_tokens, env.now)
+                heir = self._sequence(request, turn)
+                heir.parent = first
+                others.append(env.process(self._generate(worker, heir, beside)))
+
+        yield from self._generate(worker, first, charge, source, on_start)
+        record.chunk_s.append(env.now / 1e3)
+        record.chunk_tokens = [1, turn.output_tokens - 1]
+        record.output_tokens = request.choices * turn.output_tokens
+        self.placer.count_finished(record.ttft_ms or 0, record.tpot_ms or 0)
+        yield from others
+
+    def _place(self, request: SimulatedRequest, turn: SimulatedTurn) -> LoadReservation | Lateness:
+        _, prompt_tokens, output_tokens = turn
+        demand = RequestFeatures(
+            shape="",
+            prompt_tokens=prompt_tokens,
+            output_tokens=output_tokens,
+            longest_tokens=prompt_tokens + output_tokens,
+            least_tokens=output_tokens,
+            answers=request.choices,
+            is_new=True,
+        )
+        chain = request.chain[: reusable_blocks(prompt_tokens, self._setting.block_tokens)]
+        prefixes = {b"": Prefix(chain, self._holdings(chain), cacheable=True)}
+        return self.placer.choose(self.fleet.workers, demand, prefixes, self.env.now)
+
+    def _holdings(self, chain: list[bytes]) -> dict[Worker, Holding]:
+        """As from a directory that is never behind."""
+        found = {}
+        for facts, worker in self.fleet.workers.items() if chain else ():
+            if chain[0] in (entries := worker.pool.entries):
+                blocks = len(list(itertools.takewhile(entries.__contains__, chain)))
+                found[facts] = Holding(blocks, blocks, 0)
+        return found
+
+    def _source(self, way: RouteCandidate) -> Source | None:
+        workers, awaited = self.fleet.workers, way.awaited_blocks
+        source = Source(workers[way.holder], not awaited, awaited) if way.holder else None
+        return Source(workers[way.prefill], source=source) if way.prefill else source
+
+    def _sequence(self, request: SimulatedRequest, turn: SimulatedTurn) -> Sequence:
+        params = GenerationParams(max_tokens=turn.output_tokens)
+        tokens = [0] * turn.prompt_tokens
+        return Sequence(tokens, len(tokens), params, due_ms=self.env.now, hashes=[*request.chain])
+
+    def _generate(
+        self,
+        worker: VirtualWorker,
+        sequence: Sequence,
+        charge: LoadReservation,
+        source: Source | None = None,
+        on_start: Callable[[], None] = lambda: None,
+    ) -> Process:
+        events = worker.submit(sequence)
+        while True:
+            event = yield events.get()
+            if isinstance(event, Reserved):
+                assert source
+                yield from self._fill.run(worker, event, source)
+                continue
+            if not charge.started:
+                charge.start(self.env.now)
+                on_start()
+            if event.finish_reason:
+                break
+        worker.release(sequence)
+        charge.end(self.env.now)

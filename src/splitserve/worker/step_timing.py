@@ -1,0 +1,62 @@
+"""Times made-up steps at start, so that the first real step has a cost to go by."""
+
+import time
+from array import array
+
+from splitserve.core.costs import StepCost
+from splitserve.engine.batch import greedy_sampling
+from splitserve.engine.batch_builder import build_batch
+from splitserve.engine.plan import SchedulerOutput
+from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.engine.sequence import Sequence
+from splitserve.models.spec import ModelSpec
+
+_TRIES = 3
+_LONG_CONTEXT_TOKENS, _DRAFTED_TOKENS = 1024, 16  # so that attention stands out from the noise
+_COMPUTE_BOUND = 4  # past this many times the shortest step, the time grows in a straight line
+
+
+def measure_step_cost(runner: Runner, options: RunnerOptions, spec: ModelSpec) -> StepCost:
+    """Writes to the pool's first block, so no sequence may hold it yet."""
+    share = spec.body_weights / (spec.body_weights + spec.vocab_size * spec.hidden_size)
+    best_ms: dict[tuple[int, int], float] = {}
+
+    def step_ms(tokens: int, context: int) -> float:
+        blocks = array("i", [0]) * -(-context // options.block_size)
+        sequence = Sequence([0] * context, context, None, blocks=blocks)
+        samples = min(tokens, options.max_samples)
+        plan = SchedulerOutput([(sequence, context - tokens, context, samples)])
+        began_s = time.perf_counter()
+        runner.launch(build_batch(plan, options.block_size))
+        runner.sample(greedy_sampling(samples))()
+        took_ms = (time.perf_counter() - began_s) * 1e3
+        best_ms[tokens, context] = min(took_ms, best_ms.get((tokens, context), took_ms))
+        return best_ms[tokens, context]
+
+    sizes, shortest_ms = [1], min(step_ms(1, 1) for _ in range(_TRIES))
+    while 2 * sizes[-1] <= min(options.max_num_batched_tokens, options.max_model_len):
+        sizes.append(size := 2 * sizes[-1])
+        if step_ms(size, size) > _COMPUTE_BOUND * shortest_ms and size >= _DRAFTED_TOKENS:
+            break
+    chunk, few = sizes[-1], min(_DRAFTED_TOKENS, sizes[-1])
+    context = min(max(_LONG_CONTEXT_TOKENS, 2 * chunk), options.max_model_len)
+    step_ms(few, context), step_ms(chunk, context)
+    for _ in range(_TRIES - 1):  # in turns, so that a slow spell does not fall on one size
+        for shape in list(best_ms):
+            step_ms(*shape)
+
+    def attention_ms(tokens: int) -> float:
+        return max(best_ms[tokens, context] - best_ms[tokens, tokens], shortest_ms / 100)
+
+    table = {}
+    for size in sizes:  # noise only adds time, and more tokens never take less
+        counted = size - round((1 - share) * max(size - options.max_samples, 0))
+        table[counted] = min(best_ms[more, more] for more in sizes if more >= size)
+    for factor in (4, 16):  # points for real steps to correct
+        table[factor * counted] = factor * table[counted]
+    return StepCost(
+        table,
+        ms_per_attended_token=attention_ms(few) / (context * (1 + few) / 2),
+        prompt_share=share,
+        ms_per_prompt_pair=attention_ms(chunk) / (chunk * max(context - chunk, 1)),
+    )

@@ -1,0 +1,149 @@
+"""Compiles a step's kernels for real cards, with the arguments that the launches give."""
+
+import re
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from splitserve.backends.cuda.card import Card
+from splitserve.backends.cuda.model import DeviceModel
+from splitserve.engine.batch import greedy_sampling
+from splitserve.models.spec import MoeConfig
+from splitserve.tools.doctor.synthetic import (
+    Form,
+    RandomWeights,
+    scattered_batch,
+    server_options,
+    small_spec,
+)
+
+SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448}
+INT4 = Form("int4", is_reordered=True)
+# A dense layer and one of experts. With equal widths, they need fewer kernels.
+EVERY_FEATURE = {
+    "has_8_bit_kv": True,
+    "hidden_size": 256,
+    "intermediate_size": 256,
+    "heads": 2,
+    "kv_heads": 1,
+    "sliding_window": 64,
+    "mixture": MoeConfig(experts=4, per_token=2, width=256, dense_layers=frozenset({0})),
+}
+
+
+@pytest.fixture
+def compile_step(monkeypatch):
+    """Gives a function that compiles what a batch launches, and returns those kernels."""
+
+    def build(capability, dtype, form=None, has_8_bit_kv=False, **shape):
+        driver = SimpleNamespace(
+            get_current_device=lambda: f"sm_{capability}",  # Triton caches kernels by device
+            get_current_stream=lambda device: None,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        kernels = set()
+
+        def compile_only(function, grid):
+            return lambda *args, **kw: kernels.add(function.warmup(*args, grid=grid, **kw))
+
+        monkeypatch.setattr(triton.JITFunction, "__getitem__", compile_only)
+        card = Card(
+            device=torch.device("cpu"),
+            capability=capability,
+            processors=100,
+            shared_bytes=SHARED_BYTES[capability],
+        )
+        weights = RandomWeights(card.device, dtype, form)
+        options = server_options(dtype, has_8_bit_kv=has_8_bit_kv, max_model_len=4096)
+        model = DeviceModel(small_spec(**shape), weights, options, card)
+
+        def step(sequences):
+            kernels.clear()
+            batch = scattered_batch(sequences, 16)
+            _, inputs = model.padding.pad(batch)
+            model.stage(inputs)
+            model.forward(inputs, model.new_pool(len(batch.block_tables)))
+            model.sample(greedy_sampling(len(sequences)))
+            return set(kernels)
+
+        return step
+
+    return build
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_dim"),
+    [
+        (90, torch.bfloat16, 128),
+        (80, torch.bfloat16, 128),
+        (86, torch.bfloat16, 256),
+        (86, torch.float32, 256),
+    ],
+)
+def test_every_kernel_compiles_and_fits_the_card(compile_step, capability, dtype, head_dim):
+    step = compile_step(capability, dtype, head_dim=head_dim, qk_norm=True)
+    assert_fit(step([(1, 40), (9, 9)]), capability)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "form", "tokens"),
+    [
+        (90, torch.bfloat16, INT4, 1),
+        (90, torch.bfloat16, INT4, 600),
+        (90, torch.float16, INT4, 30),
+        (90, torch.bfloat16, Form("int8"), 100),
+        (90, torch.bfloat16, Form("fp8", None), 30),
+        (90, torch.bfloat16, Form("fp8"), 100),
+        (80, torch.bfloat16, Form("fp8"), 1),
+        (86, torch.bfloat16, Form("int8"), 100),
+    ],
+    ids=str,
+)
+def test_quantised_layers_and_experts_fit_the_card_and_its_registers(
+    compile_step, tmp_path, capability, dtype, form, tokens
+):
+    kernels = compile_step(capability, dtype, form, **EVERY_FEATURE)([(tokens, tokens)])
+    assert_fit(kernels, capability)
+    assert {"product", "_widen", "_route", "_combine"} <= {kernel.name for kernel in kernels}
+    for kernel in kernels:
+        if kernel.name == "product":
+            assert ("wgmma" if capability == 90 else "mma.sync") in kernel.asm["ptx"]
+            assert "cp.async" in kernel.asm["ptx"]  # it reads ahead
+            assert spilled_bytes(kernel, tmp_path / "cubin") == 0
+
+
+def assert_fit(kernels, capability):
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= SHARED_BYTES[capability], kernel.name
+        assert ".tf32" not in kernel.asm["ptx"], kernel.name
+        if kernel.metadata.launch_pdl:  # it starts early, so it must write nothing until it waits
+            before, _ = kernel.asm["ptx"].split("griddepcontrol.wait")
+            assert not re.search(r"st\.global|atom\.", before), kernel.name
+
+
+def spilled_bytes(kernel, path):
+    path.write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", path]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def test_no_batch_needs_a_kernel_that_a_large_and_a_small_one_did_not(compile_step):
+    step = compile_step(90, torch.bfloat16, head_dim=128, qk_norm=True)
+    warm = step([(1, 40), (30, 30)]) | step([(1, 9), (1, 9)])
+    for sequences in [[(1, 1)], [(16, 16)], [(1, 9)] * 17, [(1, 5), (601, 777), (2, 2)]]:
+        assert step(sequences) <= warm
+
+
+@pytest.mark.parametrize(("sequences", "like"), [([(1, 9)] * 3, 1), ([(1, 5), (1023, 1024)], 600)])
+def test_only_a_new_size_of_tile_needs_new_kernels_for_experts(compile_step, sequences, like):
+    step = compile_step(90, torch.bfloat16, INT4, **EVERY_FEATURE)
+    assert step(sequences) <= step([(like, like)]) | step([(1, 1)])

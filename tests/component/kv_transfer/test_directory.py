@@ -1,0 +1,274 @@
+import asyncio
+import itertools
+import random
+import signal
+import subprocess
+import time
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import pytest
+
+from splitserve.core.block_hash import extend_hashes
+from splitserve.core.errors import StartupError
+from splitserve.core.holding import Holding
+from splitserve.kv_transfer.directory.connection import Outages, connection_to
+from splitserve.kv_transfer.directory.lookup import Directory
+from splitserve.kv_transfer.directory.publisher import Publisher
+from splitserve.kv_transfer.directory.store import TTL_S, key_of
+from splitserve.rpc.network import check_port
+from support.redis_server import RedisServer
+from support.waiting import until
+
+CHAIN = extend_hashes([], b"root", range(40), 1)
+DEVICE, HOST, DISK = range(3)
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._RETRY_S", 0.05)
+    monkeypatch.setattr("splitserve.kv_transfer.directory.publisher._REFRESH_S", 0.05)
+
+
+@pytest.fixture
+def unhurried(monkeypatch):
+    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._DEADLINE_S", 60)
+
+
+@pytest.fixture
+def tls_server(tmp_path):
+    """With the password `hunter2`, and in `tls_url` a place for it."""
+    for name in ("server", "stranger"):
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+        command += f" -subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+        command += f" -keyout {name}.key -out {name}.crt"
+        subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    port = check_port("127.0.0.1", 0, "")
+    with RedisServer(
+        *("--tls-port", port, "--tls-auth-clients", "no", "--requirepass", "hunter2"),
+        *("--tls-cert-file", tmp_path / "server.crt", "--tls-key-file", tmp_path / "server.key"),
+    ) as server:
+        query = f"ssl_ca_certs={tmp_path}/{{trusted}}.crt"
+        server.tls_url = f"rediss://:{{password}}@127.0.0.1:{port}?{query}"
+        yield server
+
+
+@asynccontextmanager
+async def closing(thing):
+    try:
+        yield thing
+    finally:
+        await thing.close()
+
+
+@asynccontextmanager
+async def published(url, blocks):
+    async with closing(Directory(url)) as directory, closing(Publisher(url, "a")) as publisher:
+        publisher.update(DEVICE, leading(blocks))
+        await holds(directory, on_device(blocks))
+        yield directory, publisher
+
+
+def leading(blocks):
+    return {block_hash: i < blocks for i, block_hash in enumerate(CHAIN)}
+
+
+def on_device(blocks):
+    return {"a": Holding(blocks, blocks, DEVICE)} if blocks else {}
+
+
+async def holds(directory, holdings, boot_ids=("unknown", "a"), chain=CHAIN):
+    async def agrees():
+        return await directory.holdings(chain, list(boot_ids)) == holdings
+
+    await until(agrees)
+
+
+async def test_a_lookup_gives_each_workers_longest_prefix(redis_server):
+    async with published(redis_server.url, 1) as (directory, publisher):
+        for held in (2, 17, 39, 40, 23, 0):
+            publisher.update(DEVICE, leading(held))
+            await holds(directory, on_device(held))
+        await holds(directory, {}, boot_ids=[])
+        await holds(directory, {}, chain=[])
+        assert redis_server.client.hkeys(key_of("a")) == [b""]
+        assert 0 < redis_server.client.ttl(key_of("a")) <= TTL_S
+    assert redis_server.client.keys() == []
+
+
+async def test_a_block_is_listed_in_the_fastest_tier_that_has_it(redis_server):
+    async with published(redis_server.url, 10) as (directory, publisher):
+        for tier, blocks, holding in [
+            (DISK, 30, Holding(30, 10, DISK)),
+            (HOST, 30, Holding(30, 10, HOST)),
+            (DEVICE, 30, Holding(30, 30, DEVICE)),
+            (DEVICE, 0, Holding(30, 0, HOST)),
+            (HOST, 20, Holding(30, 0, DISK)),
+            (DISK, 0, Holding(20, 0, HOST)),
+        ]:
+            publisher.update(tier, leading(blocks))
+            await holds(directory, {"a": holding})
+
+
+async def test_a_workers_holding_does_not_depend_on_the_one_before(redis_server):
+    lengths = itertools.product((0, 1, 2, 20, 39, 40), repeat=2)
+    expected, boot_ids = {}, []
+    async with AsyncExitStack() as stack:
+        for device, host in lengths:
+            boot_ids.append(boot_id := f"{device}-{host}")
+            publisher = Publisher(redis_server.url, boot_id)
+            stack.push_async_callback(publisher.close)
+            publisher.update(DEVICE, leading(device))
+            publisher.update(HOST, leading(host))
+            if device or host:
+                expected[boot_id] = Holding(max(device, host), device, int(host > device))
+        directory = await stack.enter_async_context(closing(Directory(redis_server.url)))
+        for seed in range(50):
+            random.Random(seed).shuffle(boot_ids)
+            await holds(directory, expected, boot_ids)
+
+
+async def test_a_large_cache_is_published_in_slices(redis_server):
+    chain, client = extend_hashes([], b"other", range(20_000), 1), redis_server.client
+    async with published(redis_server.url, 0) as (directory, publisher):
+        publisher.update(DISK, dict.fromkeys(chain, True))
+        sizes = [0]
+        while sizes[-1] <= len(chain):
+            sizes.append(client.hlen(key_of("a")))
+            await asyncio.sleep(0)
+        assert max(after - before for before, after in itertools.pairwise(sizes)) <= 2000
+        await holds(directory, {"a": Holding(len(chain), 0, DISK)}, chain=chain)
+
+
+async def test_a_worker_publishes_afresh_after_a_flush_or_a_restart(redis_server):
+    async with published(redis_server.url, 9) as (directory, publisher):
+        redis_server.client.flushall()
+        publisher.update(DEVICE, {CHAIN[9]: True})
+        await holds(directory, on_device(10))
+        redis_server.stop()
+        assert await directory.holdings(CHAIN, ["a"]) is None
+        assert not directory.reachable
+        publisher.update(DEVICE, {CHAIN[10]: True})
+        redis_server.start()
+        await holds(directory, on_device(11))
+        assert directory.reachable
+
+
+async def test_a_worker_publishes_afresh_over_an_older_snapshot(redis_server):
+    async with published(redis_server.url, 30) as (directory, publisher):
+        snapshot = redis_server.client.dump(key_of("a"))
+        publisher.update(DEVICE, leading(9))
+        await holds(directory, on_device(9))
+        redis_server.client.restore(key_of("a"), 0, snapshot, replace=True)
+        await holds(directory, on_device(9))
+
+
+async def test_entries_expire_once_their_worker_stops_refreshing_them(redis_server, monkeypatch):
+    monkeypatch.setattr("splitserve.kv_transfer.directory.publisher.TTL_S", 1)
+    async with published(redis_server.url, 9) as (directory, publisher):
+        writes = redis_server.client.hget(key_of("a"), "")
+        await until(lambda: redis_server.client.hget(key_of("a"), "") != writes)
+        publisher._task.cancel()
+        await holds(directory, {})
+        assert redis_server.client.keys() == []
+
+
+async def test_a_connection_that_redis_closed_while_idle_costs_no_lookup(redis_server, unhurried):
+    async with closing(Directory(redis_server.url)) as directory:
+        await holds(directory, {})
+        assert redis_server.client.client_kill_filter(_type="normal") == 1
+        assert await directory.holdings(CHAIN, ["a"]) == {}
+
+
+async def test_a_frozen_redis_is_waited_for_once_and_its_late_reply_dropped(redis_server):
+    async with published(redis_server.url, 9) as (directory, _):
+        redis_server.process.send_signal(signal.SIGSTOP)
+        assert await directory.holdings(CHAIN[:3], ["a"]) is None
+        with pytest.raises(StopIteration):  # it returns without suspending
+            directory.holdings(CHAIN[:4], ["a"]).send(None)
+        redis_server.process.send_signal(signal.SIGCONT)
+        assert await until(lambda: directory.holdings(CHAIN, ["a"])) == on_device(9)
+
+
+async def test_a_silent_connection_is_replaced(redis_server, monkeypatch):
+    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline.TIMEOUT_S", 0.2)
+    client = redis_server.client
+    async with closing(Directory(redis_server.url)) as directory:
+        await holds(directory, {})
+        client.client_pause(60_000, all=False)  # holds scripts, but takes connections
+        before = client.info("stats")["total_connections_received"]
+        assert await directory.holdings(CHAIN, ["a"]) is None
+        await until(lambda: client.info("stats")["total_connections_received"] > before)
+        client.client_unpause()
+        await holds(directory, {})
+
+
+async def test_a_stall_of_the_event_loop_is_no_outage(redis_server, monkeypatch):
+    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._DEADLINE_S", 0.4)
+    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._GRACE_S", 0.3)
+    async with published(redis_server.url, 9) as (directory, _):
+        asyncio.get_running_loop().call_soon(time.sleep, 0.5)
+        assert await directory.holdings(CHAIN, ["a"]) == on_device(9)
+        assert directory.reachable
+
+
+async def test_a_burst_shares_one_connection_though_some_callers_leave(redis_server, unhurried):
+    async with published(redis_server.url, 40) as (directory, _):
+        before = redis_server.client.info("stats")["total_connections_received"]
+        burst = [
+            asyncio.create_task(directory.holdings(CHAIN[: i % 41], ["a"])) for i in range(400)
+        ]
+        await asyncio.sleep(0)
+        for lookup in burst[1::2]:
+            lookup.cancel()
+        assert await asyncio.gather(*burst[::2]) == [on_device(i % 41) for i in range(0, 400, 2)]
+        assert redis_server.client.info("stats")["total_connections_received"] == before
+
+
+async def test_a_password_and_a_database_in_the_url_are_used():
+    with RedisServer("--requirepass", "p@ss/word") as server:
+        async with published(f"redis://:p%40ss%2Fword@127.0.0.1:{server.port}/3", 9):
+            pass
+
+
+async def test_tls_works(tls_server):
+    async with published(tls_server.tls_url.format(password="hunter2", trusted="server"), 9):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("password", "trusted", "cause"),
+    [
+        ("hunter3", "server", "invalid username-password"),
+        ("", "server", "Authentication required"),
+        ("hunter2", "stranger", "certificate verify failed"),
+    ],
+)
+async def test_wrong_credentials_give_one_warning_each_side(
+    tls_server, unhurried, caplog, monkeypatch, password, trusted, cause
+):
+    url, failures = tls_server.tls_url.format(password=password, trusted=trusted), []
+    note = Outages.note
+    monkeypatch.setattr(Outages, "note", lambda *call: (failures.append(call[0]), note(*call)))
+    async with closing(Directory(url)) as directory, closing(Publisher(url, "a")):
+        assert await directory.holdings(CHAIN, ["a"]) is None
+        await until(lambda: sum(failures.count(side) >= 3 for side in set(failures)) == 2)
+        assert not directory.reachable
+    assert [cause in message for message in caplog.messages] == [True, True]
+    assert "hunter" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("redis://:hunter2@127.0.0.1:1?colour=red", "unknown option 'colour'"),
+        ("redis://:hunter2@127.0.0.1:1?ssl_ca_certs=ca.crt", "with rediss://"),
+        ("redis://:hunter2@127.0.0.1:1?db=first", "'db'"),
+        ("rediss://:hunter2@127.0.0.1:1?ssl_colour=red", "ssl_colour"),
+        ("rediss://:hunter2@127.0.0.1:1?ssl_cert_reqs=maybe", "maybe"),
+        ("redis://:hunter2/x@127.0.0.1:1", "percent-encode"),
+    ],
+)
+def test_a_bad_url_is_refused_at_startup(url, message):
+    with pytest.raises(StartupError, match=message) as refusal:
+        connection_to(url)
+    assert "hunter" not in str(refusal.value)

@@ -1,0 +1,208 @@
+"""A model that would not load gets one line, and downloads no weights."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from splitserve.core.errors import StartupError
+from splitserve.models.checkpoint import fetch_checkpoint
+from support.checkpoints import write_checkpoint
+from support.quantised_checkpoints import edit_config
+
+HELD, NEWER = "a" * 40, "b" * 40
+INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
+# The hub's client reads its variables as it is imported.
+FETCH = """
+import sys
+from splitserve.cli.lifetime import without_torch
+without_torch()
+from splitserve.models.checkpoint import fetch_checkpoint
+from splitserve.core.errors import StartupError
+for name in sys.argv[1:]:
+    try:
+        print(fetch_checkpoint(f"org/{name}", None))
+    except StartupError as error:
+        print(error)
+"""
+
+
+class LaggingMirror(BaseHTTPRequestHandler):
+    """Serves the folders under `server.root`. Its API names a commit that it does not hold."""
+
+    def do_HEAD(self):
+        path, body = self.path.partition("?")[0], None
+        folder = self.server.root / path.partition("/org/")[2].partition("/")[0]
+        files = {file.name: file.read_bytes() for file in folder.glob("*") if file.is_file()}
+        if "/resolve/" in path and NEWER not in path:
+            body = files.get(path.rpartition("/")[2])
+        elif path.endswith(f"/tree/{HELD}"):
+            tree = [{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()]
+            body = json.dumps(tree).encode()
+        elif path.endswith("/revision/main"):
+            body = json.dumps({"id": "org/model", "sha": NEWER}).encode()
+        elif path.endswith(f"/revision/{HELD}"):  # which clients before 2.0 ask for
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": "org/model", "sha": HELD, "siblings": siblings}).encode()
+        self.send_response(200 if body else 404)
+        self.send_header("X-Repo-Commit", HELD)
+        self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
+        self.send_header("Content-Length", str(len(body or b"")))
+        self.end_headers()
+        return body or b""
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        self.server.paths.append(self.path)
+
+
+@pytest.fixture
+def mirror(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), LaggingMirror) as server:
+        server.root, server.paths = tmp_path, []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def fetch(mirror, *names):
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "no_proxy": "127.0.0.1"}
+    env |= {"HF_HOME": str(mirror.root / "cache"), "TRANSFORMERS_VERBOSITY": "error"}
+    done = subprocess.run([sys.executable, "-c", FETCH, *names], env=env, capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()
+    return done.stdout.decode().splitlines(), done.stderr.decode()
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("sharded"), "llama3")
+
+
+@pytest.fixture
+def folder(sharded, tmp_path):
+    return shutil.copytree(sharded, tmp_path / "model")
+
+
+def shards(folder):
+    return sorted(folder.glob("model-*.safetensors"))
+
+
+def contents(folder):
+    return {file.name: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def edit_index(folder, change):
+    index = json.loads((folder / INDEX).read_text())
+    (folder / INDEX).write_text(json.dumps({"weight_map": change(index["weight_map"])}))
+
+
+def refusal(folder):
+    with pytest.raises(StartupError) as error:
+        fetch_checkpoint(str(folder), None)
+    (line,) = str(error.value).replace(str(folder), "FOLDER").splitlines()
+    return line
+
+
+def test_a_mirror_serves_the_commit_that_it_holds_under_one_progress_bar(mirror, folder):
+    (first, again), shown = fetch(mirror, "model", "model")
+    assert first == again and contents(first) == contents(folder)
+    assert shown.count("\n") == 1
+    drawings = shown.strip().split("\r")
+    assert all(drawing.startswith("Downloading weights") for drawing in drawings)
+    assert "100%" in drawings[-1]
+
+
+def test_what_will_be_refused_downloads_no_weights(mirror, tiny, sharded):
+    expected = {}
+
+    def repository(named, source=tiny):
+        name = f"model{len(expected)}"
+        expected[name] = named
+        return shutil.copytree(source, mirror.root / name)
+
+    edit_config(repository("model_type 'gpt2'"), model_type="gpt2")
+    edit_config(repository("quant_method 'hqq'"), quantization_config={"quant_method": "hqq"})
+    (repository("tokenizer.json") / "tokenizer.json").write_text('{"model": ')
+    (repository("hf_quant_config.json") / "hf_quant_config.json").write_text('{"quant_algo": 1}')
+    (weights := repository("pytorch_model.bin") / WHOLE).rename(
+        weights.with_name("pytorch_model.bin")
+    )
+    (weights := repository("GGUF") / WHOLE).rename(weights.with_name("q4.gguf"))
+    weights.with_name("tokenizer.json").unlink()
+    shards(repository(f"{INDEX}.*missing", sharded))[-1].unlink()
+    shutil.copy(Path(tiny) / WHOLE, repository(f"both {WHOLE} and .*{INDEX}", sharded))
+    scale = {"model.layers.0.mlp.up_proj.weight_scale": shards(sharded)[0].name}
+    edit_index(repository("no quantization_config", sharded), lambda names: names | scale)
+
+    lines, shown = fetch(mirror, *expected)
+    for named, line in zip(expected.values(), lines, strict=True):
+        assert re.search(named, line)
+    assert not [path for path in mirror.paths if path.endswith((".safetensors", ".bin", ".gguf"))]
+    assert shown == ""
+
+
+DAMAGE = {
+    "LFS pointer": lambda file: file.write_text(POINTER),
+    "is a link to": lambda file: (file.unlink(), file.symlink_to("../../blobs/gone")),
+    "is empty": lambda file: file.write_bytes(b""),
+    "cut short|cannot read": lambda file: file.write_bytes(file.read_bytes()[:-20]),
+}
+FILES = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+FILES += ["chat_template.jinja", INDEX, "model-00002-*"]
+
+
+@pytest.mark.parametrize("cause", DAMAGE)
+@pytest.mark.parametrize("name", FILES)
+def test_a_damaged_file_is_named(folder, name, cause):
+    (file,) = folder.glob(name)
+    DAMAGE[cause](file)
+    line = refusal(folder)
+    assert f"FOLDER/{file.name}" in line and re.search(cause, line)
+
+
+def test_files_that_are_not_read_may_be_damaged(folder):
+    for name in ("tokenizer.model", "pytorch_model.bin", "consolidated.safetensors"):
+        (folder / name).write_text(POINTER)
+    (folder / "vocab.json").symlink_to("gone")
+    assert fetch_checkpoint(str(folder), None) == folder
+
+
+def test_an_index_beside_newer_whole_weights_is_named(folder, tiny):
+    shutil.copy(Path(tiny) / WHOLE, folder)
+    assert re.search(f"both {WHOLE} and .*{INDEX}", refusal(folder))
+    for shard in shards(folder):
+        shard.unlink()
+    assert re.search(f"{INDEX}.*model-00001.*delete the stale index", refusal(folder))
+
+
+def test_an_index_that_leaves_out_a_shard_is_named(folder):
+    last = shards(folder)[-1].name
+    edit_index(folder, lambda names: {n: shard for n, shard in names.items() if shard != last})
+    assert re.search(f"{INDEX}.*stale.*{last}", refusal(folder))
+
+
+def test_an_index_of_other_shards_is_named(folder):
+    tensors = load_file(shard := shards(folder)[0])
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, shard)
+    assert f"{INDEX} is stale: {shard.name} has no model.embed_tokens" in refusal(folder)
+
+
+def test_a_missing_or_malformed_index_is_named(folder):
+    edit_index(folder, list)
+    assert f"{INDEX}: weight_map" in refusal(folder)
+    (folder / INDEX).unlink()
+    assert f"but no {INDEX}" in refusal(folder)

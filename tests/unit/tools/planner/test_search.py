@@ -1,0 +1,127 @@
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from splitserve.config import Config
+from splitserve.core.errors import SplitserveError
+from splitserve.loadtest.load.trace_file import TraceRequest
+from splitserve.loadtest.load.workload import Load, Workload
+from splitserve.tools.doctor.synthetic import LLAMA_8B
+from splitserve.tools.planner.budget import Budget
+from splitserve.tools.planner.goodput import Setup, Simulator
+from splitserve.tools.planner.report import verdict
+from splitserve.tools.planner.roofline import estimate
+from splitserve.tools.planner.sample import Sample, first_outlines
+from splitserve.tools.planner.search import Planner
+from support.planning import A100, workload
+
+FIXED = {"max_num_batched_tokens": 4096, "max_num_seqs": 64}
+
+
+def planner(mix, ttft=3000, tpot=16, requests=150, **settings):
+    config = Config(ttft_slo_ms=ttft, tpot_slo_ms=tpot, block_size=256, **settings)
+    return Planner(config=config, hardware=A100, workload=workload(mix), requests=requests)
+
+
+def test_goodput_is_the_rate_at_which_attainment_crosses_nine_in_ten():
+    config, setup = planner("4000/50").config, Setup(2, 1)
+    simulator = Simulator(config, A100, Sample.of(first_outlines(workload("4000/50"), 300), 256))
+    from_below, from_above = (simulator.find_goodput(setup, 300, guess) for guess in (0.5, 50))
+    assert from_below.goodput_per_s == pytest.approx(from_above.goodput_per_s, rel=0.05)
+    assert simulator.run(setup, 300, 0.9 * from_below.goodput_per_s).passed
+    assert not simulator.run(setup, 300, 1.1 * from_below.goodput_per_s).passed
+
+
+def test_the_pruned_search_finds_what_the_whole_one_does_with_fewer_splits():
+    pruning = planner("4000/50", requests=300, **FIXED)  # of 150, one moves a goodput by 5%
+    pruned, whole = pruning.rank(16), replace(pruning, every_split=True).rank(16)
+    assert len(pruned.screened) < len(whole.screened) == 16
+    assert pruned.best.goodput_per_s == pytest.approx(whole.best.goodput_per_s, rel=0.05)
+    assert pruned.best.setup.prefill > pruned.best.setup.decode
+    assert "Disaggregation pays" in " ".join(verdict(pruned, pruning.config, None))
+
+
+def test_a_large_fleet_is_screened_small_and_its_finalists_run_at_full_size():
+    documents = planner("4000/50", requests=400, **FIXED)
+    ranking = documents.rank(24)
+    assert ranking.screened_budget.gpus == 16
+    assert [outcome.setup.gpus for outcome in ranking.finalists] == [24, 24]
+    assert ranking.best.setup.prefill > ranking.best.setup.decode
+    assert ranking.best.goodput_per_s > 1.2 * ranking.screened[0].goodput_per_s
+    assert "screened on 16 workers" in " ".join(verdict(ranking, documents.config, None))
+
+
+def test_it_says_when_disaggregation_does_not_pay():
+    chats = planner("32/200", tpot=40, requests=400, **FIXED)
+    ranking = chats.rank(2)
+    assert ranking.best.setup.colocated == 2
+    assert "Disaggregation does not pay" in " ".join(verdict(ranking, chats.config, None))
+
+
+def test_it_finds_the_chunk_size_that_saves_colocated_streams():
+    ranking = planner("32/20:3,4000/2", tpot=25, max_num_seqs=64).rank(1)
+    default = next(o for o in ranking.screened if not o.setup.max_num_batched_tokens)
+    assert ranking.best.setup.max_num_batched_tokens < 2048
+    assert ranking.best.goodput_per_s > default.goodput_per_s
+
+
+def test_it_says_which_slo_no_setup_can_meet():
+    hopeless = planner("100/20", tpot=5, requests=20, **FIXED)
+    ranking = hopeless.rank_for_rate(10)
+    (said,) = verdict(ranking, hopeless.config, 10)
+    assert ranking.best is None
+    assert said.startswith("No split meets the SLOs") and "TPOT is 10.2 ms, against 5" in said
+
+
+def test_a_target_rate_gets_the_fewest_workers_that_reach_it():
+    documents = planner("4000/50", **FIXED)
+    ranking = documents.rank_for_rate(9)
+    fewer = documents.rank(ranking.budget.gpus - 1)
+    assert ranking.best.goodput_per_s >= 9 > fewer.best.goodput_per_s
+
+
+def test_a_target_rate_is_reached_in_steps_of_a_workers_gpus():
+    documents = planner("4000/50", tensor_parallel_size=2, **FIXED)
+    documents = replace(documents, hardware=estimate("a100", LLAMA_8B, documents.config, 2))
+    ranking = documents.rank_for_rate(9)
+    fewer = documents.rank(ranking.budget.gpus - 2)
+    assert ranking.best.setup.gpus == ranking.budget.gpus == 2 * sum(ranking.best.setup[:3])
+    assert ranking.best.goodput_per_s >= 9 > fewer.best.goodput_per_s
+
+
+@pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (2, 4), (4, 1), (2, 3)])
+def test_a_budget_has_every_split_that_leaves_no_room_for_another_worker(prefill, decode):
+    config = Config(prefill_tensor_parallel_size=prefill, decode_tensor_parallel_size=decode)
+    budget, small = Budget(config, 23), Budget(config, 8)
+    assert [split[:2] for split in budget.splits] == [
+        (p, d)
+        for p, d in itertools.product(range(1, 23), repeat=2)
+        if 0 <= 23 - p * prefill - d * decode < min(prefill, decode)
+    ]
+    num_top_logprobs = {setup.sizes[2]: setup.colocated for setup in budget.colocated}
+    assert num_top_logprobs == {prefill: 23 // prefill, decode: 23 // decode}
+    for setup in small.splits + small.colocated:
+        assert budget.enlarged(setup, small) in budget.splits + budget.colocated
+
+
+def test_too_few_requests_to_load_the_workers_give_no_goodput():
+    with pytest.raises(SplitserveError, match="even if they come at once"):
+        planner("32/8", requests=10, **FIXED).rank(2)
+
+
+def test_the_rest_of_a_trace_can_overturn_the_ratio_that_its_beginning_wants():
+    lengths = [(100, 100)] * 1000 + [(3000, 8)] * 1000
+    trace = [TraceRequest(n, *pair, ()) for n, pair in enumerate(lengths)]
+    drifting = Workload(Load(duration_s=1e9), trace)
+    ranking = replace(planner("short", 300, 12, None, **FIXED), workload=drifting).rank(3)
+    assert next(o.setup.prefill for o in ranking.screened if o.setup.prefill) == 1
+    assert ranking.best_of(colocated=False).setup.prefill == 2
+
+
+def test_a_short_trace_is_repeated_in_order_without_sharing_prefixes_across_repeats():
+    trace = [TraceRequest(time_s, 512, 5, (7,)) for time_s in (0, 1, 2)]
+    outlines = first_outlines(Workload(Load(duration_s=1e9), trace), 7)
+    times_s = [outline.send_s for outline in outlines]
+    assert times_s == sorted(set(times_s))
+    assert len({outline.pieces for outline in outlines}) == 3
