@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import math
 import os
 import signal
 
@@ -11,25 +12,29 @@ import uvloop
 
 from splitserve.core.errors import SplitserveError
 from splitserve.core.output_files import check_outputs, write_output
-from splitserve.loadtest.baseline import read_baseline
+from splitserve.loadtest.differences import against_baseline
 from splitserve.loadtest.driver import Watch
 from splitserve.loadtest.experiment import Experiment
+from splitserve.loadtest.load.replay import send_times_s
+from splitserve.loadtest.load.workload import read_workload
 from splitserve.loadtest.options import LoadTestOptions
+from splitserve.loadtest.report.display import show
 from splitserve.loadtest.report.findings import findings
-from splitserve.loadtest.report.page import render_page
+from splitserve.loadtest.report.plots import render_page
 from splitserve.loadtest.report.progress import RunProgress
-from splitserve.loadtest.report.setting import plan_table, setting_tables
-from splitserve.loadtest.report.tables import result_tables
-from splitserve.loadtest.report.terminal import show
-from splitserve.loadtest.results import Results
+from splitserve.loadtest.report.tables import plan_table, result_tables, setting_tables
+from splitserve.loadtest.results import Mode, Results, read_baseline
+from splitserve.loadtest.summary import Slo
 from splitserve.loadtest.targets.connect import is_local, is_splitserve, open_target
 
+_DEFAULT_DURATION_S, _DEFAULT_SOAK_S = 60.0, 1800.0
 _DEFAULT_TOLERANCE = 0.1
 _INTERRUPTED = 130
 
 
 def run_command(options: LoadTestOptions) -> int:
-    experiment = options.experiment()
+    options.check()
+    experiment = _experiment(options)
     workload, load = experiment.workload, experiment.workload.load
     check_outputs(
         {"--trace": options.trace, "--baseline": options.baseline},
@@ -37,8 +42,7 @@ def run_command(options: LoadTestOptions) -> int:
     )
     baseline = None
     if options.baseline:
-        tolerance = _DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
-        baseline = read_baseline(options.baseline, experiment.mode, load, experiment.slo, tolerance)
+        baseline = read_baseline(options.baseline, experiment.mode, load, experiment.slo)
     if options.dry_run:
         show([plan_table(workload)])
         return 0
@@ -47,8 +51,10 @@ def run_command(options: LoadTestOptions) -> int:
 
     results = uvloop.run(_measure(options, experiment))
     if baseline and not results.interrupted:
-        results.against_baseline = baseline.compare(results)
-    try:  # first the files, which a closed pipe must not cost
+        tolerance = _DEFAULT_TOLERANCE if options.tolerance is None else options.tolerance
+        before, now = baseline.headline(), results.headline()
+        results.against_baseline = against_baseline(before, now, tolerance)
+    try:  # the files come first, so that a closed pipe does not lose them
         if options.json_path:
             write_output(options.json_path, orjson.dumps(results, option=orjson.OPT_INDENT_2))
         if options.html_path:
@@ -62,30 +68,63 @@ def run_command(options: LoadTestOptions) -> int:
     return int(regressed or len(served) < len(results.servers))
 
 
+def _experiment(options: LoadTestOptions) -> Experiment:
+    has_pace = bool(options.rate or options.concurrency or options.sweep)
+    workload = read_workload(options, has_pace)
+    needs_rate = options.sweep or not (workload.has_own_times or options.concurrency)
+    rate_per_s = options.rate or (1.0 if needs_rate else None)
+    duration_s = options.duration or (_DEFAULT_SOAK_S if options.soak else _DEFAULT_DURATION_S)
+    is_cut_short = options.duration or options.concurrency or options.sweep
+    sends_whole_trace = bool(options.trace) and not is_cut_short
+    if sends_whole_trace:
+        times_s = send_times_s(
+            workload.trace, rate_per_s, options.jitter, options.seed, bursty=options.bursty
+        )
+        duration_s = math.floor(times_s[-1] * 1e3 + 1) / 1e3
+    warmup_s = duration_s / 10 if options.warmup is None else options.warmup
+    if warmup_s >= duration_s:
+        raise SplitserveError(f"--warmup is {warmup_s:g} s, but the run lasts {duration_s:g} s")
+    mode: Mode = "sweep" if options.sweep else "soak" if options.soak else "run"
+    return Experiment(
+        mode="ab" if len(options.urls or ()) == 2 else mode,
+        workload=workload.changed(
+            rate_per_s=rate_per_s,
+            concurrency=options.concurrency,
+            duration_s=duration_s,
+            warmup_s=warmup_s,
+            tenants=options.tenants,
+        ),
+        slo=Slo(options.ttft_slo_ms, options.tpot_slo_ms),
+        timeout_s=options.timeout,
+        rounds=options.rounds or Experiment.rounds,
+        interval_s=options.interval or Experiment.interval_s,
+        ends_conversations=sends_whole_trace and not options.soak,
+    )
+
+
 async def _measure(options: LoadTestOptions, experiment: Experiment) -> Results:
+    urls = options.urls or []
     async with contextlib.AsyncExitStack() as stack:
-        targets = [
-            await stack.enter_async_context(
-                open_target(
-                    url,
-                    model=options.model,
-                    api_keys=options.api_keys or await _cluster_keys(url, len(options.urls) == 1),
-                    status_url=options.status_url,
-                    admin_token=os.environ.get("SPLITSERVE_ADMIN_TOKEN", ""),
-                )
+        targets = []
+        for url in urls:
+            target = open_target(
+                url,
+                model=options.model,
+                api_keys=options.api_keys or await _cluster_keys(url, len(urls) == 1),
+                status_url=options.status_url,
+                admin_token=os.environ.get("SPLITSERVE_ADMIN_TOKEN", ""),
             )
-            for url in options.urls
-        ]
+            targets.append(await stack.enter_async_context(target))
         progress = stack.enter_context(RunProgress(experiment.workload.load.duration_s))
-        watch = Watch(on_start=progress.start, on_record=progress.count)
+        watch = Watch(on_start=progress.start, on_record=progress.count, on_interval=progress.show)
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, watch.stop.set)
         gc.freeze()  # or each full collection walks all that was imported, delaying sends
-        return await experiment.carry_out(targets, watch, progress.interval)
+        return await experiment.carry_out(targets, watch)
 
 
 async def _cluster_keys(url: str, is_only_url: bool) -> list[str]:
-    """The variable is exported for a cluster. A peer that is measured beside it must not get it."""
+    """SPLITSERVE_API_KEY is a cluster's key, so another vendor's server must not get it."""
     key = os.environ.get("SPLITSERVE_API_KEY")
     if key and ((is_only_url and is_local(url)) or await is_splitserve(url)):
         return [key]

@@ -1,12 +1,15 @@
-"""Judges whether two sets of figures differ: round against round, or against a baseline."""
+"""Tells real changes from noise: between two servers, against a baseline, and over a soak."""
 
 import math
 import statistics
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from splitserve.loadtest.summary import Summary
+import numpy as np
+
+from splitserve.loadtest.summary import RANKS, Interval, Summary
 
 MIN_ROUNDS = 3
 # Student's t for 99%, two-sided, by degrees of freedom. At 95%, one of a dozen figures would
@@ -17,6 +20,10 @@ _LEAST_BASELINE_MS = 1.0
 _LEAST_BASELINE_HIT_RATE = 0.01
 
 Verdict = Literal["better", "worse", "no difference"]
+MIN_INTERVALS = 6  # with fewer, hardly any order is unlikely enough
+_Z_99 = 2.33
+_MAX_POINTS = 120
+_MEMORY_RISE, _OTHER_RISE = 0.02, 0.10
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,12 +38,7 @@ class Difference:
 
 
 def figures(summary: Summary) -> dict[str, float]:
-    values = {
-        f"{name}_{rank}_ms": getattr(latency, rank)
-        for name in ("ttft", "tpot", "gap")
-        if (latency := getattr(summary, f"{name}_ms"))
-        for rank in ("p50", "p90", "p99")
-    }
+    values = summary.latencies(RANKS)
     values["output_tokens_per_s"] = summary.output_tokens_per_s
     values["goodput_per_s"] = summary.goodput_per_s
     if summary.hit_rate is not None:
@@ -81,3 +83,41 @@ def _judge(figure: str, a: float, b: float, margin: float) -> Difference:
         return Difference(figure, a, b, margin, "no difference")
     lower_is_better = figure.endswith("_ms") or figure == "error_rate"
     return Difference(figure, a, b, margin, "better" if (b < a) == lower_is_better else "worse")
+
+
+@dataclass(frozen=True, slots=True)
+class Trend:
+    figure: str
+    early: float  # the means of the first and the last third
+    late: float
+
+
+def upward_trends(intervals: Sequence[Interval]) -> list[Trend]:
+    series: dict[str, list[float]] = defaultdict(list)
+    for interval in intervals:
+        latencies = interval.summary.latencies(("p50", "p99"))
+        values = {**interval.gauges, **latencies, "errors": interval.summary.errors}
+        for name, value in values.items():
+            series[name].append(value)
+    trends = []
+    for name, points in series.items():
+        if len(points) >= MIN_INTERVALS:
+            third = len(points) // 3
+            early, late = sum(points[:third]) / third, sum(points[-third:]) / third
+            least = _MEMORY_RISE if name.endswith("_mb") else _OTHER_RISE
+            if late > early * (1 + least) and _mann_kendall_z(points) > _Z_99:
+                trends.append(Trend(name, early, late))
+    return trends
+
+
+def _mann_kendall_z(points: Sequence[float]) -> float:
+    """How many standard deviations more pairs rise than they would in a random order."""
+    parts = np.array_split(np.array(points, float), min(len(points), _MAX_POINTS))
+    values = np.array([part.mean() for part in parts])
+    score = np.triu(np.sign(values[None, :] - values[:, None])).sum()
+
+    def spread(count: int) -> float:
+        return count * (count - 1) * (2 * count + 5) / 18
+
+    variance = spread(len(values)) - sum(map(spread, Counter(values.tolist()).values()))
+    return float(score - 1) / math.sqrt(variance) if variance > 0 else 0.0

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import cast
 
-from splitserve.loadtest.plan import Message, PlannedRequest
+from splitserve.loadtest.load.outline import Message, PlannedRequest
 from splitserve.loadtest.record import Record
+from splitserve.loadtest.summary import Interval
 from splitserve.loadtest.targets.target import RequestFailedError, Target
 
 _ERROR_CHARS = 200
+_Listener = Callable[[Record], None]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,7 +29,20 @@ class Watch:
 
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     on_start: Callable[[str], None] = lambda name: None
-    on_record: Callable[[Record], None] = lambda record: None
+    on_record: _Listener = lambda record: None
+    on_interval: Callable[[Interval], None] = lambda interval: None
+
+    async def until_stopped(self, work: asyncio.Task[None]) -> None:
+        """Waits for the task to end, or cancels it when `stop` is set."""
+        stopped = asyncio.create_task(self.stop.wait())
+        try:
+            await asyncio.wait([work, stopped], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            stopped.cancel()
+            work.cancel()
+            await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
 
 
 async def drive(
@@ -38,40 +53,29 @@ async def drive(
 ) -> list[Record]:
     """A list may be in any order. Another iterable is read lazily, and must be in time order."""
     records: list[Record] = []
-    watch = watch or Watch()
-    notify = watch.on_record
-
-    def keep(record: Record) -> None:
-        records.append(record)
-        notify(record)
-
-    await send(target, requests, pacing or Pacing(), replace(watch, on_record=keep))
+    await send(target, requests, pacing or Pacing(), watch or Watch(), records.append)
     return sorted(records, key=lambda record: record.planned_s)
 
 
 async def send(
-    target: Target, requests: Iterable[PlannedRequest], pacing: Pacing, watch: Watch
+    target: Target,
+    requests: Iterable[PlannedRequest],
+    pacing: Pacing,
+    watch: Watch,
+    keep: _Listener,
 ) -> None:
-    """As `drive`, but it keeps no record."""
+    """Like `drive`, but it hands each record to `keep` as its request ends."""
     if isinstance(requests, list | tuple):
         requests = sorted(requests, key=lambda request: request.send_s)
-    work = asyncio.create_task(_Run(target, pacing, watch.on_record).send_all(iter(requests)))
-    stopped = asyncio.create_task(watch.stop.wait())
-    try:
-        await asyncio.wait([work, stopped], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        stopped.cancel()
-        work.cancel()
-        await asyncio.wait([work])
-    if not work.cancelled():
-        work.result()
+    sender = _Sender(target, pacing, [keep, watch.on_record])
+    await watch.until_stopped(asyncio.create_task(sender.send_all(iter(requests))))
 
 
-class _Run:
-    def __init__(self, target: Target, pacing: Pacing, on_record: Callable[[Record], None]) -> None:
+class _Sender:
+    def __init__(self, target: Target, pacing: Pacing, listeners: list[_Listener]) -> None:
         self._target = target
         self._pacing = pacing
-        self._on_record = on_record
+        self._listeners = listeners
         self._began_s = time.perf_counter()  # uvloop's own clock counts whole milliseconds
 
     async def send_all(self, requests: Iterator[PlannedRequest]) -> None:
@@ -119,9 +123,10 @@ class _Run:
         except TimeoutError:
             record.error = f"timed out after {self._pacing.timeout_s:g} s"
         except RequestFailedError as error:
-            record.error = " ".join(str(error).split())[:_ERROR_CHARS]
+            record.error = " ".join(self._target.without_keys(str(error)).split())[:_ERROR_CHARS]
         record.ended_s = self._now_s()
-        self._on_record(record)
+        for listener in self._listeners:
+            listener(record)
         return reply
 
     async def _wait_until(self, time_s: float) -> None:

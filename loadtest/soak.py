@@ -4,85 +4,57 @@ import asyncio
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 
 from splitserve.loadtest.driver import Pacing, Watch, send
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.outline import PlannedRequest
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.summary import Slo, Summary, summarize_window
+from splitserve.loadtest.summary import ERROR_KINDS, Interval, Slo, Summary, summarize_window
 from splitserve.loadtest.targets.target import Target
-from splitserve.loadtest.timeline import Interval
 
 SAMPLE_REQUESTS = 2_000
-_ERROR_KINDS = 5
 
 
-@dataclass(frozen=True, slots=True)
 class Soak:
-    summary: Summary  # counts and rates are exact; percentiles and hit rate are the sample's
-    sample: list[Record]
-    intervals: list[Interval]  # whole ones only, while load was still being sent
-
-
-async def soak(
-    target: Target,
-    requests: Iterable[PlannedRequest],
-    slo: Slo,
-    pacing: Pacing,
-    *,
-    interval_s: float = 60.0,
-    warmup_s: float = 0.0,
-    watch: Watch | None = None,
-    on_interval: Callable[[Interval], None] = lambda interval: None,
-) -> Soak:
-    watch, totals = watch or Watch(), _Totals(slo, warmup_s)
-    notify, began_s = watch.on_record, time.perf_counter()
-    recent: list[Record] = []
-    intervals: list[Interval] = []
-
-    def keep(record: Record) -> None:
-        recent.append(record)
-        totals.add(record)
-        notify(record)
-
-    async def close_intervals() -> None:
-        start_s = 0.0
-        while (due_s := (len(intervals) + 1) * interval_s) <= pacing.duration_s + 1e-9:
-            await asyncio.sleep(max(0.0, due_s - (time.perf_counter() - began_s)))
-            end_s = time.perf_counter() - began_s
-            summary = summarize_window(recent, slo, end_s - start_s)
-            recent.clear()
-            intervals.append(Interval(end_s, summary, await target.gauges()))
-            on_interval(intervals[-1])
-            start_s = end_s
-
-    closing = asyncio.create_task(close_intervals())
-    try:
-        await send(target, requests, pacing, replace(watch, on_record=keep))
-        # The last request may end just before the last interval does.
-        if not watch.stop.is_set() and (len(intervals) + 2) * interval_s > pacing.duration_s:
-            stopped = asyncio.create_task(watch.stop.wait())
-            await asyncio.wait([closing, stopped], return_when=asyncio.FIRST_COMPLETED)
-            stopped.cancel()
-    finally:
-        closing.cancel()
-        await asyncio.wait([closing])
-    if not closing.cancelled():
-        closing.result()
-    return Soak(totals.summary(), totals.sample, intervals)
-
-
-class _Totals:
-    def __init__(self, slo: Slo, warmup_s: float) -> None:
+    def __init__(self, slo: Slo, warmup_s: float, interval_s: float) -> None:
         self.sample: list[Record] = []
+        self.intervals: list[Interval] = []  # whole ones only, while load was still being sent
+        self._recent: list[Record] = []
+        self._interval_s = interval_s
         self._slo = slo
         self._warmup_s = self._ended_s = warmup_s
         self._rng = random.Random(0)
         self._causes: Counter[str] = Counter()
         self._requests = self._errors = self._clipped = self._good = self._output_tokens = 0
 
-    def add(self, record: Record) -> None:
+    async def run(
+        self, target: Target, requests: Iterable[PlannedRequest], pacing: Pacing, watch: Watch
+    ) -> None:
+        closing = asyncio.create_task(self._close_intervals(target, pacing.duration_s, watch))
+        try:
+            await send(target, requests, pacing, watch, self._add)
+            # The last request may end just before the last interval does.
+            if (len(self.intervals) + 2) * self._interval_s <= pacing.duration_s:
+                closing.cancel()
+            await watch.until_stopped(closing)
+        finally:
+            closing.cancel()
+
+    async def _close_intervals(self, target: Target, duration_s: float, watch: Watch) -> None:
+        began_s = time.perf_counter()
+        start_s = 0.0
+        while (due_s := (len(self.intervals) + 1) * self._interval_s) <= duration_s + 1e-9:
+            await asyncio.sleep(max(0.0, due_s - (time.perf_counter() - began_s)))
+            end_s = time.perf_counter() - began_s
+            summary = summarize_window(self._recent, self._slo, end_s - start_s)
+            self._recent.clear()
+            self.intervals.append(Interval(end_s, summary, await target.gauges()))
+            watch.on_interval(self.intervals[-1])
+            start_s = end_s
+
+    def _add(self, record: Record) -> None:
+        self._recent.append(record)
         if record.planned_s < self._warmup_s:
             return
         self._requests += 1
@@ -93,7 +65,7 @@ class _Totals:
             self._output_tokens += record.output_tokens
         else:
             self._errors += 1
-            if record.error in self._causes or len(self._causes) < _ERROR_KINDS:
+            if record.error in self._causes or len(self._causes) < ERROR_KINDS:
                 self._causes[record.error] += 1
         if len(self.sample) < SAMPLE_REQUESTS:
             self.sample.append(record)
@@ -101,6 +73,7 @@ class _Totals:
             self.sample[place] = record
 
     def summary(self) -> Summary:
+        """Counts and rates are exact. Percentiles and the hit rate are the sample's."""
         window_s = self._ended_s - self._warmup_s
         sampled = summarize_window(self.sample, self._slo, window_s)
         if not self._requests:

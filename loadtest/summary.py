@@ -1,15 +1,20 @@
-"""Turns records into the figures that are reported."""
+"""Turns records into the figures that are reported, for a whole run and for its intervals."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from splitserve.loadtest.record import Record
 
+ATTAINMENT = 0.9  # a rate passes if this share of its requests meets the SLOs
+LATENCIES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "gap_ms": "token gap"}
+RANKS = ("p50", "p90", "p99")
+ERROR_KINDS = 5
 _BEHIND_MS = 20.0
-_ERROR_KINDS = 5
+_MAX_INTERVALS = 30
+_REQUESTS_PER_INTERVAL = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,25 +65,24 @@ class Summary:
     def generator_behind(self) -> bool:
         return self.send_lag_ms is not None and self.send_lag_ms.p99 > _BEHIND_MS
 
+    def latency_ms(self, figure: str, rank: str) -> float | None:
+        """A percentile of one of LATENCIES, or None if no request had that latency."""
+        return getattr(getattr(self, figure), rank, None)
+
+    def latencies(self, ranks: Sequence[str]) -> dict[str, float]:
+        """The known percentiles, under names such as `ttft_p50_ms`."""
+        return {
+            figure.replace("_", f"_{rank}_"): ms
+            for figure in LATENCIES
+            for rank in ranks
+            if (ms := self.latency_ms(figure, rank)) is not None
+        }
+
 
 def summarize(records: Sequence[Record], slo: Slo | None = None, warmup_s: float = 0.0) -> Summary:
     measured = [record for record in records if record.planned_s >= warmup_s]
-    return summarize_window(measured, slo or Slo(), _window_s(measured, warmup_s))
-
-
-def summarize_by(
-    records: Sequence[Record],
-    key: Callable[[Record], str],
-    slo: Slo | None = None,
-    warmup_s: float = 0.0,
-) -> dict[str, Summary]:
-    """The groups share one window, so their rates add up to the whole run's."""
-    measured = [record for record in records if record.planned_s >= warmup_s]
-    window_s = _window_s(measured, warmup_s)
-    return {
-        name: summarize_window([r for r in measured if key(r) == name], slo or Slo(), window_s)
-        for name in sorted(set(map(key, measured)))
-    }
+    ended_s = max((record.ended_s for record in measured), default=warmup_s)
+    return summarize_window(measured, slo or Slo(), ended_s - warmup_s)
 
 
 def summarize_window(records: Sequence[Record], slo: Slo, window_s: float) -> Summary:
@@ -89,7 +93,7 @@ def summarize_window(records: Sequence[Record], slo: Slo, window_s: float) -> Su
     return Summary(
         requests=len(records),
         errors=len(records) - len(served),
-        error_causes=dict(causes.most_common(_ERROR_KINDS)),
+        error_causes=dict(causes.most_common(ERROR_KINDS)),
         clipped=sum(record.clipped for record in records),
         window_s=window_s,
         ttft_ms=percentiles(record.ttft_ms for record in served),
@@ -110,13 +114,34 @@ def percentiles(values: Iterable[float | None]) -> Percentiles | None:
     return Percentiles(*np.percentile(known, (50, 90, 99, 100)).tolist()) if known.size else None
 
 
-def _window_s(records: Sequence[Record], warmup_s: float) -> float:
-    return max((record.ended_s for record in records), default=warmup_s) - warmup_s
-
-
 def _hit_rate(records: Sequence[Record]) -> float | None:
     """vLLM leaves the count out where it is 0, so one request that tells is enough."""
     prompt_tokens = sum(record.prompt_tokens or 0 for record in records)
     if not prompt_tokens or all(record.cached_tokens is None for record in records):
         return None
     return sum(record.cached_tokens or 0 for record in records) / prompt_tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Interval:
+    end_s: float
+    summary: Summary
+    gauges: dict[str, float] = field(default_factory=dict)
+
+    def is_warm(self, warmup_s: float) -> bool:
+        return self.end_s - self.summary.window_s / 2 > warmup_s
+
+
+def cut_into_intervals(records: Sequence[Record], slo: Slo) -> list[Interval]:
+    """A request belongs to the interval in which it ended."""
+    if not records:
+        return []
+    count = max(1, min(_MAX_INTERVALS, len(records) // _REQUESTS_PER_INTERVAL))
+    width_s = max(record.ended_s for record in records) / count
+    groups: list[list[Record]] = [[] for _ in range(count)]
+    for record in records:
+        groups[min(count - 1, int(record.ended_s / width_s))].append(record)
+    return [
+        Interval(number * width_s, summarize_window(group, slo, width_s))
+        for number, group in enumerate(groups, 1)
+    ]

@@ -16,13 +16,13 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-import httpx
+import aiohttp
 import uvloop
 
 from benchmarks.chaos.faults import Saboteur, Worker, frozen
 from benchmarks.chaos.network import Network, proxied_cluster
 from benchmarks.chaos.requests import Request, mixed_requests
-from benchmarks.cpu.servers import COLOCATED, Server, redis, splitserve
+from benchmarks.cpu.servers import COLOCATED, Server, call, http_session, redis, splitserve
 from splitserve.client import AsyncClient
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
@@ -57,9 +57,8 @@ async def run(given: argparse.Namespace) -> bool:
         directory = stack.enter_context(contextlib.ExitStack())
         redis_socket = Path(directory.enter_context(redis(folder)).removeprefix("unix://"))
         server, network = await stack.enter_async_context(proxied_cluster(flags, redis_socket))
-        headers = {"authorization": f"Bearer {_ADMIN_TOKEN}"}
-        http = httpx.AsyncClient(base_url=server.url, headers=headers, trust_env=False, timeout=60)
-        saboteur = Saboteur(await stack.enter_async_context(http))
+        http = await stack.enter_async_context(http_session(server.url))
+        saboteur = Saboteur(http, _ADMIN_TOKEN)
         faults = [_FAULTS[i % len(_FAULTS)] for i in range(given.faults)]
         rng.shuffle(faults)
         share, struck = given.requests // given.faults, Counter[str]()
@@ -75,7 +74,8 @@ async def run(given: argparse.Namespace) -> bool:
             fault, turn = faults[number], struck[faults[number]]
             victim = rng.choice([worker for worker in ready if worker["running"]] or ready)
             struck[fault] += 1
-            _say(f"request {index}: {fault}" + f" {victim['id']}" * (fault in _AIMED))
+            victims = [victim] if fault in _AIMED else []
+            _say(" ".join([f"request {index}: {fault}", *(each["id"] for each in victims)]))
             if fault == "kill":
                 saboteur.kill(victim)
             elif fault == "drain":
@@ -85,7 +85,8 @@ async def run(given: argparse.Namespace) -> bool:
                 directory.enter_context(redis(folder))
             else:
                 harm = _lasting_harm(fault, bool(turn % 2), victim, network, server.process.pid)
-                victims = ready if fault == "router cut" else [victim] * (fault in _AIMED)
+                if fault == "router cut":
+                    victims = ready
                 duration_s = _DURATIONS_S[fault][turn % len(_DURATIONS_S[fault])]
                 lasting.create_task(saboteur.sustain(harm, duration_s, victims))
 
@@ -158,15 +159,15 @@ def _compare(requests: list[Request], expected: list[Outcome], seen: list[Outcom
     return not counts["failed"] + counts["differed"]
 
 
-async def _check_clean(server: Server, saboteur: Saboteur, http: httpx.AsyncClient) -> None:
+async def _check_clean(server: Server, saboteur: Saboteur, http: aiohttp.ClientSession) -> None:
     def is_clean(ready: list[Worker]) -> bool:
         held = (w["running"] or w["waiting"] or w["blocks"]["in_use"] for w in ready)
         return len(ready) == _WORKERS and not any(held)
 
     await saboteur.wait_for(is_clean, "clean")
     key = next(iter(_TENANTS))
-    models = await http.get("/v1/models", headers={"authorization": f"Bearer {key}"})
-    longest = models.json()["data"][0]["max_model_len"]
+    models = await call(http, "/v1/models", key=key)
+    longest = models["data"][0]["max_model_len"]
     async with AsyncClient(server.grpc_address, api_key=key) as client:
         await client.generate([1] * (longest - 1), max_tokens=1, timeout_s=_TIMEOUT_S)
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import httpx
+import aiohttp
 
+from benchmarks.cpu.servers import call
 from splitserve.core.errors import SplitserveError
 
 Worker = dict[str, Any]
@@ -18,7 +19,8 @@ _RECOVERY_S = 300
 
 
 class Saboteur:
-    def __init__(self, http: httpx.AsyncClient) -> None:
+    def __init__(self, http: aiohttp.ClientSession, admin_token: str = "") -> None:
+        self._token = admin_token
         self._http = http
         self._harmed: set[int] = set()  # the status may still call these ready
 
@@ -26,7 +28,7 @@ class Saboteur:
         """The condition is given the workers that are ready."""
         deadline_s = time.monotonic() + _RECOVERY_S
         while True:
-            listed = (await self._http.get("/admin/status")).json()["workers"]
+            listed = (await call(self._http, "/admin/status", key=self._token))["workers"]
             ready = [w for w in listed if w["state"] == "ready" and w["pid"] not in self._harmed]
             if condition(ready):
                 return ready
@@ -42,7 +44,7 @@ class Saboteur:
         self._harmed.add(worker["pid"])
         if by_signal:
             return os.kill(worker["pid"], signal.SIGTERM)
-        (await self._http.post("/admin/drain", json={"worker": worker["id"]})).raise_for_status()
+        await call(self._http, "/admin/drain", {"worker": worker["id"]}, self._token)
 
     async def freeze(self, worker: Worker, duration_s: float) -> None:
         await self.sustain(frozen(worker), duration_s, [worker])

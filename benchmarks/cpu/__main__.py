@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Run it on an otherwise idle machine."""
+"""Prints the tables of docs/performance.md. Run it from a checkout, on an idle machine."""
 
 import argparse
 import contextlib
@@ -27,7 +27,7 @@ from benchmarks.cpu.role_change import role_change_rows
 from benchmarks.cpu.router_cost import router_rows
 from benchmarks.cpu.scheduler_cost import scheduler_rows
 from benchmarks.cpu.servers import SPLIT, splitserve
-from benchmarks.cpu.table import print_table, print_targets
+from benchmarks.cpu.table import print_figures, print_table
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.targets.connect import open_target
@@ -36,22 +36,17 @@ from splitserve.models.spec import load_spec, weight_files
 from splitserve.telemetry.logs import configure_logging
 from splitserve.worker.cores import usable_cores
 
-_PARTS: tuple[str, ...] = (
-    "speed",
-    "goodput",
-    "quantisation",
-    "features",
-    "overheads",
-    "cache",
-    "policies",
-    "directory",
+_PARTS = (
+    *("speed", "goodput", "quantisation", "features", "overheads", "cache", "policies"),
+    *("directory", "pauses", "overload", "simulation", "planning", "fleet", "roles"),
+    *("autoscaler", "neighbours"),
 )
-_PARTS += ("pauses", "overload", "simulation", "planning", "fleet", "roles", "autoscaler")
-_PARTS += ("neighbours",)
 
 
 async def run(given: argparse.Namespace) -> None:
-    model, peers, parts = given.model, dict(given.peer), given.only or _PARTS
+    model = given.model
+    peers = dict(given.peer)
+    parts = given.only or _PARTS
     for _, url in given.peer + given.int8_peer:
         async with open_target(url):  # fail now rather than minutes in
             pass
@@ -74,7 +69,7 @@ async def run(given: argparse.Namespace) -> None:
     if "quantisation" in parts:
         await compare_int8(model, dict(given.int8_peer), rounds=3)
     if "features" in parts:
-        print_targets("Features", await feature_rows(model, given.large_model))
+        print_figures("Features", await feature_rows(model, given.large_model))
     if "overheads" in parts:
         block_bytes = 2 * spec.kv_values_per_token * Config().block_size
         weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
@@ -83,25 +78,25 @@ async def run(given: argparse.Namespace) -> None:
             rows = await idle_rows(split) + await added_ttft_rows(split)
             rows += await memory_rows(split, weight_bytes)
         rows += await transfer_rows(block_bytes) + await router_rows(model) + scheduler_rows()
-        print_targets("Overheads", rows)
+        print_figures("Overheads", rows)
     if "cache" in parts:
-        print_targets("The global cache", await reuse_rows(model, given.mooncake))
+        print_figures("The global cache", await reuse_rows(model, given.mooncake))
     if "policies" in parts:
         await compare_policies(model, given.goodput_requests)
     if "directory" in parts:
-        print_targets("A large fleet", await directory_rows())
+        print_figures("A large fleet", await directory_rows())
     if "pauses" in parts:
-        print_targets("Faults", await pause_rows(model))
+        print_figures("Faults", await pause_rows(model))
     if "overload" in parts:
         await measure_overload(model)
     if "simulation" in parts:
         await compare_with_real_runs(model)
     if "planning" in parts and given.mooncake:
-        print_targets("The planner's speed", await plan_speed_rows(given.mooncake))
+        print_figures("The planner's speed", await plan_speed_rows(given.mooncake))
     if "fleet" in parts:
         print_saturation(await measure_front_costs(model))
     if "roles" in parts:
-        print_targets("Role changes", await role_change_rows(model))
+        print_figures("Role changes", await role_change_rows(model))
     if "autoscaler" in parts:
         await measure_autoscaler(model)
     if "neighbours" in parts:

@@ -4,10 +4,8 @@ import asyncio
 import multiprocessing
 import time
 
-import httpx
-
 from benchmarks.cpu.plan_accuracy import profiler_of
-from benchmarks.cpu.servers import splitserve
+from benchmarks.cpu.servers import call, http_session, splitserve
 from benchmarks.cpu.swings import Swings, reversals
 from benchmarks.cpu.table import print_table
 from splitserve.config import Config
@@ -90,13 +88,15 @@ async def _real_run(model: str) -> Hardware:
     async with (
         splitserve("up", *flags, "--prefill=1", "--decode=2", "--autoscale") as server,
         open_target(server.url) as target,
-        httpx.AsyncClient(base_url=server.url, trust_env=False) as http,
+        http_session(server.url) as http,
     ):
         began_s = time.time()
         load = asyncio.create_task(drive(target, [o.fill("swings") for o in swings.outlines()]))
         while not (await asyncio.wait([load], timeout=1))[0]:
-            if (move := (await http.get("/admin/status")).json()["scaling"]["last_move"]) != seen:
-                split, seen = f"{move['prefill']} + {move['decode']}", move
+            move = (await call(http, "/admin/status"))["scaling"]["last_move"]
+            if move != seen:
+                seen = move
+                split = f"{move['prefill']} + {move['decode']}"
                 rows.append(["real", f"{move['unix_s'] - began_s:.0f}", split, move["reason"]])
         errors = [record.error for record in load.result() if record.error]
     for time_s, (split_to, reason) in swings.simulate(first, autoscale=True)[1]:

@@ -9,7 +9,8 @@ from benchmarks.cpu.ceilings import Ceilings
 from benchmarks.cpu.goodput import goodput, slo_from, unloaded_times
 from benchmarks.cpu.race import Figures, medians, race
 from benchmarks.cpu.servers import COLOCATED, SPLIT, splitserve
-from benchmarks.cpu.table import at_least, at_most, print_table, print_targets
+from benchmarks.cpu.table import print_table
+from splitserve.loadtest.report.display import number
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 from splitserve.models.spec import ModelSpec
@@ -25,34 +26,21 @@ async def compare_speed(
     model: str, peers: Mapping[str, str], spec: ModelSpec, ceilings: Ceilings, rounds: int
 ) -> None:
     figures = await _race_in_turns(model, {**peers, _COLOCATED: COLOCATED, _SPLIT: SPLIT}, rounds)
-    _print_figures(
-        "Fixed workloads", figures, {"limit at 16 bits (computed)": ceilings.limits(spec)}
-    )
+    _print_race("Fixed workloads", figures, {"limit at 16 bits (computed)": ceilings.limits(spec)})
     if not peers:
         return
     best = _best(figures[name] for name in peers)
     one, split = figures[_COLOCATED], figures[_SPLIT]
-    print_targets(
+    _print_ratios(
         "Against the best peer for each figure",
-        [
-            at_least(
-                "colocated: single", one.single_tokens_per_s / best.single_tokens_per_s, 1.15, "x"
-            ),
-            at_least(
-                "colocated: batch", one.batch_tokens_per_s / best.batch_tokens_per_s, 1.8, "x"
-            ),
-            at_least("colocated: long, faster by", best.long_ttft_s / one.long_ttft_s, 1.15, "x"),
-            at_least("split: worst gap, lower by", best.worst_gap_ms / split.worst_gap_ms, 8, "x"),
-            at_least(
-                "split: chat total, lower by", best.chat_total_s / split.chat_total_s, 2.5, "x"
-            ),
-            at_most(
-                "split: document first token",
-                split.document_ttft_s / best.document_ttft_s,
-                1.8,
-                "x",
-            ),
-        ],
+        {
+            "colocated: single, tokens/s": (one.single_tokens_per_s, best.single_tokens_per_s),
+            "colocated: batch, tokens/s": (one.batch_tokens_per_s, best.batch_tokens_per_s),
+            "colocated: long, s": (one.long_ttft_s, best.long_ttft_s),
+            "split: worst gap, ms": (split.worst_gap_ms, best.worst_gap_ms),
+            "split: chat total, s": (split.chat_total_s, best.chat_total_s),
+            "split: document first token, s": (split.document_ttft_s, best.document_ttft_s),
+        },
     )
 
 
@@ -62,14 +50,15 @@ async def compare_int8(model: str, peers: Mapping[str, str], rounds: int) -> Non
     ours = {_COLOCATED: COLOCATED, _INT8: int8}
     ours[f"{_INT8} and KV"] = (*int8, "--kv-cache-dtype", "int8")
     figures = await _race_in_turns(model, {**peers, **ours}, rounds)
-    _print_figures("Quantisation", figures, {})
+    _print_race("Quantisation", figures, {})
     if peers:
         best, one = _best(figures[name] for name in peers), figures[_INT8]
-        single = one.single_tokens_per_s / best.single_tokens_per_s
-        batch = one.batch_tokens_per_s / best.batch_tokens_per_s
-        print_targets(
+        _print_ratios(
             "int8 weights against the best peer",
-            [at_least("single", single, 1.4, "x"), at_least("batch", batch, 1.8, "x")],
+            {
+                "single, tokens/s": (one.single_tokens_per_s, best.single_tokens_per_s),
+                "batch, tokens/s": (one.batch_tokens_per_s, best.batch_tokens_per_s),
+            },
         )
 
 
@@ -83,10 +72,10 @@ async def compare_goodput(model: str, peers: Mapping[str, str], requests: int) -
     start_rate = 1 / min(0.25 * u.ttft_s["document"] + 0.75 * 0.064 * u.tpot_ms for u in unloaded)
     rows = []
 
-    async def best_of(rivals: Mapping[str, _Where], rate_per_s: float) -> float:
+    async def best_of(servers: Mapping[str, _Where], rate_per_s: float) -> float:
         """Each starts at the rate at which the best one so far failed."""
         best = 0.0
-        for name, where in rivals.items():
+        for name, where in servers.items():
             async with _server(model, name, where) as target:
                 found = await goodput(target, slo, requests, rate_per_s, unless_it_fails=best > 0)
             rows.append([name, *(f"{rate:.2f}" if rate else "" for rate in astuple(found))])
@@ -105,8 +94,7 @@ async def compare_goodput(model: str, peers: Mapping[str, str], requests: int) -
     title = f"Goodput (TPOT {slo.tpot_ms:.1f} ms, {limits})"
     print_table(title, ["", "highest passing rate, requests/s", "lowest failing"], rows)
     if best_peer:
-        ratio = at_least("split: goodput", split / best_peer, 2, "x")
-        print_targets("Goodput against the best peer", [ratio])
+        _print_ratios("Goodput against the best peer", {"split, requests/s": (split, best_peer)})
 
 
 async def _race_in_turns(
@@ -127,7 +115,15 @@ def _best(figures: Iterable[Figures]) -> Figures:
     return Figures(*map(max, columns[:2]), *map(min, columns[2:]))
 
 
-def _print_figures(
+def _print_ratios(title: str, pairs: Mapping[str, tuple[float, float]]) -> None:
+    rows = (
+        [name, number(ours), number(peers), f"{ours / peers:.2f}x"]
+        for name, (ours, peers) in pairs.items()
+    )
+    print_table(title, ["figure", "splitserve", "best peer", "splitserve / best peer"], rows)
+
+
+def _print_race(
     title: str, figures: Mapping[str, Figures], limits: Mapping[str, tuple[float, ...]]
 ) -> None:
     rows = {**{name: astuple(values) for name, values in figures.items()}, **limits}

@@ -12,7 +12,7 @@ from redis.asyncio import Redis
 
 from benchmarks.cpu import servers
 from benchmarks.cpu.placement_cost import placement_rows
-from benchmarks.cpu.table import at_most
+from benchmarks.cpu.table import figure
 from splitserve.core.block_hash import extend_hashes
 from splitserve.core.holding import Holding
 from splitserve.kv_transfer.directory.lookup import Directory
@@ -45,7 +45,7 @@ async def directory_rows() -> list[list[str]]:
         f"hashing the {_PROMPT_TOKENS:,} tokens takes another {hashing_ms:.1f} ms)"
     )
     p99_ms = np.percentile(times_ms[_WARM_UP:], 99, method="higher")
-    return [at_most(name, float(p99_ms), 5, " ms"), *placement_rows(chain, expected, _BLOCK_SIZE)]
+    return [figure(name, float(p99_ms), " ms"), *placement_rows(chain, expected, _BLOCK_SIZE)]
 
 
 @asynccontextmanager

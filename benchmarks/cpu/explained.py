@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from splitserve.client import AsyncClient, OverloadedError
 from splitserve.core.outputs import Completion, join_chunks
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.outline import PlannedRequest
 
 
 class Explained(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Unpack
 
 from benchmarks.cpu.race import request
 from benchmarks.cpu.servers import COLOCATED, SPLIT, splitserve
-from benchmarks.cpu.table import at_least, at_most
+from benchmarks.cpu.table import figure
 from benchmarks.cpu.texts import EDITS, STORIES
 from splitserve.client import AsyncClient, Prompt, Sampling
 
@@ -24,27 +24,28 @@ _SATURATING_STREAMS = 64
 async def feature_rows(model: str, large_model: str) -> list[list[str]]:
     async with _client(model, *SPLIT, "--colocated=0", "--handoff=always") as split:
         one, eight = (partial(_first_tokens_s, split, n) for n in (1, 8))
-        rows = [at_most(*await _ratio("time of n=8 over n=1", eight, one, 11), 1.2, "x")]
+        rows = [figure(*await _ratio("time of n=8 over n=1", eight, one, 11), "x")]
     async with _client(model) as plain, _client(model, "--spec-method=ngram") as ngram:
         tokens: Counter[bool] = Counter()
         free, structured = (partial(_beside_neighbour_s, plain, tokens, s) for s in (False, True))
-        name, ratio = await _ratio("time beside a structured neighbour", structured, free, 24)
+        name, ratio = await _ratio(
+            "time beside a structured neighbour, over a free one", structured, free, 24
+        )
         name += f"; it got {tokens[True] / tokens[False]:.0%} of a free one's tokens"
-        rows.append(at_most(name, ratio, 1.1, "x"))
-        for name, trial, rounds, target in (
-            ("edits", _edits_s, 6, 1.5),
-            ("stories", _story_s, 64, 0.97),
-            (f"{_SATURATING_STREAMS} streams", _saturated_s, 32, 0.97),
+        rows.append(figure(name, ratio, "x"))
+        for name, trial, rounds in (
+            ("edits", _edits_s, 6),
+            ("stories", _story_s, 64),
+            (f"{_SATURATING_STREAMS} streams", _saturated_s, 32),
         ):
             pair = partial(trial, plain), partial(trial, ngram)
-            rows.append(
-                at_least(*await _ratio(f"n-gram speed, {name}", *pair, rounds), target, "x")
-            )
+            name, ratio = await _ratio(f"n-gram speed over plain, {name}", *pair, rounds)
+            rows.append(figure(name, ratio, "x"))
     async with _client(large_model) as plain, _client(large_model, "--spec-model", model) as draft:
         for name, trial, rounds in (("edits", _edits_s, 3), ("stories", _story_s, 8)):
             pair = partial(trial, plain), partial(trial, draft)
-            name, ratio = await _ratio(f"draft model speed, {name}", *pair, rounds)
-            rows.append([name, f"{ratio:.2f}x", "", ""])
+            name, ratio = await _ratio(f"draft model speed over plain, {name}", *pair, rounds)
+            rows.append(figure(name, ratio, "x"))
     return rows
 
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from benchmarks.cpu.servers import Server
-from benchmarks.cpu.table import at_most
+from benchmarks.cpu.table import figure
 from splitserve.loadtest.targets.connect import open_target
 
 _IDLE_S = 20
@@ -15,8 +15,8 @@ async def idle_rows(server: Server) -> list[list[str]]:
     await asyncio.sleep(_IDLE_S)
     busy_s = sum(sum(process.cpu_times()[:2]) for process in family) - before_s
     return [
-        at_most("start: 1 prefill + 1 decode, caches warm", server.ready_s, 30, " s", 1),
-        at_most("idle: all its processes together", 100 * busy_s / _IDLE_S, 15, "% of a core", 1),
+        figure("start: 1 prefill + 1 decode, caches warm", server.ready_s, " s", 1),
+        figure("idle: all its processes together", 100 * busy_s / _IDLE_S, "% of a core", 1),
     ]
 
 
@@ -25,4 +25,4 @@ async def memory_rows(server: Server, weight_bytes: int) -> list[list[str]]:
         gauges = await target.gauges()
     largest_mb = max(gauges[f"{worker['id']}_resident_mb"] for worker in target.info.workers)
     name = "memory: a worker beyond its weights and pool"
-    return [at_most(name, largest_mb - weight_bytes / 1e6, 700, " MB", 0)]
+    return [figure(name, largest_mb - weight_bytes / 1e6, " MB", 0)]

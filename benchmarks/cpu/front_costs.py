@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack
 from dataclasses import asdict, dataclass, replace
 from typing import NamedTuple
 
-import httpx
 import numpy as np
 from redis.asyncio import Redis
 
@@ -23,13 +22,13 @@ from benchmarks.cpu.instant_worker import (
 )
 from benchmarks.cpu.race import check_served
 from benchmarks.cpu.router_cost import cpu_s, router_of
+from benchmarks.cpu.servers import call, http_session
 from splitserve.core.block_hash import chain_root, extend_hashes
 from splitserve.core.holding import Holding
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.kv_transfer.directory.publisher import Publisher
 from splitserve.loadtest.driver import Pacing, drive
-from splitserve.loadtest.load.outline import text, token_ids
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.outline import PlannedRequest, text, token_ids
 from splitserve.loadtest.targets.connect import open_target
 
 _FEW, _MANY = 8, 200  # workers; placement prices a shortlist, which the few already fill
@@ -110,11 +109,11 @@ async def _router_samples(
     async with (
         router_of(model, fleet.addresses, redis_url, "--liveness-timeout-s", "60") as router,
         open_target(router.url) as target,
-        httpx.AsyncClient(base_url=fleet.url, trust_env=False) as http,
+        http_session(fleet.url) as http,
     ):
 
         async def set_pace(pace: Pace) -> dict[str, int]:
-            return dict((await http.post("/pace", json=asdict(pace))).json())
+            return dict(await call(http, "/pace", asdict(pace)))
 
         async def sample(mix: _Mix) -> _Sample:
             sent_before, before_s = await set_pace(mix.pace), cpu_s(router.process)

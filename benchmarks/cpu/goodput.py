@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from benchmarks.cpu.race import check_served, is_refused, request, serve, ttft_s
 from splitserve.loadtest.driver import Watch, drive
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.experiment import next_rate
+from splitserve.loadtest.load.outline import PlannedRequest
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.summary import Slo
-from splitserve.loadtest.sweep import ATTAINMENT, next_rate
+from splitserve.loadtest.summary import ATTAINMENT, Slo
 from splitserve.loadtest.targets.target import Target
 
 KINDS = {"chat": (32, 64), "document": (768, 8)}

@@ -13,8 +13,8 @@ from splitserve.loadtest.load.workload import Load, Workload
 from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.cluster import VirtualCluster
 from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.requests import Sample
 from splitserve.tools.planner.roofline import estimate
-from splitserve.tools.planner.sample import Sample
 from splitserve.tools.planner.worker import Process
 
 _WORKERS, _REQUESTS_PER_WORKER_S, _KIND = 1000, 1.5, "8000/300"

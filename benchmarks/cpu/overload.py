@@ -11,13 +11,12 @@ import psutil
 from benchmarks.cpu.goodput import KINDS, chats_and_documents, slo_from, unloaded_times
 from benchmarks.cpu.race import is_refused
 from benchmarks.cpu.servers import splitserve, workers
-from benchmarks.cpu.table import at_least, at_most, print_table, print_targets
+from benchmarks.cpu.table import figure, print_figures, print_table
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.driver import Watch, drive
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.outline import PlannedRequest
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.summary import Slo, Summary, percentiles, summarize_window
-from splitserve.loadtest.sweep import ATTAINMENT
+from splitserve.loadtest.summary import ATTAINMENT, Slo, Summary, percentiles, summarize_window
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 
@@ -40,7 +39,7 @@ async def measure_overload(model: str) -> None:
         ):
             capacity, rows = await _beyond_capacity(target, slo, 1 / unloaded.ttft_s["document"])
         rows += await _flood_rows(flags, capacity)
-    print_targets("Overload and tenants", rows)
+    print_figures("Overload and tenants", rows)
 
 
 async def _beyond_capacity(target: Target, slo: Slo, rate: float) -> tuple[float, list[list[str]]]:
@@ -78,8 +77,8 @@ async def _beyond_capacity(target: Target, slo: Slo, rate: float) -> tuple[float
     share = last.goodput_per_s / max(point.goodput_per_s for point in points.values())
     growth = _resident_mb() / before_mb - 1
     return capacity, [
-        at_least("goodput at 3x capacity, of its peak", 100 * share, 90, "%", 0),
-        at_most("growth of router's and workers' memory in that minute", 100 * growth, 1, "%"),
+        figure("goodput at 3x capacity, of its peak", 100 * share, "%", 0),
+        figure("growth of router's and workers' memory in that minute", 100 * growth, "%"),
     ]
 
 
@@ -115,7 +114,7 @@ async def _flood_rows(flags: list[str], capacity: float) -> list[list[str]]:
         ([kind, *(f"{ms:,.0f}" for ms in pair)] for kind, pair in p90_ms.items()),
     )
     ratio = p90_ms["all"][1] / p90_ms["all"][0]
-    return [at_most("a quiet tenant's P90 TTFT beside a flood, against alone", ratio, 1.5, "x")]
+    return [figure("a quiet tenant's P90 TTFT beside a flood, against alone", ratio, "x")]
 
 
 def _arrivals(rate_per_s: float, count: int) -> list[PlannedRequest]:

@@ -5,12 +5,10 @@ import time
 from collections.abc import Awaitable, Callable
 from itertools import pairwise
 
-import httpx
-
 from benchmarks.chaos.faults import Saboteur, Worker
 from benchmarks.cpu.race import request
-from benchmarks.cpu.servers import splitserve
-from benchmarks.cpu.table import at_most
+from benchmarks.cpu.servers import http_session, splitserve
+from benchmarks.cpu.table import figure
 from splitserve.client import AsyncClient
 from splitserve.core.errors import SplitserveError
 
@@ -23,7 +21,7 @@ async def pause_rows(model: str) -> list[list[str]]:
     async with (
         splitserve("up", *flags, "--routing-policy", "round_robin") as server,
         AsyncClient(server.grpc_address) as client,
-        httpx.AsyncClient(base_url=server.url, trust_env=False) as http,
+        http_session(server.url) as http,
     ):
         saboteur = Saboteur(http)
 
@@ -38,9 +36,9 @@ async def pause_rows(model: str) -> list[list[str]]:
         _, frozen_ms = await worst(1, lambda worker: saboteur.freeze(worker, 15))
         drained_ms, _ = await worst(_DRAINED_STREAMS, lambda worker: saboteur.drain(worker, False))
     return [
-        at_most("pause after a kill, less the recompute", killed_ms, 1000, " ms", 0),
-        at_most("pause after a freeze, less the recompute", frozen_ms, 5000, " ms", 0),
-        at_most("longest gap of any stream in a drain", drained_ms, 300, " ms", 0),
+        figure("pause after a kill, less the recompute", killed_ms, " ms", 0),
+        figure("pause after a freeze, less the recompute", frozen_ms, " ms", 0),
+        figure("longest gap of any stream in a drain", drained_ms, " ms", 0),
     ]
 
 

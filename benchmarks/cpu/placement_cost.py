@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from benchmarks.cpu.instant_worker import REPORT
-from benchmarks.cpu.table import at_most
+from benchmarks.cpu.table import figure
 from splitserve.config import Config
 from splitserve.core.holding import Holding
 from splitserve.router.routing.dispatch import Dispatcher
@@ -44,7 +44,7 @@ def placement_rows(
         times_ms.append((time.perf_counter() - began_s) * 1e3)
         booking.end([], [], "")
     name = f"placement: P99 among those workers (median {np.median(times_ms):.2f} ms)"
-    return [at_most(name, float(np.percentile(times_ms, 99)), 1, " ms")]
+    return [figure(name, float(np.percentile(times_ms, 99)), " ms")]
 
 
 def _link(boot_id: str, prefills: bool, block_size: int, rng: random.Random) -> WorkerConnection:

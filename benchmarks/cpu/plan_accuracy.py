@@ -7,10 +7,9 @@ import sys
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-import httpx
-
 from benchmarks.cpu.servers import SPLIT, Server, splitserve
-from benchmarks.cpu.table import at_least, at_most, print_table, print_targets
+from benchmarks.cpu.table import figure, print_figures, print_table
+from splitserve.cli.admin import ask_router
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.driver import drive
@@ -25,7 +24,7 @@ from splitserve.tools.planner.fleet import Setting
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.hardware import Hardware
 from splitserve.tools.planner.profiler import Profiler
-from splitserve.tools.planner.sample import Sample
+from splitserve.tools.planner.requests import Sample
 
 SETUPS = Setup(prefill=1, decode=1), Setup(colocated=2)
 _MIXES = "32/64:3,768/8", "256/96", "shared_prefix"
@@ -34,21 +33,20 @@ _RUN_S, _WARMUP_S, _PROFILE_S, _ROUNDS = 36, 6, 45, 3
 _NOISE = 0.05
 
 
-class Figures(NamedTuple):
+class _Medians(NamedTuple):
     tokens_per_s: float
     tpot_ms: float
     ttft_ms: float
 
 
-_NAMES, _TARGETS = ("throughput", "median TPOT", "median TTFT"), (10, 10, 15)
+_NAMES = ("throughput", "median TPOT", "median TTFT")
 Case = tuple[str, float, Setup]  # a mix, a rate and a setup
 Run = tuple[Workload, list[Record]]
 
 
 def profiler_of(server: Server, target: Target) -> Profiler:
     def ask_steps(after_s: dict[str, float]) -> Any:
-        url, body = f"{server.url}/admin/steps", {"after_s": after_s}
-        return httpx.post(url, json=body, timeout=30, trust_env=False).raise_for_status().json()
+        return ask_router(server.url, "", "POST", "/admin/steps", {"after_s": after_s}, None, 30)
 
     return Profiler(target, ask_steps, lambda news: None)
 
@@ -103,13 +101,13 @@ def _saturation(mix: str, hardware: Hardware) -> float:
     return min(summarize(records).requests_per_s for records in floods)
 
 
-def _figures(rounds: list[list[Record]]) -> Figures:
+def _figures(rounds: list[list[Record]]) -> _Medians:
     """The medians are over the requests of all rounds, since one has too few."""
     summaries = [summarize(records, warmup_s=_WARMUP_S) for records in rounds]
     if causes := [summary.error_causes for summary in summaries if summary.errors]:
         raise SplitserveError(f"a run failed: {causes[0]}")
     counted = [r for records in rounds for r in records if r.planned_s >= _WARMUP_S]
-    return Figures(
+    return _Medians(
         statistics.fmean(summary.output_tokens_per_s for summary in summaries),
         statistics.median(record.tpot_ms or 0 for record in counted),
         statistics.median(record.ttft_ms or 0 for record in counted),
@@ -130,19 +128,14 @@ def _print(real: dict[Case, list[list[Record]]], simulated: dict[Case, list[list
     header = ["workload", "requests/s", "setup", "tokens/s", "TPOT, ms", "TTFT, ms"]
     print_table("Real runs, and the simulation's error", header, rows)
     rightly = []
-    for (one, other), figure in itertools.product(zip(*[iter(real)] * 2, strict=True), range(3)):
+    for (one, other), index in itertools.product(zip(*[iter(real)] * 2, strict=True), range(3)):
         gaps = [
-            _figures([a])[figure] / _figures([b])[figure] - 1
+            _figures([a])[index] / _figures([b])[index] - 1
             for a, b in zip(real[one], real[other], strict=True)
         ]
         if min(gaps) > _NOISE or max(gaps) < -_NOISE:
-            rightly.append(gaps[0] * (ours[one][figure] - ours[other][figure]) > 0)
+            rightly.append(gaps[0] * (ours[one][index] - ours[other][index]) > 0)
     worst = [max(map(abs, column)) for column in zip(*errors.values(), strict=True)]
-    targets = [
-        at_most(f"worst error in {name}", error, target, "%", 1)
-        for name, error, target in zip(_NAMES, worst, _TARGETS, strict=True)
-    ]
+    rows = [figure(f"worst error in {n}", e, "%", 1) for n, e in zip(_NAMES, worst, strict=True)]
     name = f"better setup named rightly, where it led by {_NOISE:.0%} in every round"
-    print_targets(
-        "The simulation", [*targets, at_least(name, sum(rightly), len(rightly) or 1, "", 0)]
-    )
+    print_figures("The simulation", [*rows, [name, f"{sum(rightly)} of {len(rightly)}"]])

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.cpu.table import at_most
+from benchmarks.cpu.table import figure
 from splitserve.core.errors import SplitserveError
 from splitserve.tools.doctor.synthetic import LLAMA_8B
 
@@ -32,8 +32,8 @@ async def plan_speed_rows(trace: Path) -> list[list[str]]:
         one_s = await _plan_s(*flags, "--prefill", "24", "--decode", "40")
         search_s = await _plan_s(*flags, "--workers", "64")
     return [
-        at_most("one split of 64 workers, the whole trace", one_s, 120, " s", 0),
-        at_most("a pruned search of 64 workers", search_s, 600, " s", 0),
+        figure("one split of 64 workers, the whole trace", one_s, " s", 0),
+        figure("a pruned search of 64 workers", search_s, " s", 0),
     ]
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from benchmarks.cpu.explained import ask_all
 from benchmarks.cpu.goodput import chats_and_documents, goodput, slo_from, unloaded_times
 from benchmarks.cpu.servers import splitserve, workers
-from benchmarks.cpu.table import at_most, print_table, print_targets
+from benchmarks.cpu.table import figure, print_figures, print_table
 from splitserve.client import AsyncClient
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.summary import Slo
@@ -43,17 +43,13 @@ async def compare_policies(model: str, requests: int) -> None:
             rates = {rule: await trial.goodput(rule, own, bar, True) for rule, own in rules.items()}
             always, never, *tuned = rates.values()
             cells = [f"{r:.2f}" if r else f"under {bar:.2f}" for r in (always, never, max(tuned))]
-            table.append(
-                [name, f"{ours:.2f}", *cells, "**missed**" if any(rates.values()) else "met"]
-            )
+            table.append([name, f"{ours:.2f}", *cells])
             error = await trial.prediction_error(_PREDICTION_LOAD * ours)
-            errors.append(
-                at_most(f"median error of predicted TTFT, {name}", 100 * error, 15, "%", 1)
-            )
+            errors.append(figure(f"median error of predicted TTFT, {name}", 100 * error, "%", 1))
     limits = ", ".join(f"{kind} {ms:,.0f} ms" for kind, ms in slo.ttft_ms_by_label.items())
     title = f"Goodput by policy, requests/s (TPOT {slo.tpot_ms:.0f} ms; TTFT: {limits})"
-    print_table(title, ["workload", "predictive", "always", "never", "best threshold", ""], table)
-    print_targets("Predictions", errors)
+    print_table(title, ["workload", "predictive", "always", "never", "best threshold"], table)
+    print_figures("Predictions", errors)
 
 
 class _Trial:

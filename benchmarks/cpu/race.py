@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.driver import drive
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.outline import PlannedRequest
 from splitserve.loadtest.record import Record
 from splitserve.loadtest.targets.target import Target
 

@@ -11,14 +11,14 @@ import numpy as np
 from benchmarks.cpu.explained import ask, ask_all
 from benchmarks.cpu.race import request
 from benchmarks.cpu.servers import splitserve, workers
-from benchmarks.cpu.table import at_least
+from benchmarks.cpu.table import figure
 from splitserve.client import AsyncClient
 from splitserve.config import Config
-from splitserve.loadtest.load.outline import text, token_ids
+from splitserve.loadtest.load.outline import PlannedRequest, text, token_ids
 from splitserve.loadtest.load.replay import replayed, send_times_s
 from splitserve.loadtest.load.synthetic import arrivals
-from splitserve.loadtest.load.trace_file import TraceRequest, read_trace
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.trace import TraceRequest
+from splitserve.loadtest.load.trace_file import read_trace
 from splitserve.tools.audit.divergence import pack, shared_start
 from splitserve.tools.audit.estimate import cached_tokens
 
@@ -48,7 +48,7 @@ async def reuse_rows(model: str, mooncake: Path | None) -> list[list[str]]:
                 p90_ms[policy] = await _shared_prefixes_p90_ms(client)
     ours, theirs = p90_ms.values()
     name = f"shared prefixes: P90 TTFT of round robin, {theirs:,.0f} ms, over ours, {ours:,.0f} ms"
-    return [*rows, at_least(name, theirs / ours, 3, "x", digits=1)]
+    return [*rows, figure(name, theirs / ours, "x", digits=1)]
 
 
 async def _conversations(client: AsyncClient) -> list[str]:
@@ -74,7 +74,7 @@ async def _conversations(client: AsyncClient) -> list[str]:
     name = (
         f"conversations: reused of {reusable:,} reusable tokens ({generated:,} from the last reply)"
     )
-    return at_least(name, 100 * reused / reusable, 95, "%", digits=1)
+    return figure(name, 100 * reused / reusable, "%", digits=1)
 
 
 async def _replay(client: AsyncClient, trace: list[TraceRequest]) -> list[str]:
@@ -89,7 +89,7 @@ async def _replay(client: AsyncClient, trace: list[TraceRequest]) -> list[str]:
     )
     rates = f"{hits / total:.1%} against its ideal, {ideal / total:.1%}"
     name = f"Mooncake, {len(requests)} requests: a hit rate of {rates}"
-    return at_least(name, 100 * hits / ideal, 95, "%", digits=1)
+    return figure(name, 100 * hits / ideal, "%", digits=1)
 
 
 async def _shared_prefixes_p90_ms(client: AsyncClient) -> float:

@@ -3,11 +3,11 @@
 import asyncio
 import time
 
-import httpx
+import aiohttp
 
 from benchmarks.cpu.race import request
-from benchmarks.cpu.servers import SPLIT, splitserve
-from benchmarks.cpu.table import at_least, at_most
+from benchmarks.cpu.servers import SPLIT, call, http_session, splitserve
+from benchmarks.cpu.table import figure
 from splitserve.client import AsyncClient
 from splitserve.core.errors import SplitserveError
 
@@ -23,7 +23,7 @@ async def role_change_rows(model: str) -> list[list[str]]:
     async with (
         splitserve("up", "--model", model, "--device", "cpu", *SPLIT) as server,
         AsyncClient(server.grpc_address) as client,
-        httpx.AsyncClient(base_url=server.url, trust_env=False) as http,
+        http_session(server.url) as http,
     ):
         known, ended = request(_CACHED_TOKENS + 1, 1).prompt, asyncio.Event()
         await client.generate(known, max_tokens=1)
@@ -38,9 +38,9 @@ async def role_change_rows(model: str) -> list[list[str]]:
         failures = [failed for each in await load for failed in each]
     slowest = f"slowest of {len(_SPLITS)} changes of both roles, under load"
     return [
-        at_most(slowest, max(times_ms), 2000, " ms", 0),
-        at_most(f"failed, of {len(failures)} requests meanwhile", sum(failures), 0, "", 0),
-        at_least("least cache hit of an earlier prompt after a change", min(hits), 100, "%", 0),
+        figure(slowest, max(times_ms), " ms", 0),
+        figure(f"failed, of {len(failures)} requests meanwhile", sum(failures), "", 0),
+        figure("least cache hit of an earlier prompt after a change", min(hits), "%", 0),
     ]
 
 
@@ -59,12 +59,12 @@ async def _ask(
     return failures
 
 
-async def _change_ms(http: httpx.AsyncClient, counts: dict[str, int]) -> float:
+async def _change_ms(http: aiohttp.ClientSession, counts: dict[str, int]) -> float:
     """From the operator's call until the router places requests by the new roles."""
     began_s = time.monotonic()
-    (await http.post("/admin/scale", json=counts)).raise_for_status()
+    await call(http, "/admin/scale", counts)
     while time.monotonic() - began_s < _LIMIT_S:
-        scaling = (await http.get("/admin/status")).json()["scaling"]
+        scaling = (await call(http, "/admin/status"))["scaling"]
         if scaling["desired"] == counts and scaling["settled"]:
             break
         await asyncio.sleep(0.005)

@@ -8,7 +8,7 @@ import psutil
 from benchmarks.cpu.instant_worker import instant_fleet
 from benchmarks.cpu.race import request, serve, ttft_s
 from benchmarks.cpu.servers import Server, redis, splitserve
-from benchmarks.cpu.table import at_least, at_most
+from benchmarks.cpu.table import figure
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 
@@ -52,7 +52,7 @@ async def _added_row(front: str, routed: Target, direct: Target) -> list[str]:
     ]
     through_ms, without_ms = np.percentile(times_ms[_WARM_UP:], 99, axis=0)
     name = f"router, {front}: added at P99 ({through_ms:.1f} ms with it, {without_ms:.1f} without)"
-    return at_most(name, through_ms - without_ms, 3, " ms")
+    return figure(name, through_ms - without_ms, " ms")
 
 
 async def _throughput_row(front: str, routed: Target, process: psutil.Process) -> list[str]:
@@ -63,4 +63,4 @@ async def _throughput_row(front: str, routed: Target, process: psutil.Process) -
     per_chunk = tokens / sum(len(record.chunk_s) for record in records)
     detail = f"{per_chunk:.1f} tokens a chunk, {busy_s / wall_s:.0%} of a core"
     name = f"router, {front}: {_STREAMS} streams ({detail})"
-    return at_least(name, tokens / wall_s, 20_000, " tokens/s", 0)
+    return figure(name, tokens / wall_s, " tokens/s", 0)

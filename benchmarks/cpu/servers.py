@@ -9,8 +9,9 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import httpx
+import aiohttp
 import psutil
 
 from splitserve.control.children import child
@@ -31,8 +32,21 @@ class Server:
     ready_s: float
 
 
+def http_session(url: str) -> aiohttp.ClientSession:
+    """Its calls raise an error for any status that is not a success."""
+    return aiohttp.ClientSession(url, raise_for_status=True, timeout=aiohttp.ClientTimeout(60))
+
+
+async def call(http: aiohttp.ClientSession, path: str, body: object = None, key: str = "") -> Any:
+    """The JSON reply to a GET, or to a POST if there is a body."""
+    headers = {"authorization": f"Bearer {key}"} if key else {}
+    method = "GET" if body is None else "POST"
+    async with http.request(method, path, json=body, headers=headers) as response:
+        return await response.json()
+
+
 def free_port() -> int:
-    """Not one of the kernel's choosing, which Ray may be given too before the router binds it."""
+    """A port outside the kernel's own range, in which Ray might get it before the router does."""
     while True:
         with contextlib.suppress(StartupError):
             return check_port("127.0.0.1", random.randrange(20_000, 32_768), "")
@@ -46,12 +60,12 @@ async def splitserve(command: str, *flags: str) -> AsyncIterator[Server]:
     with child(
         [sys.executable, "-m", "splitserve", command, *flags, *ports], grace_s=60
     ) as process:
-        async with httpx.AsyncClient(trust_env=False) as http:
+        async with http_session(url) as http:
             while True:
                 if process.poll() is not None:
                     raise StartupError(f"splitserve {command} ended before it was ready")
-                with contextlib.suppress(httpx.TransportError):
-                    if (await http.get(f"{url}/readyz")).is_success:
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    async with http.get("/readyz"):
                         break
                 await asyncio.sleep(0.1)
         ready_s = time.monotonic() - began_s

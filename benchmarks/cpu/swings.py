@@ -12,7 +12,7 @@ from splitserve.tools.planner.cluster import VirtualCluster
 from splitserve.tools.planner.fleet import Setting
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.hardware import Hardware
-from splitserve.tools.planner.sample import Sample
+from splitserve.tools.planner.requests import Sample
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,10 +1,14 @@
-"""A request as lengths only, so that a load can be counted and fitted before it has tokens."""
+"""A request in its two forms: an `Outline` of lengths, and a `PlannedRequest` with its tokens.
+
+A load is counted, clipped and simulated as outlines. It gets its tokens only as it is sent.
+"""
 
 import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from splitserve.loadtest.plan import PlannedRequest, Turn
-
+Message = Mapping[str, str]
+Prompt = Sequence[int] | Sequence[Message]
 # Printable ASCII in the common vocabularies, and never a special token.
 _TOKEN_IDS = bytes(35 + byte % 59 for byte in range(256))
 _WORDS = (  # one token each in the common vocabularies
@@ -13,6 +17,31 @@ _WORDS = (  # one token each in the common vocabularies
     *("story", "fact", "month", "book", "job", "word", "side", "kind", "head", "house", "game"),
 )
 _TEMPLATE_TOKENS_PER_TURN = 40  # only the server knows its chat template; this leaves room
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """The user's next message, sent `think_s` after the reply before it has ended."""
+
+    think_s: float
+    text: str
+    output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class PlannedRequest:
+    send_s: float  # from the start of the run; fixed concurrency ignores it
+    prompt: Prompt
+    output_tokens: int
+    tenant: int = 0
+    label: str = "request"
+    choices: int = 1
+    next_turns: tuple[Turn, ...] = ()  # only after a prompt of messages
+    clipped: bool = False  # shortened to fit the server's context
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.prompt) and isinstance(self.prompt[0], Mapping)
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +87,10 @@ class Outline:
             return self
         if self.next_turns:
             return replace(self, next_turns=self.next_turns[:-1], clipped=True).clip(context_tokens)
-        room = max(2, context_tokens - self.chat * _TEMPLATE_TOKENS_PER_TURN)
+        room = max(2, context_tokens - (_TEMPLATE_TOKENS_PER_TURN if self.chat else 0))
         output_tokens = min(self.output_tokens, max(room - self.prompt_tokens, room // 2))
-        left, pieces = room - output_tokens, []
+        left = room - output_tokens
+        pieces = []
         for piece in self.pieces:
             if left > 0:
                 pieces.append(Piece(piece.name, min(piece.tokens, left)))

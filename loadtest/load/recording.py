@@ -10,8 +10,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from splitserve.loadtest.load.trace_cells import TraceError
-from splitserve.loadtest.load.trace_request import MAX_TOKENS, TraceRequest
+from splitserve.loadtest.load.trace import MAX_TOKENS, TraceError, TraceRequest
 
 logger = logging.getLogger(__name__)
 _VERSION = 1
@@ -45,7 +44,8 @@ def is_recording(first_lines: Sequence[str]) -> bool:
 
 
 def read_recording(lines: Sequence[str]) -> list[TraceRequest]:
-    header, lost = None, 0
+    header = None
+    lost = 0
     starts_ms: list[int] = []
     arrivals: list[tuple[_Arrival, TraceRequest | None]] = []
     for number, line in enumerate(map(str.strip, lines), 1):
@@ -99,7 +99,7 @@ def _arrival(fields: dict[str, Any], block_tokens: int) -> tuple[_Arrival, Trace
 
 
 def _times_s(times_ms: Sequence[int], starts_ms: Sequence[int]) -> Iterator[float]:
-    """Without the silence before each start, in which no router may have been recording."""
+    """Seconds since the first arrival, less the gap before each start of a recording router."""
     elapsed_ms = 0
     for before_ms, time_ms in itertools.pairwise([times_ms[0], *times_ms]):
         started = bisect.bisect_right(starts_ms, time_ms)
@@ -108,10 +108,11 @@ def _times_s(times_ms: Sequence[int], starts_ms: Sequence[int]) -> Iterator[floa
 
 
 def _completed(arrivals: Sequence[tuple[_Arrival, TraceRequest | None]]) -> Iterator[TraceRequest]:
-    """An unread request is like its tenant's latest, and shares what that shared with the past."""
+    """An unread request gets the lengths and the cached prefix of its tenant's latest one."""
     known = [request for _, request in arrivals if request]
     latest = {request.tenant: (request, 0) for request in reversed(known)}
-    seen, unused_ids = set[int](), itertools.count(-1, -1)
+    seen: set[int] = set()
+    unused_ids = itertools.count(-1, -1)
     for arrival, request in arrivals:
         if request:
             latest[request.tenant] = request, len(seen.intersection(request.block_ids))

@@ -4,13 +4,13 @@ import bisect
 import itertools
 import math
 import random
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.load.outline import Outline, Piece, TurnOutline
-from splitserve.loadtest.load.prefix_runs import prefix_runs
 from splitserve.loadtest.load.synthetic import MEAN_THINK_S, arrivals
-from splitserve.loadtest.load.trace_request import MOONCAKE_BLOCK_TOKENS, TraceRequest
+from splitserve.loadtest.load.trace import MOONCAKE_BLOCK_TOKENS, TraceRequest
 
 
 def send_times_s(
@@ -59,15 +59,15 @@ def replayed(
             ),
         )
 
-    runs = prefix_runs([request.block_ids for request in trace])  # before a run's clock starts
+    runs = _prefix_runs([request.block_ids for request in trace])  # before a run's clock starts
     return map(outline, range(len(trace)))
 
 
 def _owner(request: TraceRequest, number: int) -> int:
     """A conversation must stay with one tenant."""
-    for told in (request.tenant, request.conversation):
-        if told is not None:
-            return told
+    for known in (request.tenant, request.conversation):
+        if known is not None:
+            return known
     # Mooncake's first block is a system prompt that nearly all share; what follows tells
     # conversations apart.
     opening = request.block_ids[: MOONCAKE_BLOCK_TOKENS // request.block_tokens + 1]
@@ -77,13 +77,47 @@ def _owner(request: TraceRequest, number: int) -> int:
 def _pieces(
     request: TraceRequest, number: int, runs: Sequence[tuple[int, int]], length_scale: float
 ) -> tuple[Piece, ...]:
-    size, tokens = request.block_tokens, max(1, round(request.prompt_tokens * length_scale))
+    size = request.block_tokens
+    tokens = max(1, round(request.prompt_tokens * length_scale))
     names = [f"run/{run}" for run, _ in runs]
     if len(request.block_ids) * size < request.prompt_tokens or not runs:
-        names.append(f"request/{number}")  # what no id names is shared with none
+        names.append(f"request/{number}")  # tokens without a block id are never shared
     # A run's ends depend only on its position, so it is cut alike in every request.
     starts = [0, *(round(end * size * length_scale) for _, end in runs)][: len(names)]
     return tuple(
         Piece(name, end - start)
         for name, start, end in zip(names, starts, [*starts[1:], tokens], strict=True)
     )
+
+
+def _prefix_runs(block_ids: Sequence[tuple[int, ...]]) -> dict[int, list[tuple[int, int]]]:
+    """For each request that has ids, its runs: a number, and the block before which it ends.
+
+    A run is an edge of the prefix tree. So an id that hashes only its own block, as Alibaba's do,
+    is shared only after equal blocks; and a load costs memory by its forks, not by its blocks.
+    """
+    runs: dict[int, list[tuple[int, int]]] = {i: [] for i, ids in enumerate(block_ids) if ids}
+    groups = [(list(runs), 0)]  # requests, and how many blocks they are known to share
+    number = 0
+    while groups:
+        group, start = groups.pop()
+        branches = defaultdict[int, list[int]](list)
+        for request in group:
+            if len(block_ids[request]) > start:
+                branches[block_ids[request][start]].append(request)
+        for branch in branches.values():
+            end = _shared_blocks([block_ids[request] for request in branch], start)
+            run = (number, end)
+            for request in branch:
+                runs[request].append(run)
+            groups.append((branch, end))
+            number += 1
+    return runs
+
+
+def _shared_blocks(block_ids: Sequence[tuple[int, ...]], start: int) -> int:
+    """All of them share the prefix that the first and the last in sorted order share."""
+    first, last = min(block_ids), max(block_ids)
+    if first is last:
+        return len(first)
+    return next((i for i in range(start, len(first)) if first[i] != last[i]), len(first))

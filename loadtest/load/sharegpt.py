@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from splitserve.loadtest.load.trace_cells import TraceError
-from splitserve.loadtest.load.trace_request import TraceRequest
+from splitserve.loadtest.load.trace import TraceError, TraceRequest
 
 # No tokenizer is at hand for another's server, and a baseline must hold for any model.
 _BYTES_PER_TOKEN = 4
@@ -21,7 +20,8 @@ def read_conversations(
     objects: Iterable[tuple[int, Mapping[str, Any]]], noun: str
 ) -> tuple[list[TraceRequest], str]:
     """A request for each conversation, and how they were read, in words."""
-    requests, unanswered = [], 0
+    requests = []
+    unanswered = 0
     for number, fields in objects:
         try:
             turns = list(_turns(fields))
@@ -29,14 +29,17 @@ def read_conversations(
             raise TraceError(f"{noun} {number} {error}") from None
         if turns:
             requests.append(TraceRequest(None, *turns[0], (), next_turns=tuple(turns[1:])))
-        unanswered += not turns
+        else:
+            unanswered += 1
     if not requests:
         raise TraceError("it holds no conversation with both a question and an answer")
     reading = (
         f"ShareGPT's: {len(requests):,} conversations; no times, so --rate sets them; "
         f"lengths estimated at {_BYTES_PER_TOKEN} bytes a token"
     )
-    return requests, reading + f"; without {unanswered:,} that have no answer" * bool(unanswered)
+    if unanswered:
+        reading += f"; without {unanswered:,} that have no answer"
+    return requests, reading
 
 
 def _turns(fields: Mapping[str, Any]) -> Iterator[tuple[int, int]]:

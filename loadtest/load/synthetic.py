@@ -62,7 +62,8 @@ def parse_mix(text: str) -> dict[str, float]:
 
 def arrivals(rate_per_s: float, seed: int, bursty: bool = False) -> Iterator[float]:
     """Endless send times. One seed gives the same pattern at every rate, only stretched."""
-    rng, time_s = random.Random(f"arrivals/{seed}"), 0.0
+    rng = random.Random(f"arrivals/{seed}")
+    time_s = 0.0
     shape = _BURSTY_VARIATION**-2 if bursty else 1.0
     while True:
         time_s += rng.gammavariate(shape, 1 / shape) / rate_per_s
@@ -77,26 +78,25 @@ def mixed(
     length_scale: float,
     first_number: int = 0,
 ) -> Iterator[Outline]:
-    rng, kinds = random.Random(f"requests/{seed}"), {name: _kind(name) for name in mix}
+    rng = random.Random(f"requests/{seed}")
+    kinds = {name: _kind(name) for name in mix}
 
     def around(tokens: int) -> int:
         return max(1, round(tokens * length_scale * rng.uniform(0.5, 1.5)))
 
     for number, send_s in enumerate(times_s, first_number):
         (label,) = rng.choices(list(mix), list(mix.values()))
-        kind, tenant = kinds[label], int(rng.random() * tenants)
+        kind = kinds[label]
+        tenant = int(rng.random() * tenants)
         pieces = [Piece(f"request/{number}", around(kind.prompt_tokens))]
         if kind.shared_tokens:
             name = f"system/{tenant}/{rng.randrange(_SYSTEM_PROMPTS_PER_TENANT)}"
             pieces.insert(0, Piece(name, round(kind.shared_tokens * length_scale)))
-        turns = [
-            TurnOutline(
-                rng.expovariate(1 / MEAN_THINK_S),
-                around(kind.prompt_tokens),
-                around(kind.output_tokens),
-            )
-            for _ in range(kind.turns - 1)
-        ]
+        turns = []
+        for _ in range(kind.turns - 1):
+            think_s = rng.expovariate(1 / MEAN_THINK_S)
+            lengths = around(kind.prompt_tokens), around(kind.output_tokens)
+            turns.append(TurnOutline(think_s, *lengths))
         yield Outline(
             send_s=send_s,
             pieces=tuple(pieces),

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
-from splitserve.core.errors import SplitserveError
+from splitserve.loadtest.load.trace import TraceError
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}([,.' \u00a0\u202f\u2019])\d{3}(\1\d{3})*")
 _DIGITS = re.compile(r"[0-9]{1,15}")
@@ -26,10 +26,6 @@ _PLAIN_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d 
 _DAY_FIRST = (*_PLAIN_DATES, "%d %m %Y", "%d %m %y")
 _MONTH_FIRST = (*_PLAIN_DATES, "%m %d %Y", "%m %d %y")
 _DATE_ADVICE = "write it as 2023-11-16 18:17:03.98"
-
-
-class TraceError(SplitserveError):
-    pass
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,41 +4,28 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
+from splitserve.loadtest.load.trace import (
+    MAX_TOKENS,
+    MOONCAKE_BLOCK_TOKENS,
+    TimeUnit,
+    TraceError,
+    TraceHints,
+    TraceRequest,
+)
 from splitserve.loadtest.load.trace_cells import (
     Cell,
     Column,
-    TraceError,
     decimals,
     elapsed_s,
     mostly_whole_numbers,
     whole_numbers,
 )
-from splitserve.loadtest.load.trace_request import MAX_TOKENS, MOONCAKE_BLOCK_TOKENS, TraceRequest
 
 logger = logging.getLogger(__name__)
-TimeUnit = Literal["s", "ms", "us"]
 _PER_S: dict[TimeUnit, float] = {"s": 1, "ms": 1e3, "us": 1e6}
 _BLOCK_SIZES = [2**power for power in range(10)]
 _UNIX_S = (1e9, 3e9)  # the years 2001 to 2065
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class TraceHints:
-    """What the user's flags add to a file."""
-
-    time_unit: TimeUnit | None = None
-    block_tokens: int | None = None
-    has_pace: bool = False  # a rate, a concurrency or a search stands in for missing times
-
-    def refuse_time_unit(self, reason: str) -> None:
-        if self.time_unit:
-            raise TraceError(f"--trace-time-unit does not apply, since {reason}")
-
-    def refuse_block_size(self, reason: str) -> None:
-        if self.block_tokens:
-            raise TraceError(f"--trace-block-size does not apply, since {reason}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +49,11 @@ class Layout:
 
 
 _MOONCAKE = Layout(
-    *("Mooncake", "timestamp", "input_length", "output_length", "ms"),
+    name="Mooncake",
+    time="timestamp",
+    prompt="input_length",
+    output="output_length",
+    unit="ms",
     block_ids="hash_ids",
     unread=(("delay", "each turn of a session is sent as a request of its own"),),
 )
@@ -78,7 +69,11 @@ LAYOUTS = (  # the first that a file has the columns of is its layout
     Layout("Azure", "TIMESTAMP", "ContextTokens", "GeneratedTokens"),
     Layout("BurstGPT", "Timestamp", "Request tokens", "Response tokens", "s", lists_failures=True),
     Layout(
-        *("Vidur", "arrived_at", "num_prefill_tokens", "num_decode_tokens", "s"),
+        name="Vidur",
+        time="arrived_at",
+        prompt="num_prefill_tokens",
+        output="num_decode_tokens",
+        unit="s",
         has_fractions=True,
         unread=(("block_hash_ids", "no two requests share a prefix"),),
     ),
@@ -93,19 +88,21 @@ class TraceTable:
     columns: dict[str, Column]
 
     def get(self, name: str | None) -> Column | None:
-        """None too where every cell is blank."""
+        """The column, or None if it is missing or all its cells are blank."""
         column = self.columns.get(name or "")
         return column if column and any(column.texts) else None
 
 
 def read_requests(table: TraceTable, hints: TraceHints) -> tuple[list[TraceRequest], str]:
     """The requests, and how they were read, in words."""
-    layout, failed = table.layout, 0
+    layout = table.layout
+    failed = 0
     if layout.lists_failures:
         table, failed = _without_failures(table)
     prompts, outputs = (_token_counts(table.columns[n]) for n in (layout.prompt, layout.output))
     block_ids: list[tuple[int, ...]] = [()] * len(prompts)
-    block_tokens, reading = None, list[str]()
+    block_tokens = None
+    reading: list[str] = []
     if hashes := table.get(layout.block_ids):
         block_ids = list(map(_block_ids, hashes))
     if hashes and any(block_ids):
@@ -196,7 +193,7 @@ def _block_tokens(
 def _times_s(
     column: Column, layout: Layout, block_tokens: int | None, hints: TraceHints
 ) -> tuple[list[float], str]:
-    """From the earliest, and what they were in."""
+    """Seconds since the earliest request, and the unit of the file's times, in words."""
     if "" in column.texts:
         raise TraceError(f"{column[column.texts.index('')].place} has no {column.name}")
     given = hints.time_unit
@@ -214,24 +211,28 @@ def _times_s(
 
 def _check_unit(times: Sequence[float], layout: Layout, block_tokens: int | None) -> None:
     """Many tools write Mooncake's columns, and not all in its unit."""
-    first, gap = min(times), (max(times) - min(times)) / max(len(times) - 1, 1)
-    in_ms, has_fractions = layout.unit == "ms", any(time % 1 for time in times)
+    first = min(times)
+    mean_gap = (max(times) - first) / max(len(times) - 1, 1)
+    in_ms = layout.unit == "ms"
     is_resized = block_tokens not in (None, layout.block_tokens)
-    doubts = {
-        "these look like Unix seconds": in_ms and _UNIX_S[0] < first < _UNIX_S[1],
-        "these are too large for that": first > _UNIX_S[1] * (1e3 if in_ms else 1),
-        "these have fractions, as seconds do": in_ms
-        and has_fractions
-        and (is_resized or gap < 100),
-        "this file is not as published, for its blocks differ": is_resized and not in_ms,
-    }
-    said = f"{layout.name}'s times are in {layout.unit}, but %s; give --trace-time-unit"
-    if doubt := next((doubt for doubt, found in doubts.items() if found), None):
-        if not (in_ms and block_tokens == layout.block_tokens):  # else all is as Mooncake defines
-            raise TraceError(said % doubt)
-        logger.warning(f"{said} if they are in another", doubt)
-    elif in_ms and 0 < gap < 10:
-        logger.warning(f"{said} if they are in another", f"so {1e3 / gap:,.0f} come in a second")
+    is_fatal = not (in_ms and block_tokens == layout.block_tokens)  # else it is as Mooncake's
+    if in_ms and _UNIX_S[0] < first < _UNIX_S[1]:
+        doubt = "these look like Unix seconds"
+    elif first > _UNIX_S[1] * (1e3 if in_ms else 1):
+        doubt = "these are too large for that"
+    elif in_ms and (is_resized or mean_gap < 100) and any(time % 1 for time in times):
+        doubt = "these have fractions, as seconds do"
+    elif is_resized and not in_ms:
+        doubt = "this file is not as published, for its blocks differ"
+    elif in_ms and 0 < mean_gap < 10:
+        doubt = f"so {1e3 / mean_gap:,.0f} come in a second"
+        is_fatal = False
+    else:
+        return
+    message = f"{layout.name}'s times are in {layout.unit}, but {doubt}; give --trace-time-unit"
+    if is_fatal:
+        raise TraceError(message)
+    logger.warning("%s if they are in another", message)
 
 
 def _conversations(table: TraceTable) -> list[int | None]:

@@ -3,18 +3,23 @@
 import bisect
 import hashlib
 import itertools
+import math
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol
 
 from splitserve.core.errors import SplitserveError
-from splitserve.loadtest.load.outline import Outline
+from splitserve.loadtest.load.outline import Outline, PlannedRequest
 from splitserve.loadtest.load.replay import replayed, send_times_s
-from splitserve.loadtest.load.synthetic import arrivals, mixed
-from splitserve.loadtest.load.trace_request import MOONCAKE_BLOCK_TOKENS, TraceRequest
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.synthetic import arrivals, mixed, parse_mix
+from splitserve.loadtest.load.trace import MOONCAKE_BLOCK_TOKENS, TimeUnit, TraceHints, TraceRequest
+from splitserve.loadtest.load.trace_file import read_trace
+from splitserve.loadtest.options import refuse_first
 
 PREVIEW_REQUESTS = 50_000
+_DEFAULT_MIX = "short:3,long_input:1"
 _ENDLESS_PREVIEW_REQUESTS = 2_000
 
 
@@ -42,8 +47,12 @@ class Workload:
     load: Load
     trace: Sequence[TraceRequest] = ()
 
-    def at_rate(self, rate_per_s: float) -> "Workload":
-        return replace(self, load=replace(self.load, rate_per_s=rate_per_s))
+    @property
+    def has_own_times(self) -> bool:
+        return bool(self.trace) and not self.load.trace_is_untimed
+
+    def changed(self, **settings: Any) -> "Workload":
+        return replace(self, load=replace(self.load, **settings))
 
     def requests(self, salt: str | None = None) -> Iterator[PlannedRequest]:
         """Without a salt, the prompts are ones that no server has seen."""
@@ -84,8 +93,49 @@ class Workload:
             )
 
 
+class LoadFlags(Protocol):
+    """The flags by which both `loadtest` and `plan` describe requests."""
+
+    workload: str | None
+    trace: Path | None
+    trace_time_unit: TimeUnit | None
+    trace_block_size: int | None
+    bursty: bool
+    seed: int
+    length_scale: float
+    jitter: float
+    clip_to: int | None
+
+
+def read_workload(flags: LoadFlags, has_pace: bool) -> Workload:
+    """A load with no rate and no end. `has_pace` says that a trace need not have times."""
+    load = Load(
+        bursty=flags.bursty,
+        duration_s=math.inf,
+        seed=flags.seed,
+        length_scale=flags.length_scale,
+        jitter_s=flags.jitter,
+        clip_to_tokens=flags.clip_to,
+    )
+    unit, size = flags.trace_time_unit, flags.trace_block_size
+    if not flags.trace:
+        given = {"--jitter": flags.jitter, "--trace-time-unit": unit, "--trace-block-size": size}
+        refuse_first({f"{flag} needs --trace": value for flag, value in given.items()})
+        mix = parse_mix(_DEFAULT_MIX if flags.workload is None else flags.workload)
+        return Workload(replace(load, mix=mix))
+    hints = TraceHints(time_unit=unit, block_tokens=size, has_pace=has_pace)
+    trace = read_trace(flags.trace, hints)
+    is_untimed = trace[0].time_s is None
+    if flags.bursty and not is_untimed:
+        raise SplitserveError("the trace has its own arrivals, so it takes no --bursty")
+    if flags.jitter and is_untimed:
+        raise SplitserveError("the trace has no times, so it takes no --jitter")
+    load = replace(load, trace_digest=trace_digest(trace), trace_is_untimed=is_untimed)
+    return Workload(load, trace)
+
+
 def trace_digest(trace: Sequence[TraceRequest]) -> str:
-    """Of what was read, so that saving the file another way does not change it."""
+    """A hash of the requests, so that saving the file in another form does not change it."""
     return hashlib.sha256(repr(list(map(_as_given, trace))).encode()).hexdigest()[:16]
 
 

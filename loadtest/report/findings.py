@@ -3,12 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from splitserve.loadtest.differences import MIN_ROUNDS
-from splitserve.loadtest.report.tables import number, share
+from splitserve.loadtest.differences import MIN_INTERVALS, MIN_ROUNDS
+from splitserve.loadtest.report.display import number, share
 from splitserve.loadtest.results import Results
-from splitserve.loadtest.summary import Slo
-from splitserve.loadtest.sweep import ATTAINMENT
-from splitserve.loadtest.trends import MIN_INTERVALS
+from splitserve.loadtest.summary import ATTAINMENT, Slo
 
 _FEW_REQUESTS = 100
 _SHOWN_CAUSES = 5

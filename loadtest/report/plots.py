@@ -1,17 +1,23 @@
-"""Chooses what the page plots."""
+"""A load test's HTML page, and what it plots."""
 
 from collections.abc import Callable, Sequence
 
-from splitserve.loadtest.report.chart import Chart, Series
-from splitserve.loadtest.report.tables import LATENCIES
+from splitserve.loadtest.report.findings import findings
+from splitserve.loadtest.report.page import Chart, Series, page
+from splitserve.loadtest.report.tables import result_tables, setting_tables
 from splitserve.loadtest.results import Results, Run
-from splitserve.loadtest.summary import Summary
+from splitserve.loadtest.summary import LATENCIES, RANKS, Summary
 
-_TIME = "time, s"
+_TITLES = {"run": "Load test", "sweep": "Rate sweep", "ab": "A/B comparison", "soak": "Soak test"}
 _MAX_DOTS = 2_000
 
 
-def plots(results: Results) -> dict[str, list[Chart]]:
+def render_page(results: Results) -> str:
+    tables = setting_tables(results), result_tables(results)
+    return page(_TITLES[results.mode], results.started, findings(results), *tables, _plots(results))
+
+
+def _plots(results: Results) -> dict[str, list[Chart]]:
     """Charts by heading. One with nothing to draw is left out."""
     if not results.runs:
         return {}
@@ -38,15 +44,17 @@ def _featured(results: Results) -> list[Run]:
 
 
 def _against_throughput(results: Results) -> list[Chart]:
-    runs, swept = results.runs, results.mode == "sweep"
+    runs = results.runs
+    swept = results.mode == "sweep"
     whole = [run.summary for run in runs]
     if results.mode == "ab":
-        each, lines = "round", [("A, P90", "p90", whole[::2]), ("B, P90", "p90", whole[1::2])]
+        each = "round"
+        lines = [("A, P90", "p90", whole[::2]), ("B, P90", "p90", whole[1::2])]
     else:
         each = "rate" if swept else "interval"
         warm = [i for i in runs[0].intervals if i.is_warm(results.load.warmup_s)]
         parts = whole if swept else [interval.summary for interval in warm]
-        lines = [(rank.upper(), rank, parts) for rank in ("p50", "p90", "p99")]
+        lines = [(rank.upper(), rank, parts) for rank in RANKS]
     charts = [
         Chart(
             f"{name}, a point for each {each}",
@@ -86,9 +94,8 @@ def _distribution(results: Results, runs: Sequence[Run], figure: str) -> Chart:
 
 def _time_lines(results: Results, runs: Sequence[Run]) -> list[Chart]:
     def chart(title: str, unit: str, series: list[Series], slo_ms: float | None = None) -> Chart:
-        return Chart(
-            title, _TIME, unit, series, ("warm-up", results.load.warmup_s), ("SLO", slo_ms)
-        )
+        warmup = ("warm-up", results.load.warmup_s)
+        return Chart(title, "time, s", unit, series, warmup, ("SLO", slo_ms))
 
     def lines(name: str, value: Callable[[Summary], float | None]) -> list[Series]:
         return [
@@ -100,7 +107,7 @@ def _time_lines(results: Results, runs: Sequence[Run]) -> list[Chart]:
         ]
 
     def latency(figure: str, rank: str) -> list[Series]:
-        return lines(rank.upper(), lambda s: getattr(getattr(s, figure), rank, None))
+        return lines(rank.upper(), lambda s: s.latency_ms(figure, rank))
 
     def gauges(suffix: str) -> list[Series]:
         intervals = runs[0].intervals

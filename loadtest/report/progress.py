@@ -9,8 +9,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.report.tables import number
-from splitserve.loadtest.timeline import Interval
+from splitserve.loadtest.report.display import number
+from splitserve.loadtest.summary import Interval
 
 
 class RunProgress:
@@ -36,7 +36,8 @@ class RunProgress:
         self._live.stop()
 
     def start(self, name: str) -> None:
-        self._name, self._began_s = name, time.monotonic()
+        self._name = name
+        self._began_s = time.monotonic()
         self._done = self._errors = 0
         if not self._console.is_terminal:
             self._console.print(f"{name}: sending for {self._duration_s:g} s")
@@ -45,13 +46,13 @@ class RunProgress:
         self._done += 1
         self._errors += record.error is not None
 
-    def interval(self, interval: Interval) -> None:
+    def show(self, interval: Interval) -> None:
         summary = interval.summary
         parts = [
             f"{summary.requests:,} requests",
             f"{summary.errors:,} errors",
-            f"TTFT P99 {number(summary.ttft_ms.p99 if summary.ttft_ms else None)} ms",
-            f"TPOT P99 {number(summary.tpot_ms.p99 if summary.tpot_ms else None)} ms",
+            f"TTFT P99 {number(summary.latency_ms('ttft_ms', 'p99'))} ms",
+            f"TPOT P99 {number(summary.latency_ms('tpot_ms', 'p99'))} ms",
             *(f"{name} {number(value)}" for name, value in interval.gauges.items()),
         ]
         self._console.print(f"[{number(interval.end_s)} s] {', '.join(parts)}", soft_wrap=True)

@@ -10,9 +10,8 @@ import grpc
 
 from splitserve.core.errors import SplitserveError, UnavailableError
 from splitserve.loadtest.targets.grpc_target import GrpcTarget
-from splitserve.loadtest.targets.inspection import Inspector
 from splitserve.loadtest.targets.openai_target import OpenAITarget
-from splitserve.loadtest.targets.target import ServerInfo, Target, authorization
+from splitserve.loadtest.targets.target import Inspector, ServerInfo, Target, authorization
 from splitserve.rpc.network import is_loopback
 from splitserve.rpc.tls import open_channel
 
@@ -39,19 +38,18 @@ async def open_target(
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
         headers = authorization(api_keys, 0)
         if parts.scheme in ("http", "https"):
-            root = _root(parts)
-            inspector = Inspector(http, root, headers, admin_token)
-            info = await inspector.describe(root, model)
-            yield OpenAITarget(http, root, api_keys, inspector, info)
+            inspector = Inspector(http, _root(parts), headers, admin_token)
+            yield OpenAITarget(await inspector.describe(inspector.root, model), api_keys, inspector)
             return
-        info, http_side = ServerInfo(f"{parts.scheme}://{parts.netloc}", model), None
+        info = ServerInfo(f"{parts.scheme}://{parts.netloc}", model)
+        http_side = None
         if status_url:
             root = _root(_parse(status_url, ("http", "https")))
             http_side = Inspector(http, root, headers, admin_token)
             info = await http_side.describe(info.url, model)
         async with open_channel(grpc.aio, parts.netloc, parts.scheme == "grpcs") as channel:
             await _connect(channel, info.url)
-            yield GrpcTarget(channel, api_keys, http_side, info)
+            yield GrpcTarget(info, api_keys, http_side, channel)
 
 
 def is_local(url: str) -> bool:
@@ -59,7 +57,7 @@ def is_local(url: str) -> bool:
 
 
 async def is_splitserve(url: str) -> bool:
-    """As far as it tells a caller that has no key."""
+    """Whether the server is splitserve, as far as a caller with no key can tell."""
     parts = _parse(url, _SCHEMES)
     if parts.scheme in ("grpc", "grpcs"):  # no other server has this API
         return True
@@ -72,11 +70,8 @@ def _parse(url: str, schemes: tuple[str, ...]) -> SplitResult:
         raise SplitserveError("a URL is stored in results, so it takes no credentials or query")
     with contextlib.suppress(ValueError):
         parts = urlsplit(url)
-        if (
-            parts.scheme in schemes
-            and parts.hostname
-            and (parts.port or "grpc" not in parts.scheme)
-        ):
+        has_default_port = "grpc" not in parts.scheme
+        if parts.scheme in schemes and parts.hostname and (parts.port or has_default_port):
             return parts
     forms = " or ".join(f"{scheme}://host:port" for scheme in schemes)
     raise SplitserveError(f"cannot use the URL {url!r}; write {forms}")

@@ -1,36 +1,30 @@
 """Streams from splitserve's gRPC API."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass
 
 import grpc
 
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.outline import PlannedRequest
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.targets.inspection import Inspector
 from splitserve.loadtest.targets.target import (
     Clock,
     RequestFailedError,
-    ServerInfo,
+    Target,
     authorization,
     check_whole,
-    without_keys,
 )
 from splitserve.v1 import inference_pb2 as pb
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
 
-class GrpcTarget:
-    def __init__(
-        self,
-        channel: grpc.aio.Channel,
-        api_keys: Sequence[str],
-        inspector: Inspector | None,
-        info: ServerInfo,
-    ) -> None:
-        self.info = info
-        self._stub = InferenceStub(channel)
-        self._api_keys = api_keys
-        self._inspector = inspector
+@dataclass
+class GrpcTarget(Target):
+    """Streams from splitserve's gRPC API."""
+
+    channel: grpc.aio.Channel
+
+    def __post_init__(self) -> None:
+        self._stub = InferenceStub(self.channel)
 
     async def generate(self, request: PlannedRequest, record: Record, clock: Clock) -> str:
         sampling = pb.Sampling(
@@ -42,7 +36,7 @@ class GrpcTarget:
         prompt = {"messages" if request.is_chat else "token_ids": request.prompt}
         call = self._stub.Generate(
             pb.GenerateRequest(sampling=sampling, **prompt),  # type: ignore[arg-type]
-            metadata=tuple(authorization(self._api_keys, request.tenant).items()),
+            metadata=tuple(authorization(self.api_keys, request.tenant).items()),
         )
         texts, finish_reasons = [], []
         try:
@@ -59,12 +53,8 @@ class GrpcTarget:
                     record.prompt_tokens = response.usage.prompt_tokens
                     record.cached_tokens = response.usage.prompt_tokens_details.cached_tokens
         except grpc.aio.AioRpcError as error:
-            cause = f"{error.code().name}: {error.details()}"
-            raise RequestFailedError(without_keys(cause, self._api_keys)) from None
+            raise RequestFailedError(f"{error.code().name}: {error.details()}") from None
         finally:
             call.cancel()
         check_whole(request, finish_reasons, record.output_tokens)
         return "".join(texts)
-
-    async def gauges(self) -> dict[str, float]:
-        return await self._inspector.gauges() if self._inspector else {}

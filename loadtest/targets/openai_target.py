@@ -1,46 +1,33 @@
 """Streams from an OpenAI-compatible server."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import aiohttp
 import orjson
 
-from splitserve.loadtest.plan import PlannedRequest
+from splitserve.loadtest.load.outline import PlannedRequest
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.targets.inspection import Inspector
 from splitserve.loadtest.targets.target import (
     Clock,
+    Inspector,
     RequestFailedError,
-    ServerInfo,
+    Target,
     authorization,
     check_whole,
-    without_keys,
 )
 
 
-class OpenAITarget:
-    def __init__(
-        self,
-        http: aiohttp.ClientSession,
-        root: str,
-        api_keys: Sequence[str],
-        inspector: Inspector,
-        info: ServerInfo,
-    ) -> None:
-        self.info = info
-        self._http = http
-        self._root = root
-        self._api_keys = api_keys
-        self._inspector = inspector
+class OpenAITarget(Target):
+    inspector: Inspector
 
     async def generate(self, request: PlannedRequest, record: Record, clock: Clock) -> str:
-        url = self._root + ("/v1/chat/completions" if request.is_chat else "/v1/completions")
-        headers = authorization(self._api_keys, request.tenant)
+        path = "/v1/chat/completions" if request.is_chat else "/v1/completions"
+        url = self.inspector.root + path
+        headers = authorization(self.api_keys, request.tenant)
         headers["content-type"] = "application/json"
-        stream = _Stream(record)
+        stream = _EventReader(record)
         try:
-            async with self._http.post(
+            async with self.inspector.http.post(
                 url, data=self._body(request), headers=headers, allow_redirects=False
             ) as response:
                 if response.status != 200:
@@ -50,17 +37,12 @@ class OpenAITarget:
                     stream.feed(data, clock())
             stream.feed(b"\n", clock())
             return stream.finish(request)
-        except RequestFailedError as error:
-            raise RequestFailedError(without_keys(str(error), self._api_keys)) from None
         except aiohttp.ClientPayloadError:
             raise RequestFailedError("the connection broke mid-stream") from None
         except (aiohttp.ClientError, ConnectionError) as error:
             raise RequestFailedError(f"{type(error).__name__}: {error}") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise RequestFailedError("the stream is not in OpenAI's format") from None
-
-    async def gauges(self) -> dict[str, float]:
-        return await self._inspector.gauges()
 
     def _body(self, request: PlannedRequest) -> bytes:
         body = {
@@ -74,12 +56,12 @@ class OpenAITarget:
         }
         if request.choices > 1:  # vLLM refuses several greedy answers
             body |= {"n": request.choices, "temperature": 1}
-        if self._inspector.is_splitserve:
+        if self.inspector.is_splitserve:
             body["return_token_ids"] = True
         return orjson.dumps(body)
 
 
-class _Stream:
+class _EventReader:
     """Reads server-sent events into a record."""
 
     def __init__(self, record: Record) -> None:
@@ -100,7 +82,8 @@ class _Stream:
                 raise RequestFailedError(f"mid-stream: {_message(line[6:])}")
 
     def finish(self, request: PlannedRequest) -> str:
-        record, tokens = self._record, self._usage_tokens
+        record = self._record
+        tokens = self._usage_tokens
         # Servers differ in whether usage covers one answer or all of them.
         if tokens is None or request.choices > 1:
             tokens = request.output_tokens * self._finish_reasons.count("length")

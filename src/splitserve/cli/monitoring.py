@@ -58,7 +58,8 @@ def top(
     from splitserve.tools.monitor.screen import frame
 
     goals = Goals(router_url(url, ca_certs), ttft_slo_ms, tpot_slo_ms)
-    read, console = _reader(goals.url, admin_token, ca_certs), Console(highlight=False)
+    read = _reader(goals.url, admin_token, ca_certs)
+    console = Console(highlight=False)
     if not console.is_terminal:
         console.width = 200
     if once:
@@ -127,7 +128,8 @@ def _reader(url: str, admin_token: str, ca_certs: Path | None) -> Callable[[], "
 def _watch(read: Callable[[], "Reading"], interval_s: float) -> "Window":
     from splitserve.tools.monitor.window import Window
 
-    readings, end_s = [read()], time.monotonic() + interval_s
+    readings = [read()]
+    end_s = time.monotonic() + interval_s
     while (left_s := end_s - time.monotonic()) > 0 or len(readings) < 2:
         time.sleep(min(max(interval_s / _READINGS, _REPORT_S), max(left_s, 0)))
         readings.append(read())

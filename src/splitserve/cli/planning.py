@@ -6,10 +6,11 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
-from splitserve.cli import loadtest
 from splitserve.cli.admin import AdminToken, Url, ask_router, router_url
 from splitserve.cli.flags import with_config
+from splitserve.cli.loadtest import flags_of
 from splitserve.config import Config, load_config
+from splitserve.tools.planner.options import PlanOptions
 
 _SETTINGS = (
     *("model", "revision", "dtype", "ttft_slo_ms", "tpot_slo_ms"),
@@ -40,51 +41,9 @@ def profile(
 
 
 @functools.partial(with_config, names=_SETTINGS)
-def plan(
-    config: Config,
-    config_file: Path | None,
-    profile: Annotated[
-        list[Path] | None,
-        Option(help="Costs that `splitserve profile` saved. Repeat it for each size of worker."),
-    ] = None,
-    hardware: Annotated[
-        str | None,
-        Option(
-            help="Or estimate them: h100, h200, a100, l40s, and/or tflops=N, memory_gb_per_s=N, "
-            "memory_gib=N, link_gb_per_s=N, reduce_gb_per_s=N."
-        ),
-    ] = None,
-    workers: Annotated[int | None, Option(help="Rank the ways to use so many.")] = None,
-    gpus: Annotated[int | None, Option(help="Or so many GPUs, one for each rank.")] = None,
-    target_rate: Annotated[
-        float | None, Option(help="Or find the fewest for so many requests a second.")
-    ] = None,
-    workload: loadtest.Mix = None,
-    trace: loadtest.Trace = None,
-    trace_time_unit: loadtest.TraceTimeUnit = None,
-    trace_block_size: loadtest.TraceBlockSize = None,
-    rate: loadtest.Rate = None,
-    bursty: loadtest.Bursty = False,
-    seed: loadtest.Seed = 0,
-    length_scale: loadtest.LengthScale = 1.0,
-    jitter: loadtest.Jitter = 0.0,
-    clip_to: loadtest.ClipTo = None,
-    requests: Annotated[
-        int | None, Option(help="In each simulated run. Default: enough to fill the cluster.")
-    ] = None,
-    every_split: Annotated[bool, Option("--every-split", help="Do not prune the search.")] = False,
-    price: Annotated[float | None, Option(help="Of one GPU, or rank, for an hour.")] = None,
-    ledger: Annotated[bool, Option("--ledger", help="Print the memory ledger alone.")] = False,
-    length: Annotated[
-        list[int] | None, Option(help="Tokens in a row of the ledger. Repeat it for more rows.")
-    ] = None,
-    values: Annotated[Path | None, Option(help="Save the best setup as Helm values.")] = None,
-    html_path: loadtest.Html = None,
-) -> None:
+@flags_of(PlanOptions)
+def plan(config: Config, **flags: Any) -> None:
     """Find the best prefill:decode ratio by simulation, or simulate one setup."""
-    flags: dict[str, Any] = locals() | {"length": length or [], "profile": profile or []}
-
     from splitserve.tools.planner.command import run_command
-    from splitserve.tools.planner.options import PlanOptions
 
-    raise Exit(run_command(PlanOptions(**flags)))
+    raise Exit(run_command(PlanOptions(config, **flags)))

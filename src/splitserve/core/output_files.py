@@ -8,7 +8,7 @@ from splitserve.core.errors import SplitserveError
 
 
 def check_outputs(inputs: Mapping[str, Path | None], outputs: Mapping[str, Path | None]) -> None:
-    """Both are by their flags."""
+    """Refuses an output that is unwritable or is another flag's file. The keys are flags."""
     taken = {os.path.realpath(path): flag for flag, path in inputs.items() if path}
     for flag, path in outputs.items():
         if path is None:

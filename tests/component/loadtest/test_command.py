@@ -12,7 +12,7 @@ from splitserve.core.errors import SplitserveError
 from support.processes import COMMAND
 from support.waiting import until
 
-BRIEF = ["--rate", 100, "--duration", 0.2, "--length-scale", 0.1]
+SHORT = ["--rate", 100, "--duration", 0.2, "--length-scale", 0.1]
 
 
 async def start(*arguments):
@@ -36,7 +36,7 @@ async def test_saved_results_can_fail_a_later_run(mock, tmp_path):
     saved, page = tmp_path / "saved.json", tmp_path / "page.html"
     mock.card["id"] = "<script>mock"
     outputs = ["--json", saved, "--html", page, "--api-key", "hush-hush"]
-    status, output = await finish(await start(mock.url, *BRIEF, *outputs))
+    status, output = await finish(await start(mock.url, *SHORT, *outputs))
     assert status == 0 and "goodput" in output and "generated the load" in output
     assert "hush-hush" not in output + saved.read_text() + page.read_text()
     assert "<svg" in page.read_text()
@@ -49,10 +49,10 @@ async def test_saved_results_can_fail_a_later_run(mock, tmp_path):
             yield event
 
     mock.script = failing
-    status, output = await finish(await start(mock.url, *BRIEF, "--baseline", saved))
+    status, output = await finish(await start(mock.url, *SHORT, "--baseline", saved))
     assert status == 1 and re.search("FAILED against the baseline: .*error_rate", output)
 
-    again = [mock.url, *BRIEF, "--baseline", saved]
+    again = [mock.url, *SHORT, "--baseline", saved]
     assert "seed is 0 there and 1 here" in refusal(*again, "--seed", 1)
     assert "would overwrite" in refusal(*again, "--json", saved)
     content = json.loads(saved.read_text())
@@ -69,19 +69,19 @@ async def test_saved_results_can_fail_a_later_run(mock, tmp_path):
 async def test_the_slo_flags_are_spelt_as_elsewhere_or_as_scripts_have_them(mock, tmp_path):
     saved = tmp_path / "saved.json"
     flags = ["--ttft-slo-ms", 9000, "--slo-tpot-ms", 800, "--json", saved]
-    assert (await finish(await start(mock.url, *BRIEF, *flags)))[0] == 0
+    assert (await finish(await start(mock.url, *SHORT, *flags)))[0] == 0
     assert json.loads(saved.read_text())["slo"].items() >= {("ttft_ms", 9000), ("tpot_ms", 800)}
     flags = ["--slo-ttft-ms", 9000, "--tpot-slo-ms", 700, "--baseline", saved]
-    assert refusal(mock.url, *BRIEF, *flags).endswith(": slo.tpot_ms is 800.0 there and 700.0 here")
+    assert refusal(mock.url, *SHORT, *flags).endswith(": slo.tpot_ms is 800.0 there and 700.0 here")
 
 
 async def test_the_clusters_key_is_the_default(mock, monkeypatch):
     monkeypatch.setenv("SPLITSERVE_API_KEY", "cluster")
-    assert (await finish(await start(mock.url, *BRIEF)))[0] == 0
+    assert (await finish(await start(mock.url, *SHORT)))[0] == 0
     assert set(mock.keys) == {"Bearer cluster"}
     mock.keys.clear()
     monkeypatch.setenv("LOADTEST_API_KEY", "own")
-    assert (await finish(await start(mock.url, *BRIEF)))[0] == 0
+    assert (await finish(await start(mock.url, *SHORT)))[0] == 0
     assert set(mock.keys) == {"Bearer own"}
 
 
@@ -90,7 +90,7 @@ async def test_a_peer_never_gets_the_clusters_key(start_mock, monkeypatch):
     ours.metrics = "# TYPE splitserve_requests_total counter\n"
     peer.metrics = '# TYPE vllm:requests counter\nvllm:requests{model="splitserve_x"} 1\n'
     monkeypatch.setenv("SPLITSERVE_API_KEY", "cluster")
-    assert (await finish(await start(ours.url, peer.url, *BRIEF, "--rounds", 3)))[0] == 0
+    assert (await finish(await start(ours.url, peer.url, *SHORT, "--rounds", 3)))[0] == 0
     assert (set(ours.keys), set(peer.keys)) == ({"Bearer cluster"}, {None})
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from splitserve.loadtest.driver import Pacing, drive
-from splitserve.loadtest.plan import PlannedRequest, Turn
+from splitserve.loadtest.load.outline import PlannedRequest, Turn
 from splitserve.loadtest.summary import summarize
 from splitserve.loadtest.targets.connect import open_target
 from support.clusters import cluster_of, random_prompt

@@ -4,7 +4,7 @@ import pytest
 
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.driver import Pacing, drive
-from splitserve.loadtest.plan import PlannedRequest, Turn
+from splitserve.loadtest.load.outline import PlannedRequest, Turn
 from splitserve.loadtest.summary import Slo
 from splitserve.loadtest.targets.connect import open_target
 

@@ -2,11 +2,9 @@ import random
 
 import pytest
 
-from splitserve.loadtest.differences import against_baseline, between_rounds
+from splitserve.loadtest.differences import against_baseline, between_rounds, upward_trends
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.summary import Slo, summarize
-from splitserve.loadtest.timeline import Interval
-from splitserve.loadtest.trends import upward_trends
+from splitserve.loadtest.summary import Interval, Slo, summarize
 
 
 def record(planned_s=0.0, ttft_s=0.1, lag_s=0.0, label="chat", error=None):

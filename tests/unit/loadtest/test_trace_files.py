@@ -4,7 +4,8 @@ import json
 import pytest
 
 from splitserve.core.errors import SplitserveError
-from splitserve.loadtest.load.trace_file import TraceHints, TraceRequest, read_trace
+from splitserve.loadtest.load.trace import TraceHints, TraceRequest
+from splitserve.loadtest.load.trace_file import read_trace
 from splitserve.loadtest.load.workload import trace_digest
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -52,11 +53,17 @@ SAVED = {
 }
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
 def test_an_azure_trace_reads_the_same_with(tmp_path, text, encoding):
     expected = [TraceRequest(0, 1200, 7, ()), TraceRequest(2.75, 30, 9, ())]
     assert read(tmp_path, text, encoding) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_another_encoding_is_refused_with_its_remedy(tmp_path, encoding):
+    with pytest.raises(SplitserveError, match="is not UTF-8 text; save it as UTF-8"):
+        read(tmp_path, f"März\n{AZURE}", encoding)
 
 
 @pytest.mark.parametrize(

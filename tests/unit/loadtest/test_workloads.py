@@ -5,9 +5,9 @@ import pytest
 
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.load.synthetic import KINDS, arrivals, parse_mix
-from splitserve.loadtest.load.trace_file import TraceRequest
+from splitserve.loadtest.load.trace import TraceRequest
 from splitserve.loadtest.load.workload import PREVIEW_REQUESTS, Load, Workload
-from splitserve.loadtest.report.setting import plan_table
+from splitserve.loadtest.report.tables import plan_table
 from splitserve.router.admission.shape import classify
 
 

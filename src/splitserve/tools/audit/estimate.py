@@ -29,7 +29,7 @@ def audit_prompts(prompts: Sequence[Tokens], block_size: int, reply: Tokens = ""
     faults: list[Fault] = []
     while len(faults) < len(fields):  # a field that gains nothing stays, and the rest go again
         faults = [Fault(spans) for spans in fields]
-        moved = _move_and_charge(prompts, faults, now, block_size)
+        moved = _move_and_attribute(prompts, faults, now, block_size)
         fields = [fault.spans for fault in faults if fault.lost_tokens]
         faults = faults if len(fields) == len(faults) else []
     if not faults or sum(moved) <= sum(now):
@@ -50,10 +50,10 @@ def cached_tokens(prompts: Iterable[Tokens], block_size: int) -> list[int]:
     return hits
 
 
-def _move_and_charge(
+def _move_and_attribute(
     prompts: Sequence[Tokens], faults: list[Fault], now: list[int], block_size: int
 ) -> list[int]:
-    """Each token that the move gains is charged to the nearest field before it."""
+    """Moves the fields to the end. Each token gained counts for the nearest field before it."""
     found: dict[int, list[tuple[TokenRange, Fault]]] = defaultdict(list)
     for fault in faults:
         for span in fault.spans:
@@ -61,7 +61,8 @@ def _move_and_charge(
     rewritten = (_moved(tokens, [s for s, _ in found[i]]) for i, tokens in enumerate(prompts))
     moved = cached_tokens(rewritten, block_size)
     for prompt, own in found.items():
-        reach, removed = moved[prompt], sum(span.end - span.start for span, _ in own)
+        reach = moved[prompt]
+        removed = sum(span.end - span.start for span, _ in own)
         for span, fault in reversed(own):
             removed -= span.end - span.start
             start = max(now[prompt], (span.start - removed) // block_size * block_size)

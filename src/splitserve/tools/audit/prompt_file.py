@@ -1,8 +1,6 @@
 """Reads a file of requests, one a line, and tokenises each as the router does."""
 
 import asyncio
-import json
-import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,13 +20,12 @@ _BATCH_PROMPTS = 64
 
 def read_prompts(path: Path) -> list[Numbered]:
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         raise SplitserveError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        number = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
-        raise _error(number, f"not valid {error.encoding}; save the file as UTF-8") from None
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise _error(number, "not valid utf-8; save the file as UTF-8") from None
     if prompts := list(_numbered(text)):
         return prompts
     raise SplitserveError(f"{path} holds no prompt")
@@ -55,8 +52,9 @@ async def tokenize_all(
 
 
 def _numbered(text: str) -> Iterator[Numbered]:
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
-        if not (line := line.lstrip("\ufeff")).strip():  # joined files have a BOM each
+    for number, line in enumerate(text.split("\n"), 1):
+        line = line.lstrip("\ufeff")  # joined files have a BOM each
+        if not line.strip():
             continue
         try:
             yield from ((number, prompt) for prompt in _prompts(orjson.loads(line)))

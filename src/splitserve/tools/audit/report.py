@@ -43,7 +43,7 @@ def report_lines(
         after = f', after "{printable(before[-_CHARS:])}"' if before else ""
         yield f"  {_prompts(len(place))} at {_position(place)}{after}"
     if others := [span for place in audit.endings[len(shown) :] for span in place]:
-        yield f"  {_prompts(len(others))}{' more' * bool(shown)} at {_position(others)}"
+        yield f"  {_prompts(len(others))}{' more' if shown else ''} at {_position(others)}"
 
 
 def printable(text: str) -> str:
@@ -63,7 +63,7 @@ def _fault_lines(number: int, fault: Fault, lines: Sequence[int], decode: Decode
     yield f"   costs   {fault.lost_tokens:,} tokens in {_prompts(fault.lost_prompts)}"
     yield f'   after   "{printable(samples[0][1][-_CHARS:])}"'
     for span, _, value, _ in samples[:_EXAMPLES]:
-        cut = "..." * (len(value) > 2 * _CHARS)
+        cut = "..." if len(value) > 2 * _CHARS else ""
         yield f'   line {lines[span.prompt]:<2} "{printable(value[: 2 * _CHARS])}"{cut}'
 
 
@@ -93,4 +93,4 @@ def _position(place: Place) -> str:
 
 
 def _prompts(count: int) -> str:
-    return f"{count:,} prompt{'s' * (count != 1)}"
+    return "1 prompt" if count == 1 else f"{count:,} prompts"

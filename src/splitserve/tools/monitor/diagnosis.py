@@ -3,15 +3,15 @@
 from typing import Any, NamedTuple
 
 from splitserve.tools.monitor.finding import Finding, Goals, some_of
-from splitserve.tools.monitor.rules import cache, settings, slos, speculation, throughput, transfers
+from splitserve.tools.monitor.rules import kv, settings, slos, throughput
 from splitserve.tools.monitor.sides import bottleneck
 from splitserve.tools.monitor.window import Window
 
 FORMAT_VERSION = 1
 _RULES = (
     *(slos.high_ttft, slos.high_tpot, slos.refusals, throughput.low_throughput),
-    *(cache.full_pool, cache.hit_rate_fell, transfers.slow_transfers),
-    *(speculation.useless_speculation, settings.differing_workers),
+    *(kv.full_pool, kv.hit_rate_fell, kv.slow_transfers),
+    *(settings.useless_speculation, settings.differing_workers),
 )
 
 
@@ -35,7 +35,8 @@ class Diagnosis(NamedTuple):
             lines += [finding.summary, *(f"  - {fact}" for fact in finding.evidence)]
             lines += [f"  Next: {finding.next_step}", ""]
         count = len(self.findings)
-        verdict = f"{count or 'No'} finding{'s' * (count != 1)} in {self.window.seconds:.1f} s."
+        found = "1 finding" if count == 1 else f"{count or 'No'} findings"
+        verdict = f"{found} in {self.window.seconds:.1f} s."
         return "\n".join([*lines, *self.notes, verdict])
 
 

@@ -24,4 +24,5 @@ class Finding(NamedTuple):
 def some_of(names: Iterable[str]) -> str:
     ordered = sorted(names)
     more = len(ordered) - _NAMES_SHOWN
-    return ", ".join(ordered[:_NAMES_SHOWN]) + f" and {more:,} more" * (more > 0)
+    shown = ", ".join(ordered[:_NAMES_SHOWN])
+    return f"{shown} and {more:,} more" if more > 0 else shown

@@ -1,12 +1,15 @@
-"""One scrape of a router's metrics. Names lose their `splitserve_` and `worker_`."""
+"""One scrape of a router's metrics. Names lose their `splitserve_` and `worker_` prefixes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
 Labels = frozenset[tuple[str, str]]
+MISSED_SHARE = 0.1  # an SLO is for the 90th percentile
 
 
 class Values:
@@ -30,7 +33,7 @@ class Values:
         return dict(next(iter(self._series[name]), ()))
 
     def minus(self, earlier: "Values") -> "Values":
-        """Only its counters mean anything."""
+        """The growth since an earlier reading. Of the result, only the counters have a meaning."""
         grown = Values()
         for name, series in self._series.items():
             before = earlier._series.get(name, {})
@@ -68,3 +71,40 @@ def parse_reading(text: str) -> Reading:
     if not reading.boot_id:
         raise ValueError("it has no splitserve_uptime_seconds")
     return reading
+
+
+class Latency(NamedTuple):
+    """A latency's histogram."""
+
+    requests: float
+    mean_ms: float
+    at_most: list[tuple[float, float]]  # each bound in ms, and the requests within it
+
+    def percentile_ms(self, share: float) -> float:
+        """Interpolated within its bucket."""
+        rank = share * self.requests
+        lower_ms = below = 0.0
+        for bound_ms, count in self.at_most:
+            if count >= rank > 0 and bound_ms < math.inf:
+                return lower_ms + (bound_ms - lower_ms) * (rank - below) / (count - below)
+            if bound_ms < math.inf:
+                lower_ms = bound_ms
+            below = count
+        return lower_ms if rank else 0
+
+    def late(self, slo_ms: float) -> float:
+        """The requests that certainly took longer."""
+        within = (count for bound_ms, count in self.at_most if bound_ms >= round(slo_ms, 3))
+        return self.requests - next(within, self.requests)
+
+    def misses(self, slo_ms: float | None) -> bool:
+        if not slo_ms:
+            return False
+        return self.mean_ms > slo_ms or self.late(slo_ms) > MISSED_SHARE * self.requests
+
+
+def read_latency(values: Values, name: str) -> Latency:
+    buckets = values.by(f"{name}_seconds_bucket", "le").items()
+    at_most = sorted((round(float(bound) * 1e3, 3), count) for bound, count in buckets)
+    requests = values.total(f"{name}_seconds_count")
+    return Latency(requests, values.total(f"{name}_seconds_sum") * 1e3 / (requests or 1), at_most)

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from splitserve.tools.monitor.diagnosis import with_router_slos
 from splitserve.tools.monitor.finding import Goals
-from splitserve.tools.monitor.latency import Latency
+from splitserve.tools.monitor.reading import Latency
 from splitserve.tools.monitor.sides import bottleneck, describe_need, is_split
 from splitserve.tools.monitor.window import Window, WorkerWindow, grown_total, hit_rate, ratio
 

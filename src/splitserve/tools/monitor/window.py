@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from splitserve.tools.monitor.latency import read_latency
-from splitserve.tools.monitor.reading import Reading, Values
+from splitserve.tools.monitor.reading import Reading, Values, read_latency
 
 
 def ratio(part: float, whole: float) -> float:
@@ -12,7 +11,7 @@ def ratio(part: float, whole: float) -> float:
 
 
 class WorkerWindow:
-    """A worker as it is at the end, and what that boot of it did, in whichever roles."""
+    """A worker's state at the end of a window, and what its current process did within it."""
 
     def __init__(self, worker_id: str, readings: Sequence[Reading]) -> None:
         self.id, self.role = worker_id, readings[-1].roles[worker_id]
@@ -33,10 +32,11 @@ class WorkerWindow:
         self.is_cold = len(self._seen) < len(readings) or not first.total("steps_total")
         self.running, self.waiting = self.mean("running_requests"), self.mean("waiting_requests")
         held = [v.total("running_requests") + v.total("waiting_requests") for v in self._seen]
-        self.crowd = ratio(sum(n * n for n in held), sum(held))  # as a request there finds it
+        self.crowd = ratio(sum(n * n for n in held), sum(held))  # as a mean request finds it
         if self.role == "prefill":  # prompts that share a step wait for each other too
             self.waiting = max(self.waiting, fmean(max(n - 1, 0) for n in held))
-        self.blocks, self.seats = now.total("kv_blocks"), now.total("limit", name="max_num_seqs")
+        self.blocks = now.total("kv_blocks")
+        self.slots = now.total("limit", name="max_num_seqs")
         most_in_use = max(values.total("kv_blocks", state="in_use") for values in self._seen)
         self.peak_pool_use = ratio(most_in_use, self.blocks)
         self.most_running = max(values.total("running_requests") for values in self._seen)

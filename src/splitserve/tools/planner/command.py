@@ -2,58 +2,66 @@
 
 import sys
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.core.output_files import write_output
-from splitserve.loadtest.load.workload import Workload
-from splitserve.loadtest.report.chart import Chart
-from splitserve.loadtest.report.page import page
-from splitserve.loadtest.report.setting import describe_requests
-from splitserve.loadtest.report.tables import Table, number
-from splitserve.loadtest.report.terminal import show
+from splitserve.loadtest.load.workload import Workload, read_workload
+from splitserve.loadtest.report.display import Table, show
+from splitserve.loadtest.report.page import Chart, page
+from splitserve.loadtest.report.tables import describe_requests, describe_slos
+from splitserve.loadtest.summary import Slo
 from splitserve.models.spec import ModelSpec
 from splitserve.tools.planner.fleet import Setting
 from splitserve.tools.planner.goodput import Setup, Simulator
 from splitserve.tools.planner.hardware import Costs, Hardware
 from splitserve.tools.planner.helm_values import helm_values
+from splitserve.tools.planner.inputs import budget_gpus, check_options, read_costs
 from splitserve.tools.planner.ledger import ledger
 from splitserve.tools.planner.options import PlanOptions
 from splitserve.tools.planner.report import ranking_tables, ratio_chart, trial_table, verdict
-from splitserve.tools.planner.sample import Sample, first_outlines
+from splitserve.tools.planner.requests import Sample, first_outlines
+from splitserve.tools.planner.roofline import within_windows
 from splitserve.tools.planner.search import Planner
-from splitserve.tools.planner.windows import within_windows
 
 _REQUESTS = 2_000  # of a described workload, for one setup
 
 
 def run_command(options: PlanOptions) -> int:
-    """1 if no setup meets the SLOs, or none the target rate."""
-    options.check()
-    workload = options.read_workload()
-    config, spec, costs = options.read_costs()
-    gpus, cluster = options.budget_gpus(config), Setting(config, costs, config.block_size)
+    """The status is 1 if no setup meets the SLOs, or none reaches the target rate."""
+    check_options(options)
+    workload = read_workload(options, bool(options.rate or options.searches or options.ledger))
+    if workload.trace and workload.trace[-1].time_s == 0 and not options.jitter:
+        raise SplitserveError("the trace's requests all have one time: spread them by --jitter")
+    config, spec, costs = read_costs(options)
+    gpus = budget_gpus(options, config)
+    cluster = Setting(config, costs, config.block_size)
     pools = map(cluster.pool_tokens, cluster.roles)
     max_model_len = min(spec.context_tokens(config.max_model_len), *pools)
     if (config.max_model_len or 0) > max_model_len:
         raise SplitserveError(
             f"max_model_len is {config.max_model_len:,}; the pool holds {max_model_len:,} tokens"
         )
-    setting, lengths = ledger(spec, cluster, max_model_len, options.length)
+    setting, lengths = ledger(spec, cluster, max_model_len, options.length or ())
     show([*setting, *lengths])
     if options.ledger:
         return 0
 
     workload.check_fits(max_model_len, "for that model and pool")
-    setting.append(_load_table(workload, config))
+    slos = describe_slos(Slo(config.ttft_slo_ms, config.tpot_slo_ms)) or "none"
+    load_table = Table("Load", (), [("requests", describe_requests(workload.load)), ("SLOs", slos)])
+    setting.append(load_table)
     if spec.sliding_window:
         requests = Sample.of(first_outlines(workload, _REQUESTS), config.block_size).requests
         turns = [(t.prompt_tokens, t.output_tokens) for request in requests for t in request.turns]
         costs = {ranks: within_windows(own, spec, turns) for ranks, own in costs.items()}
     hardware = cluster.of(cluster.generator)
     unit = "worker" if max(costs) == 1 else "GPU" if hardware.device == "cuda" else "rank"
-    findings, status, plots = _cautions(config, spec, hardware), 0, dict[str, list[Chart]]()
+    findings = _cautions(config, spec, hardware)
+    status = 0
+    plots: dict[str, list[Chart]] = {}
     files = {}
     if options.searches:
         planner = Planner(
@@ -62,7 +70,7 @@ def run_command(options: PlanOptions) -> int:
             workload=workload,
             requests=options.requests,
             every_split=options.every_split,
-            on_progress=_Progress(),
+            on_progress=_progress(),
             unit=unit,
         )
         rate = options.target_rate
@@ -79,11 +87,11 @@ def run_command(options: PlanOptions) -> int:
     if options.html_path:
         now = datetime.now(UTC).isoformat(timespec="seconds")
         files[options.html_path] = page("Plan", now, findings, setting, [*tables, *lengths], plots)
-    try:  # first the files, which a closed pipe must not cost
+    try:  # the files come first, so that a closed pipe does not lose them
         for path, text in files.items():
             write_output(path, text.encode())
     finally:
-        show([setting[-1], *tables], findings)
+        show([load_table, *tables], findings)
     return status
 
 
@@ -91,21 +99,12 @@ def _one_setup(
     options: PlanOptions, config: Config, costs: Costs, workload: Workload, unit: str
 ) -> Table:
     count = options.requests or len(workload.trace) or _REQUESTS
-    sample = Sample.of(outlines := first_outlines(workload, count), config.block_size)
+    outlines = first_outlines(workload, count)
     setup = Setup.of(config)
-    is_timed = workload.trace and not workload.load.trace_is_untimed
-    own_rate = count / (outlines[-1].send_s or 1) if is_timed else 1
-    simulator = Simulator(config, costs, sample)
-    trial = simulator.run(setup, count, options.rate or own_rate, _Progress())
+    own_rate = count / (outlines[-1].send_s or 1) if workload.has_own_times else 1
+    simulator = Simulator(config, costs, Sample.of(outlines, config.block_size))
+    trial = simulator.run(setup, count, options.rate or own_rate, _progress())
     return trial_table(setup, trial, options.price, unit)
-
-
-def _load_table(workload: Workload, config: Config) -> Table:
-    slos = {"TTFT": config.ttft_slo_ms, "TPOT": config.tpot_slo_ms}
-    limits = ", ".join(f"{name} {number(ms)} ms" for name, ms in slos.items() if ms)
-    return Table(
-        "Load", (), [("requests", describe_requests(workload.load)), ("SLOs", limits or "none")]
-    )
 
 
 def _cautions(config: Config, spec: ModelSpec, hardware: Hardware) -> list[str]:
@@ -133,9 +132,10 @@ def _cautions(config: Config, spec: ModelSpec, hardware: Hardware) -> list[str]:
     return found
 
 
-class _Progress:
-    def __init__(self) -> None:
-        self._began_s = time.monotonic()
+def _progress() -> Callable[[str], None]:
+    began_s = time.monotonic()
 
-    def __call__(self, news: str) -> None:
-        print(f"[{time.monotonic() - self._began_s:4.0f} s] {news}", file=sys.stderr, flush=True)
+    def report(news: str) -> None:
+        print(f"[{time.monotonic() - began_s:4.0f} s] {news}", file=sys.stderr, flush=True)
+
+    return report

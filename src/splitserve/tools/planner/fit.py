@@ -31,9 +31,9 @@ def fit_steps(logs: Sequence[Sequence[LoggedStep]], prior: StepCost) -> Fit:
     works = [(int(n), 0, 0, 0) for n in knots] + [(1, 1024, 0, 0), (0, 0, most, 1024 * most)]
     made_up = np.array([(0, prior.predict_ms(*work), *work) for work in works])
     weights = np.concatenate([np.ones(len(steps)), np.full(len(made_up), _PRIOR_WEIGHT)])
-    company = np.concatenate([*(_company(log, logs) for log in logs), np.zeros(len(made_up))])
+    overlap = np.concatenate([*(_overlap(log, logs) for log in logs), np.zeros(len(made_up))])
     rows = np.concatenate([steps, made_up])
-    tries = [_fit(rows, weights, company, knots, float(share)) for share in _PROMPT_SHARES]
+    tries = [_fit(rows, weights, overlap, knots, float(share)) for share in _PROMPT_SHARES]
     return min(tries, key=lambda tried: tried[0])[1]
 
 
@@ -47,24 +47,26 @@ def _knots(sizes: Floats) -> Floats:
 
 
 def _fit(
-    rows: Floats, weights: Floats, company: Floats, knots: Floats, prompt_share: float
+    rows: Floats, weights: Floats, overlap: Floats, knots: Floats, prompt_share: float
 ) -> tuple[float, Fit]:
-    """With what it leaves unexplained. Errors count by time, so the total time comes out right."""
+    """Returns the residual and the fit. Errors are weighed by time, so the total is right."""
     _, took_ms, sampled, attended, prompt, pairs = rows.T
     tokens = np.maximum(sampled + prompt_share * prompt, 1)
     ramps = np.clip((tokens[:, None] - knots[:-1]) / np.diff(knots), 0, 1)
     terms = np.column_stack([np.ones(len(rows)), ramps, attended, pairs])
-    contention, fitted_ms, seen_ms = 0.0, took_ms, took_ms
+    contention = 0.0
+    fitted_ms = seen_ms = took_ms
     for _ in range(_ROUNDS):
         scale = weights / np.sqrt(fitted_ms)
         prices = _non_negative(
-            terms * (scale * (1 + contention * company))[:, None], seen_ms * scale
+            terms * (scale * (1 + contention * overlap))[:, None], seen_ms * scale
         )
         alone_ms = np.maximum(terms @ prices, 1e-3)
-        both = np.column_stack([alone_ms, alone_ms * company]) * scale[:, None]
+        both = np.column_stack([alone_ms, alone_ms * overlap]) * scale[:, None]
         own, added = _non_negative(both, seen_ms * scale)
-        contention, prices = min(added / own, 10) if own else 0, prices * (own or 1)
-        fitted_ms = np.maximum(terms @ prices, 1e-3) * (1 + contention * company)
+        contention = min(added / own, 10) if own else 0
+        prices *= own or 1
+        fitted_ms = np.maximum(terms @ prices, 1e-3) * (1 + contention * overlap)
         seen_ms = np.minimum(took_ms, _STALL * fitted_ms)
     line_ms = np.maximum(np.cumsum(prices[:-2]), 1e-3)
     step = StepFit(
@@ -83,12 +85,13 @@ def _non_negative(terms: Floats, wanted: Floats) -> Floats:
     prices, kept = np.zeros(len(norms)), norms > 0
     while True:
         prices[kept] = np.linalg.lstsq(terms[:, kept] / norms[kept], wanted, rcond=None)[0]
-        if prices[worst := prices.argmin()] >= 0:
+        worst = prices.argmin()
+        if prices[worst] >= 0:
             return np.asarray(prices / np.where(kept, norms, 1))
         prices[worst], kept[worst] = 0, False
 
 
-def _company(log: Sequence[LoggedStep], logs: Sequence[Sequence[LoggedStep]]) -> Floats:
+def _overlap(log: Sequence[LoggedStep], logs: Sequence[Sequence[LoggedStep]]) -> Floats:
     """For each step, the share of the other workers that were in one too, over its time."""
     ends_s, lengths_s = np.array([(s.ended_s, s.took_ms / 1e3) for s in log]).reshape(-1, 2).T
     busy_s = np.zeros(len(log))

@@ -1,9 +1,15 @@
-"""Simulates one setup at several rates, for the highest at which nine in ten meet their SLOs."""
+"""Simulates setups at several rates, for the highest at which nine in ten meet their SLOs."""
 
+import contextlib
 import gc
 import math
+import multiprocessing
 import operator
-from collections.abc import Callable
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,22 +17,24 @@ import simpy
 
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
-from splitserve.loadtest.summary import Slo, Summary, summarize_window
-from splitserve.loadtest.sweep import ATTAINMENT
+from splitserve.loadtest.summary import ATTAINMENT, Slo, Summary, summarize_window
 from splitserve.tools.planner.cluster import VirtualCluster
 from splitserve.tools.planner.fleet import Setting
 from splitserve.tools.planner.hardware import Costs
-from splitserve.tools.planner.sample import Sample
+from splitserve.tools.planner.requests import Sample
 from splitserve.tools.planner.worker import Process
+from splitserve.worker.cores import usable_cores
 
 _WARMUP_SHARE = 0.2
 _BRACKET = 1.12  # between two rates so close, the attainment is taken for a straight line
 _MAX_RUNS, _BURST_S = 32, 0.01
 _IDLE_SHARE = 1 / 500  # of the first guess: a load that fails there fails at any rate
+_MAX_PROCESSES = 16
+_simulator: "Simulator"  # of a child process, which is sent the sample only once
 
 
 class Setup(NamedTuple):
-    """Settings by their names. None leaves one as it is configured."""
+    """The settings that a search varies. None leaves a setting as it is configured."""
 
     prefill: int = 0
     decode: int = 0
@@ -66,7 +74,7 @@ class Setup(NamedTuple):
 
     def __str__(self) -> str:
         return " + ".join(
-            f"{count:,} {role}" + f" of {size} ranks" * (size > 1)
+            f"{count:,} {role} of {size} ranks" if size > 1 else f"{count:,} {role}"
             for count, role, size in zip(self, self._fields, self.sizes, strict=False)
             if count
         )
@@ -90,6 +98,18 @@ class Outcome(NamedTuple):
     trial: Trial  # the nearest that passed, or else the slowest
 
 
+class GoodputQuery(NamedTuple):
+    """The arguments of `Simulator.find_goodput`."""
+
+    setup: Setup
+    requests: int
+    guess_per_s: float
+    must_reach: bool = False
+
+
+FindGoodputs = Callable[[list[GoodputQuery]], Iterable[Outcome | None]]
+
+
 @dataclass(frozen=True, slots=True)
 class Simulator:
     config: Config
@@ -103,9 +123,10 @@ class Simulator:
         rate_per_s: float,
         on_progress: Callable[[str], None] | None = None,
     ) -> Trial:
-        """On the sample's first `count` requests, stretched in time to that rate."""
+        """Simulates the sample's first `count` requests, stretched in time to that rate."""
         config = self.config.model_copy(update=setup.settings)
-        requests, duration_s = self.sample.requests[:count], count / rate_per_s
+        requests = self.sample.requests[:count]
+        duration_s = count / rate_per_s
         cluster = VirtualCluster(Setting(config, self.hardware, self.sample.block_tokens))
         if on_progress:
             cluster.env.process(_tell_progress(cluster.env, duration_s, on_progress))
@@ -125,11 +146,13 @@ class Simulator:
     def find_goodput(
         self, setup: Setup, count: int, guess_per_s: float, must_reach: bool = False
     ) -> Outcome | None:
-        """None if it must reach the guess, and does not."""
+        """With `must_reach`, it returns None after one run if the setup fails at the guess."""
         passing = failing = None
-        rate_per_s, stride = guess_per_s, 1.1
+        rate_per_s = guess_per_s
+        stride = 1.1
         for _ in range(_MAX_RUNS):
-            if (trial := self.run(setup, count, rate_per_s)).passed:
+            trial = self.run(setup, count, rate_per_s)
+            if trial.passed:
                 passing = trial
             elif must_reach and not passing:
                 return None
@@ -166,7 +189,40 @@ def _tell_progress(
 
 
 def _between(passing: Trial, failing: Trial, margin: float) -> float:
-    """Where the attainment crosses its limit, but not within `margin` of the way from either."""
+    """The rate at which attainment crosses its limit, at least `margin` of the span from both."""
     high, low = passing.summary.attainment, failing.summary.attainment
-    way = min(max((high - ATTAINMENT) / max(high - low, 1e-9), margin), 1 - margin)
-    return passing.rate_per_s * math.pow(failing.rate_per_s / passing.rate_per_s, way)
+    part = min(max((high - ATTAINMENT) / max(high - low, 1e-9), margin), 1 - margin)
+    return passing.rate_per_s * math.pow(failing.rate_per_s / passing.rate_per_s, part)
+
+
+@contextlib.contextmanager
+def in_processes(simulator: Simulator) -> Iterator[FindGoodputs]:
+    """Answers queries side by side, in a process for each core."""
+    count = min(len(usable_cores()), _MAX_PROCESSES)
+    pool = ProcessPoolExecutor(
+        count, multiprocessing.get_context("spawn"), _start_child, (simulator,)
+    )
+    try:
+        yield lambda queries: pool.map(_find_goodput, queries)
+    except BrokenProcessPool:
+        raise SplitserveError("a simulation was killed; for memory, lower --requests") from None
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _start_child(simulator: Simulator) -> None:
+    global _simulator
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    _simulator = simulator
+    gc.freeze()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _find_goodput(query: GoodputQuery) -> Outcome | None:
+    return _simulator.find_goodput(*query)

@@ -1,5 +1,6 @@
 """What one worker costs, measured or estimated. `splitserve profile` stores it as JSON."""
 
+import codecs
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Final, Literal
@@ -63,7 +64,7 @@ class Hardware(_Stored):
         return 1 if self.has_8_bit_kv else VALUE_BYTES[self.dtype]
 
     def transfer_ms(self, tokens: int) -> float:
-        """Between two such workers."""
+        """The time to move so many tokens' KV between two such workers."""
         return 1e3 * tokens * self.token_bytes / self.transfer_bytes_per_s
 
 
@@ -73,9 +74,8 @@ Costs = Hardware | Mapping[int, Hardware]  # of every worker, or by a worker's r
 def read_profile(path: Path) -> Hardware:
     try:
         with path.open("rb") as file:
-            hardware = Hardware.model_validate_json(
-                file.read(_MAX_FILE_BYTES).removeprefix(b"\xef\xbb\xbf")
-            )
+            content = file.read(_MAX_FILE_BYTES).removeprefix(codecs.BOM_UTF8)
+        hardware = Hardware.model_validate_json(content)
     except OSError as error:
         raise SplitserveError(f"cannot read {path}: {error.strerror}") from None
     except ValidationError as error:

@@ -4,12 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from splitserve.config import Role
-from splitserve.loadtest.report.tables import Table, number
+from splitserve.loadtest.report.display import Table, number
 from splitserve.models.spec import KV_SCALE_BYTES, ModelSpec
 from splitserve.tools.planner.fleet import Setting
-from splitserve.tools.planner.footprint import Footprint
 from splitserve.tools.planner.hardware import VALUE_BYTES, Hardware
-from splitserve.tools.planner.windows import windowed_layers, within_windows
+from splitserve.tools.planner.roofline import Footprint, windowed_layers, within_windows
 from splitserve.worker.profiles import role_profiles
 
 _LENGTHS = (512, 2048, 8192, 32_768, 131_072)
@@ -26,10 +25,11 @@ def ledger(
     lengths = sorted({*lengths} or {min(tokens, max_model_len) for tokens in _LENGTHS})
     workers, sequences = [], []
     for roles in by_size.values():
-        whose, role = f" ({', '.join(roles)})" * (len(by_size) > 1), roles[0]
+        role = roles[0]
+        whose = f" ({', '.join(roles)})" if len(by_size) > 1 else ""
         streaming = within_windows(setting.of(role), spec, [(_STREAM_TOKENS, 1)])
         workers += [
-            Table(f"Costs{whose}", (), costs_table(streaming).rows),
+            costs_table(streaming, f"Costs{whose}"),
             Table(f"Memory of a worker{whose}", (), _memory_rows(spec, setting, role)),
         ]
         kv = "KV on a rank, MiB" if setting.of(role).ranks > 1 else "KV, MiB"
@@ -39,17 +39,15 @@ def ledger(
     return workers, sequences
 
 
-def costs_table(hardware: Hardware) -> Table:
-    cost, source = (
-        hardware.step.cost(),
-        "ESTIMATED by a roofline" if hardware.is_estimate else "measured",
-    )
+def costs_table(hardware: Hardware, title: str = "Costs") -> Table:
+    cost = hardware.step.cost()
+    source = "ESTIMATED by a roofline" if hardware.is_estimate else "measured"
     steps = (f"{number(cost.predict_ms(n, _STREAM_TOKENS * n))} ms for {n}" for n in (1, 16, 64))
     transfer = f"{number(hardware.transfer_bytes_per_s / 1e9)} GB/s"
-    transfer += ", between two such workers" * (hardware.ranks > 1)
-    ranks = f", {hardware.ranks} ranks" * (hardware.ranks > 1)
-    weights = f", {hardware.quantization} weights" * (hardware.quantization != "none")
-    kv = f", {hardware.kv_cache_dtype} KV" * hardware.has_8_bit_kv
+    transfer += ", between two such workers" if hardware.ranks > 1 else ""
+    ranks = f", {hardware.ranks} ranks" if hardware.ranks > 1 else ""
+    weights = f", {hardware.quantization} weights" if hardware.quantization != "none" else ""
+    kv = f", {hardware.kv_cache_dtype} KV" if hardware.has_8_bit_kv else ""
     rows = [
         ("worker", f"{hardware.name}{ranks}; costs {source}"),
         ("model", f"{hardware.model}, {hardware.dtype}{weights}{kv}"),
@@ -59,36 +57,38 @@ def costs_table(hardware: Hardware) -> Table:
     ]
     if hardware.contention >= 0.005:
         rows.append(("neighbours", f"slow a step by {hardware.contention:.0%} when all are busy"))
-    return Table("Costs", (), rows)
+    return Table(title, (), rows)
 
 
 def _memory_rows(spec: ModelSpec, setting: Setting, role: Role) -> list[tuple[str, str]]:
-    hardware, tokens, size = setting.of(role), setting.pool_tokens(role), setting.config.block_size
-    ranks, row = hardware.ranks, f"{spec.head_dim} x {hardware.kv_value_bytes}"
+    hardware = setting.of(role)
+    ranks = hardware.ranks
+    tokens = setting.pool_tokens(role)
+    size = setting.config.block_size
     whole, own = _footprint(spec, hardware, 1), _footprint(spec, hardware, ranks)
     weights = f"{spec.weights / 1e9:,.2f} billion, {_gib(whole.first_rank_bytes)}"
     if quantisation := spec.quantisation:
         weights += f" in {quantisation.bits} bits, with their scales"
     rows = [("weights", weights)]
-    if mixture := spec.mixture:
+    if moe := spec.mixture:
         active = (spec.body_weights + whole.tables * whole.table) / 1e9
-        rows.append(
-            (
-                "  active",
-                f"{active:,.2f} billion, with {mixture.per_token} of {mixture.experts} experts",
-            )
-        )
+        experts = f"{moe.per_token} of {moe.experts} experts"
+        rows.append(("  active", f"{active:,.2f} billion, with {experts}"))
     if ranks > 1:
         first = f"{_gib(own.first_rank_bytes)} on the first, with the embedding and the head"
         rows.append(("  on a rank", f"{_gib(own.layer_bytes)}, and {first}"))
+    row = f"{spec.head_dim} x {hardware.kv_value_bytes}"
     if hardware.has_8_bit_kv:
         row = f"({spec.head_dim} + {KV_SCALE_BYTES} for a scale)"
     factors = f"2 x {spec.layers} layers x {spec.kv_heads} KV heads x {row}"
     rows.append(("KV of a token", f"{hardware.token_bytes:,} bytes = {factors}"))
+    pool = _gib(tokens * own.token_bytes)
     if ranks > 1:
-        copies = f", since {ranks // spec.kv_heads} ranks hold each head" * (ranks > spec.kv_heads)
-        rows.append(("  on a rank", f"{own.token_bytes:,} bytes{copies}"))
-    pool = _gib(tokens * own.token_bytes) + " on each rank" * (ranks > 1)
+        on_a_rank = f"{own.token_bytes:,} bytes"
+        if ranks > spec.kv_heads:
+            on_a_rank += f", since {ranks // spec.kv_heads} ranks hold each head"
+        rows.append(("  on a rank", on_a_rank))
+        pool += " on each rank"
     rows.append(("pool", f"{pool}: {tokens:,} tokens in {tokens // size:,} blocks of {size}"))
     if layers := windowed_layers(spec):
         window = f"{spec.sliding_window:,} tokens in {layers} layers"
@@ -97,8 +97,10 @@ def _memory_rows(spec: ModelSpec, setting: Setting, role: Role) -> list[tuple[st
 
 
 def _length_row(spec: ModelSpec, setting: Setting, role: Role, tokens: int) -> list[str]:
-    hardware, size = setting.of(role), setting.config.block_size
-    blocks, cost = -(-tokens // size), within_windows(hardware, spec, [(tokens, 1)]).step.cost()
+    hardware = setting.of(role)
+    size = setting.config.block_size
+    blocks = -(-tokens // size)
+    cost = within_windows(hardware, spec, [(tokens, 1)]).step.cost()
     profiles = role_profiles(setting.config, hardware.device, hardware.threads)
     chunk_tokens = profiles["prefill"].max_num_batched_tokens
     figures = (

@@ -18,17 +18,17 @@ from splitserve.core.errors import SplitserveError
 from splitserve.core.logged_step import LoggedStep
 from splitserve.core.output_files import check_outputs, write_output
 from splitserve.loadtest.driver import Pacing, Watch, drive
-from splitserve.loadtest.load.outline import token_ids
-from splitserve.loadtest.plan import PlannedRequest
-from splitserve.loadtest.report.terminal import show
+from splitserve.loadtest.load.outline import PlannedRequest, token_ids
+from splitserve.loadtest.report.display import show
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 from splitserve.tools.planner.fit import fit_steps
 from splitserve.tools.planner.hardware import FORMAT, VERSION, Hardware, StepFit
 from splitserve.tools.planner.ledger import costs_table
 
-Told = dict[str, Any]  # what /admin/steps tells of a worker
+WorkerReport = dict[str, Any]  # what /admin/steps tells of a worker
 AskSteps = Callable[[dict[str, float]], dict[str, Any]]
+OnProgress = Callable[[str], None]
 _KIND = ("name", "device", "threads", "dtype", "quantization", "kv_cache_dtype", "token_bytes")
 _SINGLE_SHARE, _GROWING_SHARE, _SINGLE_OUTPUT_TOKENS = 0.2, 0.2, 10
 _LONGEST_SHARE = 0.03  # of the whole time, which one prompt may take
@@ -53,17 +53,14 @@ def write_profile(
 
 
 class Profiler:
-    def __init__(
-        self,
-        target: Target,
-        ask_steps: AskSteps,
-        on_progress: Callable[[str], None],
-    ) -> None:
+    def __init__(self, target: Target, ask_steps: AskSteps, on_progress: OnProgress) -> None:
         self.notes: list[str] = []
-        self._target, self._ask_steps, self._on_progress = target, ask_steps, on_progress
+        self._target = target
+        self._ask_steps = ask_steps
+        self._on_progress = on_progress
         self._after_s: dict[str, float] = {}
         self._logs: dict[str, list[LoggedStep]] = {}
-        self._workers: list[Told] = []
+        self._workers: list[WorkerReport] = []
         self._model = ""
         # The time outside steps of probes that one worker served, and of those that two did.
         self._alone_ms, self._leased_ms = list[float](), list[float]()
@@ -71,12 +68,14 @@ class Profiler:
         self._document: list[int] = []  # which is cached, so long contexts cost little time
 
     async def measure(self, duration_s: float) -> Hardware:
-        """Of the probes of this call and of any before it, and of no steps in between."""
-        logs, self._logs = self._logs, {}
-        await self._collect()
-        self._logs, self._document, before = logs, [], self._workers
-        first, room = before[0], min(worker["max_model_len"] for worker in before)
-        prior, longest = StepFit(**first["cost"]).cost(), _SHORTEST_TOKENS
+        """Fits the probes of this call and of earlier ones, and no steps that ran in between."""
+        await self._collect(keep=False)
+        self._document = []
+        before = self._workers
+        first = before[0]
+        room = min(worker["max_model_len"] for worker in before)
+        prior = StepFit(**first["cost"]).cost()
+        longest = _SHORTEST_TOKENS
         while prior.prompt_ms(0, 2 * longest, 512) < 1e3 * _LONGEST_SHARE * duration_s:
             longest *= 2
         longest = min(longest, room)
@@ -84,19 +83,13 @@ class Profiler:
         await self._singles(longest, room, _SINGLE_SHARE * duration_s)
         self._on_progress("one prompt that grows")
         await self._load(self._growing(longest, room), 1, _GROWING_SHARE * duration_s)
-        seats = min(max(worker["max_num_seqs"] for worker in before) * len(before), _MAX_STREAMS)
+        slots = min(max(worker["max_num_seqs"] for worker in before) * len(before), _MAX_STREAMS)
         # The fuller the batch, the shorter its prompts, or there would be no time for answers.
-        rounds = [
-            (2, longest),
-            (4, longest),
-            (seats // 16, longest // 4),
-            (seats // 4, longest // 16),
-        ]
-        rounds.append((seats, longest // 64))
+        rounds = [(2, 1), (4, 1), (slots // 16, 4), (slots // 4, 16), (slots, 64)]
         round_s = (1 - _SINGLE_SHARE - _GROWING_SHARE) * duration_s / len(rounds)
-        for number, (streams, tokens) in enumerate(rounds):
+        for number, (streams, divisor) in enumerate(rounds):
             self._on_progress(f"{max(streams, 2):,} at a time")
-            probes = self._probes(max(tokens, 2 * _SHORTEST_TOKENS), room, number < 2)
+            probes = self._probes(max(longest // divisor, 2 * _SHORTEST_TOKENS), room, number < 2)
             await self._load(probes, max(streams, 2), round_s)
 
         if (steps := sum(map(len, self._logs.values()))) < _LEAST_STEPS:
@@ -107,7 +100,8 @@ class Profiler:
         )
         if not self._alone_ms:
             self.notes.append("No probe was served alone, so request_ms is 0.")
-        request_ms, leased_ms = max(statistics.median(self._alone_ms or [0]), 0), self._leased_ms
+        request_ms = max(statistics.median(self._alone_ms or [0]), 0)
+        leased_ms = self._leased_ms
         lease_ms = max(statistics.median(leased_ms) - request_ms, 0) if leased_ms else _LEASE_MS
         return Hardware(
             format=FORMAT,
@@ -171,15 +165,14 @@ class Profiler:
             return round(math.exp(self._rng.uniform(math.log(_SHORTEST_TOKENS), math.log(most))))
 
         for is_shared in itertools.cycle((shares, False)):
-            start = self._document[
-                : int(is_shared * self._rng.uniform(0.5, 1) * len(self._document))
-            ]
+            shared_tokens = int(self._rng.uniform(0.5, 1) * len(self._document))
+            start = self._document[:shared_tokens] if is_shared else []
             yield _probe(up_to(longest), up_to(_MOST_OUTPUT_TOKENS), room, start)
 
-    async def _collect(self) -> list[list[LoggedStep]]:
+    async def _collect(self, keep: bool = True) -> list[list[LoggedStep]]:
         """Each worker's new steps."""
         reply = await asyncio.to_thread(self._ask_steps, self._after_s)
-        self._model, self._workers, news = reply["model"], reply["workers"], []
+        self._model, self._workers = reply["model"], reply["workers"]
         kinds = {", ".join(str(worker[name]) for name in _KIND) for worker in self._workers}
         if len(sizes := {worker["ranks"] for worker in self._workers}) > 1:
             raise SplitserveError(
@@ -189,9 +182,12 @@ class Profiler:
         if len(kinds) != 1:
             found = "; ".join(sorted(kinds)) or "none is ready"
             raise SplitserveError(f"a profile is of workers of one kind, and there are: {found}")
+        news = []
         for worker in self._workers:
-            news.append(steps := [LoggedStep(*figures) for figures in worker["steps"]])
-            self._logs.setdefault(worker["boot_id"], []).extend(steps)
+            steps = [LoggedStep(*figures) for figures in worker["steps"]]
+            news.append(steps)
+            if keep:
+                self._logs.setdefault(worker["boot_id"], []).extend(steps)
             if steps:
                 self._after_s[worker["boot_id"]] = steps[-1].ended_s
         return news

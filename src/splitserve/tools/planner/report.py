@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from splitserve.config import Config
-from splitserve.loadtest.report.chart import Chart, Series
-from splitserve.loadtest.report.tables import Table, number, share
+from splitserve.loadtest.report.display import Table, number, share
+from splitserve.loadtest.report.page import Chart, Series
 from splitserve.tools.planner.goodput import Outcome, Setup, Trial
 from splitserve.tools.planner.search import NOISE, Ranking
 
@@ -22,19 +22,17 @@ def ranking_tables(ranking: Ranking, price: float | None, unit: str) -> list[Tab
 
 def trial_table(setup: Setup, trial: Trial, price: float | None, unit: str) -> Table:
     outcome = Outcome(setup, trial.rate_per_s * trial.summary.attainment, trial)
-    return _outcomes_table(
-        f"Simulated at {number(trial.rate_per_s)} requests a second", [outcome], price, unit
-    )
+    title = f"Simulated at {number(trial.rate_per_s)} requests a second"
+    return _outcomes_table(title, [outcome], price, unit)
 
 
 def ratio_chart(ranking: Ranking, unit: str) -> Chart:
-    splits, tuned = list[tuple[float, float]](), list[tuple[float, float]]()
     budget = ranking.screened_budget
+    splits, tuned = list[tuple[float, float]](), list[tuple[float, float]]()
     for setup, goodput_per_s, _ in ranking.screened:
         if setup.prefill:
-            (splits if setup in budget.splits else tuned).append(
-                (setup.prefill * setup.sizes[0], goodput_per_s)
-            )
+            points = splits if setup in budget.splits else tuned
+            points.append((setup.prefill * setup.sizes[0], goodput_per_s))
     colocated = max(o.goodput_per_s for o in ranking.screened if o.setup.colocated)
     series = [
         Series("split", sorted(splits)),
@@ -61,7 +59,8 @@ def verdict(
         )
     split, colocated = ranking.best_of(colocated=False), ranking.best_of(colocated=True)
     if not split:
-        found += ["No split meets the SLOs."] * bool(ranking.budget.splits)
+        if ranking.budget.splits:
+            found.append("No split meets the SLOs.")
     elif not colocated:
         found.append("Disaggregation pays: colocated workers do not meet the SLOs.")
     else:
@@ -110,22 +109,16 @@ def _outcomes_table(
     header += [f"{spent} per\nM {kind}" for kind in ("tokens", "output tokens")]
     header += ["in SLO", "refused", "hit\nrate"]
     header += [f"{name}\n{rank}" for name in ("TTFT", "TPOT") for rank in ("P50", "P90")]
+    latencies = [(figure, rank) for figure in ("ttft_ms", "tpot_ms") for rank in ("p50", "p90")]
     rows = []
-    for setup, goodput_per_s, (_, summary, prompt_tokens, output_tokens, _) in outcomes:
+    for setup, goodput_per_s, trial in outcomes:
+        summary = trial.summary
         cost = 1e6 * setup.gpus * (price or 1) / 3600 / goodput_per_s if goodput_per_s else None
-        costs = (
-            cost / n if cost and n else None for n in (prompt_tokens + output_tokens, output_tokens)
-        )
-        latencies = summary.ttft_ms, summary.tpot_ms
-        rows.append(
-            [
-                str(setup),
-                *(f"{setting:,}" if setting else "default" for setting in setup.limits),
-                *map(number, (goodput_per_s, *costs)),
-                *map(
-                    share, (summary.attainment, summary.errors / summary.requests, summary.hit_rate)
-                ),
-                *(number(getattr(ms, rank, None)) for ms in latencies for rank in ("p50", "p90")),
-            ]
-        )
+        tokens = trial.prompt_tokens + trial.output_tokens, trial.output_tokens
+        shares = summary.attainment, summary.errors / summary.requests, summary.hit_rate
+        row = [str(setup), *(f"{limit:,}" if limit else "default" for limit in setup.limits)]
+        row += [number(goodput_per_s), *(number(cost / n if cost and n else None) for n in tokens)]
+        row += map(share, shares)
+        row += [number(summary.latency_ms(*latency)) for latency in latencies]
+        rows.append(row)
     return Table(title, header, rows)

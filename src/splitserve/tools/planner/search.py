@@ -7,20 +7,75 @@ from typing import NamedTuple
 
 from splitserve.config import Config
 from splitserve.loadtest.load.workload import Workload
-from splitserve.tools.planner.budget import Budget, worker_sizes
 from splitserve.tools.planner.fleet import MAX_WORKERS, Setting
-from splitserve.tools.planner.goodput import Outcome, Setup, Simulator
+from splitserve.tools.planner.goodput import (
+    FindGoodputs,
+    GoodputQuery,
+    Outcome,
+    Setup,
+    Simulator,
+    in_processes,
+)
 from splitserve.tools.planner.hardware import Costs
-from splitserve.tools.planner.processes import CarryOut, Task, processes
-from splitserve.tools.planner.sample import Sample, first_outlines
+from splitserve.tools.planner.requests import Sample, first_outlines
 
 NOISE = 1.03  # a goodput must be so many times another's to count as higher
 _FEW_PLACES = 8  # of so many, every split is simulated
-_MOST_SCREENED = 16  # a larger fleet is screened on so many of its largest workers, for far less
+_MOST_SCREENED = 16  # a larger cluster is screened on so many of its largest workers, to save time
 _LEAST_REQUESTS, _MOST_REQUESTS = 1_000, 50_000
 _TTFT_SLOS, _LIFETIMES = 8, 4  # in a run: a shorter one hides an overload in queues and batches
 _TUNING_ROUNDS = 3
 _ECONOMY_OF_SCALE = 1.2  # for a first guess only: more workers share their peaks and caches
+
+
+def worker_sizes(config: Config) -> list[int]:
+    """The numbers of ranks that a search uses. Colocated workers are tried with each."""
+    given = {config.tensor_parallel_size} - {1}
+    return sorted({config.ranks("prefill"), config.ranks("decode"), *given})
+
+
+class Budget:
+    """The setups that a number of GPUs allows.
+
+    Each has a place: 0 for colocated workers, and from 1 for the splits, by their prefill workers.
+    """
+
+    def __init__(self, config: Config, gpus: int) -> None:
+        base = Setup.of(config)._replace(prefill=0, decode=0, colocated=0)
+        sizes = worker_sizes(config)
+        prefill, decode, _ = base.sizes
+        self.gpus = gpus
+        self.colocated = [
+            base._replace(
+                colocated=gpus // size,
+                tensor_parallel_size=size if sizes != [1] else None,
+                prefill_tensor_parallel_size=None,
+                decode_tensor_parallel_size=None,
+            )
+            for size in sizes
+            if size <= gpus
+        ]
+        # Of splits with as many decode workers, the last leaves no room for another worker.
+        most = {(gpus - n * prefill) // decode: n for n in range(1, (gpus - decode) // prefill + 1)}
+        self.splits = [base._replace(prefill=n, decode=rest) for rest, n in most.items()]
+        self.places = len(self.splits) + 1
+        self._places = {split.prefill: place for place, split in enumerate(self.splits, 1)}
+
+    def place(self, setup: Setup) -> int:
+        return self._places.get(setup.prefill, 0)
+
+    def at(self, place: int) -> list[Setup]:
+        return [self.splits[place - 1]] if place else self.colocated
+
+    def moved(self, setup: Setup, place: int) -> Setup:
+        """The split at that place, with this one's settings."""
+        split = self.splits[place - 1]
+        return setup._replace(prefill=split.prefill, decode=split.decode)
+
+    def enlarged(self, setup: Setup, smaller: "Budget") -> Setup:
+        if setup.colocated:
+            return setup._replace(colocated=self.gpus // setup.sizes[2])
+        return self.moved(setup, round(smaller.place(setup) * self.places / smaller.places))
 
 
 class Ranking(NamedTuple):
@@ -46,6 +101,18 @@ class Ranking(NamedTuple):
         return next((outcome for outcome in kind if outcome.goodput_per_s), None)
 
 
+class _Need(NamedTuple):
+    """The GPU time that a mean request needs of each role, and how long a run must last."""
+
+    prefill_ms: float
+    decode_ms: float
+    run_s: float
+
+    @property
+    def total_ms(self) -> float:
+        return self.prefill_ms + self.decode_ms
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Planner:
     config: Config  # with both SLOs
@@ -58,28 +125,29 @@ class Planner:
 
     def rank(self, gpus: int) -> Ranking:
         """A worker takes a GPU for each of its ranks."""
-        prefill_ms, decode_ms, run_s = self._first_look()
-        needed = round(run_s * 1e3 * gpus / (prefill_ms + decode_ms))
-        few = (
-            gpus if self.every_split else min(gpus, _MOST_SCREENED * worker_sizes(self.config)[-1])
-        )
+        need = self._estimate_need()
+        needed = round(need.run_s * 1e3 * gpus / need.total_ms)
+        most_screened = _MOST_SCREENED * worker_sizes(self.config)[-1]
+        few = gpus if self.every_split else min(gpus, most_screened)
         budget, small = Budget(self.config, gpus), Budget(self.config, few)
         count = min(max(needed * few // gpus, _LEAST_REQUESTS), _MOST_REQUESTS // 2)
         final = min(max(len(self.workload.trace), 2 * count, needed), _MOST_REQUESTS)
         count, final = self.requests or count, self.requests or final
         sample = Sample.of(first_outlines(self.workload, final), self.config.block_size)
-        with processes(Simulator(self.config, self.hardware, sample)) as carry_out:
-            search = _Search(self, small, count, (prefill_ms, decode_ms), carry_out)
+        with in_processes(Simulator(self.config, self.hardware, sample)) as find_goodputs:
+            search = _Search(self, small, count, need, find_goodputs)
             search.try_splits()
             search.try_settings()
-            screened, finalists = _ranked(search.outcomes.values()), search.leaders()
+            screened = _ranked(search.outcomes.values())
+            finalists = search.leaders()
             if (final > count or few < gpus) and screened[0].goodput_per_s:
                 gain = (gpus / few) ** _ECONOMY_OF_SCALE
-                tasks = [
-                    (budget.enlarged(o.setup, small), final, o.goodput_per_s * gain, False)
+                queries = [
+                    GoodputQuery(budget.enlarged(o.setup, small), final, o.goodput_per_s * gain)
                     for o in finalists
+                    if o.goodput_per_s
                 ]
-                finalists = search.run("longer runs", [task for task in tasks if task[2]])
+                finalists = search.run("longer runs", queries)
                 if few < gpus or len(self.workload.trace) > count:  # either moves the ratio
                     finalists = [search.climb(outcome, budget, final) for outcome in finalists]
             else:
@@ -88,24 +156,29 @@ class Planner:
         return Ranking(budget, small, screened, _ranked(finalists), count, final, needed, vain)
 
     def rank_for_rate(self, rate_per_s: float) -> Ranking:
-        """Of the fewest GPUs that reach it, or else of the last number that was tried."""
-        sizes, config = worker_sizes(self.config), self.config
-        unit, one_split = math.gcd(*sizes), config.ranks("prefill") + config.ranks("decode")
-        units = math.ceil(rate_per_s * sum(self._first_look()[:2]) / 1e3 / unit)
-        too_few, most, enough = sizes[0] // unit - 1, MAX_WORKERS * sizes[0] // unit, None
+        """Ranks the fewest GPUs that reach the rate, or else the last number that was tried."""
+        sizes = worker_sizes(self.config)
+        one_split = self.config.ranks("prefill") + self.config.ranks("decode")
+        unit = math.gcd(*sizes)  # GPUs are counted in units of so many
+        units = math.ceil(rate_per_s * self._estimate_need().total_ms / 1e3 / unit)
+        too_few = sizes[0] // unit - 1
+        most = MAX_WORKERS * sizes[0] // unit
+        enough = None
         while True:
-            ranking = self.rank(unit * (units := min(max(units, too_few + 1), most)))
+            units = min(max(units, too_few + 1), most)
+            ranking = self.rank(unit * units)
             goodput_per_s = ranking.best.goodput_per_s if ranking.best else 0
             if goodput_per_s >= rate_per_s:
-                enough, most = ranking, units - 1
+                enough = ranking
+                most = units - 1
             else:
                 too_few = units
-            if too_few >= most or not (goodput_per_s or unit * units < one_split):
+            is_hopeless = not goodput_per_s and unit * units >= one_split
+            if too_few >= most or is_hopeless:
                 return enough or ranking
             units = math.ceil(units * rate_per_s / (goodput_per_s or math.inf))
 
-    def _first_look(self) -> tuple[float, float, float]:
-        """The GPU time that a mean request needs of each side, and how long a run must be."""
+    def _estimate_need(self) -> _Need:
         config = self.config
         assert config.ttft_slo_ms and config.tpot_slo_ms
         sample = Sample.of(first_outlines(self.workload, 2 * _LEAST_REQUESTS), config.block_size)
@@ -121,26 +194,19 @@ class Planner:
         prefill_ms = sizes[0] * sample.need(prefill, config.tpot_slo_ms).prefill_ms
         decode_ms = sizes[1] * sample.need(decode, config.tpot_slo_ms).decode_ms
         lifetime_s = sample.lifetime_s(decode, config.tpot_slo_ms)
-        return (
-            prefill_ms,
-            decode_ms,
-            _TTFT_SLOS * config.ttft_slo_ms / 1e3 + _LIFETIMES * lifetime_s,
-        )
+        run_s = _TTFT_SLOS * config.ttft_slo_ms / 1e3 + _LIFETIMES * lifetime_s
+        return _Need(prefill_ms, decode_ms, run_s)
 
 
+@dataclass
 class _Search:
-    def __init__(
-        self,
-        planner: Planner,
-        budget: Budget,
-        count: int,
-        need_ms: tuple[float, float],
-        carry_out: CarryOut,
-    ) -> None:
-        self.outcomes: dict[Setup, Outcome] = {}
-        self.tried_in_vain = 0
-        self._planner, self._budget, self._count = planner, budget, count
-        self._need_ms, self._carry_out = need_ms, carry_out
+    planner: Planner
+    budget: Budget
+    count: int  # of the requests in a run
+    need: _Need
+    find_goodputs: FindGoodputs
+    outcomes: dict[Setup, Outcome] = field(default_factory=dict)
+    tried_in_vain: int = 0
 
     def leaders(self) -> list[Outcome]:
         """The best split, and the best colocated setup of each size."""
@@ -149,88 +215,87 @@ class _Search:
 
     def try_splits(self) -> None:
         """Goodput has one peak over the splits, so only the gaps beside the best are halved."""
-        budget, places, (prefill_ms, decode_ms) = self._budget, self._budget.places, self._need_ms
-        balanced = places * prefill_ms / (prefill_ms + decode_ms)
+        budget = self.budget
+        places = budget.places
+        balanced = places * self.need.prefill_ms / self.need.total_ms
         self._screen("first splits", [0, min(max(round(balanced), 1), places - 1)])
         ladder = [1, balanced / 2, (2 * balanced + places) / 3, (balanced + 2 * places) / 3]
-        is_whole = self._planner.every_split or places <= _FEW_PLACES
+        is_whole = self.planner.every_split or places <= _FEW_PLACES
         self._screen("more splits", range(places) if is_whole else map(int, ladder))
         while splits := {budget.place(s): o for s, o in self.outcomes.items() if s.prefill}:
             best = _ranked(splits.values())[0]
-            at, good_per_s = budget.place(best.setup), best.goodput_per_s / NOISE
+            at = budget.place(best.setup)
             below = max((place for place in splits if place < at), default=0)
             above = min((place for place in splits if place > at), default=places)
-            middles = [
-                (at + edge) // 2
-                for edge in (below, above)
-                if abs(at - edge) > 1
-                and (
-                    edge not in splits
-                    or splits[edge].goodput_per_s < good_per_s
-                    or abs(at - edge) > places / 8
-                )
-            ]
+            middles = []
+            for edge in (below, above):
+                neighbour = splits.get(edge)
+                is_flat = neighbour and neighbour.goodput_per_s >= best.goodput_per_s / NOISE
+                if abs(at - edge) > (max(places / 8, 1) if is_flat else 1):
+                    middles.append((at + edge) // 2)
             if not (middles and best.goodput_per_s):
                 break
             self._screen("finer splits", middles)
 
     def try_settings(self) -> None:
-        """Each leader's chunk size and batch limit, up and down, for as long as that pays."""
-        tried, changed = set(self.outcomes), self.leaders()
+        """Moves each leader's chunk size and batch limit up and down, while that helps."""
+        tried = set(self.outcomes)
+        changed = self.leaders()
         for _ in range(_TUNING_ROUNDS):
-            tasks = [
-                self._challenge(setup, leader, self._count)
+            queries = [
+                self._challenge(setup, leader, self.count)
                 for leader in changed
                 for setup in self._variants(leader)
                 if setup not in tried
             ]
-            tried.update(task[0] for task in tasks)
-            found = {o.setup: o for o in self.run("settings", tasks) if o.goodput_per_s}
-            self.tried_in_vain += len(tasks) - len(found)
+            tried.update(query.setup for query in queries)
+            found = {o.setup: o for o in self.run("settings", queries) if o.goodput_per_s}
+            self.tried_in_vain += len(queries) - len(found)
             self.outcomes |= found
             changed = [leader for leader in self.leaders() if leader.setup in found]
         for leader in self.leaders():
-            if leader.setup.limits != Setup.of(self._planner.config).limits:
-                best = self.climb(
-                    leader, self._budget, self._count
-                )  # the best ratio may have moved
+            if leader.setup.limits != Setup.of(self.planner.config).limits:
+                best = self.climb(leader, self.budget, self.count)  # the best ratio may have moved
                 self.outcomes[best.setup] = best
 
     def climb(self, best: Outcome, budget: Budget, count: int) -> Outcome:
-        """To a neighbouring split, for as long as one is better."""
+        """Moves to a neighbouring split, for as long as one is better."""
         stride = max(budget.places // (2 * _MOST_SCREENED), 1)
         shifts = [-stride, stride]
         while (at := budget.place(best.setup)) and best.goodput_per_s:
             near = [budget.moved(best.setup, at + n) for n in shifts if 0 < at + n < budget.places]
-            tasks = [self._challenge(setup, best, count) for setup in near]
-            if not (better := _ranked(self.run("neighbours", tasks))):
+            queries = [self._challenge(setup, best, count) for setup in near]
+            if not (better := _ranked(self.run("neighbours", queries))):
                 break
-            best, shifts = better[0], [budget.place(better[0].setup) - at]
+            best = better[0]
+            shifts = [budget.place(best.setup) - at]
         return best
 
-    def run(self, stage: str, tasks: list[Task]) -> list[Outcome]:
+    def run(self, stage: str, queries: list[GoodputQuery]) -> list[Outcome]:
         outcomes = []
-        for number, outcome in enumerate(self._carry_out(tasks), 1):
+        for number, outcome in enumerate(self.find_goodputs(queries), 1):
             news = f"{outcome.setup}, {outcome.goodput_per_s:,.2f}/s" if outcome else "no better"
-            size = f"{max(task[0].gpus for task in tasks):,} {self._planner.unit}s"
-            step = f"{size}, {stage}, {number} of {len(tasks)}"
-            self._planner.on_progress(f"{step}: {news}")
-            outcomes += [outcome] if outcome else []
+            size = f"{max(query.setup.gpus for query in queries):,} {self.planner.unit}s"
+            step = f"{size}, {stage}, {number} of {len(queries)}"
+            self.planner.on_progress(f"{step}: {news}")
+            if outcome:
+                outcomes.append(outcome)
         return outcomes
 
     def _screen(self, stage: str, places: Iterable[int]) -> None:
-        setups = [setup for place in sorted(set(places)) for setup in self._budget.at(place)]
-        tasks = [(s, self._count, self._guess(s), False) for s in setups if s not in self.outcomes]
-        self.outcomes |= {outcome.setup: outcome for outcome in self.run(stage, tasks)}
+        setups = [setup for place in sorted(set(places)) for setup in self.budget.at(place)]
+        new = [setup for setup in setups if setup not in self.outcomes]
+        queries = [GoodputQuery(setup, self.count, self._guess(setup)) for setup in new]
+        self.outcomes |= {outcome.setup: outcome for outcome in self.run(stage, queries)}
 
-    def _challenge(self, setup: Setup, leader: Outcome, count: int) -> Task:
-        """One run tells that it is no better."""
+    def _challenge(self, setup: Setup, leader: Outcome, count: int) -> GoodputQuery:
+        """A setup that fails just above the leader's goodput is dropped after that one run."""
         if leader.goodput_per_s:
-            return setup, count, NOISE * leader.goodput_per_s, True
-        return setup, count, self._guess(setup), False
+            return GoodputQuery(setup, count, NOISE * leader.goodput_per_s, must_reach=True)
+        return GoodputQuery(setup, count, self._guess(setup))
 
     def _guess(self, setup: Setup) -> float:
-        """By the arithmetic of need, corrected by the nearest split that has been simulated."""
+        """The setup's capacity, corrected by the nearest split that has been simulated."""
         known = [o for o in self.outcomes.values() if o.goodput_per_s and o.setup.prefill]
         if not known:
             return self._capacity(setup)
@@ -239,26 +304,27 @@ class _Search:
 
     def _capacity(self, setup: Setup) -> float:
         """Workers that generate also take the prompts that prefill workers leave."""
-        generating_ms = self._need_ms[1] / setup._replace(prefill=0).gpus
-        return 1e3 / max(sum(self._need_ms) / setup.gpus, generating_ms)
+        generating_ms = self.need.decode_ms / setup._replace(prefill=0).gpus
+        return 1e3 / max(self.need.total_ms / setup.gpus, generating_ms)
 
     def _variants(self, leader: Outcome) -> Iterator[Setup]:
-        """Of the settings that were not given."""
-        setup, config = leader.setup, self._planner.config
-        setting = Setting(config.model_copy(update=setup.settings), self._planner.hardware, 1)
+        """Other values of the settings that the user left open."""
+        setup = leader.setup
+        config = self.planner.config
+        setting = Setting(config.model_copy(update=setup.settings), self.planner.hardware, 1)
         if setup.colocated:
             chunk = setting.profile("colocated").max_prefill_beside_decode
         else:
             chunk = setting.profile("prefill").max_num_batched_tokens
-        seats = setting.profile(setting.generator).max_num_seqs
+        limit = setting.profile(setting.generator).max_num_seqs
         if not config.max_num_batched_tokens:
             for tokens in sorted({max(chunk // 8, 16), max(chunk // 2, 16), 2 * chunk}):
                 yield setup._replace(max_num_batched_tokens=tokens)
         if not config.max_num_seqs:  # a limit that no batch reaches changes nothing
-            if leader.trial.largest_batch > seats // 2 > 0:
-                yield setup._replace(max_num_seqs=seats // 2)
-            if leader.trial.largest_batch >= seats:
-                yield setup._replace(max_num_seqs=2 * seats)
+            if leader.trial.largest_batch > limit // 2 > 0:
+                yield setup._replace(max_num_seqs=limit // 2)
+            if leader.trial.largest_batch >= limit:
+                yield setup._replace(max_num_seqs=2 * limit)
 
 
 def _ranked(outcomes: Iterable[Outcome]) -> list[Outcome]:

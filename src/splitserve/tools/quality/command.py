@@ -6,18 +6,18 @@ import dataclasses
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 
 from splitserve.core.errors import SplitserveError
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.tools.audit.divergence import unpack
 from splitserve.tools.audit.prompt_file import Numbered, read_prompts, tokenize_all
-from splitserve.tools.quality import figures
-from splitserve.tools.quality.gate import Comparison
-from splitserve.tools.quality.process import measure_apart
-from splitserve.tools.quality.progress import progress
+from splitserve.tools.quality import gate
+from splitserve.tools.quality.gate import Comparison, Thresholds, Verdict
+from splitserve.tools.quality.options import QualityOptions
+from splitserve.tools.quality.process import measure_apart, progress
+from splitserve.tools.quality.report import as_json, show_tables
 from splitserve.tools.quality.retrieval import Haystack, RetrievalTrial
 from splitserve.tools.quality.sides import (
     Side,
@@ -32,33 +32,39 @@ from splitserve.tools.quality.work import SideResult, Work
 _LOGIT_BYTES = 4
 
 
-@dataclass(frozen=True, kw_only=True)
-class QualityOptions:
-    prompts: Path
-    baseline: Sequence[str]  # see `read_settings`
-    candidate: Sequence[str]
-    max_tokens: int
-    retrieval_contexts: int
-    retrieval_lengths: Sequence[int] = ()
-    seed: int = 0
+def run_command(options: QualityOptions) -> Verdict:
+    thresholds = Thresholds(
+        max_kl=options.max_kl,
+        min_agreement=options.min_agreement,
+        max_retrieval_drop=options.max_retrieval_drop,
+    )
+    comparison = compare(options)
+    if options.as_json:
+        print(as_json(comparison, thresholds))
+    else:
+        show_tables(comparison, thresholds)
+    verdict, _ = gate.judge(comparison, thresholds)
+    return verdict
 
 
 def compare(options: QualityOptions) -> Comparison:
     if options.retrieval_lengths and not options.retrieval_contexts:
         raise SplitserveError("--retrieval-length has no use when --retrieval-contexts is 0")
     numbered = read_prompts(options.prompts)
-    sides = baseline, candidate = _read_sides(options)
+    sides = _read_sides(options)
+    baseline, candidate = sides
     tokenizer, candidates_tokenizer = tokenizers(baseline, candidate)
     prompts = _tokenize(numbered, tokenizer, baseline)
     lines = [line for line, _ in numbered]
     tightest = min(sides, key=lambda side: side.max_model_len)
     _check_lengths(prompts, lines, tightest)
-    bands = figures.bands(prompts)
+    bands = gate.bands(prompts)
     trials: list[RetrievalTrial] = []
     if options.retrieval_contexts:
         haystack = Haystack((prompt for _, prompt in numbered), tokenizer)
         natural = (max(len(prompts[n]) for n in band) for band in bands)
-        for length in haystack.lengths(natural, options.retrieval_lengths, tightest.max_model_len):
+        asked = options.retrieval_lengths or ()
+        for length in haystack.lengths(natural, asked, tightest.max_model_len):
             trials += haystack.trials(length, options.retrieval_contexts, options.seed)
 
     warnings = [_warn(text) for text in side_warnings(baseline, candidate)]
@@ -68,7 +74,7 @@ def compare(options: QualityOptions) -> Comparison:
     max_tokens = [min(options.max_tokens, tightest.max_model_len - len(p)) for p in prompts]
     with _scratch(sum(max_tokens) * baseline.vocab_size * _LOGIT_BYTES) as folder:
         for side in sides:  # the candidate's now, or its error would wait for the baseline's run
-            with _blaming(side.name):
+            with _naming_side(side.name):
                 fetch_weights(side)
         work = Work(
             prompts=prompts,
@@ -81,15 +87,15 @@ def compare(options: QualityOptions) -> Comparison:
         second = _measure(candidate, dataclasses.replace(work, forced=first.top_tokens))
 
     answers = ([tokenizer.decode(ids) for ids in side.answers] for side in (first, second))
-    retrieval = figures.retrieval(trials, *answers)
+    retrieval = gate.retrieval(trials, *answers)
     if blind := [f"{row.context_tokens:,}" for row in retrieval if not sum(row.baseline)]:
         text = f"the baseline found no fact at {' or '.join(blind)} tokens: no drop can show there"
         warnings.append(_warn(text))
     return Comparison(
         settings={side.name: side.settings for side in sides},
         broken_tokens={baseline.name: first.broken_tokens, candidate.name: second.broken_tokens},
-        overall=figures.divergence(range(len(prompts)), prompts, lines, first, second),
-        by_length=[figures.divergence(band, prompts, lines, first, second) for band in bands],
+        overall=gate.divergence(range(len(prompts)), prompts, lines, first, second),
+        by_length=[gate.divergence(band, prompts, lines, first, second) for band in bands],
         retrieval=retrieval,
         warnings=warnings,
     )
@@ -97,12 +103,15 @@ def compare(options: QualityOptions) -> Comparison:
 
 def _read_sides(options: QualityOptions) -> list[Side]:
     """Both sides' settings come first, so that a typing error does not wait for a download."""
+    shared = [*(options.shared or ())]
+    if options.model is not None:
+        shared.append(f"model={options.model}")
     configs, sides = {}, []
     for name, written in (("baseline", options.baseline), ("candidate", options.candidate)):
-        with _blaming(name):
-            configs[name] = read_settings(written)
+        with _naming_side(name):
+            configs[name] = read_settings([*shared, *(written or ())])
     for name, config in configs.items():
-        with _blaming(name):
+        with _naming_side(name):
             sides.append(describe(name, config))
     return sides
 
@@ -142,12 +151,12 @@ def _scratch(needed_bytes: int) -> Iterator[Path]:
 
 
 def _measure(side: Side, work: Work) -> SideResult:
-    with _blaming(side.name), progress(side.name) as report:
+    with _naming_side(side.name), progress(side.name) as report:
         return measure_apart(side, work, report)
 
 
 @contextlib.contextmanager
-def _blaming(side: str) -> Iterator[None]:
+def _naming_side(side: str) -> Iterator[None]:
     try:
         yield
     except SplitserveError as error:

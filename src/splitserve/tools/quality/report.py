@@ -2,10 +2,8 @@
 
 import orjson
 
-from splitserve.loadtest.report.tables import Table
-from splitserve.loadtest.report.terminal import show
-from splitserve.tools.quality.figures import Divergence, Retrieval
-from splitserve.tools.quality.gate import Comparison, Thresholds, judge
+from splitserve.loadtest.report.display import Table, show
+from splitserve.tools.quality.gate import Comparison, Divergence, Retrieval, Thresholds, judge
 from splitserve.tools.quality.retrieval import DEPTHS
 
 FORMAT, VERSION = "splitserve-quality", 1
@@ -35,23 +33,18 @@ def show_tables(comparison: Comparison, thresholds: Thresholds) -> None:
         trials = comparison.retrieval[0].trials
         notes.append(f"A length has only {trials:,} trials, so one fact is {100 / trials:.2g}%.")
     verdict, reasons = judge(comparison, thresholds)
-    passed = f"mean KL <= {thresholds.max_kl:g}, agreement >= {thresholds.min_agreement:g}, " + (
-        f"retrieval drop <= {thresholds.max_retrieval_drop:g}"
-        if notes
-        else "retrieval not measured"
-    )
+    passed = f"mean KL <= {thresholds.max_kl:g}, agreement >= {thresholds.min_agreement:g}, "
+    if comparison.retrieval:
+        passed += f"retrieval drop <= {thresholds.max_retrieval_drop:g}"
+    else:
+        passed += "retrieval not measured"
     show(tables, [*notes, *(f"{verdict.upper()}: {reason}" for reason in reasons or [passed])])
 
 
 def _divergence(row: Divergence) -> list[str]:
     kls = (f"{kl:.3g}" for kl in (row.mean_kl, row.p99_kl, row.max_kl))
-    return [
-        f"{row.prompts:,}",
-        f"{row.tokens:,}",
-        *kls,
-        str(row.worst_line),
-        f"{row.agreement:.1%}",
-    ]
+    counts = f"{row.prompts:,}", f"{row.tokens:,}"
+    return [*counts, *kls, str(row.worst_line), f"{row.agreement:.1%}"]
 
 
 def _retrieval(row: Retrieval) -> list[str]:

@@ -61,7 +61,7 @@ def describe(name: str, config: Config) -> Side:
     folder = fetch_description(config.model, config.revision)
     spec = load_spec(folder, config.quantization)
     ranks = config.ranks("decode" if config.decode else "colocated")
-    spec.per_rank(ranks)
+    spec.per_rank(ranks)  # refuses a size that does not divide the model
     pool_tokens = [config.kv_blocks * config.block_size] if config.kv_blocks else []
     return Side(
         name=name,
@@ -76,13 +76,13 @@ def describe(name: str, config: Config) -> Side:
 
 
 def fetch_weights(side: Side) -> None:
-    folder = fetch_checkpoint(side.config.model, side.folder.name)  # a snapshot's is its commit
+    folder = fetch_checkpoint(side.config.model, side.folder.name)  # the name is a commit
     if missing := [name for name in weight_files(folder) if not (folder / name).exists()]:
         raise SplitserveError(f"model {side.config.model!r} has no {missing[0]}")
 
 
 def tokenizers(baseline: Side, candidate: Side) -> tuple[Tokenizer, Tokenizer]:
-    """Each side's. Their ids must mean the same, or the distributions cannot be compared."""
+    """Both sides' tokenizers. Their ids must mean the same, or the logits cannot be compared."""
     first = Tokenizer(baseline.folder)
     second = first if candidate.folder == baseline.folder else Tokenizer(candidate.folder)
     if baseline.vocab_size != candidate.vocab_size:
@@ -111,7 +111,8 @@ def side_warnings(baseline: Side, candidate: Side) -> Iterator[str]:
 def _pairs(text: str) -> Iterator[tuple[str, str]]:
     for pair in re.split(f",(?={_PAIR})", text):
         key, _, value = (part.strip() for part in pair.partition("="))
-        check_known(key := key.lstrip("-").replace("-", "_"), Config.model_fields, "setting")
+        key = key.lstrip("-").replace("-", "_")
+        check_known(key, Config.model_fields, "setting")
         if not value:
             raise SplitserveError(f"{key} has no value")
         yield key, value

@@ -79,8 +79,9 @@ def test_every_form_of_line_and_file_reads_the_same(audit):
     assert "blocks of 4" in clean
     forms = [text, {"prompt": [text] * 2, "x": 1}, {"body": {"prompt": text, "messages": None}}]
     written = "\r\n \r\n".join(json.dumps(form, ensure_ascii=False) for form in forms)
-    for encoding in ("utf-8-sig", "utf-16", "utf-16-be"):
-        assert audit(written.encode(encoding), "--block-size", "4") == clean
+    assert audit(written.encode("utf-8-sig"), "--block-size", "4") == clean
+    with pytest.raises(SplitserveError, match="line 1: not valid utf-8; save the file as UTF-8"):
+        audit(written.encode("utf-16"))
 
 
 @pytest.mark.parametrize(

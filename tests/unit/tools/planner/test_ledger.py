@@ -19,9 +19,7 @@ from splitserve.models.quantisation import INT8_AT_LOAD
 from splitserve.models.spec import MoeConfig, load_spec
 from splitserve.models.weights import SafetensorsWeights
 from splitserve.tools.doctor.synthetic import LLAMA_8B
-from splitserve.tools.planner.footprint import Footprint
-from splitserve.tools.planner.roofline import busiest_experts, estimate
-from splitserve.tools.planner.windows import within_windows
+from splitserve.tools.planner.roofline import Footprint, busiest_experts, estimate, within_windows
 from support.checkpoints import write_checkpoint
 from support.planning import A100, plan
 

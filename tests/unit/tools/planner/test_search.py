@@ -5,15 +5,14 @@ import pytest
 
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
-from splitserve.loadtest.load.trace_file import TraceRequest
+from splitserve.loadtest.load.trace import TraceRequest
 from splitserve.loadtest.load.workload import Load, Workload
 from splitserve.tools.doctor.synthetic import LLAMA_8B
-from splitserve.tools.planner.budget import Budget
 from splitserve.tools.planner.goodput import Setup, Simulator
 from splitserve.tools.planner.report import verdict
+from splitserve.tools.planner.requests import Sample, first_outlines
 from splitserve.tools.planner.roofline import estimate
-from splitserve.tools.planner.sample import Sample, first_outlines
-from splitserve.tools.planner.search import Planner
+from splitserve.tools.planner.search import Budget, Planner
 from support.planning import A100, workload
 
 FIXED = {"max_num_batched_tokens": 4096, "max_num_seqs": 64}
@@ -99,8 +98,8 @@ def test_a_budget_has_every_split_that_leaves_no_room_for_another_worker(prefill
         for p, d in itertools.product(range(1, 23), repeat=2)
         if 0 <= 23 - p * prefill - d * decode < min(prefill, decode)
     ]
-    num_top_logprobs = {setup.sizes[2]: setup.colocated for setup in budget.colocated}
-    assert num_top_logprobs == {prefill: 23 // prefill, decode: 23 // decode}
+    colocated = {setup.sizes[2]: setup.colocated for setup in budget.colocated}
+    assert colocated == {prefill: 23 // prefill, decode: 23 // decode}
     for setup in small.splits + small.colocated:
         assert budget.enlarged(setup, small) in budget.splits + budget.colocated
 

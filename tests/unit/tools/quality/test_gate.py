@@ -3,8 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from splitserve.tools.quality.figures import Divergence, Retrieval
-from splitserve.tools.quality.gate import Comparison, Thresholds, judge
+from splitserve.tools.quality.gate import Comparison, Divergence, Retrieval, Thresholds, judge
 
 LIMITS = Thresholds(max_kl=0.02, min_agreement=0.9, max_retrieval_drop=0.1)
 AT_THE_LIMITS = Divergence(

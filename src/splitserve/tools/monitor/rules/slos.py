@@ -3,25 +3,26 @@
 from collections.abc import Iterator
 
 from splitserve.tools.monitor.finding import Finding, Goals, some_of
-from splitserve.tools.monitor.latency import MISSED_SHARE, Latency
-from splitserve.tools.monitor.precision import smaller_kv, smaller_weights
-from splitserve.tools.monitor.reading import Values
+from splitserve.tools.monitor.reading import MISSED_SHARE, Latency, Values
 from splitserve.tools.monitor.sides import (
     bottleneck,
     busier_side,
     describe_need,
     queued_side,
     relief,
+    smaller_kv,
+    smaller_weights,
 )
 from splitserve.tools.monitor.window import Window, grown_total, hit_rate, ratio
 
 _LONG_WAIT_MS = 1000  # counts as high where no SLO says otherwise
-_FULL = 0.8  # of a worker's seats or pool
+_FULL = 0.8  # of a worker's running slots or pool
 _SMALL_BATCH = _CROWD = 1.5
 
 
 def high_ttft(window: Window, goals: Goals) -> Iterator[Finding]:
-    ttft, slo_ms = window.ttft, goals.ttft_slo_ms
+    ttft = window.ttft
+    slo_ms = goals.ttft_slo_ms
     if not ttft.requests:
         is_stuck = any(worker.least_waiting for worker in window.ready)
         is_stuck &= bool(window.before.total("active_requests"))
@@ -66,7 +67,8 @@ def high_ttft(window: Window, goals: Goals) -> Iterator[Finding]:
 def high_tpot(window: Window, goals: Goals) -> Iterator[Finding]:
     if not window.tpot.misses(goals.tpot_slo_ms):
         return
-    workers, prompt_share = window.generators or window.ready, window.local_prompt_share
+    workers = window.generators or window.ready
+    prompt_share = window.local_prompt_share
     tokens = grown_total(workers, "step_tokens_total") - grown_total(workers, "draft_tokens_total")
     step_tokens = ratio(tokens, grown_total(workers, "steps_total"))
     batch = step_tokens * (1 - prompt_share)
@@ -148,7 +150,7 @@ def _queueing(window: Window, goals: Goals, evidence: list[str], side: str | Non
     if side == "prefill" and window.prefills:
         cause, text = "prefill_queue", "requests queue for prefill workers"
         step = f"To add to that side, {relief(window, 'prefill', goals.url)}."
-    elif full := [w.id for w in queued if w.most_running >= _FULL * w.seats]:
+    elif full := [w.id for w in queued if w.most_running >= _FULL * w.slots]:
         cause, text = "seats", f"requests queue for a seat on {some_of(full)}"
         step = f"Raise --max-num-seqs if TPOT has room, or {more_decode}."
     elif full := [w.id for w in queued if w.peak_pool_use >= _FULL]:

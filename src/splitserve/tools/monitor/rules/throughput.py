@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from splitserve.tools.monitor.finding import Finding, Goals, some_of
-from splitserve.tools.monitor.latency import MISSED_SHARE
+from splitserve.tools.monitor.reading import MISSED_SHARE
 from splitserve.tools.monitor.sides import bottleneck, has_queues
 from splitserve.tools.monitor.window import Window, WorkerWindow
 
@@ -20,7 +20,8 @@ def low_throughput(window: Window, goals: Goals) -> Iterator[Finding]:
     """Light traffic is no fault, so it counts only against a rate that was asked for."""
     if has_queues(window) or not window.ready:
         return
-    rate, grown = window.per_s(window.output_tokens), window.grown
+    rate = window.per_s(window.output_tokens)
+    grown = window.grown
     refused = {cause: grown.total("refusals_total", cause=cause) for cause in _LIMITS}
     limit = max(refused, key=refused.__getitem__)
     router_share = window.per_s(grown.total("event_loop_seconds_total"))
@@ -60,7 +61,7 @@ def describe_use(window: Window) -> str:
     workers = window.generators or window.ready
     return (
         f"{window.per_s(window.output_tokens):,.0f} output tokens a second, from "
-        f"{sum(w.running for w in workers):,.1f} of {sum(w.seats for w in workers):,.0f} seats"
+        f"{sum(w.running for w in workers):,.1f} of {sum(w.slots for w in workers):,.0f} seats"
     )
 
 

@@ -1,13 +1,29 @@
-"""Prints tables and findings."""
+"""Shows tables and findings in the terminal, for every tool that reports."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from rich.console import Console
 from rich.table import Table as RichTable
 
-from splitserve.loadtest.report.tables import Table
-
 _WIDE = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    title: str
+    header: Sequence[str]  # empty for a table of names and descriptions
+    rows: Sequence[Sequence[str]]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{round(value, 4):.3g}"
+
+
+def share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
 
 
 def show(tables: Sequence[Table], findings: Sequence[str] = ()) -> None:
