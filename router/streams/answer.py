@@ -5,9 +5,8 @@ import asyncio
 from splitserve.core.outputs import Chunk, Logprob, join_calls
 from splitserve.router.admission.validation import ValidRequest
 from splitserve.router.streams.generation import Generation
-from splitserve.text.detokenizer import Detokenizer
+from splitserve.text.detokenizer import Detokenizer, StopStrings
 from splitserve.text.markup_reader import MarkupReader
-from splitserve.text.stop_strings import StopStrings
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.v1.score_pb2 import Score
 

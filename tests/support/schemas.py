@@ -4,13 +4,18 @@ import functools
 import json
 import random
 
+import jsonschema
 from llguidance import LLTokenizer
 
+from splitserve.core.requests.chat import Chat
 from splitserve.core.requests.sampling import StructuredOutputs
 from splitserve.text.grammar import write_grammar
 from splitserve.text.grammar_compiler import Converter, compile_grammar
+from splitserve.text.markup import HERMES, Markup
 from support.checkpoints import EOS, byte_tokenizer
 
+CODE = {"type": "string", "pattern": "^[A-Z]{2}$"}
+_FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 _LEAVES = [
     {"type": "string", "maxLength": 8},
     {"type": "string", "minLength": 2, "maxLength": 5},
@@ -169,3 +174,29 @@ class Language:
                     break
                 tokens.append(token)
                 matcher.consume_token(token)
+
+
+def validator_of(schema):
+    return jsonschema.validators.validator_for(schema)(schema, format_checker=_FORMATS)
+
+
+def tools(*schemas, strict=()):
+    functions = [
+        {"name": f"f{index}", "parameters": schema, "strict": index in strict}
+        for index, schema in enumerate(schemas)
+    ]
+    chat = Chat(
+        messages=[{"role": "user", "content": "Go"}],
+        tools=[{"type": "function", "function": function} for function in functions],
+        tool_choice="required",
+    )
+    return Language(write_grammar(None, chat, Markup("none", HERMES, frozenset()), {}))
+
+
+def can_call(language, arguments, index=0):
+    call = json.dumps({"name": f"f{index}", "arguments": arguments})
+    return language.has(f"<tool_call>\n{call}\n</tool_call>")
+
+
+def beside_a_code(schema):
+    return {"type": "object", "properties": {"code": CODE, "x": schema}, "required": ["code", "x"]}

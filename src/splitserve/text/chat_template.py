@@ -1,30 +1,35 @@
 """Writes a conversation as the model's prompt, and says what markup to expect back."""
 
+import hashlib
 import inspect
+import json
 import re
+from collections import deque
 from typing import Any, Literal
 
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.chat import Chat
-from splitserve.text.chat_history import (
-    Dicts,
-    as_plain_messages,
-    one_call_a_turn,
-    set_mistral_ids,
-)
 from splitserve.text.control_tokens import MARK, ControlTokens
 from splitserve.text.markup import (
     ARGS,
+    END_RESULT,
     END_THINK,
     HERMES,
     LLAMA3,
+    MISTRAL_ID_CHARS,
     MISTRAL_LIST,
     MISTRAL_NAMED,
+    RESULT,
     THINK,
     CallFormat,
     Markup,
 )
 
+Dicts = list[dict[str, Any]]
+_TOOLS_NOTE = """You can call these tools:
+{tools}
+To call one, write: {opener}{{"name": its name, "arguments": a JSON object}}{closer}"""
+_MISTRAL_ID = re.compile(rf"[A-Za-z0-9]{{{MISTRAL_ID_CHARS}}}")
 _THOUGHT_KEYS = {"reasoning_content", "reasoning", "thinking"}  # with one, content is not parsed
 _PARSES_THOUGHTS = re.compile(rf"""(?:split|partition|find)\(\s*['"]{END_THINK}""")
 
@@ -37,7 +42,7 @@ class ChatTemplate:
         self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, self._source)
         self._knows_tools = "tools" in self._source
         self._calls = _call_format(self._source) if self._knows_tools else HERMES
-        self._one_call_a_turn = self._calls == LLAMA3 and not self._writes_two_calls()
+        self._takes_one_call = self._calls == LLAMA3 and not self._writes_two_calls()
         self._parses_thoughts = bool(_PARSES_THOUGHTS.search(self._source))
         # These would reach transformers itself rather than the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -50,7 +55,8 @@ class ChatTemplate:
         messages = self._messages(chat)
         tools = escape([tool.for_template() for tool in chat.tools if chat.callable_tools])
         if not self._knows_tools:
-            messages, tools = as_plain_messages(messages, tools), []
+            messages = _as_plain_messages(messages, tools)
+            tools = []
         variables = escape(chat.template_variables)
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -91,27 +97,31 @@ class ChatTemplate:
     def _messages(self, chat: Chat) -> Dicts:
         messages = [message.for_template() for message in chat.messages]
         if self._calls and self._calls.is_mistral:
-            set_mistral_ids(messages)
-        if self._one_call_a_turn:
-            messages = one_call_a_turn(messages)
+            _set_mistral_ids(messages)
+        if self._takes_one_call:
+            messages = _one_call_a_turn(messages)
         continued = messages[-1] if chat.continue_final_message else None
         return [self._escape(message, message is continued) for message in messages]
 
     def _escape(self, message: dict[str, Any], continued: bool) -> dict[str, Any]:
-        """An assistant's text keeps the markers of its one thought, where they have a use.
+        """Escapes a message, except for the markers around an assistant's thought.
 
-        That is if the template takes the thought out of it, or if the model is to go on with it.
+        Those stay if the template takes the thought out, or if the model is to continue it.
         """
-        escape, role, text = self.control_tokens.escape, message["role"], message["content"]
+        escape = self.control_tokens.escape
+        text = message["content"]
         parsed = self._parses_thoughts and END_THINK in text and not message.keys() & _THOUGHT_KEYS
-        parts = [text]  # text and markers by turns
-        if role == "assistant" and (parsed or continued):
-            parts = [*text.partition(END_THINK)]
-            if parts[0].lstrip().startswith(THINK):
-                parts[:1] = parts[0].partition(THINK)
-        parts[::2] = map(escape, parts[::2])
-        own: dict[str, Any] = escape(message | {"content": ""})
-        return own | {"role": role, "content": "".join(parts)}
+        if message["role"] == "assistant" and (parsed or continued):
+            thought, end, answer = text.partition(END_THINK)
+            start = ""
+            if thought.lstrip().startswith(THINK):
+                spacing, _, thought = thought.partition(THINK)
+                start = escape(spacing) + THINK
+            text = start + escape(thought) + end + escape(answer)
+        else:
+            text = escape(text)
+        escaped: dict[str, Any] = escape(message | {"content": ""})
+        return escaped | {"role": message["role"], "content": text}
 
     def _reasoning(self, prompt: str, chat: Chat) -> Literal["none", "possible", "begun"]:
         if not (THINK in self._source or END_THINK in self._source):
@@ -146,3 +156,79 @@ def _call_format(source: str) -> CallFormat | None:
     if MISTRAL_LIST.opener in source:
         return MISTRAL_NAMED if ARGS in source else MISTRAL_LIST
     return LLAMA3 if "ipython" in source else None
+
+
+def _as_plain_messages(messages: Dicts, tools: Dicts) -> Dicts:
+    """For a template that would drop tools and calls: spell them out, in the Hermes format."""
+    plain = []
+    for message in messages:
+        parts = [message["content"]] if message["content"] else []
+        for call in message.pop("tool_calls", ()):
+            written = {key: call["function"].get(key) for key in ("name", "arguments")}
+            parts.append(f"{HERMES.opener}\n{_json(written)}\n{HERMES.closer}")
+        if message["role"] == "tool":
+            message["role"] = "user"
+            parts = [RESULT, *parts, END_RESULT]
+        plain.append(message | {"content": "\n".join(parts)})
+    if tools:
+        listed = "\n".join(_json(tool["function"]) for tool in tools)
+        note = _TOOLS_NOTE.format(tools=listed, opener=HERMES.opener, closer=HERMES.closer)
+        system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
+        plain.insert(0, {"role": "system", "content": "\n\n".join([*system, note])})
+    return plain
+
+
+def _set_mistral_ids(messages: Dicts) -> None:
+    """Gives every call and result an id of the form that Mistral's templates demand.
+
+    An id is always rewritten the same way, so that the next turn finds this one's prefix cached.
+    A result without an id answers the first call of its turn that had none.
+    """
+    unanswered = deque[str]()
+    for turn, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            unanswered.clear()
+            for place, call in enumerate(calls):
+                given = call.get("id")
+                call["id"] = _mistral_id(given or (turn, place))
+                if not given:
+                    unanswered.append(call["id"])
+        elif message["role"] == "tool":
+            given = message.get("tool_call_id")
+            if not given:
+                given = unanswered.popleft() if unanswered else turn
+            message["tool_call_id"] = _mistral_id(given)
+
+
+def _one_call_a_turn(messages: Dicts) -> Dicts:
+    """Makes a message with several calls several messages, each followed by its result."""
+    split = []
+    waiting = deque(messages)
+    while waiting:
+        message = waiting.popleft()
+        calls = message.get("tool_calls", ())
+        if len(calls) < 2:
+            split.append(message)
+            continue
+        results = []
+        while waiting and waiting[0]["role"] == "tool":
+            results.append(waiting.popleft())
+        places = {str(call.get("id")): place for place, call in enumerate(calls)}
+        turns = [[{"role": message["role"], "content": "", "tool_calls": [c]}] for c in calls]
+        turns[0][0] = message | {"tool_calls": calls[:1]}
+        for order, result in enumerate(results):
+            in_order = min(order, len(calls) - 1)
+            by_id = places.get(str(result.get("tool_call_id")), in_order)
+            turns[by_id if len(places) == len(calls) else in_order].append(result)
+        split += [each for turn in turns for each in turn]
+    return split
+
+
+def _mistral_id(given: object) -> str:
+    if isinstance(given, str) and _MISTRAL_ID.fullmatch(given):
+        return given
+    return hashlib.sha256(str(given).encode()).hexdigest()[:MISTRAL_ID_CHARS]
+
+
+def _json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -28,7 +28,8 @@ class ControlTokens:
         self._ids = {i for i, token in added.items() if _is_control(token, template_source)}
         control = [added[i] for i in self._ids]
         texts = {token.content for token in control}
-        self._backend, self._twin = backend, _twin_of(backend, added.values(), texts)
+        self._backend = backend
+        self._twin = _twin_of(backend, added.values(), texts)
         late = [token.content for token in control if token.normalized]  # found after normalising
         self._twin_differs = bool(late) or len(control) < len(added)
         self._normalizer = backend.normalizer if late else None
@@ -40,7 +41,7 @@ class ControlTokens:
         self._first_chars = {text.lstrip()[0] for text in texts} - {MARK[0]}
         self._endings, self._middles = _completions(texts, template_source)
         # What the template deletes from a text could have stood inside a token.
-        self._also = {MARK, *(found[2] for found in _DELETED.finditer(template_source))}
+        self._suspect_parts = {MARK, *(found[2] for found in _DELETED.finditer(template_source))}
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value, in which no string or key can become a control token."""
@@ -65,6 +66,7 @@ class ControlTokens:
         return [token for token in ids if token in self._ids]
 
     def _is_suspect(self, text: str) -> bool:
+        """Whether the text spells a control token, alone or with what may stand beside it."""
         bare = text.strip()
         if bare.startswith(self._endings) or bare in self._middles:
             return True
@@ -73,10 +75,10 @@ class ControlTokens:
                 return True
             if self._normalizer and self._token.search(self._normalizer.normalize_str(window)):
                 return True
-        return any(part in bare for part in self._also)
+        return any(part in bare for part in self._suspect_parts)
 
     def _mark(self, text: str) -> str:
-        """After its first character, and after each one that a control token starts with."""
+        """Puts a mark after the first character, and after each that can start a control token."""
         second = len(text) - len(text.lstrip()) + 1
         marked = [text[:second], MARK]
         for window in _windows(text[second:]):
@@ -87,7 +89,7 @@ class ControlTokens:
 
 
 def _is_control(token: AddedToken, template_source: str) -> bool:
-    """Some are not flagged special. Other added tokens are words, spacing or HTML tags."""
+    """Not every control token is flagged special. Added words, spacing and HTML tags are none."""
     text: str = token.content
     if len(text.strip()) < 2:
         return False

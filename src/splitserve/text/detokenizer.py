@@ -1,4 +1,4 @@
-"""Turns one answer's tokens into text, holding back partial characters."""
+"""Turns one answer's tokens into text, holding back partial characters and stop strings."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,11 +19,13 @@ class Detokenizer:
         """`markers` stay in the text even where special tokens are skipped."""
         self._backend = backend
         self._markers = markers
-        self._skips = skip_special_tokens
+        self._skip_special = skip_special_tokens
         context = list(prompt_ids[-_CONTEXT_TOKENS:])
         # A prompt that ends inside a character would come out again with the answer.
-        whole = not self._decode(context).endswith("\ufffd")
-        self._stream = DecodeStream(context if whole else [], skip_special_tokens=self._skips)
+        is_whole = not self._decode(context).endswith("\ufffd")
+        self._stream = DecodeStream(
+            context if is_whole else [], skip_special_tokens=self._skip_special
+        )
         self._undecoded: list[int] = []
 
     def push(self, token_id: int) -> str:
@@ -35,7 +37,7 @@ class Detokenizer:
             piece: str | None = self._stream.step(self._backend, token_id)
         except Exception:  # with byte fallback, an invalid byte changes text already given out
             piece = self._decode(self._undecoded)
-            self._stream = DecodeStream(skip_special_tokens=self._skips)
+            self._stream = DecodeStream(skip_special_tokens=self._skip_special)
         if piece is None:
             return ""
         self._undecoded.clear()
@@ -46,5 +48,38 @@ class Detokenizer:
         return self._decode(self._undecoded)
 
     def _decode(self, token_ids: list[int]) -> str:
-        text: str = self._backend.decode(token_ids, skip_special_tokens=self._skips)
+        text: str = self._backend.decode(token_ids, skip_special_tokens=self._skip_special)
         return text
+
+
+class StopStrings:
+    """Finds the first stop string in a text that is still growing."""
+
+    def __init__(self, stops: Sequence[str], keeps_stop: bool) -> None:
+        self.found = False
+        self._stops = stops
+        self._keeps_stop = keeps_stop
+        self._held = ""
+
+    def push(self, piece: str, may_stop: bool = True, is_last: bool = False) -> str:
+        """The text that is now certain. An end that may grow into a stop string is held back."""
+        text = self._held + piece
+        self._held = ""
+        spans = [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if spans and may_stop:
+            self.found = True
+            start, end = min(spans)
+            return text[: end if self._keeps_stop else start]
+        if is_last:
+            return text
+        certain = min((start_of_partial(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[certain:]
+        return text[:certain]
+
+
+def start_of_partial(text: str, stop: str) -> int:
+    """Where the longest end of `text` that could grow into `stop` begins."""
+    at = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return at if at >= 0 else len(text)

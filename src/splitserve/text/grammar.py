@@ -1,4 +1,4 @@
-"""Writes all that constrains an answer as one llguidance grammar."""
+"""Writes a request's output format, tool calls and reasoning as one llguidance grammar."""
 
 import json
 from collections.abc import Mapping
@@ -18,15 +18,15 @@ from splitserve.text.markup import (
     CallFormat,
     Markup,
 )
-from splitserve.text.schemas.annotations import without_annotations
+from splitserve.text.schemas.rewrite import OPTIONS, without_annotations
 
 MAX_GRAMMAR_CHARS = 256 * 1024
 # Free to choose its whitespace, a model may write nothing else until max_tokens.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# Or text that has to come next is tokenised whole, and "</s>" in it becomes the end token.
-_OPTIONS = '%llguidance {"no_forcing": true}'
+# Otherwise text that has to come next is tokenised whole, and "</s>" in it becomes the end token.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
 _MISTRAL_ID = f"/[A-Za-z0-9]{{{MISTRAL_ID_CHARS}}}/"
-_BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
+_LENIENT = {"lenient": True, "coerce_one_of": True}
 
 
 def constrains_calls(chat: Chat | None, structured: StructuredOutputs | None) -> bool:
@@ -39,8 +39,8 @@ def write_grammar(
     markup: Markup | None,
     markers: Mapping[int, str],
 ) -> str:
-    """For `GrammarTrial`. Raises ValueError. `markers` are those that have a token."""
-    writer = _Writer({text: token_id for token_id, text in markers.items()})
+    """The input of `Converter`. `markers` are those that have a token. Raises ValueError."""
+    writer = _LarkWriter({text: token_id for token_id, text in markers.items()})
     options = [writer.answer(structured)] if structured else []
     if chat and markup and constrains_calls(chat, structured):
         options = writer.with_calls(options, chat, markup.calls)
@@ -49,7 +49,7 @@ def write_grammar(
         rest = rf"{writer.text_until('thought', END_THINK)} /\n{{1,2}}/?"
         thought = rest if markup.reasoning == "begun" else f"({writer.marker(THINK)} {rest})?"
     start = f"start: {thought} ({' | '.join(options)})"
-    lark = [_OPTIONS, start, *writer.rules, "TEXT: /(?s:.*)/"]
+    lark = [_NO_FORCING, start, *writer.rules, "TEXT: /(?s:.*)/"]
     whole = {"grammars": [{"lark_grammar": "\n".join(lark)}, *writer.parts]}
     grammar = json.dumps(whole)
     if len(grammar) > MAX_GRAMMAR_CHARS:
@@ -57,7 +57,7 @@ def write_grammar(
     return grammar
 
 
-class _Writer:
+class _LarkWriter:
     """Its methods return Lark expressions, and collect the rules and grammars that those name."""
 
     def __init__(self, marker_ids: Mapping[str, int]) -> None:
@@ -82,16 +82,20 @@ class _Writer:
         return self._json({"type": "object"} if schema is None else schema, strict=True)
 
     def with_calls(self, answers: list[str], chat: Chat, calls: CallFormat) -> list[str]:
+        """The alternatives for the whole reply, given those for a reply that calls no tool."""
         objects = " | ".join(self._call(tool, calls) for tool in chat.callable_tools)
         self.rules.append(f"call: {objects}")
         if not calls.opener:  # these models make one call a turn
-            free = [r"/[^{\s](?s:.*)/"]
-            return ["call", *(answers or free if chat.tool_choice == "auto" else [])]
+            other_answers = answers or [r"/[^{\s](?s:.*)/"]
+            return ["call", *other_answers] if chat.tool_choice == "auto" else ["call"]
         several = chat.parallel_tool_calls and chat.tool_choice in ("auto", "required")
-        opener, rest = self.marker(calls.opener), self._after_opener(calls, several)
-        if chat.tool_choice == "auto" and not answers:
-            return ["TEXT", f"{self.text_until('prose', calls.opener)} {rest}"]
-        return [f"{opener} {rest}", *(answers if chat.tool_choice == "auto" else [])]
+        opener = self.marker(calls.opener)
+        rest = self._after_opener(calls, several)
+        if chat.tool_choice != "auto":
+            return [f"{opener} {rest}"]
+        if answers:
+            return [f"{opener} {rest}", *answers]
+        return ["TEXT", f"{self.text_until('prose', calls.opener)} {rest}"]
 
     def marker(self, text: str) -> str:
         return f"<[{self._marker_ids[text]}]>" if text in self._marker_ids else json.dumps(text)
@@ -124,8 +128,8 @@ class _Writer:
         return f'{head} {arguments} {call_id} "}}"'
 
     def _json(self, schema: dict[str, Any], strict: bool) -> str:
-        style = _JSON_STYLE if strict else _JSON_STYLE | _BEST_EFFORT
-        return self._part({"json_schema": schema | {"x-guidance": style}})
+        style = _JSON_STYLE if strict else _JSON_STYLE | _LENIENT
+        return self._part({"json_schema": schema | {OPTIONS: style}})
 
     def _part(self, grammar: dict[str, Any]) -> str:
         self.parts.append({"name": f"part{len(self.parts)}", **grammar})

@@ -1,21 +1,24 @@
 """Compiles a grammar with llguidance, within the limits that routers and workers share.
 
-As a program, it tries grammars out for a router: each line in is a grammar, and each line out
-has, in JSON, what is wrong with it and its form for workers. The first line in gives the tokenizer.
+As a program, it tries grammars out for a router. The first line of input gives the tokenizer, and
+each later line is a grammar. Each line of output is `[what is wrong, the grammar for workers]`.
 """
 
 import functools
 import json
+import random
+import re
 import resource
 import sys
 import time
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
-from splitserve.text.grammar_walks import Walker
 from splitserve.text.schemas.node import Json
+from splitserve.text.schemas.patterns import as_grammar, compile_error
 from splitserve.text.schemas.rewrite import is_lenient, lenient_schemas, strict_schema
 
 LARK_OR_GBNF = "lark_or_gbnf"  # a key of our own, for a part that is still to be converted
@@ -30,7 +33,14 @@ _TRIAL_LIMITS = LLParserLimits(
 )
 _TRIAL_BYTES = 2 << 30
 _TRIAL_FRAMES = 5_000  # a chain of references takes about ten for each link
-_PART_TOKENS = 12
+_ANY_OBJECT = {"json_schema": {"type": "object"}}
+
+_WALKS = 3
+_WALK_TOKENS = 48
+_SCHEMA_WALK_TOKENS = 12  # for a walk through one schema alone
+_WALK_S = 0.1  # of the processor's time
+_PUNCTUATION = '"{[:,'  # which leads on to the next choice, where a random letter would not
+_LIMIT_ERROR = re.compile(r"too many (items|states|expressions)|row has \d+ items", re.IGNORECASE)
 
 
 def compile_grammar(
@@ -38,7 +48,7 @@ def compile_grammar(
 ) -> LLMatcher:
     """Releases the GIL. A bad grammar gives a matcher that `is_error`."""
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    matcher.compute_bitmask()  # the first mask is the dearest, and shows a grammar with no way in
+    matcher.compute_bitmask()  # the first mask costs most, and shows a grammar that admits nothing
     return matcher
 
 
@@ -46,76 +56,108 @@ def describe_error(matcher: LLMatcher) -> str:
     return " ".join(matcher.get_error().replace("<non-verbose/>", "").split())[:300]
 
 
+class _Walker:
+    """Takes random paths through a grammar, to meet the parser's limits before a stream does."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        def tokens(characters: str) -> list[int]:
+            return [ids[0] for c in characters if len(ids := tokenizer.greedy_tokenize(c)) == 1]
+
+        self._punctuation = tokens(_PUNCTUATION)
+        self._characters = tokens("".join(map(chr, range(32, 127))) + "\n")
+
+    def limit_met(self, start: LLMatcher, tokens: int) -> str:
+        """The error, if any. A dead end does not count, since the model may never go there."""
+        rng = random.Random(0)  # so that every router comes to one verdict
+        for _ in range(_WALKS):
+            matcher = start.deep_copy()
+            deadline_s = time.thread_time() + _WALK_S
+            for step in range(tokens):
+                mask = int.from_bytes(matcher.compute_bitmask(), "little")
+                if matcher.is_stopped() or (step > 3 and time.thread_time() > deadline_s):
+                    break
+                matcher.consume_token(self._pick(mask, rng))
+            if _LIMIT_ERROR.search(matcher.get_error()):
+                return describe_error(matcher)
+        return ""
+
+    def _pick(self, mask: int, rng: random.Random) -> int:
+        for tokens in (self._punctuation if rng.random() < 0.7 else [], self._characters):
+            if allowed := [token for token in tokens if mask & (1 << token)]:
+                return rng.choice(allowed)
+        return mask.bit_length() - 1
+
+
+class _LenientPart(NamedTuple):
+    """The part of a grammar for a tool that is not strict, and the looser schemas left for it."""
+
+    part: Json
+    schemas: Iterator[Json]
+
+
 class Converter:
-    """Holds the GIL, for a time that grows with the square of a grammar's rules."""
+    """Puts a grammar in the form that workers take, and tries it out.
+
+    It holds the GIL for a time that grows with the square of a grammar's rules.
+    """
 
     def __init__(self, tokenizer: LLTokenizer) -> None:
         self._tokenizer = tokenizer
-        self._walker = Walker(tokenizer)
-        self._part_problem = functools.lru_cache(256)(self._try_part)
+        self._walker = _Walker(tokenizer)
+        self._try_cached = functools.lru_cache(256)(self._try)
 
     def convert(self, grammar: str) -> str:
-        """The grammar as workers take it. Raises ValueError if they could not enforce it."""
-        whole, deadline_s = json.loads(grammar), time.monotonic() + RELAXING_S
-        looser: list[tuple[Json, Iterator[Json]]] = []
+        """Raises ValueError if workers could not enforce the grammar."""
+        whole = json.loads(grammar)
+        deadline_s = time.monotonic() + RELAXING_S
+        lenient = []
         # The small ones come first, so that a slow one takes only its own time.
         for part in sorted(whole["grammars"], key=lambda part: len(json.dumps(part))):
             if LARK_OR_GBNF in part:
                 part["lark_grammar"] = _to_lark(part.pop(LARK_OR_GBNF))
             elif "json_schema" in part and is_lenient(part["json_schema"]):
-                schemas = lenient_schemas(part["json_schema"], self._overload, deadline_s)
-                part["json_schema"] = next(filter(_compiles, schemas))
-                looser.append((part, schemas))
+                candidates = lenient_schemas(part["json_schema"], self._try_schema, deadline_s)
+                schemas = (schema for schema in candidates if not compile_error(schema))
+                part["json_schema"] = next(schemas)
+                lenient.append(_LenientPart(part, schemas))
             elif "json_schema" in part:
-                part["json_schema"] = strict_schema(part["json_schema"], self._overload)
-        while problem := self._problem(converted := json.dumps(whole, separators=(",", ":"))):
-            if not self._loosen(whole, looser):
+                part["json_schema"] = strict_schema(part["json_schema"], self._try_schema)
+        while True:
+            converted = json.dumps(whole, separators=(",", ":"))
+            problem = self._try_grammar(converted)
+            if not problem:
+                return converted
+            if not self._loosen(whole, lenient):
                 raise ValueError(problem)
-        return converted
 
-    def _loosen(self, whole: Json, looser: list[tuple[Json, Iterator[Json]]]) -> bool:
+    def _loosen(self, whole: Json, lenient: list[_LenientPart]) -> bool:
         """Loosens the tools that fail alone, or else the larger half. False if that is no cure."""
-        tight = {id(part) for part, _ in looser}
-        rest = [part | _ANY_OBJECT if id(part) in tight else part for part in whole["grammars"]]
-        if not looser or self._problem(json.dumps({"grammars": rest})):
+        ids = {id(tool.part) for tool in lenient}
+        loosest = [part | _ANY_OBJECT if id(part) in ids else part for part in whole["grammars"]]
+        if not lenient or self._try_grammar(json.dumps({"grammars": loosest})):
             return False
-        looser.sort(key=lambda pair: len(json.dumps(pair[0])))
-        failing = [pair for pair in looser if self._overload(pair[0]["json_schema"])]
-        for pair in failing or looser[len(looser) // 2 :]:
-            part, schemas = pair
-            if schema := next(filter(_compiles, schemas), None):
-                part["json_schema"] = schema
+        lenient.sort(key=lambda tool: len(json.dumps(tool.part)))
+        failing = [tool for tool in lenient if self._try_schema(tool.part["json_schema"])]
+        for tool in failing or lenient[len(lenient) // 2 :]:
+            if schema := next(tool.schemas, None):
+                tool.part["json_schema"] = schema
             else:
-                looser.remove(pair)
+                lenient.remove(tool)
         return True
 
-    def _problem(self, grammar: str) -> str:
+    def _try_grammar(self, grammar: str) -> str:
+        return self._try(grammar, _WALK_TOKENS, "choosing a token would be too much work: ")
+
+    def _try_schema(self, schema: Json) -> str:
+        return self._try_cached(as_grammar(schema), _SCHEMA_WALK_TOKENS)
+
+    def _try(self, grammar: str, walk_tokens: int, limit_prefix: str = "") -> str:
+        """Says what is wrong with the grammar, if anything."""
         matcher = compile_grammar(self._tokenizer, grammar, _TRIAL_LIMITS)
         if matcher.is_error():
             return describe_error(matcher)
-        failed = self._walker.limit_met(matcher)
-        return (
-            f"choosing a token would be too much work: {describe_error(failed)}" if failed else ""
-        )
-
-    def _overload(self, schema: Json) -> str:
-        return self._part_problem(_alone(schema))
-
-    def _try_part(self, grammar: str) -> str:
-        matcher = compile_grammar(self._tokenizer, grammar, _TRIAL_LIMITS)
-        failed = matcher if matcher.is_error() else self._walker.limit_met(matcher, _PART_TOKENS)
-        return describe_error(failed) if failed else ""
-
-
-_ANY_OBJECT = {"json_schema": {"type": "object"}}
-
-
-def _alone(schema: Json) -> str:
-    return json.dumps({"grammars": [{"json_schema": schema}]})
-
-
-def _compiles(schema: Json) -> bool:
-    return not LLMatcher.validate_grammar(_alone(schema))
+        error = self._walker.limit_met(matcher, walk_tokens)
+        return limit_prefix + error if error else ""
 
 
 def _to_lark(grammar: str) -> str:
@@ -130,7 +172,8 @@ def main() -> None:
     try:
         converter = Converter(LLTokenizer(source, eos_token=end_ids))
     except ValueError as error:
-        converter, unusable = None, f"this model's tokenizer does not suit grammars: {error}"
+        converter = None
+        unusable = f"this model's tokenizer does not suit grammars: {error}"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if resource.getrlimit(resource.RLIMIT_DATA)[1] == resource.RLIM_INFINITY:
         resource.setrlimit(resource.RLIMIT_DATA, (_TRIAL_BYTES, _TRIAL_BYTES))

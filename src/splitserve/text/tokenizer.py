@@ -40,13 +40,13 @@ class Tokenizer:
         self._spellings: dict[int, tuple[str, bytes]] = {}
 
     def encode(self, text: str, add_special_tokens: bool, limit: int = sys.maxsize) -> list[int]:
-        """The text of a control token becomes that token."""
+        """Encodes a plain prompt, in which the text of a control token becomes that token."""
         return _encode(self.backend, text, add_special_tokens, limit)
 
     def encode_chat(
         self, text: str, add_special_tokens: bool, limit: int = sys.maxsize
     ) -> list[int]:
-        """What `template.render` wrote. Only the template's own text becomes control tokens."""
+        """Encodes what `template.render` wrote, where only the template makes control tokens."""
         if MARK not in text:
             return self.encode(text, add_special_tokens, limit)
         encode = partial(_encode, add_special_tokens=add_special_tokens, limit=limit)
@@ -57,7 +57,7 @@ class Tokenizer:
         return text
 
     def spell(self, token_id: int) -> tuple[str, bytes]:
-        """One token, as text and exactly. Parts of characters differ in their text too."""
+        """One token as text and as bytes. A part of a character is escaped in the text."""
         if token_id not in self._spellings:
             exact = self._bytes(token_id)
             self._spellings[token_id] = exact.decode(errors="backslashreplace"), exact
@@ -77,7 +77,7 @@ class Tokenizer:
 def _encode(backend: Any, text: str, add_special_tokens: bool, limit: int) -> list[int]:
     # The batch forms are the ones that release the GIL.
     (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    if len(encoding) > limit:  # listing the ids holds it, for 20 ms a million
+    if len(encoding) > limit:  # listing the ids holds the GIL, for 20 ms a million
         raise TooManyTokensError(len(encoding))
     ids: list[int] = encoding.ids
     return ids

@@ -67,8 +67,9 @@ def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:
 
 
 def _files_read(vocabulary: Path) -> list[Path]:
-    """Not the others: a clone may well leave an unused `tokenizer.model` as a pointer."""
-    folder, names = vocabulary.parent, [_SETTINGS, _TEMPLATE]
+    """The files that loading reads. A clone may well leave the others as Git LFS pointers."""
+    folder = vocabulary.parent
+    names = [_SETTINGS, _TEMPLATE]
     if "added_tokens_decoder" not in read_optional_json(folder / _SETTINGS):
         names += ["special_tokens_map.json", "added_tokens.json"]
     optional = [folder / name for name in names if is_listed(folder / name)]
@@ -85,9 +86,8 @@ def _needs_its_class(vocabulary: Path) -> bool:
     """
     if vocabulary.name != "tokenizer.json":
         return True
-    config, settings = (
-        read_optional_json(vocabulary.with_name(n)) for n in ("config.json", _SETTINGS)
-    )
+    config = read_optional_json(vocabulary.with_name("config.json"))
+    settings = read_optional_json(vocabulary.with_name(_SETTINGS))
     if config.get("model_type") == "qwen2":  # which gets Qwen's class, whichever it names
         return False
     named = str(settings.get("tokenizer_class") or config.get("tokenizer_class"))
@@ -113,7 +113,7 @@ def _require_well_formed(file: Path) -> None:
 
 
 def _require_whole_template(tokenizer: Any, folder: Path) -> None:
-    """Only its syntax: a template may refuse any conversation, or the lack of a variable."""
+    """Checks only the syntax: a template may refuse any conversation, or need a variable."""
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": _SAMPLE}], tokenize=False)
     except Exception as error:

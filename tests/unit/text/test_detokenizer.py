@@ -3,8 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from splitserve.text.detokenizer import Detokenizer
-from splitserve.text.stop_strings import StopStrings
+from splitserve.text.detokenizer import Detokenizer, StopStrings
 from support.checkpoints import byte_tokenizer
 
 BYTES = byte_tokenizer().backend_tokenizer

@@ -23,24 +23,25 @@ MAX_CALLS = 16_384  # in all of a chat's messages
 MAX_TOOLS = 128
 MAX_VALUES = 65_536  # in what a template may write as JSON in one call, which holds the GIL
 TOOL_MODES = ("auto", "none", "required")
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # vLLM takes these in chat_template_kwargs too.
 _ALSO_KWARGS = ("add_generation_prompt", "continue_final_message", "documents")
 _NOT_IN_NAMES = re.compile(r'[\x00-\x1f\x7f"\\<>\[\]{}]|^\s|\s$')  # they would end it in a call
 
 
-class _Open(BaseModel):
+class _OpenModel(BaseModel):
     """Clients send back what they were given, with keys of their own. Templates see them all."""
 
     model_config = ConfigDict(extra="allow", strict=True, frozen=True)
     __pydantic_extra__: dict[str, Annotated[Any, AfterValidator(check_depth)]] = Field(init=False)
 
     def for_template(self) -> dict[str, Any]:
-        """Unlike `model_dump`, it lets other threads run beside a large one."""
+        """The fields that are set. Unlike `model_dump`, this lets other threads run meanwhile."""
         return {key: value for key, value in self if value is not None and key != "cache_control"}
 
 
-class PastFunction(_Open):
+class PastFunction(_OpenModel):
     name: str
     arguments: Any = Field(default_factory=dict)
 
@@ -53,14 +54,14 @@ class PastFunction(_Open):
         return {} if value is None else check_depth(value)
 
 
-class PastCall(_Open):
+class PastCall(_OpenModel):
     function: PastFunction
 
     def for_template(self) -> dict[str, Any]:
         return super().for_template() | {"function": self.function.for_template()}
 
 
-class Message(_Open):
+class Message(_OpenModel):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     tool_calls: list[PastCall] | None = Field(None, max_length=1024, fail_fast=True)
@@ -76,7 +77,8 @@ class Message(_Open):
             return values
         if len(values) > MAX_VALUES:
             raise ValueError(f"it has over the limit of {MAX_VALUES:,} keys")
-        if isinstance(parts := values.get("content"), list) and any(map(_is_thought, parts)):
+        parts = values.get("content")
+        if isinstance(parts, list) and any(map(_is_thought, parts)):
             thought = "\n".join([part["thinking"] for part in parts if _is_thought(part)])
             values = values | {"reasoning_content": values.get("reasoning_content") or thought}
             values["content"] = [part for part in parts if not _is_thought(part)]
@@ -96,7 +98,7 @@ class Message(_Open):
     @field_validator("role", mode="before")
     @classmethod
     def _other_names(cls, value: object) -> object:
-        return "system" if value == "developer" else "tool" if value == "function" else value
+        return _ROLE_ALIASES.get(value, value) if isinstance(value, str) else value
 
     @field_validator("content", mode="before")
     @classmethod
@@ -111,11 +113,11 @@ class Message(_Open):
         return value or None  # some templates only test for the key
 
 
-class _Hinted(Tolerant):
+class _WithCacheHint(Tolerant):
     without_effect = frozenset(["cache_control"])  # prefixes are cached without being asked
 
 
-class Function(_Hinted):
+class Function(_WithCacheHint):
     unsupported: ClassVar[Mapping[str, str]] = {"input_schema": "call it parameters"}
 
     name: str = Field(min_length=1, max_length=128)
@@ -131,7 +133,7 @@ class Function(_Hinted):
         return name
 
 
-class Tool(_Hinted):
+class Tool(_WithCacheHint):
     type: Literal["function"] = "function"
     function: Function
 
@@ -141,11 +143,11 @@ class Tool(_Hinted):
         return {"type": self.type, "function": shown}
 
 
-class FunctionName(_Hinted):
+class FunctionName(_WithCacheHint):
     name: str
 
 
-class NamedChoice(_Hinted):
+class NamedChoice(_WithCacheHint):
     type: Literal["function"] = "function"
     function: FunctionName
 
@@ -167,19 +169,21 @@ class Chat(Strict):
 
     @property
     def template_variables(self) -> dict[str, Any]:
-        """One that is not given stays undefined, so that the template's default holds."""
-        own = {"reasoning_effort": self.reasoning_effort, "documents": self.documents}
-        thinks = (
-            {"enable_thinking": self.reasoning_effort != "none"} if self.reasoning_effort else {}
-        )
-        given = {name: value for name, value in own.items() if value}
-        return thinks | self.chat_template_kwargs | given
+        """A variable that is not given stays undefined, so that the template's default holds."""
+        variables = dict(self.chat_template_kwargs)
+        if self.reasoning_effort:
+            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
+            variables["reasoning_effort"] = self.reasoning_effort
+        if self.documents:
+            variables["documents"] = self.documents
+        return variables
 
     @property
     def constrains_calls(self) -> bool:
         """Under plain `auto` the model writes freely, and its calls are only read."""
-        tools, free = self.callable_tools, self.tool_choice == "auto" and self.parallel_tool_calls
-        return bool(tools) and (not free or any(tool.strict for tool in tools))
+        tools = self.callable_tools
+        is_free = self.tool_choice == "auto" and self.parallel_tool_calls
+        return bool(tools) and (not is_free or any(tool.strict for tool in tools))
 
     @property
     def callable_tools(self) -> list[Function]:
@@ -189,7 +193,7 @@ class Chat(Strict):
         return functions
 
     def count_chars(self) -> int:
-        """Of its messages, calls and tools, without all that a template puts around them."""
+        """The length of its messages, calls and tools, without what a template adds."""
         calls = [call.function for message in self.messages for call in message.tool_calls or ()]
         parts = [(call.name, call.arguments) for call in calls]
         parts += [(tool.description or "", tool.parameters) for tool in self.callable_tools]
@@ -255,10 +259,13 @@ class Chat(Strict):
 
 
 def _check_values(value: object) -> None:
-    count, waiting = 0, [value]
+    count = 0
+    waiting = [value]
     while waiting:
-        if isinstance(parent := waiting.pop(), dict | list):
-            if (count := count + len(parent)) > MAX_VALUES:
+        parent = waiting.pop()
+        if isinstance(parent, dict | list):
+            count += len(parent)
+            if count > MAX_VALUES:
                 raise ValueError(f"it has over the limit of {MAX_VALUES:,} JSON values")
             waiting += parent.values() if isinstance(parent, dict) else parent
 

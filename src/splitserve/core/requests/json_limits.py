@@ -1,4 +1,8 @@
-"""Bounds a client's JSON: its size before it is parsed, and its depth before anything recurses."""
+"""Bounds a client's JSON: its size before it is parsed, and its depth before anything recurses.
+
+orjson is the fast path. The standard parser reads what orjson cannot: a text of so many values
+that other threads must run meanwhile, and a model's raw control characters in a tool call.
+"""
 
 import json
 import math
@@ -29,7 +33,7 @@ def load_json(text: bytes) -> Any:
 
 
 def check_depth(value: Value) -> Value:
-    """Each array and object is a level."""
+    """Returns the value, or raises ValueError. Each array and object is a level."""
     level: list[Any] = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
         level = [
@@ -53,18 +57,14 @@ def load_slowly(text: bytes, *, strict: bool = True) -> Any:
 
     Unless it is `strict`, a string may hold raw control characters.
     """
-
-    hooks: dict[str, Any] = {
-        "parse_int": _integer,
-        "parse_float": _number,
-        "parse_constant": _number,
-    }
     try:
         return json.loads(
             _whole_characters(text).decode(),
             strict=strict,
             object_hook=lambda value: value,
-            **hooks,
+            parse_int=_integer,
+            parse_float=_number,
+            parse_constant=_number,
         )
     except (ValueError, RecursionError) as error:
         raise orjson.JSONDecodeError(str(error), "", 0) from None
@@ -77,7 +77,8 @@ def _number(digits: str) -> float:
 
 
 def _integer(digits: str) -> float:
-    return value if -(2**63) <= (value := int(digits)) < 2**64 else _number(digits)
+    value = int(digits)
+    return value if -(2**63) <= value < 2**64 else _number(digits)
 
 
 def _has_too_many_parts(text: bytes) -> bool:

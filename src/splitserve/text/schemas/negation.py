@@ -1,29 +1,32 @@
-"""The ways in which a value can break a schema, for `not`, `if` and `oneOf`."""
+"""Lists how a value can violate a schema, for `not`, `if` and `oneOf`.
 
+A violation is itself a schema. For example, `{"exclusiveMaximum": 3}` violates `{"minimum": 3}`.
+"""
+
+import itertools
 import math
 from typing import Any
 
-from splitserve.text.schemas.case import Case, property_of
+from splitserve.text.schemas.case import Case, are_tagged, may_hold, property_of
 from splitserve.text.schemas.node import (
     ALL_KINDS,
     NOTHING,
     NUMBERS,
+    SIZE_KEYWORDS,
     Node,
     kind_of,
     of_kind,
     one_of_values,
 )
-from splitserve.text.schemas.overlap import are_tagged, may_hold
 
-_FLIPPED = {
+_OPPOSITE_BOUNDS = {
     "minimum": "exclusiveMaximum",
     "maximum": "exclusiveMinimum",
     "exclusiveMinimum": "maximum",
     "exclusiveMaximum": "minimum",
 }
-_SIZES = {"Length": "string", "Items": "array", "Properties": "object"}
-# No grammar has all the values that break these.
-_PARTLY_BREAKABLE = {
+# No grammar has all the values that violate these keywords.
+_NOT_NEGATABLE = {
     "string": {"pattern", "format"},
     "integer": {"multipleOf"},
     "fraction": {"multipleOf"},
@@ -37,53 +40,55 @@ _PARTLY_BREAKABLE = {
 }
 
 
-def ways_to_break(node: Node, case: Case) -> list[Node]:
-    """Each breaks a keyword of `node` other than `allOf`. `case` says which are worth having."""
-    ways = []
+def violations(node: Node, case: Case) -> list[Node]:
+    """Each violates a keyword of `node` other than `allOf`. `case` says which are worth having."""
+    found = []
     if "type" in node:
-        ways.append(of_kind(*ALL_KINDS - node["type"]))
+        found.append(of_kind(*ALL_KINDS - node["type"]))
     if "enum" in node:
-        ways += _other_values(node["enum"], case)
+        found += _other_values(node["enum"], case)
     if "not" in node:
-        ways.append(node["not"])
+        found.append(node["not"])
     for keyword in sorted(node.keys() & {"anyOf", "oneOf"}):
-        ways.append(Node(allOf=[child.opposite for child in node[keyword]]))
-    ways += [of_kind(*NUMBERS, **{to: node[key]}) for key, to in _FLIPPED.items() if key in node]
-    for what, kind in _SIZES.items():
-        if node.get(f"min{what}"):
-            ways.append(of_kind(kind, **{f"max{what}": node[f"min{what}"] - 1}))
-        if f"max{what}" in node:
-            ways.append(of_kind(kind, **{f"min{what}": node[f"max{what}"] + 1}))
+        found.append(Node(allOf=[child.negated for child in node[keyword]]))
+    for keyword, opposite in _OPPOSITE_BOUNDS.items():
+        if keyword in node:
+            found.append(of_kind(*NUMBERS, **{opposite: node[keyword]}))
+    for kind, (least, most) in SIZE_KEYWORDS.items():
+        if node.get(least):
+            found.append(of_kind(kind, **{most: node[least] - 1}))
+        if most in node:
+            found.append(of_kind(kind, **{least: node[most] + 1}))
     for index, child in enumerate(node.get("prefixItems") or filter(None, [node.get("items")])):
-        prefix = [*(Node() for _ in range(index)), child.opposite]
-        ways.append(of_kind("array", prefixItems=prefix, minItems=index + 1))
-    ways += [_without(name) for name in node.get("required", ()) if name not in case.required]
+        prefix = [*(Node() for _ in range(index)), child.negated]
+        found.append(of_kind("array", prefixItems=prefix, minItems=index + 1))
+    found += [_without(name) for name in node.get("required", ()) if name not in case.required]
     for name in dict.fromkeys([*case.names(), *node.get("properties", ())]):
         for child in filter(None, property_of(node, name)):
-            ways.append(of_kind("object", properties={name: child.opposite}, required=[name]))
-    return ways
+            found.append(of_kind("object", properties={name: child.negated}, required=[name]))
+    return found
 
 
-def missing_ways(node: Node, case: Case) -> dict[str, str]:
-    """For each kind of value that can break `node` in a way that is not listed, the keyword."""
-    missing = {}
+def unlisted_violations(node: Node, case: Case) -> dict[str, str]:
+    """For each kind of value that has violations besides those listed, a keyword to blame."""
+    blamed = {}
     for kind in case.kinds:
-        keywords = {keyword for keyword in _PARTLY_BREAKABLE.get(kind, ()) if node.get(keyword)}
+        keywords = {keyword for keyword in _NOT_NEGATABLE.get(kind, ()) if node.get(keyword)}
         if "oneOf" in node and not are_tagged(node["oneOf"], case.parts):
             keywords.add("oneOf")
-        listed = map(kind_of, node.get("enum", {}).values())
-        if kind in ("array", "object") and case.values is None and kind in listed:
+        enum_kinds = map(kind_of, node.get("enum", {}).values())
+        if kind in ("array", "object") and case.values is None and kind in enum_kinds:
             keywords.add("enum")
         if keywords:
-            missing[kind] = min(keywords)
-    return missing
+            blamed[kind] = min(keywords)
+    return blamed
 
 
-def unmentioned_property(node: Node, case: Case) -> Node | None:
-    """Leaving out a property that only `node` knows of breaks it, and costs `case` nothing."""
-    if case.kinds == {"object"} and (names := [*node.get("required", ())]):
+def cheapest_violation(node: Node, case: Case) -> Node | None:
+    """Leaving out a required property that `case` never mentions costs `case` nothing."""
+    if case.kinds == {"object"} and node.get("required"):
         mentioned = set(case.names())
-        for name in names:
+        for name in node["required"]:
             if name not in mentioned and may_hold(case.property(name)):
                 return _without(name)
     return None
@@ -100,18 +105,17 @@ def _other_values(enum: dict[object, Any], case: Case) -> list[Node]:
     for value in enum.values():
         by_kind.setdefault(kind_of(value), []).append(value)
     numbers = sorted([*by_kind.get("integer", ()), *by_kind.get("fraction", ())])
-    ways = [of_kind(*ALL_KINDS - by_kind.keys() - (NUMBERS if numbers else set()))]
+    others = [of_kind(*ALL_KINDS - by_kind.keys() - (NUMBERS if numbers else set()))]
     if "boolean" in by_kind:
-        ways.append(one_of_values([b for b in (False, True) if b not in by_kind["boolean"]]))
+        others.append(one_of_values([b for b in (False, True) if b not in by_kind["boolean"]]))
     if numbers:
-        for low, high in zip([-math.inf, *numbers], [*numbers, math.inf], strict=True):
-            bounds = {"exclusiveMinimum": low, "exclusiveMaximum": high}
-            ways.append(
-                of_kind(*NUMBERS, **{k: v for k, v in bounds.items() if abs(v) != math.inf})
-            )
+        for low, high in itertools.pairwise([-math.inf, *numbers, math.inf]):
+            gap = {"exclusiveMinimum": low, "exclusiveMaximum": high}
+            finite = {keyword: end for keyword, end in gap.items() if abs(end) != math.inf}
+            others.append(of_kind(*NUMBERS, **finite))
     if "string" in by_kind:
-        ways.append(of_kind("string", pattern=f"^{_none_of(by_kind['string'])}$"))
-    return ways
+        others.append(of_kind("string", pattern=f"^{_none_of(by_kind['string'])}$"))
+    return others
 
 
 def _none_of(texts: list[str]) -> str:

@@ -1,13 +1,17 @@
-"""A schema as the reader leaves it."""
+"""A schema as the reader leaves it: a graph of nodes, each with keywords of draft 2020-12."""
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
-# These do not overlap: "fraction" is a number that is no integer.
+# JSON's types, made disjoint: a "fraction" is a number that is not an integer.
 KINDS = ("null", "boolean", "integer", "fraction", "string", "array", "object")
 ALL_KINDS = frozenset(KINDS)
 NUMBERS = frozenset({"integer", "fraction"})
+SIZE_KEYWORDS = {
+    "string": ("minLength", "maxLength"),
+    "array": ("minItems", "maxItems"),
+    "object": ("minProperties", "maxProperties"),
+}
 
 Json = dict[str, Any]
 
@@ -17,27 +21,23 @@ class SchemaError(ValueError):
 
 
 class Node(dict[str, Any]):
-    """Keywords of draft 2020-12. Recursive schemas are cycles, so a node equals only itself.
+    """One schema. A recursive schema is a cycle of nodes, so a node equals only itself.
 
-    `type` is a set of kinds, `enum` maps each value's `identity` to it, and `$ref` and `const`
+    `type` is a set of kinds, `enum` maps each value's `_identity` to it, and `$ref` and `const`
     have become `allOf`. `advisory` is a schema that we enforce although a validator may not.
     """
 
     @functools.cached_property
-    def opposite(self) -> "Node":
+    def negated(self) -> "Node":
         """Always the same node, so that a recursive schema's negation closes its cycle."""
         return Node({"not": self})
 
-    def __hash__(self) -> int:  # type: ignore[override]
-        return id(self)
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __ne__(self, other: object) -> bool:
-        return self is not other
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
+    __ne__ = object.__ne__
 
 
+Nodes = tuple[Node, ...]  # a value must satisfy all of them
 ANYTHING = Node()
 NOTHING = Node(type=frozenset())
 
@@ -47,14 +47,18 @@ def of_kind(*kinds: str, **keywords: Any) -> Node:
 
 
 def one_of_values(values: list[Any]) -> Node:
-    return Node(enum={identity(value): value for value in values})
+    return Node(enum={_identity(value): value for value in values})
 
 
-def in_place(node: Node) -> Iterator[Node]:
-    """The schemas that apply to the very value that `node` does."""
-    for keyword in ("allOf", "anyOf", "oneOf"):
-        yield from node.get(keyword, ())
-    yield from (node[keyword] for keyword in ("not", "advisory") if keyword in node)
+def flatten(nodes: Nodes) -> Nodes:
+    """The nodes, and all that they include through `allOf`."""
+    found: dict[Node, None] = {}
+    todo = list(reversed(nodes))
+    while todo:
+        if (node := todo.pop()) not in found:
+            found[node] = None
+            todo += reversed(node.get("allOf", ()))
+    return tuple(found)
 
 
 def kind_of(value: Any) -> str:
@@ -64,10 +68,10 @@ def kind_of(value: Any) -> str:
     return kinds.get(type(value), "null")
 
 
-def identity(value: Any) -> object:
-    """Equal for values that JSON Schema calls equal: 1 is 1.0, and is not true."""
+def _identity(value: Any) -> object:
+    """A key that is equal for values that JSON Schema calls equal: 1 is 1.0, and is not true."""
     if isinstance(value, list):
-        return tuple(map(identity, value))
+        return tuple(map(_identity, value))
     if isinstance(value, dict):
-        return frozenset((name, identity(member)) for name, member in value.items())
+        return frozenset((name, _identity(member)) for name, member in value.items())
     return str(value).encode() if isinstance(value, bool) else value

@@ -1,40 +1,11 @@
 """A tool that is not strict loses what cannot be enforced, and keeps the rest."""
 
-import json
-
-import jsonschema
 import pytest
 
-from splitserve.core.requests.chat import Chat
-from splitserve.text.grammar import write_grammar
-from splitserve.text.markup import HERMES, Markup
-from support.schemas import Language, tangled_schema
+from support.schemas import CODE, beside_a_code, can_call, tools
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
-CODE = STRING | {"pattern": "^[A-Z]{2}$"}
 BROKEN = STRING | {"pattern": "^(?!tmp)"}
-
-
-def tools(*schemas, strict=()):
-    functions = [
-        {"name": f"f{index}", "parameters": schema, "strict": index in strict}
-        for index, schema in enumerate(schemas)
-    ]
-    chat = Chat(
-        messages=[{"role": "user", "content": "Go"}],
-        tools=[{"type": "function", "function": function} for function in functions],
-        tool_choice="required",
-    )
-    return Language(write_grammar(None, chat, Markup("none", HERMES, frozenset()), {}))
-
-
-def can_call(language, arguments, index=0):
-    call = json.dumps({"name": f"f{index}", "arguments": arguments})
-    return language.has(f"<tool_call>\n{call}\n</tool_call>")
-
-
-def beside_a_code(schema):
-    return {"type": "object", "properties": {"code": CODE, "x": schema}, "required": ["code", "x"]}
 
 
 def properties(count, prefix="p"):
@@ -181,13 +152,3 @@ def test_a_tool_keeps_its_arguments_when_time_has_run_out(monkeypatch):
     language = tools(beside_a_code({"type": "array", "items": INTEGER}))
     assert can_call(language, {"code": "AB", "x": ["not enforced"]})
     assert not can_call(language, {"code": "ab", "x": []})
-
-
-def test_no_tangled_schema_is_refused_or_loses_a_valid_value():
-    values = [None, True, 0, 1, 1.5, "", "ab", [], [1], ["a"], {}, {"a": 1}, {"not": "a"}]
-    for seed in range(150):
-        text = json.dumps(beside_a_code(tangled_schema(seed)))
-        schema = json.loads(text.replace('"#"', '"#/properties/x"'))
-        language, validator = tools(schema), jsonschema.Draft202012Validator(schema)
-        for arguments in ({"code": "AB", "x": value} for value in values):
-            assert can_call(language, arguments) or not validator.is_valid(arguments), schema

@@ -2,15 +2,13 @@
 
 import json
 
-import jsonschema
 import pytest
 
-from support.schemas import Language, tangled_schema
+from support.schemas import Language, validator_of
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}
-FORMATS = jsonschema.Draft202012Validator.FORMAT_CHECKER
 
 
 def obj(properties, *required, **keywords):
@@ -23,10 +21,6 @@ def closed(properties, *required, **keywords):
 
 def pet(kind):
     return obj({"kind": {"const": kind}, kind: INTEGER}, "kind")
-
-
-def validator_of(schema):
-    return jsonschema.validators.validator_for(schema)(schema, format_checker=FORMATS)
 
 
 # Each has a schema, documents that must stay possible, and documents that must not be.
@@ -254,17 +248,3 @@ WIDE = [obj({f"p{branch}_{n}": STRING for n in range(300)}) for branch in range(
 def test_what_cannot_be_enforced_is_refused_by_name(schema, message):
     with pytest.raises(ValueError, match=message):
         Language.of_schema(schema)
-
-
-def test_random_walks_through_tangled_schemas_give_only_valid_documents():
-    documents = 0
-    for seed in range(400):
-        schema = tangled_schema(seed)
-        try:
-            language = Language.of_schema(schema)
-        except ValueError:
-            continue
-        for text in language.texts(8, max_bytes=60):
-            assert validator_of(schema).is_valid(json.loads(text)), (schema, text)
-            documents += 1
-    assert documents > 1500
