@@ -1,11 +1,17 @@
 """Finds a model's files, in a folder or on the hub, and refuses those that would not load."""
 
+import contextlib
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.core.errors import StartupError
 from splitserve.core.model_files import is_listed, require_content
-from splitserve.models import hub
 from splitserve.models.spec import load_spec, weight_files
 from splitserve.models.weight_checks import (
     check_before_download,
@@ -16,6 +22,8 @@ from splitserve.models.weight_checks import (
 from splitserve.text.vocabulary import end_token_ids, load_tokenizer, vocabulary_file
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_TOTAL_BYTES_BAR = "huggingface_hub.snapshot_download"  # others count files and network bytes
+_LOGGED_BAR_INTERVAL_S = 30
 
 
 def fetch_description(model: str, revision: str | None) -> Path:
@@ -38,9 +46,7 @@ def fetch_config(model: str, revision: str | None, files: list[str] | None = Non
         if folder.exists() or model.startswith(("/", ".", "~")):
             raise StartupError(f"model {model!r} is not a folder")
         files = files or ["config.json"]
-        # A part, left by a tool that read only the tokenizer, may lack files that change answers.
-        cached = hub.cached(model, revision, files)
-        folder = cached if cached and _is_whole(cached) else hub.download(model, revision, files)
+        folder = _cached(model, revision, files) or _download(model, revision, files)
     if not is_listed(folder / "config.json"):
         raise _lacks(model, folder, "config.json")
     require_content(folder / "config.json")
@@ -54,14 +60,12 @@ def fetch_checkpoint(model: str, revision: str | None) -> Path:
     end_token_ids(folder, load_tokenizer(folder))
     if _is_local(model) or _is_whole(folder):
         shards = (name for name in weight_files(folder) if is_listed(folder / name))
-        check_listing(
-            model, folder, {*os.listdir(folder), *shards}
-        )  # a shard may be in a subfolder
+        check_listing(model, folder, {*os.listdir(folder), *shards})  # shards may be in subfolders
     else:
         commit = folder.name  # which a snapshot is named for, so the weights match the description
-        check_listing(model, folder, hub.listing(model, commit))
+        check_listing(model, folder, _list_files(model, commit))
         check_before_download(folder, is_quantised)
-        folder = hub.download_weights(model, commit, weight_files(folder))
+        folder = _download(model, commit, weight_files(folder), shows_progress=True)
     check_headers(folder, is_quantised)
     return folder
 
@@ -71,7 +75,7 @@ def _is_local(model: str) -> bool:
 
 
 def _is_whole(folder: Path) -> bool:
-    """Of a snapshot in the hub's cache. A download mends its dangling links."""
+    """Whether a snapshot in the hub's cache has the whole model, with no dangling link."""
     if not vocabulary_file(folder):
         return False
     small = [file for file in folder.iterdir() if any(map(file.match, _SMALL_FILES))]
@@ -81,5 +85,66 @@ def _is_whole(folder: Path) -> bool:
 
 
 def _lacks(model: str, folder: Path, name: str) -> StartupError:
-    files = os.listdir(folder) if _is_local(model) else hub.listing(model, folder.name)
+    files = os.listdir(folder) if _is_local(model) else _list_files(model, folder.name)
     return StartupError(f"model {model!r} has no {name}{other_format(files)}")
+
+
+def _cached(model: str, revision: str | None, files: list[str]) -> Path | None:
+    """The cached snapshot, if it is whole. A partial one may lack files that change answers."""
+    folder = None
+    with _explained(model, revision), contextlib.suppress(OSError):
+        folder = _snapshot(model, revision, files, local_files_only=True)
+    return folder if folder and _is_whole(folder) else None
+
+
+def _download(
+    model: str, revision: str | None, files: list[str], shows_progress: bool = False
+) -> Path:
+    """Where the hub is out of reach, its client serves from the cache."""
+
+    class Bar(tqdm):
+        """The client makes up to three bars, and leaves those of bytes open. We show one."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options["disable"] = not (shows_progress and options.get("name") == _TOTAL_BYTES_BAR)
+            options |= {"desc": "Downloading weights", "bar_format": None}
+            if not sys.stderr.isatty():
+                options["mininterval"] = options["maxinterval"] = _LOGGED_BAR_INTERVAL_S
+            super().__init__(*args, **options)  # type: ignore[no-untyped-call]
+            bars.callback(self.close)
+
+        def set_description(self, *args: Any, **options: Any) -> None:
+            """The client would rename it after a stage of its own."""
+
+    with _explained(model, revision), contextlib.ExitStack() as bars:
+        return _snapshot(model, revision, files, tqdm_class=Bar)
+
+
+def _snapshot(model: str, revision: str | None, files: list[str], **options: Any) -> Path:
+    folder = snapshot_download(
+        model, revision=revision, allow_patterns=files, ignore_patterns=["*/*"], **options
+    )
+    return Path(folder)
+
+
+def _list_files(model: str, commit: str) -> list[str]:
+    with _explained(model, commit):
+        return list_repo_files(model, revision=commit)
+
+
+@contextlib.contextmanager
+def _explained(model: str, revision: str | None) -> Iterator[None]:
+    """Turns whatever the hub's client raises into one line that names the cause."""
+    try:
+        yield
+        return
+    except errors.GatedRepoError:
+        cause = "it is gated: accept its terms on the hub and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision!r}"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        cause = "no such folder or hub repository (a private one needs HF_TOKEN)"
+    except Exception as error:  # the hub client passes on its HTTP library's own errors
+        first_line = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = f"it is not a folder, and the hub did not serve it ({first_line})"
+    raise StartupError(f"cannot load model {model!r}: {cause}")

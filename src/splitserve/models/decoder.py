@@ -91,18 +91,20 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
         )
 
     def _qkv(self) -> Matrix:
-        spec, weights, biases = self.spec, [], []
+        spec = self.spec
+        weights, biases = [], []
         for name, heads in (("q", spec.heads), ("k", spec.kv_heads), ("v", spec.kv_heads)):
-            width, own = heads * spec.head_dim, self.ranks.share(heads, spec.head_dim)
-            weights.append(
-                self._part(f"self_attn.{name}_proj", (width, spec.hidden_size), own, ALL)
-            )
+            module = f"self_attn.{name}_proj"
+            width = heads * spec.head_dim
+            own = self.ranks.share(heads, spec.head_dim)
+            weights.append(self._part(module, (width, spec.hidden_size), own, ALL))
             if spec.qkv_bias:
-                biases.append(_plain(self._read(f"self_attn.{name}_proj.bias", width))[own])
+                biases.append(_plain(self._read(f"{module}.bias", width))[own])
         return self.kernels.matrix(join_rows(weights), torch.cat(biases) if biases else None)
 
     def _out(self) -> Matrix:
-        spec, bias = self.spec, None
+        spec = self.spec
+        bias = None
         if spec.out_bias and self.ranks.index == 0:
             bias = _plain(self._read("self_attn.o_proj.bias", spec.hidden_size))
         own = self.ranks.share(spec.heads, spec.head_dim)
@@ -110,7 +112,8 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
         return self.kernels.matrix(self._part("self_attn.o_proj", shape, ALL, own), bias)
 
     def _dense(self) -> Dense[Matrix]:
-        width, names = self.spec.intermediate_size, ("gate_proj", "up_proj", "down_proj")
+        width = self.spec.intermediate_size
+        names = ("gate_proj", "up_proj", "down_proj")
         gate, up, down = self._swiglu("mlp", names, width, self.ranks.share(width))
         return Dense(self.kernels.gated_matrix(gate, up), self.kernels.matrix(down, None))
 

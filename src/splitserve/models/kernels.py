@@ -1,4 +1,4 @@
-"""The operations that the model definition is written in. `reference.py` defines their results."""
+"""The operations that the decoder is written in. `backends/reference.py` defines their results."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol, TypeVar

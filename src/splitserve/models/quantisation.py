@@ -36,7 +36,10 @@ def read_quantisation(config: Mapping[str, Any], at_load: str) -> Quantisation |
     readers = {"awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8, "gptq": _gptq}
     producer = stored.get("producer")  # ModelOpt names itself only here
     unnamed = producer.get("name") if isinstance(producer, dict) else None
-    found = readers[_choice(stored, "quant_method", unnamed, *readers)](stored) if stored else None
+    found = None
+    if stored:
+        method = _choice(stored, "quant_method", unnamed, *readers)
+        found = readers[method](stored)
     if found and at_load != "none":
         raise StartupError(
             f"the checkpoint is already quantised ({found.method}); leave out --quantization"
@@ -59,7 +62,8 @@ def _awq(stored: Mapping[str, Any]) -> Quantisation:
     if stored.get("backend") == "llm-awq":
         raise unsupported("backend", "llm-awq", "AutoAWQ's gemm layout")
     _refuse_changed_layers(stored)
-    bits, group = _choice(stored, "bits", 4, 4), _group("group_size", stored.get("group_size", 128))
+    bits = _choice(stored, "bits", 4, 4)
+    group = _group("group_size", stored.get("group_size", 128))
     return Quantisation(method="awq", bits=bits, group=group)
 
 
@@ -151,6 +155,7 @@ def _group(key: str, size: object) -> int | None:
 
 
 def _choice(section: Mapping[str, Any], key: str, default: object, *supported: Any) -> Any:
+    """The key's value, or `default` if it is unset. Anything but `supported` is refused."""
     value = default if section.get(key) is None else section[key]
     for choice in supported:
         if choice == (value.lower() if isinstance(value, str) else value):

@@ -10,7 +10,8 @@ def rope_table(spec: ModelSpec, positions: int) -> torch.Tensor:
     """float32 [positions, head_dim]: cosines in the first half of a row, sines in the second."""
     if spec.rope["rope_type"] == "default":
         exponents = torch.arange(0, spec.head_dim, 2, dtype=torch.float32) / spec.head_dim
-        frequencies, scale = 1.0 / spec.rope["rope_theta"] ** exponents, 1.0
+        frequencies = 1.0 / spec.rope["rope_theta"] ** exponents
+        scale = 1.0
     else:  # imported here, so that the GPU check runs without transformers
         from transformers import LlamaConfig
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS

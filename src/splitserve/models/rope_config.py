@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from splitserve.core.errors import StartupError, unsupported
-from splitserve.models.options import refuse_unless_neutral, require_positive
+from splitserve.models.config_keys import refuse_unless_neutral, require_positive
 
 _TRAINED = "original_max_position_embeddings"
 _YARN_SCALES = ("attention_factor", "attn_factor", "mscale", "mscale_all_dim")

@@ -9,25 +9,17 @@ from typing import Any
 
 from splitserve.core.errors import StartupError, unsupported
 from splitserve.core.model_files import is_listed, read_json
-from splitserve.models.options import refuse_other_arithmetic, require_positive, softmax_routing
+from splitserve.models.config_keys import refuse_other_arithmetic, require_positive, softmax_routing
+from splitserve.models.families import FAMILIES, ExpertLayout, find_family
 from splitserve.models.quantisation import GROUP_STEP, Quantisation, read_quantisation
 from splitserve.models.rope_config import dual_chunk_limit, read_rope
 
-FAMILIES = {
-    "llama": "LlamaForCausalLM",
-    "mistral": "MistralForCausalLM",
-    "ministral": "MinistralForCausalLM",
-    "mixtral": "MixtralForCausalLM",
-    "qwen2": "Qwen2ForCausalLM",
-    "qwen3": "Qwen3ForCausalLM",
-    "qwen3_moe": "Qwen3MoeForCausalLM",
-}
-_TRAITS = {"kv_lora_rank": "none has latent attention, MLA", "vision_config": "none takes images"}
 _POSITIVE = (
     *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
-WEIGHT_INDEX, WHOLE_WEIGHTS = "model.safetensors.index.json", "model.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+WHOLE_WEIGHTS = "model.safetensors"
 KV_SCALE_BYTES = 4  # in 8 bits, each token's key or value in each head has a float32 scale
 _REORDERED = (
     "it was quantised in activation order (desc_act, actorder), which scatters each group's "
@@ -74,18 +66,18 @@ class ModelSpec:
         return self.layers * 2 * self.kv_heads * self.head_dim
 
     def kv_token_bytes(self, value_bytes: int) -> int:
-        row_bytes = self.head_dim * value_bytes + KV_SCALE_BYTES * (value_bytes == 1)
+        row_bytes = self.head_dim * value_bytes + (KV_SCALE_BYTES if value_bytes == 1 else 0)
         return self.layers * 2 * self.kv_heads * row_bytes
 
     @property
     def body_weights(self) -> int:
-        """Of the linear layers that a token passes, which leaves out the head."""
+        """The weights of the linear layers that one token passes through, without the head."""
         return self._layer_weights(self.mixture.per_token if self.mixture else 0)
 
     @property
     def weights(self) -> int:
-        """All but the norms and biases."""
-        tables = (2 - self.tied_embeddings) * self.vocab_size * self.hidden_size
+        """The number of weights, without the norms and biases."""
+        tables = (1 if self.tied_embeddings else 2) * self.vocab_size * self.hidden_size
         return self._layer_weights(self.mixture.experts if self.mixture else 0) + tables
 
     def window(self, layer: int) -> int | None:
@@ -137,7 +129,7 @@ class ModelSpec:
         return tokens
 
     def _layer_weights(self, experts: int) -> int:
-        """With so many experts counted in each layer that has them."""
+        """The layers' weights, counting so many experts in each layer that has them."""
         widths = self.layers * 2 * (self.heads + self.kv_heads) * self.head_dim
         for layer in range(self.layers):
             if self.mixture and self.has_experts(layer):
@@ -157,7 +149,8 @@ class ModelSpec:
         if ranks > 1 and self.quantisation and self.quantisation.is_reordered:
             return False
         is_grouped = ranks > 1 and self.quantisation and self.quantisation.group
-        return not any(width % (ranks * (GROUP_STEP if is_grouped else 1)) for width in cut)
+        step = ranks * GROUP_STEP if is_grouped else ranks
+        return all(width % step == 0 for width in cut)
 
 
 def weight_map(folder: Path) -> dict[str, str]:
@@ -176,39 +169,22 @@ def weight_files(folder: Path) -> list[str]:
 
 def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
     """Read `config.json`, refusing by name whatever the engine would not run exactly."""
-    from transformers import AutoConfig  # takes seconds to import
-
     stored = read_json(folder / "config.json")
-    family = stored.pop("model_type", None)
-    if not isinstance(family, str) or family not in FAMILIES:
-        traits = "".join(f" ({trait})" for key, trait in _TRAITS.items() if stored.get(key))
-        raise unsupported("model_type", family, ", ".join(FAMILIES) + traits)
-    if FAMILIES[family] not in (stored.get("architectures") or [FAMILIES[family]]):
-        raise unsupported("architectures", stored["architectures"], FAMILIES[family])
-    if family == "mistral" and "layer_types" in stored:
-        family = "ministral"  # as transformers reads it
+    model_type = find_family(stored)
+    family = FAMILIES[model_type]
     quantisation = read_quantisation(stored, quantization)
-    stored.pop("quantization_config", None)
-    for key in _POSITIVE:  # before transformers divides by them
-        if isinstance(stored.get(key), int):
-            require_positive(key, stored[key])
-    try:  # it fills in the family's defaults, and writes to the RoPE sections
-        config = AutoConfig.for_model(family, **copy.deepcopy(stored)).to_dict()
-    except Exception as error:
-        cause = " ".join(str(error).split())
-        raise StartupError(f"{folder / 'config.json'} is not valid: {cause}") from error
-
+    config = _with_defaults(model_type, stored, folder)
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads
     _refuse_impossible_numbers(config, head_dim)
     rope = read_rope(stored, config)
-    window, full_layers = _windows(family, config)
-    mixture, qk_norm = _mixture(family, config), family in ("qwen3", "qwen3_moe")
+    window, full_layers = _read_windows(model_type, config)
+    mixture = _read_experts(family.experts, config) if family.experts else None
     routing = softmax_routing(mixture.is_normalised) if mixture else {}
-    refuse_other_arithmetic(config, head_dim, qk_norm, routing)
+    refuse_other_arithmetic(config, head_dim, family.qk_norm, routing)
     if mixture and quantisation and quantisation.is_reordered:
         raise StartupError(f"experts are not supported in this checkpoint: {_REORDERED}")
-    attention_bias = family in ("llama", "qwen3", "qwen3_moe") and config["attention_bias"]
+    attention_bias = family.reads_attention_bias and config["attention_bias"]
     return ModelSpec(
         vocab_size=config["vocab_size"],
         hidden_size=config["hidden_size"],
@@ -222,9 +198,9 @@ def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
         rope=rope,
         dual_chunk_limit=dual_chunk_limit(stored),
         tied_embeddings=config["tie_word_embeddings"],
-        qkv_bias=attention_bias or family == "qwen2",
+        qkv_bias=attention_bias or family.qkv_bias,
         out_bias=attention_bias,
-        qk_norm=qk_norm,
+        qk_norm=family.qk_norm,
         sliding_window=window,
         full_layers=full_layers,
         mixture=mixture,
@@ -233,14 +209,31 @@ def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
     )
 
 
-def _windows(family: str, config: Mapping[str, Any]) -> tuple[int | None, frozenset[int]]:
-    """The window, and the layers without one. Each family heeds only some of the keys."""
-    window = None if family == "llama" else config["sliding_window"]
+def _with_defaults(model_type: str, stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """The configuration as transformers completes it."""
+    from transformers import AutoConfig  # takes seconds to import
+
+    for key in _POSITIVE:  # before transformers divides by them
+        if isinstance(stored.get(key), int):
+            require_positive(key, stored[key])
+    given = {key: stored[key] for key in stored if key not in ("model_type", "quantization_config")}
+    try:  # it writes to the RoPE sections that it is given
+        return dict(AutoConfig.for_model(model_type, **copy.deepcopy(given)).to_dict())
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise StartupError(f"{folder / 'config.json'} is not valid: {cause}") from error
+
+
+def _read_windows(model_type: str, config: Mapping[str, Any]) -> tuple[int | None, frozenset[int]]:
+    """The sliding window, and the layers that it does not apply to."""
+    sliding_layers = FAMILIES[model_type].sliding_layers
+    window = None if sliding_layers == "none" else config["sliding_window"]
     kinds = ["sliding_attention" if window is not None else "full_attention"]
-    if family in ("ministral", "qwen2", "qwen3"):
+    listed = config.get("layer_types")
+    if sliding_layers == "listed":
         kinds = config["layer_types"]
-    elif (listed := config.get("layer_types")) and any(kind != kinds[0] for kind in listed):
-        raise unsupported("layer_types", listed, f"{kinds[0]} in every layer of this {family}")
+    elif listed and any(kind != kinds[0] for kind in listed):
+        raise unsupported("layer_types", listed, f"{kinds[0]} in every layer of this {model_type}")
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
         raise unsupported("layer_types", min(unknown), "full_attention, sliding_attention")
     if "sliding_attention" not in kinds:
@@ -250,32 +243,27 @@ def _windows(family: str, config: Mapping[str, Any]) -> tuple[int | None, frozen
     return window, frozenset(i for i, kind in enumerate(kinds) if kind == "full_attention")
 
 
-def _mixture(family: str, config: Mapping[str, Any]) -> MoeConfig | None:
-    if family not in ("mixtral", "qwen3_moe"):
-        return None
-    experts, per_token = config["num_local_experts"], config["num_experts_per_tok"]
+def _read_experts(layout: ExpertLayout, config: Mapping[str, Any]) -> MoeConfig | None:
+    experts = config["num_local_experts"]
+    per_token = config["num_experts_per_tok"]
     if experts and not 1 <= per_token <= experts:
         raise unsupported("num_experts_per_tok", per_token, f"1 to {experts}")
-    if family == "mixtral":
-        return MoeConfig(
-            experts=experts,
-            per_token=per_token,
-            width=config["intermediate_size"],
-            module="block_sparse_moe",
-            projections=("w1", "w3", "w2"),
-        )
-    layers, step = range(config["num_hidden_layers"]), config["decoder_sparse_step"]
-    if step < 1:
-        raise unsupported("decoder_sparse_step", step, "1 or more")
-    dense = frozenset(i for i in layers if i in config["mlp_only_layers"] or (i + 1) % step)
-    if not experts or len(dense) == len(layers):
-        return None
+    dense = frozenset[int]()
+    if layout.has_dense_layers:
+        if (step := config["decoder_sparse_step"]) < 1:
+            raise unsupported("decoder_sparse_step", step, "1 or more")
+        layers = range(config["num_hidden_layers"])
+        dense = frozenset(i for i in layers if i in config["mlp_only_layers"] or (i + 1) % step)
+        if not experts or len(dense) == len(layers):
+            return None
     return MoeConfig(
         experts=experts,
         per_token=per_token,
-        width=config["moe_intermediate_size"],
-        is_normalised=config["norm_topk_prob"],
+        width=config[layout.width_key],
+        is_normalised=config["norm_topk_prob"] if layout.reads_norm_topk_prob else True,
         dense_layers=dense,
+        module=layout.module,
+        projections=layout.projections,
     )
 
 

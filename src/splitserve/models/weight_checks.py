@@ -30,7 +30,8 @@ def other_format(files: Iterable[str]) -> str:
 
 def check_listing(model: str, folder: Path, files: Collection[str]) -> None:
     """`files` are the names that the model has, on the hub or in `folder`."""
-    index, shards = f"{WEIGHT_INDEX} of model {model!r}", weight_files(folder)
+    index = f"{WEIGHT_INDEX} of model {model!r}"
+    shards = weight_files(folder)
     missing = [name for name in shards if name not in files]
     numbered = sorted(name for name in files if re.fullmatch(r".*-\d+-of-\d+\.safetensors", name))
     if WEIGHT_INDEX not in files:

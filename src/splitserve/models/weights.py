@@ -9,10 +9,9 @@ from typing import Protocol
 import torch
 
 from splitserve.core.errors import StartupError
-from splitserve.models.layouts import StoredMatrix
+from splitserve.models.formats import FLOATS, StoredMatrix, TensorFiles
 from splitserve.models.quantisation import Quantisation
 from splitserve.models.quantised import Quantised, Weight, take_columns, take_rows, to_int8
-from splitserve.models.tensor_files import FLOATS, TensorFiles
 from splitserve.models.weight_checks import check_tensor_names
 
 ALL = slice(None)
@@ -41,6 +40,7 @@ class SafetensorsWeights:
         is_at_load = quantisation is not None and quantisation.method == "int8"
         self._stored = None if is_at_load else quantisation
         self._at_load = quantisation if is_at_load else None
+        # For matrices that the kernels join: the first one's module, dtype and order of inputs.
         self._joined: dict[str, tuple[str, torch.dtype | None, bytes]] = {}
         check_tensor_names(self._files.paths, self._stored is not None)
 
@@ -60,7 +60,8 @@ class SafetensorsWeights:
         if not self._at_load or module.endswith(".gate"):  # a router's rounding changes its picks
             return plain[:, columns]
         # Whole groups, so that every number of ranks has the same weights.
-        group, (start, stop, _) = self._at_load.group or shape[1], columns.indices(shape[1])
+        group = self._at_load.group or shape[1]
+        start, stop, _ = columns.indices(shape[1])
         first = start - start % group
         covering = to_int8(plain[:, first : stop + -stop % group], group)
         return take_columns(covering, slice(start - first, stop - first))
@@ -90,7 +91,7 @@ class SafetensorsWeights:
         return hashlib.sha256(hashes).hexdigest()
 
     def _significant(self) -> list[str]:
-        def is_idle(name: str) -> bool:
+        def is_unused(name: str) -> bool:
             if name == _HEAD and _EMBEDDING in self._files:  # some tied checkpoints store it twice
                 head, embedding = self._files.mapped(name), self._files.mapped(_EMBEDDING)
                 return head.dtype in FLOATS and torch.equal(head, embedding)
@@ -98,7 +99,7 @@ class SafetensorsWeights:
                 return not self._files.mapped(name).any()
             return bool(_UNUSED.search(name))
 
-        return [name for name in sorted(self._files.paths) if not is_idle(name)]
+        return [name for name in sorted(self._files.paths) if not is_unused(name)]
 
     def _refuse_unlike(self, module: str, weight: Quantised | None) -> None:
         """The kernels store q, k and v as one matrix, and so gate and up, and all the experts."""

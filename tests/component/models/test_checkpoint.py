@@ -19,7 +19,7 @@ from splitserve.models.checkpoint import fetch_checkpoint
 from support.checkpoints import write_checkpoint
 from support.quantised_checkpoints import edit_config
 
-HELD, NEWER = "a" * 40, "b" * 40
+COMMIT = "a" * 40
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 # The hub's client reads its variables as it is imported.
@@ -37,25 +37,23 @@ for name in sys.argv[1:]:
 """
 
 
-class LaggingMirror(BaseHTTPRequestHandler):
-    """Serves the folders under `server.root`. Its API names a commit that it does not hold."""
+class FakeHub(BaseHTTPRequestHandler):
+    """Serves the folders under `server.root`."""
 
     def do_HEAD(self):
         path, body = self.path.partition("?")[0], None
         folder = self.server.root / path.partition("/org/")[2].partition("/")[0]
         files = {file.name: file.read_bytes() for file in folder.glob("*") if file.is_file()}
-        if "/resolve/" in path and NEWER not in path:
+        if "/resolve/" in path:
             body = files.get(path.rpartition("/")[2])
-        elif path.endswith(f"/tree/{HELD}"):
+        elif path.endswith(f"/tree/{COMMIT}"):
             tree = [{"type": "file", "path": n, "size": len(b), "oid": n} for n, b in files.items()]
             body = json.dumps(tree).encode()
-        elif path.endswith("/revision/main"):
-            body = json.dumps({"id": "org/model", "sha": NEWER}).encode()
-        elif path.endswith(f"/revision/{HELD}"):  # which clients before 2.0 ask for
+        elif "/revision/" in path:
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": "org/model", "sha": HELD, "siblings": siblings}).encode()
+            body = json.dumps({"id": "org/model", "sha": COMMIT, "siblings": siblings}).encode()
         self.send_response(200 if body else 404)
-        self.send_header("X-Repo-Commit", HELD)
+        self.send_header("X-Repo-Commit", COMMIT)
         self.send_header("ETag", hashlib.sha1(body or b"").hexdigest())
         self.send_header("Content-Length", str(len(body or b"")))
         self.end_headers()
@@ -69,18 +67,18 @@ class LaggingMirror(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def mirror(tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), LaggingMirror) as server:
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
         server.root, server.paths = tmp_path, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
 
 
-def fetch(mirror, *names):
+def fetch(hub, *names):
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "no_proxy": "127.0.0.1"}
-    env |= {"HF_HOME": str(mirror.root / "cache"), "TRANSFORMERS_VERBOSITY": "error"}
+    env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1"}
+    env |= {"HF_HOME": str(hub.root / "cache"), "TRANSFORMERS_VERBOSITY": "error"}
     done = subprocess.run([sys.executable, "-c", FETCH, *names], env=env, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout.decode().splitlines(), done.stderr.decode()
@@ -116,8 +114,8 @@ def refusal(folder):
     return line
 
 
-def test_a_mirror_serves_the_commit_that_it_holds_under_one_progress_bar(mirror, folder):
-    (first, again), shown = fetch(mirror, "model", "model")
+def test_a_model_is_downloaded_under_one_progress_bar(hub, folder):
+    (first, again), shown = fetch(hub, "model", "model")
     assert first == again and contents(first) == contents(folder)
     assert shown.count("\n") == 1
     drawings = shown.strip().split("\r")
@@ -125,13 +123,13 @@ def test_a_mirror_serves_the_commit_that_it_holds_under_one_progress_bar(mirror,
     assert "100%" in drawings[-1]
 
 
-def test_what_will_be_refused_downloads_no_weights(mirror, tiny, sharded):
+def test_what_will_be_refused_downloads_no_weights(hub, tiny, sharded):
     expected = {}
 
     def repository(named, source=tiny):
         name = f"model{len(expected)}"
         expected[name] = named
-        return shutil.copytree(source, mirror.root / name)
+        return shutil.copytree(source, hub.root / name)
 
     edit_config(repository("model_type 'gpt2'"), model_type="gpt2")
     edit_config(repository("quant_method 'hqq'"), quantization_config={"quant_method": "hqq"})
@@ -147,10 +145,10 @@ def test_what_will_be_refused_downloads_no_weights(mirror, tiny, sharded):
     scale = {"model.layers.0.mlp.up_proj.weight_scale": shards(sharded)[0].name}
     edit_index(repository("no quantization_config", sharded), lambda names: names | scale)
 
-    lines, shown = fetch(mirror, *expected)
+    lines, shown = fetch(hub, *expected)
     for named, line in zip(expected.values(), lines, strict=True):
         assert re.search(named, line)
-    assert not [path for path in mirror.paths if path.endswith((".safetensors", ".bin", ".gguf"))]
+    assert not [path for path in hub.paths if path.endswith((".safetensors", ".bin", ".gguf"))]
     assert shown == ""
 
 

@@ -43,7 +43,7 @@ def refuse_other_arithmetic(
     config: Mapping[str, Any], head_dim: int, has_qk_norm: bool, routing: Neutral
 ) -> None:
     """`config` is as transformers completed it. `routing` is empty for a model without experts."""
-    theta, layers = config["rope_parameters"]["rope_theta"], config["num_hidden_layers"]
+    theta = config["rope_parameters"]["rope_theta"]
     neutral: Neutral = {
         **{key: (False,) for key in config if _POSITION_KEY.search(key)},
         **dict.fromkeys(_MUST_BE_OFF, (False,)),
@@ -54,7 +54,7 @@ def refuse_other_arithmetic(
         **dict.fromkeys(("query_pre_attn_scalar", "rotary_dim"), (head_dim,)),
         **dict.fromkeys(("rope_local_base_freq", "rotary_base", "rotary_emb_base"), (theta,)),
         "attention_multiplier": (head_dim**-0.5,),
-        "no_rope_layers": ([1] * layers, []),
+        "no_rope_layers": ([1] * config["num_hidden_layers"], []),
         "position_embedding_type": ("rope", "rotary"),
         "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
         **routing,

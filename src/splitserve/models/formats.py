@@ -1,8 +1,11 @@
-"""Where each kind of quantised checkpoint keeps a matrix's values, scales and zero points."""
+"""Checkpoint formats: safetensors files, and how each quantiser lays out a matrix in them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +13,59 @@ from torch import Tensor
 from splitserve.core.errors import StartupError
 from splitserve.models.quantisation import Quantisation
 from splitserve.models.quantised import Quantised, take_columns, take_rows
-from splitserve.models.tensor_files import FLOATS, TensorFiles
+from splitserve.models.spec import weight_files
+from splitserve.models.weight_checks import tensor_names
 
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _WORDS = (torch.int32,)
 _BYTES = (torch.float8_e4m3fn, torch.int8)
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight outputs lies
+# A file's pages stay in the resident size while it is open. Each opening parses its whole header,
+# though, and a checkpoint of quantised experts has tens of thousands of tensors.
+_BYTES_BEFORE_REOPENING = 128 << 20
+
+
+class TensorFiles:
+    """The tensors in a checkpoint's safetensors files, sharded or not."""
+
+    def __init__(self, folder: Path) -> None:
+        self.paths: dict[str, Path] = {}
+        self.taken: set[str] = set()
+        self._open: dict[Path, Any] = {}
+        self._mapped_bytes = 0
+        self._lock = threading.Lock()
+        for shard in weight_files(folder):
+            self.paths.update(dict.fromkeys(tensor_names(folder / shard), folder / shard))
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.paths
+
+    def take(self, name: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> Tensor:
+        """A tensor that the model needs, which must have one of these dtypes and shapes."""
+        if name not in self.paths:
+            raise StartupError(f"the checkpoint has no tensor {name}")
+        tensor = self.mapped(name)
+        if tensor.shape not in shapes:
+            raise StartupError(f"{name} is {tuple(tensor.shape)}; config.json implies {shapes[0]}")
+        if tensor.dtype not in dtypes:
+            expected = " or ".join(map(str, dtypes))
+            raise StartupError(f"{name} is {tensor.dtype}; config.json implies {expected}")
+        self.taken.add(name)
+        return tensor
+
+    def mapped(self, name: str) -> Tensor:
+        """Only the pages that are touched are read. It must not be written to."""
+        from safetensors import safe_open  # the GPU check runs without it
+
+        path = self.paths[name]
+        with self._lock:
+            if path not in self._open:
+                self._open[path] = safe_open(path, "pt")
+            tensor: Tensor = self._open[path].get_tensor(name)
+            self._mapped_bytes += tensor.nbytes
+            if self._mapped_bytes > _BYTES_BEFORE_REOPENING:
+                self._open, self._mapped_bytes = {}, 0
+        return tensor
 
 
 @dataclass(frozen=True)
@@ -27,6 +78,8 @@ class _Parts:
 
 @dataclass(frozen=True)
 class StoredMatrix:
+    """Finds one quantised matrix's values, scales and zero points."""
+
     files: TensorFiles
     form: Quantisation
     module: str
@@ -37,10 +90,12 @@ class StoredMatrix:
         """None if the checkpoint left it plain. No value outside the part is unpacked."""
         if not (parts := self._parts()):
             return None
-        values, zeros = parts.values(rows, columns), parts.zeros
+        values = parts.values(rows, columns)
+        zeros = parts.zeros
         if self.form.bits == 8 and zeros is not None:
             self._require_symmetry(zeros == 128)
-            values, zeros = (values ^ 128).view(torch.int8), None
+            values = (values ^ 128).view(torch.int8)
+            zeros = None
         if parts.order is not None:
             values = values[:, parts.order]
         outline = torch.empty(self.outputs, self.inputs, device="meta")
@@ -80,7 +135,7 @@ class StoredMatrix:
         """Transposed, with the values packed along the inputs and the zeros along the outputs."""
         words = self._take("qweight", _WORDS, (self._words(self.inputs), self.outputs)).T
         zeros = self._take("qzeros", _WORDS, (self._groups, self._words(self.outputs))).T
-        # To whole words, as GPTQModel took it away: a zero point of 0 borrowed from the next.
+        # The offset is added to whole words, as GPTQModel subtracted it: a 0 borrows from the next.
         zeros = zeros + self.form.zero_offset * (0x11111111 if self.form.bits == 4 else 0x01010101)
         return _Parts(
             lambda rows, columns: self._unpack(words[rows], 1, columns),
@@ -94,7 +149,8 @@ class StoredMatrix:
         words = self._take("weight_packed", _WORDS, (self.outputs, self._words(self.inputs)))
         if self._has("weight_shape"):
             self._take("weight_shape", (torch.int64, torch.int32), (2,))
-        scales, middle = self._scales("weight_scale"), 1 << self.form.bits - 1
+        scales = self._scales("weight_scale")
+        middle = 1 << (self.form.bits - 1)
         zeros = torch.full(scales.shape, middle, dtype=torch.uint8)
         if self.form.has_zeros or self._has("weight_zero_point"):
             shapes = (self._words(self.outputs), self._groups), tuple(scales.shape), (1,)
@@ -112,7 +168,8 @@ class StoredMatrix:
         """FP8 or int8. In spite of its name, `weight_scale_inv` multiplies as well."""
         values = self._take("weight", _BYTES, (self.outputs, self.inputs))
         if self._has("weight_zero_point"):
-            self.files.taken.add(name := f"{self.module}.weight_zero_point")
+            name = f"{self.module}.weight_zero_point"
+            self.files.taken.add(name)
             self._require_symmetry(self.files.mapped(name).float() == 0)
         return _Parts(
             lambda rows, columns: values[rows, columns],
@@ -121,23 +178,25 @@ class StoredMatrix:
         )
 
     def _scales(self, suffix: str) -> Tensor:
-        """Of blocks, groups, rows or the whole matrix, spread to [outputs, groups]."""
-        dtypes, rows = (*FLOATS, torch.float8_e8m0fnu), self.form.block_rows
+        """The scales of blocks, groups, rows or the whole matrix, spread to [outputs, groups]."""
+        dtypes = (*FLOATS, torch.float8_e8m0fnu)
         if self.form.group:
+            rows = self.form.block_rows
             scales = self._take(suffix, dtypes, (-(-self.outputs // rows), self._groups))
             return scales.float().repeat_interleave(rows, dim=0)[: self.outputs]
         scales = self._take(suffix, dtypes, (self.outputs, 1), (self.outputs,), (1, 1), (1,), ())
         return scales.float().reshape(-1, 1).expand(self.outputs, 1).contiguous()
 
     def _order(self, suffix: str) -> Tensor | None:
-        """What brings each group's inputs side by side, given the group of each input."""
+        """The permutation that puts each group's inputs side by side, or None if they are."""
         if not self._has(suffix) and not self.form.is_reordered:
             return None
         groups = self._take(suffix, (torch.int32, torch.int64), (self.inputs,)).long()
         in_order = torch.arange(self.inputs) // self._group
         if torch.equal(groups, in_order) or (groups == -1).all():  # -1: it was never set
             return None
-        name, (ranked, order) = f"{self.module}.{suffix}", groups.sort(stable=True)
+        name = f"{self.module}.{suffix}"
+        ranked, order = groups.sort(stable=True)
         if not torch.equal(ranked, in_order):
             raise StartupError(f"{name} does not put {self._group} inputs in each group")
         if not self.form.is_reordered:
@@ -146,7 +205,8 @@ class StoredMatrix:
 
     def _unpack(self, words: Tensor, dim: int, part: slice, places: Sequence[int] = ()) -> Tensor:
         """A part of the outputs (`dim` 0) or inputs (1), packed from a word's low bits upward."""
-        bits, per_word = self.form.bits, 32 // self.form.bits
+        bits = self.form.bits
+        per_word = 32 // bits
         start, stop, _ = part.indices((self.outputs, self.inputs)[dim])
         words = words.narrow(dim, start // per_word, self._words(stop) - start // per_word)
         words = words.contiguous()
