@@ -11,9 +11,15 @@ from pathlib import Path
 
 import httpx
 import psutil
+from typer.testing import CliRunner
+
+from splitserve.cli import app
+from splitserve.core.errors import SplitserveError
 
 COMMAND = [sys.executable, "-m", "splitserve"]
 FREE_PORTS = ["--grpc-port", "0", "--http-port", "0"]
+# One client for all polling, since making a client costs far more than a request does.
+HTTP = httpx.Client(timeout=60, verify=False, trust_env=False, headers={"connection": "close"})
 
 
 def run(*arguments, **options):
@@ -21,8 +27,20 @@ def run(*arguments, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
 
 
+def run_here(*arguments, input=None):
+    """Like `run`, but in this process, which saves a start. It suits commands that only call."""
+    done = CliRunner().invoke(app, [*map(str, arguments)], input=input)
+    stderr = done.stderr
+    if isinstance(done.exception, SplitserveError):
+        stderr += f"error: {done.exception}\n"
+    elif done.exception and not isinstance(done.exception, SystemExit):
+        raise done.exception
+    return subprocess.CompletedProcess(arguments, done.exit_code, done.stdout, stderr)
+
+
 class Server:
     def __init__(self, *arguments, env=None):
+        self.admin_headers = {}
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             [*COMMAND, *map(str, arguments)],
@@ -51,8 +69,11 @@ class Server:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
+    def status(self):
+        return HTTP.get(f"{self.url}/admin/status", headers=self.admin_headers).json()
+
     def workers(self):
-        return {w["id"]: w for w in httpx.get(f"{self.url}/admin/status").json()["workers"]}
+        return {worker["id"]: worker for worker in self.status()["workers"]}
 
     def __enter__(self):
         return self

@@ -1,5 +1,6 @@
-"""A Ray cluster of two nodes on loopback, whose head keeps its state in Redis."""
+"""A Ray cluster of two nodes on loopback, whose head keeps its state in Redis, and a deployment."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -11,12 +12,14 @@ import sys
 import psutil
 
 from splitserve.rpc.network import check_port
+from support.processes import Server, run_here
 from support.redis_server import RedisServer
+from support.traffic import Router
 
 NODE = """
 import sys
 from splitserve.control.children import no_descendant_left
-from splitserve.control.ray_node import ray_node
+from splitserve.control.ray_runtime import ray_node
 
 with no_descendant_left(), ray_node("127.0.0.1", sys.argv[1], None if sys.argv[2:] else {}) as node:
     print("up", node.home, flush=True)
@@ -89,3 +92,55 @@ class RayCluster:
     def kill_head(self):
         self.head.kill()
         self.head = None
+
+
+class Deployment:
+    """A router, a Ray cluster, and one controller after another."""
+
+    def __init__(self, stack, model, router_flags, controller_flags, gpus=0):
+        address = ["--controller-address", f"127.0.0.1:{check_port('127.0.0.1', 0, '')}"]
+        self.model, self.controller, self._stack = model, None, stack
+        self.router = stack.enter_context(Router(model, *address, *router_flags))
+        self.ray = stack.enter_context(RayCluster(gpus))
+        self._flags = [*address, "--model", model, "--ray-address", self.ray.address]
+        self._flags += controller_flags
+        self.router.wait_until_up()
+
+    def start_controller(self, *flags):
+        """Kills the one that runs, if there is one."""
+        if self.controller:
+            self.kill_controller()
+        controller = Server("controller", *self._flags, *flags, env=self.ray.env)
+        self.controller = self._stack.enter_context(controller)
+
+    def kill_controller(self):
+        self.controller.process.kill()
+        self.controller.process.wait()
+
+    async def scale(self, **counts):
+        flags = [f"--{role}={count}" for role, count in counts.items()]
+        return await asyncio.to_thread(run_here, "scale", "--url", self.router.url, *flags)
+
+    async def has_ranks(self, *roles, without=()):
+        """Waits until just such workers are ready, by id, and gives the processes of each.
+
+        None of them may be a process in `without`.
+        """
+
+        def settled():
+            output, status = self.controller.output, self.router.status()
+            assert self.controller.process.poll() is None, output
+            workers = sorted(status["workers"], key=lambda worker: worker["id"])
+            return (
+                [(w["role"], w["state"]) for w in workers] == [(role, "ready") for role in roles]
+                and (status["scaling"] or {}).get("settled")
+                and all(f"{worker['id']}: ready" in output for worker in workers)
+                and not {w["pid"] for w in workers} & {process.pid for process in without}
+                and [list(map(psutil.Process, w["rank_pids"] or [w["pid"]])) for w in workers]
+            )
+
+        return await self.router.until(settled)
+
+    async def has(self, *roles, without=()):
+        """The same, for workers of one process each."""
+        return [process for (process,) in await self.has_ranks(*roles, without=without)]

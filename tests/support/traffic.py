@@ -4,13 +4,11 @@ import asyncio
 import contextlib
 import itertools
 
-import httpx
-
 from splitserve.client import AsyncClient
 from splitserve.core.outputs import join_chunks
 from support.checkpoints import assert_greedy
 from support.clusters import GREEDY, random_prompt
-from support.processes import FREE_PORTS, Server
+from support.processes import FREE_PORTS, HTTP, Server
 from support.waiting import until
 
 _seeds = itertools.count()
@@ -29,14 +27,8 @@ class Router(Server):
         self.address, self.url = f"127.0.0.1:{grpc_port}", f"http://127.0.0.1:{http_port}"
         return self
 
-    def workers(self):
-        return {worker["id"]: worker for worker in self._get("/admin/status").json()["workers"]}
-
     def pids(self):
         return {id: w["pid"] for id, w in self.workers().items() if w["state"] == "ready"}
-
-    def _get(self, path):
-        return httpx.get(self.url + path, timeout=60, verify=False, trust_env=False)
 
     async def until(self, condition):
         """Polls gently, since the cores are needed to start workers."""
@@ -56,7 +48,7 @@ class Router(Server):
 
         async def ask():
             while True:
-                assert self._get("/readyz").is_success
+                assert HTTP.get(f"{self.url}/readyz").is_success
                 async with self._turn:
                     await self.same()
                 if ended.is_set():

@@ -16,7 +16,6 @@ from splitserve.cli import (
     monitoring,
     operating,
     planning,
-    pods,
     quality,
     serving,
 )
@@ -38,7 +37,7 @@ for command in (
     *(loadtest.loadtest, audit.audit, quality.quality),
 ):
     app.command()(command)
-for command in (pods.node, pods.download):
+for command in (serving.node, serving.download):  # only the chart's pods run these
     app.command(hidden=True)(command)
 
 

@@ -1,17 +1,19 @@
 """Calls a router's /admin routes, and reads its metrics."""
 
+import asyncio
+import json
+import os
 import ssl
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any, NamedTuple
+from urllib.parse import urlsplit
 
 import typer
 
 from splitserve.config import load_config
 from splitserve.core.errors import SplitserveError, UnavailableError
+from splitserve.rpc.network import is_loopback, join_address, reachable_host
 from splitserve.rpc.tls import read_authority
-
-if TYPE_CHECKING:
-    import httpx
 
 Url = Annotated[str, typer.Option(help="The router's HTTP address. Default: as up's.")]
 AdminToken = Annotated[str, typer.Option(help="Default: SPLITSERVE_ADMIN_TOKEN.")]
@@ -23,10 +25,17 @@ class NoRouterError(UnavailableError):
     """Nothing listens at the address, or something else does."""
 
 
-def router_url(url: str, ca_certs: Path | str | None) -> str:
-    """With its scheme. An empty `url` is taken from the local configuration."""
-    from splitserve.rpc.network import join_address, reachable_host
+class _HttpReply(NamedTuple):
+    status: int
+    text: str
 
+    @property
+    def is_success(self) -> bool:
+        return 200 <= self.status < 300
+
+
+def router_url(url: str, ca_certs: Path | str | None) -> str:
+    """Gives the URL with its scheme. An empty `url` is taken from the local configuration."""
     config = load_config({})
     url = url.rstrip("/") or join_address(reachable_host(config.host), config.http_port)
     if "://" not in url:
@@ -43,12 +52,15 @@ def ask_router(
     ca_certs: Path | str | None = None,
     timeout_s: float = 10.0,
 ) -> dict[str, Any]:
-    """The JSON reply. An empty `url` or `admin_token` is taken from the local configuration."""
+    """Gives the JSON reply. An empty `url` or `admin_token` is taken from the local configuration.
+
+    It runs an event loop of its own, so a coroutine must call it in a thread.
+    """
     url = router_url(url, ca_certs)
-    response = _send(url, admin_token, method, path, body, ca_certs, timeout_s)
+    reply = asyncio.run(_send(url, admin_token, method, path, body, ca_certs, timeout_s))
     try:
-        content: dict[str, Any] = {**response.json()}
-        if not response.is_success:
+        content: dict[str, Any] = {**json.loads(reply.text)}
+        if not reply.is_success:
             raise SplitserveError(f"{url}: {content['error']['message']}")
     except (ValueError, LookupError, TypeError):
         raise NoRouterError(f"{url} is not a splitserve router") from None
@@ -57,13 +69,13 @@ def ask_router(
 
 def fetch_metrics(url: str, admin_token: str, ca_certs: Path | None, timeout_s: float) -> str:
     """`url` is from `router_url`."""
-    response = _send(url, admin_token, "GET", "/metrics", None, ca_certs, timeout_s)
-    if not response.is_success:
-        raise NoRouterError(f"{url}/metrics answers with status {response.status_code}")
-    return response.text
+    reply = asyncio.run(_send(url, admin_token, "GET", "/metrics", None, ca_certs, timeout_s))
+    if not reply.is_success:
+        raise NoRouterError(f"{url}/metrics answers with status {reply.status}")
+    return reply.text
 
 
-def _send(
+async def _send(
     url: str,
     admin_token: str,
     method: str,
@@ -71,27 +83,65 @@ def _send(
     body: object,
     ca_certs: Path | str | None,
     timeout_s: float,
-) -> "httpx.Response":
-    import httpx
-
-    from splitserve.rpc.network import is_loopback
+) -> _HttpReply:
+    import aiohttp
 
     token = load_config({"admin_token": admin_token or None}).admin_token
     if ca_certs:
         read_authority(ca_certs)  # for its clear error
     try:
-        return httpx.request(
-            method,
-            url + path,
-            json=body,
-            headers={"authorization": f"Bearer {token}"} if token else {},
-            verify=ssl.create_default_context(cafile=ca_certs) if ca_certs else True,
-            timeout=httpx.Timeout(timeout_s, connect=_CONNECT_S),
-            trust_env=not is_loopback(httpx.URL(url).host),
-        )
-    except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL, ValueError) as error:
-        if "SSL" in str(error):
-            raise UnavailableError(f"TLS to {url} failed ({error}): check --ca-certs") from None
+        parts = urlsplit(url)
+        is_local = is_loopback(parts.hostname or "")
+        # A user and a password in the URL take the token's header.
+        headers = {"authorization": f"Bearer {token}"} if token and "@" not in parts.netloc else {}
+        timeout = aiohttp.ClientTimeout(connect=_CONNECT_S, sock_read=timeout_s)
+        async with (
+            aiohttp.ClientSession(headers=headers, timeout=timeout) as http,
+            http.request(
+                method,
+                url + path,
+                json=body,
+                allow_redirects=False,
+                proxy=None if is_local else _proxy(url),
+                ssl=_trust(ca_certs, is_local) if parts.scheme == "https" else True,
+            ) as response,
+        ):
+            return _HttpReply(response.status, await response.text(errors="replace"))
+    except aiohttp.ClientConnectorError as error:
+        cause = error.os_error
+        if isinstance(cause, ssl.SSLError):
+            raise UnavailableError(f"TLS to {url} failed ({cause}): check --ca-certs") from None
+        if isinstance(cause, ConnectionError) and cause.errno:  # asyncio's text omits the reason
+            cause = OSError(cause.errno, os.strerror(cause.errno))
+        raise NoRouterError(f"no router answers HTTP at {url}: {cause}") from None
+    except aiohttp.ConnectionTimeoutError:
+        raise NoRouterError(f"no router answers HTTP at {url}: timed out") from None
+    except ValueError as error:
         raise NoRouterError(f"no router answers HTTP at {url}: {error}") from None
-    except httpx.HTTPError as error:
-        raise UnavailableError(f"no reply from {url}: {error}") from None
+    except aiohttp.ClientError as error:
+        problem = "timed out" if isinstance(error, TimeoutError) else error
+        raise UnavailableError(f"no reply from {url}: {problem}") from None
+
+
+def _proxy(url: str) -> str | None:
+    """aiohttp's `trust_env` would miss ALL_PROXY, and would send a password from ~/.netrc."""
+    from urllib.request import getproxies, proxy_bypass
+
+    parts, proxies = urlsplit(url), getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    host = parts.netloc.rpartition("@")[2]
+    if not proxy or proxy_bypass(host) or proxy_bypass(parts.hostname or ""):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def _trust(ca_certs: Path | str | None, is_local: bool) -> ssl.SSLContext:
+    import certifi
+
+    if ca_certs:
+        return ssl.create_default_context(cafile=ca_certs)
+    if not is_local and (file := os.environ.get("SSL_CERT_FILE")):
+        return ssl.create_default_context(cafile=file)
+    if not is_local and (folder := os.environ.get("SSL_CERT_DIR")):
+        return ssl.create_default_context(capath=folder)
+    return ssl.create_default_context(cafile=certifi.where())

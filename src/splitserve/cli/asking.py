@@ -11,6 +11,7 @@ from splitserve.cli.admin import CaCerts
 from splitserve.config import Config, load_config
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.outputs import Completion, join_chunks
+from splitserve.rpc.network import join_address, reachable_host
 
 if TYPE_CHECKING:
     from splitserve.client import Client, Prompt, Sampling
@@ -84,12 +85,14 @@ def stream_answer(client: "Client", prompt: "Prompt", sampling: "Sampling") -> C
 
 def _explain(completion: Completion) -> str:
     usage, route = completion.usage, completion.route
-    path = f"{route.decode_worker} (prefill {route.prefill_ms:.0f} ms, no hand-off)"
-    if route.transferred_tokens and route.prefill_worker in (None, route.decode_worker):
-        path = path.replace("no hand-off", f"{route.transferred_tokens:,} tokens from a peer")
-    elif route.transferred_tokens:
+    prefill = f"prefill {route.prefill_ms:.0f} ms"
+    if not route.transferred_tokens:
+        path = f"{route.decode_worker} ({prefill}, no hand-off)"
+    elif route.prefill_worker in (None, route.decode_worker):
+        path = f"{route.decode_worker} ({prefill}, {route.transferred_tokens:,} tokens from a peer)"
+    else:
         path = (
-            f"{route.prefill_worker} (prefill {route.prefill_ms:.0f} ms) -> hand-off of "
+            f"{route.prefill_worker} ({prefill}) -> hand-off of "
             f"{route.transferred_tokens:,} tokens ({route.transfer_ms:.1f} ms) -> "
             f"{route.decode_worker}"
         )
@@ -100,9 +103,8 @@ def _explain(completion: Completion) -> str:
 
 
 def open_client(config: Config, address: str, ca_certs: Path | None) -> "Client":
-    """What is not given is as the configuration has it."""
+    """An empty `address` is taken from the configuration."""
     from splitserve.client import Client
-    from splitserve.rpc.network import join_address, reachable_host
 
     address = address or join_address(reachable_host(config.host), config.grpc_port)
     return Client(address, api_key=config.api_key, tls=ca_certs or bool(config.ssl_certfile))

@@ -10,6 +10,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from splitserve.config import Config, load_config
+from splitserve.config.sources import flag_name
 from splitserve.telemetry.logs import configure_logging
 
 
@@ -48,12 +49,10 @@ def with_config(
 
 
 def _option(name: str, field: FieldInfo) -> Any:
+    text = (field.description or "").replace("`", "")
     if field.annotation is bool:
-        return typer.Option(f"--{name.replace('_', '-')}", help=field.description)
+        return typer.Option(flag_name(name), help=text)
+    if field.default not in (None, {}, ()):
+        text += f" Default: {field.default}."
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    default = "" if field.default in (None, {}, ()) else f" Default: {field.default}."
-    return typer.Option(
-        f"--{name.replace('_', '-')}",
-        help=f"{field.description}{default}",
-        metavar="|".join(choices) or "VALUE",
-    )
+    return typer.Option(flag_name(name), help=text, metavar="|".join(choices) or "VALUE")

@@ -76,10 +76,10 @@ def scale(
     began_s = time.monotonic()
     reply = ask_router(url, admin_token, "POST", "/admin/scale", counts, ca_certs)
     for change in reply["changes"]:
-        both = "from {from} to {to}" if change["to"] else "drains, from {from}"
-        print(("{worker}: " + (both if change["from"] else "starts as {to}")).format(**change))
-    split, was_desired = describe_counts(reply["desired"]), False
+        print(_describe_change(change))
+    split = describe_counts(reply["desired"])
     print(f"going to {split}" if reply["changes"] else f"no change from {split}", flush=True)
+    was_desired = False
     while wait:
         scaling = _status(url, admin_token, ca_certs)["scaling"] or {}
         if scaling.get("desired") == reply["desired"]:
@@ -93,6 +93,14 @@ def scale(
         if time.monotonic() - began_s > timeout_s:
             raise SplitserveError(f"not reached in {timeout_s:g} s: see splitserve status")
         time.sleep(0.1)
+
+
+def _describe_change(change: dict[str, Any]) -> str:
+    if not change["from"]:
+        return "{worker}: starts as {to}".format(**change)
+    if not change["to"]:
+        return "{worker}: drains, from {from}".format(**change)
+    return "{worker}: from {from} to {to}".format(**change)
 
 
 def _status(url: str, admin_token: str, ca_certs: CaCerts) -> dict[str, Any]:

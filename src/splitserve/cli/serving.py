@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import enum
 import secrets
 from typing import Annotated
 
@@ -10,15 +9,9 @@ import typer
 
 from splitserve.cli.flags import with_config
 from splitserve.cli.lifetime import keep_pauses_short, run_until_stopped, stoppable, without_torch
-from splitserve.cli.progress import StartupProgress
-from splitserve.config import Config
+from splitserve.config import Config, Role
 from splitserve.core.errors import StartupError
-
-
-class WorkerRole(enum.StrEnum):
-    prefill = "prefill"
-    decode = "decode"
-    colocated = "colocated"
+from splitserve.launch.progress import StartupProgress
 
 
 @with_config
@@ -108,7 +101,7 @@ def controller(config: Config) -> None:
 @with_config
 def worker(
     config: Config,
-    role: Annotated[WorkerRole, typer.Option(help="Its profile.")] = WorkerRole.colocated,
+    role: Annotated[Role, typer.Option(help="Its profile.")] = "colocated",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 0,
     name: Annotated[str, typer.Option(help="Its id in routes. Default: a random one.")] = "",
     pool: Annotated[str, typer.Option(help="One of --pools, which then sets its role.")] = "",
@@ -131,14 +124,10 @@ def worker(
 
         port = check_port(config.host, port, "--port")
         name = name or f"{pool or role}-{secrets.token_hex(3)}"
-        its_role = config.pools[pool].role if pool else role.value
-        assignment = WorkerSlot(
-            id=name,
-            role=its_role,
-            pool=pool,
-            host=config.host,
-            port=port,
-            ranks=config.ranks(its_role),
+        if pool:
+            role = config.pools[pool].role
+        slot = WorkerSlot(
+            id=name, role=role, pool=pool, host=config.host, port=port, ranks=config.ranks(role)
         )
 
         def report(phase: str) -> None:
@@ -147,5 +136,29 @@ def worker(
         def on_ready(address: str) -> None:
             report(f"ready on {address}")
 
-        loaded, draining = load_engine(config, assignment, report), asyncio.Event()
-        run_until_stopped(serve_worker(config, assignment, loaded, on_ready, draining), draining)
+        loaded = load_engine(config, slot, report)
+        draining = asyncio.Event()
+        run_until_stopped(serve_worker(config, slot, loaded, on_ready, draining), draining)
+
+
+@with_config
+def node(
+    config: Config, head: Annotated[bool, typer.Option("--head", help="Be Ray's head.")] = False
+) -> None:
+    """Run a pod's Ray node. SIGTERM drains its worker."""
+    from splitserve.control.children import no_descendant_left
+    from splitserve.control.pods.node import run_node
+
+    with stoppable(), no_descendant_left():
+        run_node(config, head)
+
+
+@with_config
+def download(config: Config) -> None:
+    """Fetch the model, and any draft model, into the hub's cache."""
+    without_torch()
+    from splitserve.models.checkpoint import fetch_checkpoint
+
+    for model, revision in ((config.spec_model, None), (config.model, config.revision)):
+        if model:
+            print(f"{model} is in {fetch_checkpoint(model, revision)}", flush=True)

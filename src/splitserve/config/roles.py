@@ -1,14 +1,15 @@
-"""Which workers take which roles when the counts change."""
+"""Workers' roles, and which workers take which when the counts change."""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from typing import get_args
+from typing import Literal, get_args
 
-from splitserve.config import WORKER_GROUP, Config, Role
-
+Role = Literal["prefill", "decode", "colocated"]
+Shape = Literal["short", "long_input", "long_output", "long_conversation", "structured_or_parallel"]
 ROLES: tuple[Role, ...] = get_args(Role)
 Counts = dict[Role, int]
+WORKER_GROUP = "worker"  # begins the ids of a controller's workers that are in no pool
 
 
 def count_roles(roles: Iterable[str]) -> Counts:
@@ -20,28 +21,23 @@ def describe_counts(counts: Mapping[Role, int]) -> str:
     return " + ".join(f"{counts[role]:,} {role}" for role in ROLES if counts.get(role)) or "none"
 
 
-def resumed_counts(held: Counts, configured: Counts, config: Config) -> Counts:
-    """Counts that were configured since win, but for those that the autoscaler owns."""
-    counts = held if configured == config.counts else config.counts
-    if config.autoscale_mode == "on":
-        own = config.counts if config.counts_refusal(held) else held
-        counts = own | {"colocated": counts["colocated"]}
-    return config.counts if config.counts_refusal(counts) else counts
-
-
 def reassign(
     roles: Mapping[str, Role],
     counts: Counts,
     ranks: Callable[[Role], int] = lambda _: 1,
     leaving: Mapping[str, int] | None = None,
 ) -> dict[str, Role]:
-    """The fewest changes, to the last of `roles` first. Only then are workers added or left out.
+    """Gives each worker's new role, with the fewest changes.
 
-    Spare workers fill the roles that generate before prefill, so no new one is waited for. None
-    takes a role of another size. `leaving` has the sizes of workers that are not gone yet: one that
-    fits is called back, since a new one may need its GPUs while it waits for that one to be ready.
+    The last workers in `roles` change first, and workers are added or left out only where no
+    change will do. Spare workers fill the roles that generate before they fill prefill, so that
+    generation waits for no new worker. No worker takes a role with another number of ranks.
+
+    `leaving` has the ranks of workers that are not gone yet. One that fits is called back, since
+    a new worker might wait for its GPUs while it waits for that new worker to be ready.
     """
-    lacking, after = Counter(counts), dict[str, Role]()
+    lacking = Counter(counts)
+    after: dict[str, Role] = {}
     for worker, role in roles.items():
         if lacking[role]:
             lacking[role] -= 1

@@ -1,4 +1,4 @@
-"""Reads settings as they are written, in YAML or in variables, and refuses unknown names."""
+"""Reads settings as they are written, in YAML or in variables, and refuses likely mistakes."""
 
 import difflib
 import re
@@ -8,13 +8,25 @@ from typing import Any
 
 import yaml
 
-from splitserve.config.checks import PLACEHOLDER_ADVICE, has_placeholder
 from splitserve.core.errors import StartupError
 
 FILE_VERSION = 1
 ENV_PREFIX = "SPLITSERVE_"
 # What Kubernetes puts in every pod's environment for a Service named splitserve or splitserve-*.
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)|_PORT=(tcp|udp)://")
+# Named as people name variables: API_KEY, api_key, key1 or apiKey, but not k3Jd9xQ2.
+_VARIABLE = (
+    r"[A-Z_][A-Z0-9_]*|[a-z_]+\d*|[a-z][a-z0-9]*(_[a-z0-9]+)+"
+    r"|[A-Z]*[a-z]{2,}(_?[A-Z][a-z]{2,})*\d*|\d|env:\w+"
+)
+_PLAIN = r"[\w .:/@=?$-]*"  # a random secret that has a $ almost always has other symbols too
+# What a shell, Kubernetes or a template should have replaced. A key such as pa$$word is none.
+_PLACEHOLDER = re.compile(
+    r"\$\{\w[\w.:/-]*(:[-?=+][^}]*)?\}|\$\(\w+\)|\{\{.*\}\}|^\$(\{.*\}|\(.+\))$"
+    rf"|^({_PLAIN}[-_ .:/@=])?(\$({_VARIABLE})|%\w+%|<[\w .-]+>)([- .:/@]{_PLAIN})?$"
+)
+_PLACEHOLDER_ADVICE = "nothing expands a placeholder here, so write the value itself"
+QUOTES = "\"'"  # docker's --env-file leaves them on a value
 
 
 class _Loader(yaml.SafeLoader):
@@ -31,12 +43,21 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         pairs = node.value if isinstance(node, yaml.MappingNode) else []
         written = [str(key.value).replace("-", "_") for key, _ in pairs]
-        if twice := next((key for key in written if written.count(key) > 1), None):
-            raise yaml.YAMLError(f"it sets {twice} twice")
+        for name in written:
+            if name and written.count(name) > 1:
+                raise yaml.YAMLError(f"it sets {name} twice")
         for key, _ in pairs:
             if key.tag.endswith(":null"):  # a name is never missing
                 key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
+
+
+def flag_name(setting: str) -> str:
+    return "--" + setting.replace("_", "-")
+
+
+def variable_name(setting: str) -> str:
+    return ENV_PREFIX + setting.upper()
 
 
 def parse_yaml(text: str | bytes) -> object:
@@ -44,7 +65,8 @@ def parse_yaml(text: str | bytes) -> object:
 
 
 def from_variables(environ: Mapping[str, str], known: Collection[str]) -> dict[str, str]:
-    values, names = {}, {ENV_PREFIX + key.upper() for key in known}
+    names = set(map(variable_name, known))
+    values = {}
     for name, value in environ.items():
         if name.startswith(ENV_PREFIX) and not _SERVICE_LINK.search(f"{name}={value}"):
             check_known(name, names, "variable")
@@ -53,9 +75,10 @@ def from_variables(environ: Mapping[str, str], known: Collection[str]) -> dict[s
 
 
 def from_file(file: Path, known: Collection[str]) -> dict[str, object]:
-    """A blank is None."""
+    """The settings in a YAML file. One that is left blank is None."""
     try:
-        content = parse_yaml(data := file.read_bytes())
+        data = file.read_bytes()
+        content = parse_yaml(data)
     except OSError as error:
         raise StartupError(f"cannot read {file}: {describe_error(error)}") from None
     except yaml.YAMLError as error:
@@ -75,13 +98,24 @@ def from_file(file: Path, known: Collection[str]) -> dict[str, object]:
 
 
 def _setting_at(error: yaml.YAMLError, data: bytes, known: Collection[str]) -> str:
-    """`api_key: {{ key }}` and `api_keys: [${KEY}]` are not even YAML."""
+    """Names the setting at a syntax error, which a placeholder such as `{{ key }}` may cause."""
     if not (isinstance(error, yaml.MarkedYAMLError) and error.problem_mark):
         return ""
     lines = data.decode("utf-8-sig", errors="replace").splitlines()[: error.problem_mark.line + 1]
     keys = [line.partition(":")[0].replace("-", "_") for line in lines if line[:1].isalpha()]
     setting = f", in {keys[-1]}" if keys and keys[-1] in known else ""
-    return setting + f"; {PLACEHOLDER_ADVICE}" * any(map(has_placeholder, lines[-1:]))
+    if lines and _has_placeholder(lines[-1]):
+        return f"{setting}; {_PLACEHOLDER_ADVICE}"
+    return setting
+
+
+def _has_placeholder(text: str) -> bool:
+    return bool(_PLACEHOLDER.search(text.strip(QUOTES)))
+
+
+def check_expanded(text: str) -> None:
+    if _has_placeholder(text):
+        raise ValueError(_PLACEHOLDER_ADVICE)
 
 
 def describe_error(error: Exception) -> str:

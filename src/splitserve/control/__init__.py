@@ -1,1 +1,1 @@
-"""Keeps workers alive on Ray, and runs a whole cluster on one machine."""
+"""The controller: keeps workers alive on Ray or in pods, and scales them."""

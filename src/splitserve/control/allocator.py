@@ -15,9 +15,10 @@ _RANKS_A_CORE = 2  # beyond which a count is more likely a slip than a wish
 
 
 class Allocator:
-    """On one machine workers share what there is; on a joined cluster each rank needs its own GPU.
+    """Workers on one machine share its cores, or its GPUs.
 
-    So it does on one machine if any role has several ranks, since NCCL cannot share one among them.
+    Each rank needs a whole GPU on a joined cluster. It does on one machine too if any role has
+    several ranks, since NCCL cannot share a GPU among ranks.
     """
 
     def __init__(self, config: Config, gpus: Sequence[int]) -> None:
@@ -27,7 +28,8 @@ class Allocator:
             for name, pool in config.pools.items()
             for i in range(pool.workers)
         }
-        self._ranks, self._is_joined = config.ranks, bool(config.ray_address)
+        self._ranks = config.ranks
+        self._is_joined = bool(config.ray_address)
         self._has_groups = max(map(config.ranks, ROLES)) > 1
         # A running worker cannot give up cores or memory, so shares are kept for those to come.
         to_come = config.worker_bounds[1] - config.prefill - config.decode
@@ -38,15 +40,17 @@ class Allocator:
             raise StartupError(problem)
 
     def refusal(self, counts: Mapping[Role, int]) -> str | None:
-        """Of so many workers beside the pools'."""
+        """Why the hardware cannot hold so many workers beside those of the pools."""
         total = sum(count * self._ranks(role) for role, count in counts.items())
         total += sum(self._ranks(worker.role) for worker in self.pooled.values())
-        asked, gpus = f"{total:,} {'ranks' if self._has_groups else 'workers'}", sum(self.gpus)
+        asked = f"{total:,} {'ranks' if self._has_groups else 'workers'}"
+        gpus = sum(self.gpus)
         if gpus and (self._is_joined or self._has_groups):
             if total > gpus:
                 place = "the Ray cluster" if self._is_joined else "this machine"
                 return f"{asked} need a GPU each; {place} has {gpus}"
-            if fits(sizes := self._sizes(counts), self.gpus):
+            sizes = self._sizes(counts)
+            if fits(sizes, self.gpus):
                 return None
             return (
                 f"a worker's ranks must be on one machine, and workers of {_listed(sizes)} ranks "
@@ -59,7 +63,7 @@ class Allocator:
         return f"{lack}: start it with a higher --max-workers" if total > room else None
 
     def divide(self, roles: Mapping[str, Role]) -> None:
-        """Those that had shares keep them, and the others get the first that are free."""
+        """Workers that had shares keep them, and the others get the first free ones."""
         held = {worker: shares for worker, shares in self._held.items() if worker in roles}
         taken = set(itertools.chain(*held.values()))
         free = (share for share in itertools.count() if share not in taken)
@@ -68,7 +72,7 @@ class Allocator:
             for worker, role in roles.items()
         }
 
-    def assignment(self, worker_id: str, role: Role) -> WorkerSlot:
+    def slot(self, worker_id: str, role: Role) -> WorkerSlot:
         worker = self.pooled.get(worker_id) or WorkerSlot(id=worker_id, role=role)
         worker = replace(worker, ranks=self._ranks(role))
         if self._is_joined:
@@ -96,14 +100,11 @@ def fits(sizes: Sequence[int], gpus: Sequence[int]) -> bool:
     """Whether workers of so many ranks find room on machines of so many GPUs, largest first."""
     free = list(gpus)
     for size in sorted(sizes, reverse=True):
-        if not (tightest := min((count for count in free if count >= size), default=0)):
+        tightest = min((count for count in free if count >= size), default=0)
+        if not tightest:
             return False
         free[free.index(tightest)] -= size
     return True
-
-
-def worker_number(worker_id: str) -> int:
-    return int(worker_id.rpartition("-")[2])
 
 
 def _listed(counts: Sequence[int]) -> str:

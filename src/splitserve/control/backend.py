@@ -9,21 +9,21 @@ from splitserve.control.supervisor import Supervisor
 
 
 class WorkerBackend(Protocol):
-    """Roles and counts are those of the workers that may be scaled: no pool's and no canary."""
+    """Its roles and counts leave out pools and canaries, which are never scaled."""
 
-    keeper: Supervisor
+    supervisor: Supervisor
 
     @property
     def roles(self) -> dict[str, Role]:
-        """As desired, by worker."""
+        """The desired role of each worker."""
 
     @property
     def is_settled(self) -> bool:
-        """Each of them is warm and holds its role."""
+        """Whether each worker is warm and holds its role."""
 
     @property
     def problems(self) -> dict[str, str]:
-        """Of the workers that fail to start."""
+        """Why workers fail to start, by worker."""
 
     @property
     def outdated(self) -> Collection[str]:
@@ -41,4 +41,4 @@ class WorkerBackend(Protocol):
         """Why the hardware cannot hold the workers that would start."""
 
     async def scale(self, counts: Counts) -> None:
-        """Returns once they are stored. The workers follow."""
+        """Returns once the counts are stored. The workers change afterwards."""

@@ -11,16 +11,16 @@ from ray.util.placement_group import PlacementGroup
 _TURN_S = 5  # in which Ray places a group that it has room for
 
 
-def find(name: str) -> PlacementGroup | None:
+def _find(name: str) -> PlacementGroup | None:
     with contextlib.suppress(ValueError):
         return ray.util.get_placement_group(name)  # type: ignore[no-any-return]
     return None
 
 
 def find_or_reserve(name: str, ranks: int, gpus: float, labels: dict[str, str]) -> PlacementGroup:
-    """`gpus` is each rank's."""
+    """Gives the named group. A new one has `gpus` for each rank, all on one machine."""
     bundle = {"GPU": gpus} if gpus else {"memory": 1.0}  # Ray refuses an empty one
-    return find(name) or ray.util.placement_group(
+    return _find(name) or ray.util.placement_group(
         [bundle] * ranks,
         "STRICT_PACK",
         name,
@@ -30,14 +30,14 @@ def find_or_reserve(name: str, ranks: int, gpus: float, labels: dict[str, str]) 
 
 
 def awaited_gpus(name: str) -> int:
-    """Of a group that has no machine. One in a pod asks for none, and awaits only its node."""
+    """How many GPUs an unplaced group waits for. One in a pod waits only for its node."""
     entry = _entry(name)
     if entry.get("state") not in ("PENDING", "RESCHEDULING"):
         return 0
     return sum("GPU" in bundle for bundle in entry["bundles"].values())
 
 
-def give_way(names: Collection[str]) -> None:
+def await_placement(names: Collection[str]) -> None:
     """Blocks until those groups have had their turn to be placed."""
     deadline_s = time.monotonic() + _TURN_S
     for name in names:
@@ -46,7 +46,7 @@ def give_way(names: Collection[str]) -> None:
 
 
 def release(name: str) -> None:
-    if group := find(name):
+    if group := _find(name):
         ray.util.remove_placement_group(group)
 
 
@@ -58,5 +58,5 @@ def release_all_but(names: Collection[str]) -> None:
 
 
 def _entry(name: str) -> dict[str, Any]:
-    group = find(name)
+    group = _find(name)
     return ray.util.placement_group_table(group) if group else {}

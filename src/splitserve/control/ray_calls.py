@@ -16,7 +16,7 @@ _LAST_CALL_S = 5  # how long a stopping controller waits for a call to Ray
 
 
 async def watch_own_node(address: str) -> None:
-    """A driver outlives its node unawares, and cannot move to another."""
+    """Raises once this driver's node has ended. Ray would not tell it, and it cannot move."""
     if address.startswith("ray://"):  # Ray's client has no node
         await asyncio.Future()
     own_id = ray.get_runtime_context().get_node_id()
@@ -31,7 +31,7 @@ async def watch_own_node(address: str) -> None:
 
 
 async def call_ray(function: Callable[..., T], *arguments: object) -> T:
-    """These block while the head is away, and a thread of the loop's own would hold up the exit."""
+    """Uses a daemon thread: Ray blocks while its head is away, and must not delay an exit."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     result.set_running_or_notify_cancel()
 

@@ -8,14 +8,18 @@ from typing import NamedTuple
 from splitserve.core.traffic import Traffic
 
 _GAIN = 1.15  # a role change must lower the busier side's load so many times
-_SURE = 3.5  # standard errors, by which it must
+_SURE = 3.5  # standard errors by which that gain must stand out from the noise
 _CALM_LOAD = 0.5  # below it no side is short of workers, whatever is missed
 _FULL_LOAD = 0.9
-_SPARE = 0.75  # of the load that is too much, which a new total is chosen for
+_SPARE = 0.75  # a new total aims at this part of the load that is too much
 _MISSED_SHARE = 0.1
-_TOLD_SHARE = 0.8  # of the time, or routers were out of reach, and silence is no calm
-_GROW_WINDOWS, _SHRINK_WINDOWS, _FORGET_WINDOWS = 3, 12, 360
-_SLOTS, _LEAST_SLOT_MS, _LEAST_SLOTS = 10, 1000, 3  # of a window; routers tell once a second
+_REPORTED_SHARE = 0.8  # of the slots must have a report, or routers may have been out of reach
+_GROW_WINDOWS = 3  # of traffic, before workers are added
+_SHRINK_WINDOWS = 12  # of traffic, before workers are removed
+_FORGET_WINDOWS = 360  # for which the load that called for more workers is remembered
+_SLOTS = 10  # in a window, and at least _LEAST_SLOTS
+_LEAST_SLOTS = 3
+_LEAST_SLOT_MS = 1000  # routers report once a second
 
 
 class Split(NamedTuple):
@@ -35,7 +39,7 @@ class ScalingLimits:
     window_ms: float
 
 
-class _Look:
+class _Stretch:
     """A stretch of traffic, in slots of equal time."""
 
     def __init__(self, slots: list[Traffic], slot_ms: float) -> None:
@@ -45,7 +49,7 @@ class _Look:
         self._slots = slots
 
     def load(self, split: Split) -> float:
-        """Of the busier side."""
+        """The load of the busier side."""
         return max(need / count for need, count in zip(self.needs, split, strict=True))
 
     def best_split(self, total: int) -> Split:
@@ -57,7 +61,7 @@ class _Look:
         return sum(max(math.ceil(need / load), 1) for need in self.needs)
 
     def surely_gains(self, split: Split, better: Split) -> bool:
-        """Beyond what the scatter of the slots could explain, so that no burst moves a worker."""
+        """Whether the gain exceeds the slots' scatter, so that no burst moves a worker."""
         short = int(better.decode > split.decode)
         for side in (0, 1):
             gains = [t[short] / split[short] - _GAIN * t[side] / better[side] for t in self._slots]
@@ -77,10 +81,11 @@ class Autoscaler:
         self._window = max(round(limits.window_ms / self._slot_ms), _LEAST_SLOTS)
         self._traffic: dict[int, Traffic] = {}  # by slot, as are the times below
         self._moved = self._resized = self._slot(now_ms)
-        self._missed_at = _FULL_LOAD, self._moved  # the lowest load at which it grew, and when
+        self._overload = _FULL_LOAD  # the lowest load at which it grew
+        self._grown = self._moved
 
     def observe(self, traffic: Traffic, now_ms: float) -> None:
-        """What one router has seen since it last told."""
+        """Adds what one router has seen since its last report."""
         now = self._slot(now_ms)
         self._traffic[now] = traffic.plus(self._traffic.get(now, Traffic()))
         while (oldest := next(iter(self._traffic))) < now - _SHRINK_WINDOWS * self._window:
@@ -88,75 +93,79 @@ class Autoscaler:
 
     def decide(self, split: Split, now_ms: float) -> Move | None:
         """Call it about once a second, while every worker of `split` is ready."""
-        if (now := self._slot(now_ms)) - self._moved < self._window:
+        now = self._slot(now_ms)
+        if now - self._moved < self._window:
             return None
-        look = self._look(now, 1)
+        recent = self._stretch(now, 1)
         move = (
-            self._keep_bounds(split, look)
-            or self._change_roles(split, look, now)
-            or self._grow(split, look, now)
-            or self._shrink(split, look, now)
+            self._keep_bounds(split, recent)
+            or self._change_roles(split, recent, now)
+            or self._grow(split, recent, now)
+            or self._shrink(split, recent, now)
         )
         if move:
             self._moved = now
-            self._resized = self._resized if sum(move.split) == sum(split) else now
+            if sum(move.split) != sum(split):
+                self._resized = now
         return move
 
-    def _keep_bounds(self, split: Split, look: _Look) -> Move | None:
-        if (total := self._bounded(sum(split))) == sum(split) and all(split):
+    def _keep_bounds(self, split: Split, recent: _Stretch) -> Move | None:
+        total = self._bounded(sum(split))
+        if total == sum(split) and all(split):
             return None
-        return Move(look.best_split(total), f"the split is out of bounds; {look}")
+        return Move(recent.best_split(total), f"the split is out of bounds; {recent}")
 
-    def _change_roles(self, split: Split, latest: _Look, now: int) -> Move | None:
+    def _change_roles(self, split: Split, latest: _Stretch, now: int) -> Move | None:
         """A small gain, or thin traffic, takes a longer look to be sure of."""
         for windows in (1, _GROW_WINDOWS, _SHRINK_WINDOWS):
             if now - self._moved < windows * self._window:
                 break
-            look = self._look(now, windows)
-            best, load = look.best_split(sum(split)), look.load(split)
+            recent = self._stretch(now, windows)
+            best, load = recent.best_split(sum(split)), recent.load(split)
             still_gains = latest.load(best) < latest.load(split)
-            if load >= _CALM_LOAD and still_gains and look.surely_gains(split, best):
-                change = f"the busier side goes from {load:.0%} to {look.load(best):.0%}"
-                return Move(best, f"{look}: {change}")
+            if load >= _CALM_LOAD and still_gains and recent.surely_gains(split, best):
+                change = f"the busier side goes from {load:.0%} to {recent.load(best):.0%}"
+                return Move(best, f"{recent}: {change}")
         return None
 
-    def _grow(self, split: Split, look: _Look, now: int) -> Move | None:
-        """If the best roles would not do, both now and over a longer time."""
-        total, longer = sum(split), self._look(now, _GROW_WINDOWS)
+    def _grow(self, split: Split, recent: _Stretch, now: int) -> Move | None:
+        """Adds workers if the best roles would not do, both now and over a longer time."""
+        total, longer = sum(split), self._stretch(now, _GROW_WINDOWS)
         if now - self._resized < _GROW_WINDOWS * self._window or total >= self._limits.max_workers:
             return None
-        load = min(each.load(each.best_split(total)) for each in (look, longer))
-        misses = min(look.missed_share, longer.missed_share) > _MISSED_SHARE
+        load = min(each.load(each.best_split(total)) for each in (recent, longer))
+        misses = min(recent.missed_share, longer.missed_share) > _MISSED_SHARE
         if load < (_CALM_LOAD if misses else _FULL_LOAD):
             return None
-        self._missed_at = min(load, self._too_much(now)), now
-        total = self._bounded(max(longer.fewest_for(_SPARE * self._missed_at[0]), total + 1))
+        self._overload = min(load, self._too_much(now))
+        self._grown = now
+        total = self._bounded(max(longer.fewest_for(_SPARE * self._overload), total + 1))
         return Move(longer.best_split(total), f"{longer}: no change of roles is enough")
 
-    def _shrink(self, split: Split, look: _Look, now: int) -> Move | None:
-        """To the fewest that would have had room to spare in each of the latest windows."""
+    def _shrink(self, split: Split, recent: _Stretch, now: int) -> Move | None:
+        """Goes to the fewest workers that would have had room to spare in each recent window."""
         slots = _SHRINK_WINDOWS * self._window
-        told = sum(slot >= now - slots for slot in self._traffic)  # idle routers tell too
-        if now - self._resized < slots or told < _TOLD_SHARE * slots:
+        reported = sum(slot >= now - slots for slot in self._traffic)  # idle routers report too
+        if now - self._resized < slots or reported < _REPORTED_SHARE * slots:
             return None
-        past = [self._look(now - back * self._window, 1) for back in range(_SHRINK_WINDOWS)]
+        past = [self._stretch(now - back * self._window, 1) for back in range(_SHRINK_WINDOWS)]
         misses = any(each.missed_share > _MISSED_SHARE for each in past)
         load = _SPARE * (_CALM_LOAD if misses else self._too_much(now))
-        if (total := self._bounded(max(each.fewest_for(load) for each in past))) >= sum(split):
+        total = self._bounded(max(each.fewest_for(load) for each in past))
+        if total >= sum(split):
             return None
-        best = self._look(now, _GROW_WINDOWS).best_split(total)
-        return Move(best, f"{look}: fewer workers stay below {load:.0%}")
+        best = self._stretch(now, _GROW_WINDOWS).best_split(total)
+        return Move(best, f"{recent}: fewer workers stay below {load:.0%}")
 
-    def _look(self, end: int, windows: int) -> _Look:
+    def _stretch(self, end: int, windows: int) -> _Stretch:
         slots = range(end - windows * self._window, end)
-        return _Look([self._traffic.get(slot, Traffic()) for slot in slots], self._slot_ms)
+        return _Stretch([self._traffic.get(slot, Traffic()) for slot in slots], self._slot_ms)
 
     def _slot(self, now_ms: float) -> int:
         return int(now_ms // self._slot_ms)
 
     def _too_much(self, now: int) -> float:
-        load, then = self._missed_at
-        return load if now - then < _FORGET_WINDOWS * self._window else _FULL_LOAD
+        return self._overload if now - self._grown < _FORGET_WINDOWS * self._window else _FULL_LOAD
 
     def _bounded(self, total: int) -> int:
         return max(min(max(total, self._limits.min_workers), self._limits.max_workers), 2)

@@ -15,7 +15,7 @@ from splitserve.config import Config, Role
 from splitserve.control import rank_groups
 from splitserve.control.actor import WorkerState
 from splitserve.control.actor_handles import fail_if_unplaced, follow, kill
-from splitserve.control.backoff import next_backoff_s
+from splitserve.control.children import next_backoff_s
 from splitserve.control.ray_calls import call_ray
 from splitserve.core.errors import StartupError
 from splitserve.core.tasks import first_to_end
@@ -24,7 +24,7 @@ from splitserve.rpc.role_call import change_role
 
 logger = logging.getLogger(__name__)
 _FORGIVEN_S = 600  # once a worker has lived this long, its earlier crashes no longer count
-_RETRY_S = 0.5  # of a role change
+_RETRY_S = 0.5  # before a failed role change is tried again
 
 
 class Supervisor:
@@ -36,18 +36,19 @@ class Supervisor:
         on_phase: Callable[[str, str], None],
     ) -> None:
         self.desired: dict[str, Role] = {}  # pools included
-        self.problems: dict[str, str] = {}  # of the workers that have failed to start
-        self.crashes: Counter[str] = Counter()  # in a row
-        self.changed = asyncio.Event()  # which is then replaced
+        self.problems: dict[str, str] = {}  # why workers have failed to start
+        self.crashes: Counter[str] = Counter()  # how often in a row each worker has crashed
+        self.changed = asyncio.Event()  # set at each change, and then replaced by a new one
         self._name, self._find_or_start, self._on_phase = actor_name, find_or_start, on_phase
-        self._wire, self._timeout_s = Channels(config), config.liveness_timeout_s
+        self._channels = Channels(config)
+        self._timeout_s = config.liveness_timeout_s
         self._drain_limit_s = 2 * config.drain_timeout_s
-        self._states: dict[str, WorkerState] = {}  # of those that have an actor
-        self._held: dict[str, Role] = {}  # that they have confirmed
-        self._canaries: Collection[str] = ()  # which stand in for no other
-        self._kept: set[str] = set()  # those that have a task
-        self._retiring: set[str] = set()  # names of actors
-        self._drains = 0  # under way
+        self._states: dict[str, WorkerState] = {}  # of the workers that have an actor
+        self._held: dict[str, Role] = {}  # the roles that workers have confirmed
+        self._canaries: Collection[str] = ()  # a canary never stands in for a stable worker
+        self._kept: set[str] = set()  # the workers that a task looks after
+        self._retiring: set[str] = set()  # the names of earlier actors that are draining
+        self._drains = 0  # how many are under way
         self._has_looked = False  # for the actors of an earlier controller
         self._is_stopping = False  # so that even the last worker drains
 
@@ -57,19 +58,19 @@ class Supervisor:
 
     @property
     def leaving(self) -> set[str]:
-        """No longer desired, and not yet gone."""
+        """The workers that are no longer desired, and not yet gone."""
         return self._kept - self.desired.keys()
 
     def holds(self, worker_id: str) -> bool:
-        """Its desired role, and is ready."""
+        """Whether the worker is ready and has its desired role."""
         return self.is_ready(worker_id) and self._held.get(worker_id) == self.desired.get(worker_id)
 
     def address(self, worker_id: str) -> str:
-        """Empty unless it is warm."""
+        """It is empty until the worker is warm."""
         return self._states.get(worker_id, WorkerState()).address
 
     def is_ready(self, worker_id: str) -> bool:
-        """Warm, and not draining."""
+        """Whether the worker is warm and not draining."""
         return self._states.get(worker_id, WorkerState()).phase == "ready"
 
     def is_gone(self, worker_id: str) -> bool:
@@ -98,12 +99,13 @@ class Supervisor:
     async def run(self, must_start: bool, leaving: Collection[str] = ()) -> None:
         """With `must_start`, it raises if a worker desired by now fails before it is ever ready.
 
-        Those `leaving` drain once they can be spared, and any other that it finds, at once.
+        Workers in `leaving` drain once they can be spared. Any other undesired one drains at once.
         """
         first = {self._name(worker_id): worker_id for worker_id in (*self.desired, *leaving)}
         found = set(await call_ray(ray.util.list_named_actors))
         await call_ray(rank_groups.release_all_but, found)  # their ranks ended with no controller
-        self._retiring, self._has_looked = found - first.keys(), True
+        self._retiring = found - first.keys()
+        self._has_looked = True
 
         def keep(worker_id: str, is_adopted: bool, must_start: bool) -> None:
             self._kept.add(worker_id)
@@ -119,13 +121,13 @@ class Supervisor:
                     keep(worker_id, name in found, must_start)
                 while True:
                     for worker_id in self.desired.keys() - self._kept:
-                        keep(worker_id, False, False)
+                        keep(worker_id, is_adopted=False, must_start=False)
                     await self.changed.wait()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
     async def _retire(self, name: str) -> None:
-        """An actor of an earlier controller, which had more workers or other settings."""
+        """Drains an actor of an earlier controller, which had more workers or other settings."""
         with contextlib.suppress(ValueError):  # it has ended by itself
             actor = await call_ray(ray.get_actor, name)
             await first_to_end(
@@ -138,15 +140,19 @@ class Supervisor:
         self.announce()
 
     async def _keep(self, worker_id: str, is_adopted: bool, must_start: bool) -> None:
-        backoff_s, name = 0.0, self._name(worker_id)
+        """Replaces the worker's actor whenever it ends, for as long as the worker is desired."""
+        name = self._name(worker_id)
+        backoff_s = 0.0
         await self.until(lambda: name not in self._retiring)
         while is_adopted or worker_id in self.desired:
             began_s = time.monotonic()
             state = await self._live_once(worker_id, is_adopted)
-            was_drained, lived_s = state.phase == "stopped", time.monotonic() - began_s
+            lived_s = time.monotonic() - began_s
+            was_drained = state.phase == "stopped"
             if was_drained or lived_s > _FORGIVEN_S:
                 del self.crashes[worker_id]
-            self.crashes[worker_id] += not was_drained
+            if not was_drained:
+                self.crashes[worker_id] += 1
             if worker_id not in self.desired:
                 self._on_phase(worker_id, "drained")
             elif state.was_ready or was_drained or is_adopted:
@@ -157,14 +163,16 @@ class Supervisor:
                     raise StartupError(problem)
                 logger.error("%s", problem)
             self.announce()
-            is_adopted, must_start = False, must_start and not (state.was_ready or was_drained)
+            is_adopted = False
+            if state.was_ready or was_drained:
+                must_start = False
             backoff_s = next_backoff_s(backoff_s, lived_s, was_drained)
             await asyncio.sleep(backoff_s)
         self._kept.remove(worker_id)
         del self.crashes[worker_id]
 
     async def _live_once(self, worker_id: str, is_adopted: bool) -> WorkerState:
-        """From an actor's start to its end. Gives its last state."""
+        """Follows one actor from its start to its end, and gives its last state."""
 
         def publish(state: WorkerState) -> None:
             if state != self._states[worker_id]:
@@ -179,7 +187,8 @@ class Supervisor:
 
         self._states[worker_id] = WorkerState("")
         role = self.desired.get(worker_id, "decode")
-        name, actor = self._name(worker_id), await call_ray(self._find_or_start, worker_id, role)
+        name = self._name(worker_id)
+        actor = await call_ray(self._find_or_start, worker_id, role)
         await first_to_end(
             follow(actor, publish, is_adopted, self._timeout_s),
             self._steer(worker_id, actor, is_adopted),
@@ -190,6 +199,7 @@ class Supervisor:
         return self._states.pop(worker_id)
 
     async def _steer(self, worker_id: str, actor: Any, is_adopted: bool) -> None:
+        """Tells the worker each new role. Returns after draining it, if it is no longer desired."""
         await self.until(lambda: not is_adopted or bool(self._states[worker_id].phase))
         while True:
             await self.until(lambda: self._is_due(worker_id))
@@ -200,7 +210,7 @@ class Supervisor:
                 self._states[worker_id] = WorkerState("stopped", end="it was not wanted")
                 return
             try:
-                await change_role(self._wire, self.address(worker_id), role, self._timeout_s)
+                await change_role(self._channels, self.address(worker_id), role, self._timeout_s)
             except grpc.aio.AioRpcError as error:
                 logger.warning("%s has not become %s: %s", worker_id, role, error.code().name)
                 await asyncio.sleep(_RETRY_S)
@@ -209,7 +219,7 @@ class Supervisor:
                 self.announce()
 
     async def _drain(self, worker_id: str, actor: Any) -> None:
-        """It returns once the drain is overdue."""
+        """Returns only once the drain is overdue. The caller cancels it when the actor ends."""
         logger.info("draining %s, which is no longer wanted", worker_id)
         actor.drain.remote()
         self._drains += 1
@@ -219,14 +229,16 @@ class Supervisor:
             self._drains -= 1
 
     def _is_due(self, worker_id: str) -> bool:
-        """For a change. No worker stops generating, or drains, until another one generates."""
+        """Whether to change its role or drain it now. Another worker must generate first."""
         role = self.desired.get(worker_id)
         if self._is_stopping or not self.address(worker_id):
             return not role
         if role and role == self._held.get(worker_id):
             return False
-        return role not in (None, "prefill") or any(
-            "prefill" not in (held, self.desired.get(other, "prefill"))
+        if role in ("decode", "colocated"):
+            return True
+        return any(
+            held != "prefill" and self.desired.get(other, "prefill") != "prefill"
             for other, held in self._held.items()
             if self.is_ready(other) and other not in self._canaries
         )

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-FATAL_TIMEOUTS = 10  # a worker that stands still for so many liveness timeouts is replaced
+FATAL_TIMEOUTS = 10  # a worker that is stalled for so many liveness timeouts is replaced
 TICK_S = 0.25
 
 
@@ -17,8 +17,10 @@ async def watch_for_stall(
     It counts its own turns, not the clock, so a stall of this process is not blamed on another.
     `weight` tells how much of the last turn counts: less than 1 if there was an excuse.
     """
-    seen, still_s = progress(), 0.0
-    while not still_s or still_s < limit_s():
+    seen = progress()
+    stalled_s = 0.0
+    while not stalled_s or stalled_s < limit_s():
         await asyncio.sleep(TICK_S)
-        before, seen = seen, progress()
-        still_s = still_s + TICK_S * weight() if seen == before else 0
+        latest = progress()
+        stalled_s = stalled_s + TICK_S * weight() if latest == seen else 0
+        seen = latest

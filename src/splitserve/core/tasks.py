@@ -12,7 +12,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5.0
 
 
 async def first_to_end(*jobs: Awaitable[object]) -> None:
-    """Cancels the others and waits for them, and raises what the first raised."""
+    """Runs the jobs until one ends. It then cancels the others, and raises what that one raised."""
     tasks = [asyncio.ensure_future(job) for job in jobs]
     try:
         ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -28,7 +28,7 @@ async def first_to_end(*jobs: Awaitable[object]) -> None:
 def restart_on_error(
     job: Callable[Arguments, Awaitable[None]],
 ) -> Callable[Arguments, Coroutine[Any, Any, None]]:
-    """For a job that nobody awaits, which an error would otherwise end for good and unseen."""
+    """Decorates a job that nobody awaits, which an error would otherwise end unseen."""
 
     @functools.wraps(job)
     async def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
@@ -40,7 +40,8 @@ def restart_on_error(
             except Exception:
                 logger.exception("%s failed, and starts again", job.__qualname__)
             is_repeated = loop.time() - began_s < _LONGEST_PAUSE_S
-            pause_s = min(max(2 * pause_s * is_repeated, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
+            pause_s = 2 * pause_s if is_repeated else 0
+            pause_s = min(max(pause_s, _FIRST_PAUSE_S), _LONGEST_PAUSE_S)
             await asyncio.sleep(pause_s)
 
     return run

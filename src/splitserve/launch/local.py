@@ -11,20 +11,19 @@ import sys
 import uuid
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
 
-import httpx
+import aiohttp
 
 from splitserve.config import Config, Pool
 from splitserve.config.roles import ROLES
 from splitserve.config.sources import ENV_PREFIX
-from splitserve.control.children import child, no_descendant_left
+from splitserve.control.children import Supervised, child, ended, no_descendant_left
 from splitserve.control.ray_runtime import ray_runtime
 from splitserve.core.errors import StartupError
 from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
 from splitserve.core.tasks import first_to_end
 from splitserve.launch.private_redis import PrivateRedis, supervised_redis
-from splitserve.launch.supervised import Supervised, ended
+from splitserve.launch.progress import StartupProgress
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
 from splitserve.models.spec import load_spec
 from splitserve.router.admission.keys import Keys
@@ -33,19 +32,16 @@ from splitserve.rpc.network import check_port, join_address, listen, reachable_h
 from splitserve.rpc.tls import read_key_pair
 
 _LOOPBACK = "127.0.0.1"
+_PROBE_S = 5
 _RUN_MODULE = [sys.executable, "-P", "-m"]
 Job = Callable[[], Awaitable[None]]  # the cluster ends when one does
 
 
-class Progress(Protocol):
-    def note(self, text: str) -> None: ...
-
-    def phase(self, part: str, phase: str) -> None: ...
-
-
 @contextlib.contextmanager
-def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"]:
-    Keys(config), Channels(config)  # what they refuse, they refuse before anything starts
+def local_cluster(config: Config, progress: StartupProgress) -> Iterator["LocalCluster"]:
+    # Unguarded addresses and bad certificates are refused before anything starts.
+    Keys(config)
+    Channels(config)
     if config.ssl_certfile and config.ssl_keyfile:
         read_key_pair(config.ssl_certfile, config.ssl_keyfile)
     with listen(config.host, config.http_port, "--http-port") as http:
@@ -78,35 +74,30 @@ def local_cluster(config: Config, progress: Progress) -> Iterator["LocalCluster"
         from splitserve.control.controller import Controller  # only now may Ray be imported
         from splitserve.control.ray_backend import RayBackend
 
-        staff = RayBackend(config, progress.phase)
-        stack.callback(staff.stop_workers)
+        backend = RayBackend(config, progress.phase)
+        stack.callback(backend.stop_workers)
         environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
         environment |= config.to_environment()
         command = [*_RUN_MODULE, "splitserve", "router"]
         router = Supervised("the router", lambda: child(command, environment, stop=signal.SIGINT))
         stack.callback(router.close)
-        yield LocalCluster(config, [Controller(config, staff).run, *jobs], router, progress)
+        yield LocalCluster(config, [Controller(config, backend).run, *jobs], router, progress)
 
 
 class LocalCluster:
     def __init__(
-        self,
-        config: Config,
-        jobs: Sequence[Job],
-        router: Supervised,
-        progress: Progress,
+        self, config: Config, jobs: Sequence[Job], router: Supervised, progress: StartupProgress
     ) -> None:
         host = reachable_host(config.host)
         self.grpc_address = join_address(host, config.grpc_port)
-        self.http_url = (
-            f"{'https' if config.ssl_certfile else 'http'}://{join_address(host, config.http_port)}"
-        )
+        scheme = "https" if config.ssl_certfile else "http"
+        self.http_url = f"{scheme}://{join_address(host, config.http_port)}"
         self._jobs = jobs
         self._router = router
         self._progress = progress
 
     async def serve(self, on_ready: Callable[[], Awaitable[None]], draining: asyncio.Event) -> None:
-        """Until cancelled or drained, or until a part fails that cannot be replaced."""
+        """Runs until cancelled or drained, or until a part fails that cannot be replaced."""
 
         async def keep_router() -> None:
             await self._await_ready()
@@ -123,17 +114,19 @@ class LocalCluster:
     async def _await_ready(self) -> None:
         """A router that ends before it was ever ready would only fail again."""
         self._progress.phase("router", "starting")
-        async with httpx.AsyncClient(trust_env=False, verify=False) as http:
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(_PROBE_S)) as http:
             while (status := self._router.process.poll()) is None:
-                with contextlib.suppress(httpx.TransportError):
-                    if (await http.get(f"{self.http_url}/readyz")).is_success:
-                        return self._progress.phase("router", "ready")
+                with contextlib.suppress(aiohttp.ClientError, TimeoutError):
+                    # The certificate is for the router's public name, and nothing secret is sent.
+                    async with http.get(f"{self.http_url}/readyz", ssl=False) as reply:
+                        if reply.ok:
+                            return self._progress.phase("router", "ready")
                 await asyncio.sleep(0.1)
         raise StartupError(f"the router ended with status {status}")
 
 
 def _start_compiler(config: Config, stack: contextlib.ExitStack) -> Job:
-    """A head start on the CPU kernels. If it fails, the first worker compiles them."""
+    """Gets a head start on the CPU kernels. If it fails, the first worker compiles them."""
     command = [*_RUN_MODULE, "splitserve.worker.kernel_cache", config.device]
     compiler = stack.enter_context(child(command))
 
@@ -162,7 +155,7 @@ def _fetch_draft(settings: Config | Pool) -> dict[str, str]:
 
 
 def _start_redis(
-    config: Config, stack: contextlib.ExitStack, progress: Progress
+    config: Config, stack: contextlib.ExitStack, progress: StartupProgress
 ) -> PrivateRedis | None:
     program = shutil.which("redis-server")
     if config.ray_address or not program:

@@ -8,15 +8,14 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from splitserve.control.children import child
+from splitserve.control.children import Supervised, child
 from splitserve.core.errors import StartupError
 from splitserve.core.stall_watchdog import watch_for_stall
 from splitserve.core.tasks import first_to_end
 from splitserve.kv_transfer.directory.check import check_redis
-from splitserve.launch.supervised import Supervised
 
 logger = logging.getLogger(__name__)
-_CHECKS = 10  # within the silence that is borne
+_CHECKS = 10  # in the time for which Redis may be silent
 
 
 class PrivateRedis:
@@ -24,13 +23,14 @@ class PrivateRedis:
         self.url, self._server = url, server
 
     async def keep_running(self, silence_s: float) -> None:
-        """One that is silent for so long is restarted too, which loses only hints."""
+        """Restarts Redis if it ends or is silent for so long. That loses only hints."""
         answers = 0
 
         async def ask() -> None:
             nonlocal answers
             while True:
-                answers += (await check_redis(self.url)).status == "ok"
+                if (await check_redis(self.url)).status == "ok":
+                    answers += 1
                 await asyncio.sleep(silence_s / _CHECKS)
 
         async def kill_if_silent() -> None:
@@ -45,7 +45,7 @@ class PrivateRedis:
 
 @contextlib.contextmanager
 def supervised_redis(program: str, folder: Path | None = None) -> Iterator[PrivateRedis]:
-    """On a socket in a private folder, so that there is no port to collide on."""
+    """Listens on a socket in a private folder, so that there is no port to collide on."""
     with tempfile.TemporaryDirectory(prefix="splitserve-", dir="/tmp") as own:
         socket = Path(folder or own, "redis.sock")
         command = [program, "--port", "0", "--unixsocket", str(socket), "--save", "", "--dir", own]

@@ -16,7 +16,8 @@ _SECRET_KEY = "splitserve-secret"
 
 class Channels:
     def __init__(self, config: Config) -> None:
-        self._secret = secret = config.cluster_secret
+        secret = config.cluster_secret
+        self._secret = secret
         self.metadata = ((_SECRET_KEY, secret),) if secret else ()  # for every call
         self._is_guarded = bool(secret or config.cluster_certfile or config.allow_unauthenticated)
         # Messages are bounded by the model's context and the pool's block size.

@@ -6,8 +6,8 @@ from splitserve.v1.decode_pb2 import ChangeRoleRequest
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 
 
-async def change_role(wire: Channels, address: str, role: Role, timeout_s: float) -> None:
-    async with wire.channel(address) as channel:
+async def change_role(channels: Channels, address: str, role: Role, timeout_s: float) -> None:
+    async with channels.channel(address) as channel:
         await DecodeStub(channel).ChangeRole(
-            ChangeRoleRequest(role=role), metadata=wire.metadata, timeout=timeout_s
+            ChangeRoleRequest(role=role), metadata=channels.metadata, timeout=timeout_s
         )

@@ -11,7 +11,7 @@ from splitserve.rpc.network import client_options
 
 
 def read_key_pair(certfile: str, keyfile: str) -> tuple[bytes, bytes]:
-    """The key and the chain, in gRPC's order."""
+    """Gives the key and the chain, in gRPC's order."""
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certfile, keyfile, password="")
         return Path(keyfile).read_bytes(), Path(certfile).read_bytes()

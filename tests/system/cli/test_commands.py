@@ -1,15 +1,17 @@
+import json
 import os
 import signal
 import socket
 
-import httpx
+import psutil
 import pytest
 
 from splitserve.client import AsyncClient
 from splitserve.rpc.network import check_port
-from support.checkpoints import assert_greedy
+from support.checkpoints import assert_greedy, write_checkpoint
 from support.clusters import GREEDY, random_prompt
-from support.processes import FREE_PORTS, Server, run, still_running
+from support.processes import FREE_PORTS, Server, run, run_here, still_running
+from support.traffic import Router
 from support.waiting import until
 
 
@@ -40,14 +42,27 @@ def test_a_pool_that_is_too_small(tiny, flag, value):
     assert_one_line(run("up", *settings, *FREE_PORTS), "pool is too small", flag)
 
 
+def test_up_refuses_what_the_model_cannot_do_in_one_line(tiny, tmp_path):
+    config = json.loads((write_checkpoint(tmp_path) / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    for flags, message in (
+        ([tiny, "--decode-tensor-parallel-size", 3], "divide the model; these do: 1, 2, 4"),
+        ([tmp_path], "'bitsandbytes' is not supported"),
+    ):
+        done = run("up", *FREE_PORTS, "--model", *flags)
+        assert done.returncode == 1 and "ray: " not in done.stdout + done.stderr
+        assert message in done.stderr.splitlines()[-1] and "Traceback" not in done.stderr
+
+
 def test_a_misspelt_flag_suggests_the_nearest():
-    assert "--kv-blocks" in run("up", "--kv-block", 3).stderr.splitlines()[-1]
+    assert "--kv-blocks" in run_here("up", "--kv-block", 3).stderr.splitlines()[-1]
 
 
 def test_clients_with_no_cluster():
     address = f"127.0.0.1:{check_port('127.0.0.1', 0, '')}"
     assert_one_line(run("generate", "Hi", "--address", address), address, "unavailable")
-    assert_one_line(run("status", "--url", address), address)
+    assert_one_line(run_here("status", "--url", address), address)
 
 
 def test_ctrl_c_during_start_up_leaves_no_process(tiny):
@@ -68,11 +83,12 @@ def test_ctrl_c_stops_a_worker_that_is_loading(tiny, tmp_path):
         assert "ready" not in worker.output
 
 
-async def test_more_workers_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_path):
+async def test_more_ranks_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_path):
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cores)])
     try:
-        flags = ["--model", tiny, "--handoff", "always", *FREE_PORTS]
+        flags = ["--model", tiny, "--device", "cpu", "--handoff", "always", "--kv-blocks", 64]
+        flags += ["--prefill-tensor-parallel-size", 2, *FREE_PORTS]
         up = Server("up", *flags, env=os.environ | {"PATH": str(tmp_path)})
     finally:
         os.sched_setaffinity(0, cores)
@@ -80,28 +96,22 @@ async def test_more_workers_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_
         up.wait_until_up()
         assert up.output.count("redis-server is not on PATH") == 1
         async with AsyncClient(up.address) as client:
-            reply = await client.generate(random_prompt(300, 0), max_tokens=4, **GREEDY)
+            reply = await client.generate(prompt := random_prompt(300, 0), max_tokens=16, **GREEDY)
         assert reply.route.transferred_tokens == 288
+        assert_greedy(tiny, prompt, reply.token_ids)
         family = up.family()
+        ranks = [list(map(psutil.Process, w["rank_pids"])) for w in up.workers().values()]
+        assert [len(each) for each in ranks] == [2, 1] and set(ranks[0]) <= set(family)
         up.process.kill()
         await until(lambda: not still_running(family), 120)
 
 
-async def test_the_parts_run_one_by_one(tiny):
-    model, controller = ["--model", tiny], f"127.0.0.1:{check_port('127.0.0.1', 0, '')}"
-    watched = [*model, "--controller-address", controller]
+async def test_a_worker_and_a_router_run_without_ray(tiny):
+    port = check_port("127.0.0.1", 0, "")
     with (
-        Server("controller", *watched, "--prefill", 0) as _,
-        Server("router", *watched, *FREE_PORTS) as managed,
-        Server("worker", *model, "--name", "solo") as worker,
+        Server("worker", "--model", tiny, "--name", "solo", "--port", port) as worker,
+        Router(tiny, "--worker-addresses", f"127.0.0.1:{port}") as router,
     ):
-        address = worker.wait_for(r"ready on (\S+)\n")[1]
-        with Server("router", *model, *FREE_PORTS, "--worker-addresses", address) as static:
-            for router, name in ((managed, "worker-0"), (static, "solo")):
-                grpc_port, http_port = router.wait_for(r"port (\d+), HTTP on (\d+)\n").groups()
-                ready = f"http://127.0.0.1:{http_port}/readyz"
-                await until(lambda url=ready: httpx.get(url).is_success, 300)
-                async with AsyncClient(f"127.0.0.1:{grpc_port}") as client:
-                    reply = await client.generate([1, 2, 3], max_tokens=4, **GREEDY)
-                assert reply.route.decode_worker == name
-                assert_greedy(tiny, [1, 2, 3], reply.token_ids)
+        worker.wait_for(f"solo: ready on 127.0.0.1:{port}")
+        await router.wait_until_up().until(router.pids)
+        assert (await router.same()).decode_worker == "solo"

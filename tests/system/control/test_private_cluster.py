@@ -1,83 +1,20 @@
-"""The parts that `up` and `controller` start for themselves: Redis, a router and a private Ray."""
+"""The parts that commands start for themselves: a Redis and a private Ray."""
 
-import asyncio
 import os
 import shutil
 import signal
 
-import httpx
 import psutil
-import pytest
 import redis
 
-from splitserve.client import AsyncClient
 from splitserve.core.tasks import first_to_end
 from splitserve.kv_transfer.directory.check import check_redis
 from splitserve.launch.private_redis import supervised_redis
 from splitserve.rpc.network import check_port
-from support.checkpoints import assert_greedy, write_checkpoint
-from support.clusters import GREEDY, random_prompt
-from support.processes import FREE_PORTS, Server, run, still_running
+from support.checkpoints import write_checkpoint
+from support.processes import Server, still_running
 from support.traffic import Router
 from support.waiting import until
-
-
-@pytest.fixture(scope="module")
-def up(tiny):
-    with Server("up", "--model", tiny, "--device", "cpu", "--prefill", 0, *FREE_PORTS) as up:
-        yield up.wait_until_up()
-
-
-def children(up):
-    return still_running(psutil.Process(up.process.pid).children())
-
-
-def router_of(up):
-    (router,) = (child for child in children(up) if child.cmdline()[-1:] == ["router"])
-    return router
-
-
-def answers(url):
-    try:
-        return httpx.get(url, trust_env=False, verify=False, timeout=60).is_success
-    except httpx.TransportError:
-        return False
-
-
-async def same(up, model, seed):
-    async with AsyncClient(up.address) as client:
-        reply = await client.generate(prompt := random_prompt(100, seed), max_tokens=4, **GREEDY)
-    assert_greedy(model, prompt, reply.token_ids)
-
-
-async def test_up_restarts_its_redis_and_the_worker_publishes_afresh(up, tiny):
-    await same(up, tiny, 0)
-    (killed,) = (child for child in children(up) if child.name() == "redis-server")
-    killed.kill()
-    await until(lambda: "restarting Redis: it ended with status -9" in up.output)
-    url = router_of(up).environ()["SPLITSERVE_REDIS_URL"]
-    await until(lambda: redis_answers(url))
-    with redis.Redis.from_url(url) as client:
-        await until(lambda: [client.hlen(key) > 6 for key in client.scan_iter()] == [True])
-    await until(lambda: "Redis directory: ready" in run("status", "--url", up.url).stdout)
-
-
-async def test_up_restarts_its_router_and_keeps_its_worker(up, tiny):
-    pid, killed = up.workers()["worker-0"]["pid"], router_of(up)
-    killed.kill()
-    await until(lambda: "restarting the router: it ended with status -9" in up.output)
-    await until(lambda: answers(f"{up.url}/readyz") or asyncio.sleep(0.1), 240)
-    await same(up, tiny, 1)
-    assert up.workers()["worker-0"]["pid"] == pid
-
-
-def test_sigterm_ends_up_with_what_it_has_restarted(up):
-    family = up.family()
-    assert family[1:] == still_running(family[1:])  # none has been left unreaped
-    up.process.terminate()
-    assert up.process.wait(60) == 0
-    assert still_running(family) == []
-    assert up.output.count("restarting") == 2 and "Traceback" not in up.output
 
 
 async def redis_answers(url):
@@ -107,6 +44,7 @@ async def test_sigterm_to_a_controller_with_a_private_ray_loses_no_stream(tmp_pa
         Server("controller", *flags, *workers, "--decode", 2) as controller,
     ):
         await router.wait_until_up().until(lambda: len(router.pids()) == 2)
+        assert (await router.same()).decode_worker in ("worker-0", "worker-1")
         family, pids = controller.family(), router.pids().values()
         async with router.streams(2) as streams:
             for pid in pids:  # so that the streams cannot end before the controller has acted

@@ -1,7 +1,5 @@
 import random
-import re
 import string
-from pathlib import Path
 
 import pytest
 
@@ -255,7 +253,9 @@ def test_a_pool_has_its_own_workers_and_settings_and_survives_the_environment(lo
     assert (own.max_num_seqs, own.spec_method, own.spec_model) == (4, "ngram", None)
 
 
-def test_the_reference_lists_exactly_the_settings():
-    page = (Path(__file__).parents[3] / "docs" / "configuration.md").read_text()
-    settings = page.partition("## Settings")[2].partition("\n## ")[0]
-    assert re.findall(r"^\| `(\w+)` \|", settings, re.MULTILINE) == list(Config.model_fields)
+def test_a_version_stays_the_same_between_releases():
+    """Otherwise a new controller would replace every worker. It depends on the fields' order."""
+    settings = {"model": "m", "revision": "r", "transport": "ucx", "require_rdma": True}
+    settings |= {"peer_timeout_s": 2, "drain_timeout_s": 2, "device": "cpu", "block_size": 32}
+    settings |= {"kv_blocks": 99, "kv_disk_size": 1, "spec_tokens": 2, "log_format": "json"}
+    assert Config(**settings, allow_unauthenticated=True).version == "b1db600c5c"

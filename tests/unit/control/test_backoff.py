@@ -1,4 +1,4 @@
-from splitserve.control.backoff import next_backoff_s
+from splitserve.control.children import next_backoff_s
 
 
 def test_a_worker_that_keeps_dying_waits_ever_longer_up_to_a_limit():

@@ -7,7 +7,7 @@ from dataclasses import replace
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.control.pods.plan import Group, Patience, Pod, is_doomed, is_outdated, plan
+from splitserve.control.pods.plan import Group, Patience, Pod, is_deletable, is_outdated, plan
 
 PATIENCE = Patience(min_ready_s=2, pod_wait_s=8)
 
@@ -32,7 +32,7 @@ class World:
     def run(self, groups, rounds=250):
         for _ in range(rounds):
             self.plan = plan(groups, self.pods, PATIENCE)
-            self.pods = [self._make(pod, groups) for pod in self.plan.pods if not is_doomed(pod)]
+            self.pods = [self._make(pod, groups) for pod in self.plan.pods if not is_deletable(pod)]
             placed = sum(not pod.unplaced_s for pod in self.pods)
             for i, pod in enumerate(self.pods):
                 if pod.is_leaving:

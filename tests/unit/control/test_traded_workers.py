@@ -1,12 +1,13 @@
 """The autoscaler where the roles differ in size, so that a move drains one worker for another."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
 
 from splitserve.config import Config
 from splitserve.config.roles import count_roles, reassign
-from splitserve.control.controller import Controller
+from splitserve.control.autoscaling import Autoscaling
 from splitserve.control.scaling import Autoscaler, Move, Split
 from splitserve.core.tasks import first_to_end
 from support.waiting import until
@@ -14,12 +15,12 @@ from support.waiting import until
 CONFIG = Config(prefill=2, decode=2, decode_tensor_parallel_size=4, autoscale=True, max_workers=6)
 
 
-class Staff:
+class FakeBackend:
     """It accepts counts that need `gpus` or fewer, and starts them if `free` are enough."""
 
     def __init__(self, gpus, free):
         self.roles, self.problems, self.history = reassign({}, CONFIG.counts), {}, []
-        self.keeper = SimpleNamespace(until=until, announce=lambda: None)
+        self.supervisor = SimpleNamespace(until=until, announce=lambda: None)
         self._gpus, self._free = gpus, free
 
     @property
@@ -52,9 +53,9 @@ async def test_a_trade_is_made_only_where_it_fits(monkeypatch, wish, gpus, free,
         asked.append(split)
         return None if split == wish else Move(Split(*wish), "it is wished")
 
-    monkeypatch.setattr("splitserve.control.controller._DECIDE_S", 0)
+    monkeypatch.setattr("splitserve.control.autoscaling._DECIDE_S", 0)
     monkeypatch.setattr(Autoscaler, "decide", decide)
-    asked, staff = [], Staff(gpus, free)
-    controller = Controller(CONFIG, staff)
-    await first_to_end(controller._autoscale(controller._autoscaling), until(lambda: asked[9:]))
-    assert staff.history == history
+    asked, backend = [], FakeBackend(gpus, free)
+    autoscaling = Autoscaling(CONFIG, backend)
+    await first_to_end(autoscaling.run(asyncio.Lock()), until(lambda: asked[9:]))
+    assert backend.history == history

@@ -22,8 +22,8 @@ _ROUND_S = 1
 
 class PodBackend:
     def __init__(self, config: Config, api: ClusterApi) -> None:
-        self.keeper = Supervisor(config, _actor_name, self._find_or_start, _log_phase)
-        self._reconciler = Reconciler(config, api, self.keeper)
+        self.supervisor = Supervisor(config, _actor_name, self._find_or_start, _log_phase)
+        self._reconciler = Reconciler(config, api, self.supervisor)
         self._round = Round({}, [], {})
         self._reconciling = asyncio.Lock()
         self._outage = ""  # why the last round failed
@@ -50,7 +50,11 @@ class PodBackend:
         problems = {"": self._outage} if self._outage else {}
         for name, pod in self._staying().items():
             failure = "" if pod.is_ready else self._failures.get((pod.job, pod.version))
-            if problem := self._round.stuck.get(pod) or self.keeper.problems.get(name) or failure:
+            if (
+                problem := self._round.stuck.get(pod)
+                or self.supervisor.problems.get(name)
+                or failure
+            ):
                 problems[name] = problem
         return problems
 
@@ -73,7 +77,7 @@ class PodBackend:
                 await self._try_round()
 
         leaving = [pod.name for pod in self._round.pods if pod.name and pod.is_leaving]
-        await first_to_end(self.keeper.run(must_start=False, leaving=leaving), poll())
+        await first_to_end(self.supervisor.run(must_start=False, leaving=leaving), poll())
 
     async def refusal(self, counts: Counts) -> str | None:
         return None  # only the scheduler can tell, and a pod that waits may bring a new machine
@@ -90,7 +94,7 @@ class PodBackend:
             if not self._outage:
                 logger.warning("%s", error)
             self._outage = str(error)
-            self.keeper.announce()
+            self.supervisor.announce()
         return not self._outage
 
     async def _reconcile(self, counts: Counts | None) -> None:
@@ -99,14 +103,14 @@ class PodBackend:
         self._outage, groups = "", self._round.groups
         for pod in self._round.pods:
             stuck = self._round.stuck.get(pod) if pod.crashes else None
-            if problem := self.keeper.problems.get(pod.name) or stuck:
+            if problem := self.supervisor.problems.get(pod.name) or stuck:
                 self._failures[pod.job, pod.version] = problem
             elif pod.is_ready and pod.ready_s < 2 * _ROUND_S:
                 self._failures.pop((pod.job, pod.version), None)
         jobs = {p.name: groups[p.job] for p in self._round.pods if p.name and not p.is_leaving}
         self._pools = {name: job.pool for name, job in jobs.items()}
         canaries = {name for name, job in jobs.items() if job.is_canary}
-        self.keeper.desire({name: jobs[name].role for name in sorted(jobs)}, canaries)
+        self.supervisor.desire({name: jobs[name].role for name in sorted(jobs)}, canaries)
 
     def _staying(self) -> dict[str, Pod]:
         """Those that are yet to be made get names to go by."""
@@ -120,14 +124,14 @@ class PodBackend:
         if pod.is_leaving:
             return pod.is_drained
         is_old = is_outdated(pod, self._round.groups)
-        return pod.is_ready and self.keeper.holds(pod.name) and not is_old
+        return pod.is_ready and self.supervisor.holds(pod.name) and not is_old
 
     def _find_or_start(self, worker_id: str, role: Role) -> Any:
         """Ray holds it back until that pod's node has joined."""
         ranks = next((pod.ranks for pod in self._round.pods if pod.name == worker_id), 1)
         pool = self._pools.get(worker_id, "")
-        assignment = WorkerSlot(id=worker_id, role=role, pool=pool, host="", ranks=ranks)
-        return find_or_start(_actor_name(worker_id), None, assignment, {POD_LABEL: worker_id})
+        slot = WorkerSlot(id=worker_id, role=role, pool=pool, host="", ranks=ranks)
+        return find_or_start(_actor_name(worker_id), None, slot, {POD_LABEL: worker_id})
 
 
 def _actor_name(worker_id: str) -> str:

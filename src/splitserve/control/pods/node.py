@@ -11,8 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 
 from splitserve.config import Config
-from splitserve.control.pods.worker_mark import warm_worker
-from splitserve.control.ray_node import RayNode, ray_node
+from splitserve.control.ray_runtime import RayNode, ray_node
+from splitserve.control.worker_mark import warm_worker
 from splitserve.core.errors import SplitserveError, StartupError
 from splitserve.rpc.network import listen
 

@@ -4,20 +4,29 @@ import json
 from dataclasses import replace
 
 from splitserve.config import Config
-from splitserve.config.roles import ROLES, Counts, count_roles, resumed_counts
+from splitserve.config.roles import ROLES, Counts, count_roles
 from splitserve.control.pods.api import MANAGER, Json
 from splitserve.control.pods.plan import Group, Patience, Pod, PodPlan
 from splitserve.core.errors import StartupError
 
 _VERSION = 1
-_CHART, _COUNTS = "splitserve/chart", "splitserve/counts"  # annotations of the RayCluster
-_GROUP, _JOB, _LEAVING = "splitserve/group", "splitserve/job", "splitserve/leaving"  # pods' labels
-_REVISION, _RAY_GROUP, _ASIDE = "splitserve/version", "ray.io/group", "set-aside"
-_SERVED, _RANKS, _CRASH_LOOP = "splitserve/served", "splitserve/ranks", "CrashLoopBackOff"
+# Annotations of the RayCluster.
+_CHART = "splitserve/chart"
+_COUNTS = "splitserve/counts"
+# Labels of its pods.
+_GROUP = "splitserve/group"
+_JOB = "splitserve/job"
+_LEAVING = "splitserve/leaving"
+_REVISION = "splitserve/version"
+_SERVED = "splitserve/served"
+_RANKS = "splitserve/ranks"
+_RAY_GROUP = "ray.io/group"
+_ASIDE = "set-aside"  # the Ray group of a pod that KubeRay should not count
+_CRASH_LOOP = "CrashLoopBackOff"
 _NOT_HELM = (MANAGER, "kuberay-operator")
 
 
-class Cluster:
+class RayClusterObject:
     def __init__(self, raw: Json) -> None:
         self.raw = raw
         if not (chart := self._annotation(_CHART)):
@@ -35,12 +44,12 @@ class Cluster:
 
     def counts(self, config: Config) -> Counts:
         stored = self._annotation(_COUNTS) or {"counts": count_roles(()), "configured": {}}
-        return resumed_counts(stored["counts"], stored["configured"], config)
+        return config.resumed_counts(stored["counts"], stored["configured"])
 
     def read_pod(self, raw: Json) -> Pod:
         labels, name = raw["metadata"]["labels"], raw["metadata"]["name"]
         group = labels.get(_GROUP, "")
-        is_aside, is_named = labels.get(_RAY_GROUP) not in self._specs, name in self._named(group)
+        is_named = name in self._named(group)
         reason, container = _waiting(raw)
         return Pod(
             name=name,
@@ -48,7 +57,7 @@ class Cluster:
             job=labels.get(_JOB, group),
             version=_revision(raw),
             ranks=int(labels.get(_RANKS, 1)),
-            is_aside=is_aside,
+            is_aside=labels.get(_RAY_GROUP) not in self._specs,
             is_leaving=_LEAVING in labels or is_ending(raw) or is_named,
             is_evicted="deletionTimestamp" in raw["metadata"] and not is_named,
             is_drained=is_named,
@@ -146,7 +155,7 @@ def stuck_container(raw: Json) -> str:
         ended = container.get("lastState", {}).get("terminated", {})
         last_line = ended.get("message", "").strip().rpartition("\n")[2]
         return f"its container keeps ending ({ended.get('reason')}): {last_line}"
-    return reason and f"{reason}: {container['state']['waiting'].get('message', '')}"
+    return f"{reason}: {container['state']['waiting'].get('message', '')}" if reason else ""
 
 
 def _waiting(raw: Json) -> tuple[str, Json]:

@@ -55,15 +55,15 @@ class PodPlan:
     pods: list[Pod]  # with the vacancies that they should leave
 
     def replicas(self, group: str) -> int:
-        return sum(p.group == group and not (p.is_aside or is_doomed(p)) for p in self.pods)
+        return sum(p.group == group and not (p.is_aside or is_deletable(p)) for p in self.pods)
 
     def named(self, group: str) -> list[str]:
         """For KubeRay to delete."""
         pods = (pod for pod in self.pods if pod.group == group and not pod.is_aside)
-        return sorted(pod.name for pod in pods if is_doomed(pod))
+        return sorted(pod.name for pod in pods if is_deletable(pod))
 
 
-def is_doomed(pod: Pod) -> bool:
+def is_deletable(pod: Pod) -> bool:
     return pod.is_leaving and pod.is_drained
 
 

@@ -10,7 +10,7 @@ from splitserve.config import Config
 from splitserve.config.roles import Counts, describe_counts
 from splitserve.control.pods import objects
 from splitserve.control.pods.api import ClusterApi, ConflictError, Json, KubernetesError
-from splitserve.control.pods.plan import Group, Pod, PodPlan, is_doomed, is_outdated, plan
+from splitserve.control.pods.plan import Group, Pod, PodPlan, is_deletable, is_outdated, plan
 
 logger = logging.getLogger(__name__)
 _TRIES = 8
@@ -45,7 +45,7 @@ class Reconciler:
         return self._try(counts)
 
     def _try(self, counts: Counts | None) -> Round:
-        cluster = objects.Cluster(self._api.cluster())
+        cluster = objects.RayClusterObject(self._api.cluster())
         if cluster.configured != self._config.counts:
             # Helm is replacing this controller, which would undo what the next one is to do.
             raise KubernetesError(
@@ -68,7 +68,7 @@ class Reconciler:
         causes = {pod: _hindrance(pod, raws.get(pod.name), wait_s) for pod in planned.pods}
         return Round(groups, planned.pods, {pod: why for pod, why in causes.items() if why})
 
-    def _look(self, cluster: objects.Cluster, raws: dict[str, Json]) -> list[Pod]:
+    def _look(self, cluster: objects.RayClusterObject, raws: dict[str, Json]) -> list[Pod]:
         """Ages are by this process's clock, which no other machine's can disagree with."""
         now_s, before, self._since_s = time.monotonic(), self._since_s, {}
 
@@ -98,17 +98,21 @@ class Reconciler:
                 self._api.label_pod(pod.name, labels)
                 logger.info("%s %s", pod.name, _describe(seen[pod.name], pod))
             is_deleted = "deletionTimestamp" in raws[pod.name]["metadata"]
-            if pod.is_aside and is_doomed(pod) and not is_deleted:  # KubeRay no longer sees it
+            if pod.is_aside and is_deletable(pod) and not is_deleted:  # KubeRay no longer sees it
                 self._api.delete_pod(pod.name)
 
-    def _patch(self, cluster: objects.Cluster, patch: Json) -> objects.Cluster:
-        return objects.Cluster(self._api.patch_cluster(cluster.raw, patch)) if patch else cluster
+    def _patch(self, cluster: objects.RayClusterObject, patch: Json) -> objects.RayClusterObject:
+        return (
+            objects.RayClusterObject(self._api.patch_cluster(cluster.raw, patch))
+            if patch
+            else cluster
+        )
 
 
 def mend_head(api: ClusterApi) -> None:
     """While there is no Ray to join: an upgrade may hold the cure, and KubeRay applies none."""
     try:
-        cluster = objects.Cluster(api.cluster())
+        cluster = objects.RayClusterObject(api.cluster())
         _replace_head(api, cluster, api.pods(), is_calm=False)
         if patch := cluster.ownership_patch():
             api.patch_cluster(cluster.raw, patch)
@@ -117,7 +121,7 @@ def mend_head(api: ClusterApi) -> None:
 
 
 def _replace_head(
-    api: ClusterApi, cluster: objects.Cluster, found: list[Json], is_calm: bool
+    api: ClusterApi, cluster: objects.RayClusterObject, found: list[Json], is_calm: bool
 ) -> None:
     for name, head in objects.of_type("head", found).items():
         if cluster.is_replaceable_head(head, is_calm):
@@ -127,7 +131,7 @@ def _replace_head(
 
 def _describe(seen: Pod, planned: Pod) -> str:
     if planned.is_leaving:
-        return "is to go" + f", after {planned.crashes} crashes" * (planned.crashes > 0)
+        return f"is to go, after {planned.crashes} crashes" if planned.crashes else "is to go"
     if planned.is_aside != seen.is_aside:
         return f"has version {planned.version}, and serves until its successor does"
     return f"changes from {seen.job} to {planned.job}" if seen.job != planned.job else "is ready"
@@ -136,7 +140,7 @@ def _describe(seen: Pod, planned: Pod) -> str:
 def _hindrance(pod: Pod, raw: Json | None, pod_wait_s: float) -> str:
     if pod.unplaced_s <= pod_wait_s:
         cause = objects.stuck_container(raw) if raw else ""
-        return cause and f"{pod.name} cannot start: {cause}"
+        return f"{pod.name} cannot start: {cause}" if cause else ""
     if not raw:
         return f"KubeRay makes no {pod.group} pod: see the RayCluster's events, and the quotas"
     cause = objects.condition(raw, "PodScheduled").get("message", "it is not scheduled")
