@@ -3,26 +3,38 @@ BIN := .venv/bin
 STUBS ?= src
 DOCKER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/Chart.yaml)
+# A path in ARGS replaces the target's own folders.
+pytest = $(BIN)/pytest -n 2 --dist loadfile -o testpaths='$(1)' $(ARGS)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
-.PHONY: run test lint stubs schema images constraints
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: run test test-unit test-toolchain lint stubs reference images constraints
 
 run: .venv/ready ## Start a local cluster, stream a sample answer, and keep serving
 	-@SUDO=false scripts/install-tools redis-server
 	@exec $(BIN)/splitserve up --sample $(ARGS)
 
-test: .venv/ready ## Run the tests
+test: .venv/ready ## Run every test that needs no Kubernetes tools; those for a GPU skip without one
 	@scripts/install-tools redis-server
-	-@SUDO=false scripts/install-tools grpcurl helm etcd kube-apiserver promtool
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(call pytest,tests/unit tests/component tests/system tests/gpu)
 
-lint: .venv/ready ## Check style, types, import rules, the protos and their stubs
+test-unit: .venv/ready ## Run the fast tests
+	$(call pytest,tests/unit)
+
+test-toolchain: .venv/ready ## Run the tests that need Helm, Kubernetes, Prometheus or grpcurl
+	@scripts/install-tools redis-server grpcurl helm etcd kube-apiserver promtool
+	$(call pytest,tests/toolchain)
+
+lint: .venv/ready ## Check style, types, import rules, the protos, and what is generated
 	@scripts/install-tools buf
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p splitserve -p benchmarks
-	$(BIN)/mypy deploy/*.py
+	$(BIN)/mypy deploy/*.py scripts/*.py
 	$(BIN)/lint-imports
+	$(BIN)/python scripts/reference.py --check
 	env buf lint
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) -s stubs STUBS="$$fresh" && \
 		diff -r -x __pycache__ -x __init__.py "$$fresh/splitserve/v1" src/splitserve/v1
@@ -31,8 +43,8 @@ stubs: .venv/ready ## Generate the gRPC stubs from proto/
 	$(BIN)/python -m grpc_tools.protoc -I proto --python_out=$(STUBS) --grpc_python_out=$(STUBS) \
 		--mypy_out=quiet:$(STUBS) --mypy_grpc_out=quiet:$(STUBS) proto/splitserve/v1/*.proto
 
-schema: .venv/ready ## Generate the chart's schema from the typed configuration
-	$(BIN)/python deploy/values_schema.py deploy/helm
+reference: .venv/ready ## Generate docs/reference and the chart's schema from the code
+	$(BIN)/python scripts/reference.py
 
 images: ## Build and push $(IMAGE)-router and $(IMAGE)-worker
 	@test -n "$(IMAGE)" || { echo "name the repository: make images IMAGE=REGISTRY/splitserve" >&2; exit 2; }

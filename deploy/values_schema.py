@@ -1,9 +1,7 @@
-"""Writes the chart's files that follow from the typed configuration: `make schema`."""
+"""The chart's files that follow from the typed configuration. `make reference` writes them."""
 
 import json
-import sys
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from splitserve.config import WORKER_SETTINGS, Config
@@ -19,6 +17,7 @@ _OWN = {
 }
 # A group has one size, so the chart gives it its role's as `tensor_parallel_size`.
 _GROUP_SETTINGS = WORKER_SETTINGS - {"prefill_tensor_parallel_size", "decode_tensor_parallel_size"}
+_PROSE = ("title", "description", "default", "traits")
 _TEXT, _SWITCH, _OBJECT = {"type": "string"}, {"type": "boolean"}, {"type": "object"}
 _NAME = _TEXT | {"minLength": 1}
 _QUANTITY = {"type": ["string", "number"], "pattern": r"^\d+(\.\d+)?(m|k|[KMGTP]i|[MGTP])?$"}
@@ -54,7 +53,7 @@ def _ref(name: str) -> Schema:
 
 def _plain(schema: Schema) -> Schema:
     """Without prose, and with an optional value as its own type, for errors of one line."""
-    schema = {k: v for k, v in schema.items() if k not in ("title", "description", "default")}
+    schema = {k: v for k, v in schema.items() if k not in _PROSE}
     if schema.get("type") == "number":
         schema |= _DECIMAL | ({"pattern": _SHARE["pattern"]} if schema.get("maximum") == 1 else {})
     if options := schema.pop("anyOf", None):
@@ -162,8 +161,3 @@ def generated_files() -> dict[str, str]:
         "values.schema.json": json.dumps(values_schema(), indent=1) + "\n",
         "worker-settings.txt": "".join(f"{name}\n" for name in sorted(_GROUP_SETTINGS - _OWN)),
     }
-
-
-if __name__ == "__main__":
-    for name, text in generated_files().items():
-        Path(sys.argv[1], name).write_text(text)

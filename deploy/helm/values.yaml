@@ -1,121 +1,201 @@
 # docs/kubernetes.md is the manual. values.schema.json refuses any other key.
+# `make reference` makes docs/reference/chart-values.md from the comments here: `##` starts a
+# section, and the comment above a key describes it.
+
+## Images
 
 image:
-  repository: splitserve  # `make images` pushes <repository>-worker and <repository>-router
-  tag: ""  # default: the chart's appVersion
+  # `make images` pushes `<repository>-worker` and `<repository>-router`.
+  repository: splitserve
+  # If empty, it is the chart's appVersion.
+  tag: ""
+  # `Always`, `IfNotPresent` or `Never`.
   pullPolicy: IfNotPresent
-  pullSecrets: []  # names of Secrets
+  # The names of Secrets with a registry's credentials.
+  pullSecrets: []
 
-# Settings, by their names in docs/configuration.md.
+## Settings
+
+# splitserve's settings, with the names in docs/reference/settings.md. Counts, addresses, secrets
+# and canaries have values of their own instead. Quote a name that looks like a number.
 engine:
+  # A hub name, or a folder on the model cache as `/models/FOLDER`.
   model: Qwen/Qwen3-8B
-  drain_timeout_s: 120  # the pods' grace periods follow from it
+  # Workers and routers have this long, and 20 s more, to end. Set it above your longest answer.
+  drain_timeout_s: 120
+  # `json` or `text`.
   log_format: json
 
-# What all worker pods have. Each group below may set any of these, and `engine` and `image` too.
+## Workers
+
+# What every worker pod has. A group (`prefill`, `decode`, `colocated`, `pools.NAME`,
+# `canary.prefill`, `canary.decode`) may set any of these keys, an `image`, and under `engine` the
+# settings that a worker reads. Maps are merged, and lists are replaced. The keys from
+# `nodeSelector` on also apply under `router`, `controller`, `head`, `rayStore` and `redis`.
 workers:
-  gpus: auto  # one for each rank, of engine.tensor_parallel_size; 0 runs on the CPU
+  # `auto` is one for each tensor-parallel rank, and 0 runs the ranks on the CPU. Any other number
+  # must equal the tensor-parallel size.
+  gpus: auto
+  # The name under which the device plugin offers GPUs.
   gpuResource: nvidia.com/gpu
+  # The resources of the whole pod. They do not grow with the ranks, and each rank is a process
+  # that needs a core and memory of its own.
   resources:
     requests: {cpu: 4, memory: 32Gi}
-  shmSize: 1Gi  # of /dev/shm, where NCCL keeps buffers between ranks
-  rdmaResource: ""  # what the RDMA device plugin offers; each pod asks for one
-  unlimitedMemlock: false  # needs the capability SYS_RESOURCE
+  # The limit of `/dev/shm`, where NCCL keeps buffers between ranks. What is used counts as the
+  # pod's memory. Raise it if NCCL cannot create a segment there.
+  shmSize: 1Gi
+  # The name under which the RDMA device plugin offers devices. Each pod asks for one.
+  rdmaResource: ""
+  # Lifts the limit on locked memory, for RDMA. It needs the capability `SYS_RESOURCE`.
+  unlimitedMemlock: false
+  # The pod's runtime class.
   runtimeClassName: ""
-  # Every part takes these too:
+  # The labels that a machine must have.
   nodeSelector: {}
+  # The pod's tolerations.
   tolerations: []
+  # The pod's affinity.
   affinity: {}
+  # The pod's priority class.
   priorityClassName: ""
+  # The pod's annotations.
   podAnnotations: {}
-  env: {}  # name: text
+  # More environment variables, as `name: text`. No name may start with `SPLITSERVE_`.
+  env: {}
+  # More volumes for the pod.
   volumes: []
+  # Where the container mounts them.
   volumeMounts: []
 
 prefill:
+  # The number of prefill workers.
   replicas: 1
 decode:
+  # The number of decode workers.
   replicas: 1
 colocated:
+  # The number of workers that do both.
   replicas: 0
-pools: {}  # what the pods of each of engine.pools have, by its name
+# The group of each of `engine.pools`, by the pool's name. Workers that differ in
+# `engine.quantization` or `engine.kv_cache_dtype` share no blocks, so the chart refuses groups that
+# do. Only a canary may differ from the rest.
+pools: {}
+
+## Canaries and rollouts
 
 canary:
-  share: 0  # of the requests
-  mode: serve  # or shadow
+  # The part of the requests that canary workers get.
+  share: 0
+  # With `shadow` they get copies, whose answers are dropped.
+  mode: serve
+  # What differs in the canaries' image.
   image: {}
+  # What differs in the canaries' settings.
   engine: {}
-  prefill: {replicas: 0}  # these two inherit from the groups of the same name
+  # The group of prefill canaries. It inherits from `prefill`.
+  prefill: {replicas: 0}
+  # The group of decode canaries. It inherits from `decode`.
   decode: {replicas: 0}
 
 rollout:
-  minReadySeconds: 10  # for which a new pod must be ready before the old one drains
-  podWaitSeconds: 300  # for which a pod may lack a machine; above the time to add one
+  # How long a new pod must be ready before the old one drains.
+  minReadySeconds: 10
+  # How long a pod may lack a machine. Set it above the time to add one.
+  podWaitSeconds: 300
+
+## Routers
 
 router:
+  # The number of routers.
   replicas: 2
+  # The resources of each router.
   resources:
     requests: {cpu: 2, memory: 2Gi}
-  maxUnavailable: 1  # the disruption budget
+  # The disruption budget: a number or a percentage.
+  maxUnavailable: 1
   service:
+    # `ClusterIP`, `NodePort` or `LoadBalancer`.
     type: ClusterIP
+    # The Service's gRPC port.
     grpcPort: 50051
+    # The Service's HTTP port.
     httpPort: 8000
+    # The Service's annotations.
     annotations: {}
   autoscaling:
-    enabled: false  # from `replicas` up
+    # Adds an HPA, which scales from `router.replicas` up.
+    enabled: false
+    # The most routers.
     maxReplicas: 8
-    cpuPercent: 35  # of the request; a router's event loop can use only one core
+    # The target, as a part of the CPU request. A router's event loop can use only one core.
+    cpuPercent: 35
+
+## The controller, Ray and Redis
 
 controller:
+  # The resources of the controller.
   resources:
     requests: {cpu: 250m, memory: 1Gi}
 
 head:
-  faultTolerance: true  # without it, losing Ray's head ends every worker
+  # Keeps Ray's state in `rayStore`. Without it, losing Ray's head ends every worker.
+  faultTolerance: true
+  # The resources of Ray's head.
   resources:
     requests: {cpu: 500m, memory: 2Gi}
 
 # The persistent Redis that holds Ray's state.
 rayStore:
-  address: ""  # host:port, or rediss://host:port, of your own; default: a bundled one
-  passwordSecret: ""  # a Secret with its `password`
+  # Your own, as `host:port` or `rediss://host:port`. If empty, the chart runs one on a volume.
+  address: ""
+  # A Secret with the `password` of your own. If empty, no password is sent to it.
+  passwordSecret: ""
+  # The size of the bundled one's volume.
   size: 1Gi
+  # That volume's storage class. If empty, it is the cluster's default.
   storageClassName: ""
+  # The resources of the bundled one.
   resources:
     requests: {cpu: 100m, memory: 256Mi}
 
 # The Redis that holds the prefix directory. It may be flushed at any time.
 redis:
-  urlSecret: ""  # a Secret with the `url` of your own; default: a bundled one
-  image: redis:8.2-alpine  # of both bundled ones
+  # A Secret with the `url` of your own, password included. If empty, the chart runs one in memory.
+  urlSecret: ""
+  # The image of both bundled Redis servers.
+  image: redis:8.2-alpine
+  # The bundled one's limit on memory.
   maxMemory: 512mb
+  # The resources of the bundled one.
   resources:
     requests: {cpu: 500m, memory: 768Mi}
 
+## Security
+
 auth:
-  enabled: true  # false lets anyone who reaches the routers generate
-  existingSecret: ""  # with `admin-token`, and `api-key` or `tenants` or both; default: generated
-  internalSecret: ""  # with `cluster-secret`, `ray-token` and `redis-password`; default: generated
+  # If false, anyone who reaches the routers may generate.
+  enabled: true
+  # A Secret with `admin-token`, and with `api-key` or `tenants` (as YAML) or both. If empty, one is
+  # generated under the Service's name.
+  existingSecret: ""
+  # A Secret with `cluster-secret`, `ray-token` and `redis-password`, made of letters and digits. If
+  # empty, one is generated.
+  internalSecret: ""
 
 tls:
-  existingSecret: ""  # with `tls.crt` and `tls.key`, for the routers' two fronts
-  clusterSecret: ""  # with `ca.crt` too, for mutual TLS between the parts
-
-hub:
-  tokenSecret: ""  # a Secret with the `token` that a gated model needs
-
-modelCache:  # at /models; without a volume, each pod downloads for itself
-  enabled: false
-  existingClaim: ""
-  size: 100Gi
-  storageClassName: ""
-  accessModes: [ReadWriteMany]
-  download: false  # a Job fills it, while the workers still wait for their machines
+  # A Secret with `tls.crt` and `tls.key`, for the routers' HTTP and gRPC. If empty, they use plain
+  # text.
+  existingSecret: ""
+  # A Secret with those and `ca.crt`, for mutual TLS between the parts. If empty, they use plain
+  # text and the cluster's secret.
+  clusterSecret: ""
 
 networkPolicy:
+  # Lets only the release's own parts reach Ray, Redis, the controller and the workers.
   enabled: true
 
+# The security context of every pod. The default meets the `restricted` Pod Security level.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 10001
@@ -124,22 +204,57 @@ podSecurityContext:
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
 
-# See docs/runbook.md. The monitor and the alerts need the Prometheus operator.
+## Models
+
+hub:
+  # A Secret with the `token` that a gated model needs. If empty, only ungated models download.
+  tokenSecret: ""
+
+# One volume at `/models` for routers and workers. Without it, each pod downloads at each start.
+modelCache:
+  # Makes a claim for the volume.
+  enabled: false
+  # A claim of your own instead, which may hold your own weights.
+  existingClaim: ""
+  # The size of the new claim.
+  size: 100Gi
+  # Its storage class. If empty, it is the cluster's default.
+  storageClassName: ""
+  # It must be `ReadWriteMany` for more than one machine.
+  accessModes: [ReadWriteMany]
+  # Adds a Job that fills the volume while the workers still wait for their machines.
+  download: false
+
+## Monitoring
+
+# The monitor and the alerts need the Prometheus operator. docs/runbook.md explains each alert.
 monitoring:
-  labels: {}  # on the monitor and the alerts, for your Prometheus's selectors
+  # Labels on the monitor and the alerts, for your Prometheus's selectors.
+  labels: {}
   objectives:
-    goodput: 0.9  # the share of requests that must keep the SLOs
-    ttftMs: 2000  # where engine.ttft_slo_ms is unset
-    tpotMs: 100  # where engine.tpot_slo_ms is unset
+    # The share of requests that must keep the SLOs.
+    goodput: 0.9
+    # The TTFT to alert on, where `engine.ttft_slo_ms` is unset.
+    ttftMs: 2000
+    # The TPOT to alert on, where `engine.tpot_slo_ms` is unset.
+    tpotMs: 100
   serviceMonitor:
+    # Adds a ServiceMonitor for the routers.
     enabled: false
+    # The time between scrapes.
     interval: 15s
-    tlsConfig: {}  # the operator's; needed with tls.existingSecret
+    # The operator's TLS settings. They are needed with `tls.existingSecret`.
+    tlsConfig: {}
   alerts:
+    # Adds the alert rules.
     enabled: false
-    runbookUrl: docs/runbook.md  # where your team reads that page
-    disabled: []  # names of alerts to leave out
+    # Where your team reads the runbook. Each alert links to it.
+    runbookUrl: docs/runbook.md
+    # The names of alerts to leave out.
+    disabled: []
   dashboard:
+    # Adds a ConfigMap with the Grafana dashboard.
     enabled: false
-    labels:  # what Grafana's sidecar looks for
+    # The labels that Grafana's sidecar looks for.
+    labels:
       grafana_dashboard: "1"

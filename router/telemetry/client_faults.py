@@ -5,8 +5,9 @@ import math
 import time
 from collections.abc import Iterable
 
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry
 
+from splitserve.router.telemetry.catalog import ADMISSION
 from splitserve.telemetry.logs import fields
 
 logger = logging.getLogger(__name__)
@@ -18,18 +19,8 @@ _NAME_CHARS = 64
 
 class ClientFaults:
     def __init__(self, registry: CollectorRegistry) -> None:
-        self._rejections = Counter(
-            "splitserve_rejections",
-            "Requests turned away as the client's fault.",
-            ["tenant", "status"],
-            registry=registry,
-        )
-        self._ignored = Counter(
-            "splitserve_ignored_fields",
-            "Unknown fields that requests had.",
-            ["field"],
-            registry=registry,
-        )
+        self._rejections = ADMISSION.instrument("rejections", registry)
+        self._ignored = ADMISSION.instrument("ignored_fields", registry)
         for status in (401, 404):  # Prometheus misses what a counter has when it first appears
             self._rejections.labels(_NO_TENANT, status)
         self._logged_s: dict[tuple[str, int], float] = {}

@@ -4,15 +4,10 @@ import itertools
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    InfoMetricFamily,
-    Metric,
-)
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from splitserve.config import Config
@@ -20,65 +15,56 @@ from splitserve.core.outputs import Chunk, Route, Usage
 from splitserve.core.tenancy import DEFAULT_TENANT
 from splitserve.router.admission.validation import ValidRequest
 from splitserve.router.routing.placement.placer import Placer
+from splitserve.router.telemetry.catalog import ADMISSION, REQUESTS, ROUTER, WORKERS
 from splitserve.router.telemetry.revision_metrics import Revision, RevisionMetrics
+from splitserve.router.workers.connection import WorkerConnection
 from splitserve.router.workers.registry import WorkerRegistry
 
 _SECONDS = (*(m * 10.0**e for e in range(-3, 2) for m in (1, 1.5, 2, 3, 5, 7.5)), 120)
-_WORKER_COUNTERS = {
-    "transfers": "Hand-offs and prefixes that this worker pulled.",
-    "transfer_failures": "Pulls and reloads given up for local prefill.",
-    "transfer_bytes": "KV bytes pulled.",
-    "transfer_seconds": "Time spent reading KV from peers.",
-    "steps": "Engine steps.",
-    "step_tokens": "Tokens computed.",
-    "draft_tokens": "Drafts checked.",
-    "nan_failures": "Requests that failed because the model's logits were NaN or infinite.",
-    "tier_write_failures": "Times that a cache tier could not take a block, and paused.",
-}
+_WORKER_COUNTERS = (  # each is exported just as the worker reports it
+    *("transfers", "transfer_failures", "transfer_bytes", "transfer_seconds", "transport_degraded"),
+    *("steps", "step_tokens", "draft_tokens", "nan_failures", "tier_write_failures"),
+)
 _MAX_PROMPT_VERSIONS = 32
 _STEP_PHASES = ("prepare", "draft", "forward", "sample", "update", "send")
 
 
 class Metrics:
-    def __init__(self, config: Config, fleet: WorkerRegistry, placer: Placer) -> None:
+    def __init__(self, config: Config, workers: WorkerRegistry, placer: Placer) -> None:
         self.registry = registry = CollectorRegistry()
         slos_ms = {"ttft": config.ttft_slo_ms, "tpot": config.tpot_slo_ms}
         slos_s = {latency: ms / 1e3 for latency, ms in slos_ms.items() if ms}
-        self.totals = _Totals(slos_s, placer)
+        self.totals = _Totals(config.version, slos_s, workers, placer)
 
         def buckets(name: str) -> list[float]:
             # With a bound at the SLO, the share that misses it is exact.
             return sorted({round(bound, 6) for bound in (*_SECONDS, slos_s.get(name, 1))})
 
-        self.revisions = RevisionMetrics(fleet, buckets("ttft"), buckets("tpot"))
-        for collector in (self.totals, self.revisions, _Workers(fleet), _Setups(config, fleet)):
+        self.revisions = RevisionMetrics(workers, buckets("ttft"), buckets("tpot"))
+        for collector in (self.totals, self.revisions, _Workers(workers)):
             registry.register(collector)
         ProcessCollector(registry=registry)
 
-        def seconds(name: str, text: str) -> Histogram:
-            full_name = f"splitserve_{name}_seconds"
-            return Histogram(full_name, text, ["shape"], buckets=buckets(name), registry=registry)
+        def seconds(name: str) -> Any:
+            return REQUESTS.instrument(f"{name}_seconds", registry, buckets=buckets(name))
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"splitserve_{name}", text, ["shape", *labels], registry=registry)
+        def counter(name: str) -> Any:
+            return REQUESTS.instrument(name, registry)
 
-        self.ttft = seconds("ttft", "Time to the first token.")
-        self.tpot = seconds("tpot", "A request's mean time for each token after the first.")
-        self.gap = seconds("token_gap", "Time between a stream's chunks.")
-        self.queue = seconds("queue", "Time spent waiting for workers to admit the request.")
-        self.requests = counter("requests", "Requests that ended.", "outcome")
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of finished requests.")
-        self.cached_tokens = counter("cached_tokens", "Prompt tokens that hit the prefix cache.")
-        self.transferred_tokens = counter("transferred_tokens", "Prompt tokens pulled from peers.")
-        self.output_tokens = counter("output_tokens", "Output tokens of finished requests.")
-        text = "Prompt tokens that decode and colocated workers computed."
-        self.local_prompt_tokens = counter("local_prompt_tokens", text)
-        self.ttft_parts = counter("ttft_part_seconds", "Finished requests' TTFT, by part.", "part")
-        self.active = Gauge("splitserve_active_requests", "Open requests.", registry=registry)
-        text = "Prompt tokens by the tier that had them, or `miss`."
-        self._prefix_tokens = counter("prefix_tokens", text, "tenant", "prompt_version", "tier")
-        text, labels = "Requests refused before any work.", ["tenant", "cause"]
-        self.refusals = Counter("splitserve_refusals", text, labels, registry=registry)
+        self.ttft = seconds("ttft")
+        self.tpot = seconds("tpot")
+        self.gap = seconds("token_gap")
+        self.queue = seconds("queue")
+        self.requests = counter("requests")
+        self.prompt_tokens = counter("prompt_tokens")
+        self.cached_tokens = counter("cached_tokens")
+        self.transferred_tokens = counter("transferred_tokens")
+        self.output_tokens = counter("output_tokens")
+        self.local_prompt_tokens = counter("local_prompt_tokens")
+        self.ttft_parts = counter("ttft_part_seconds")
+        self._prefix_tokens = counter("prefix_tokens")
+        self.active = ADMISSION.instrument("active_requests", registry)
+        self.refusals = ADMISSION.instrument("refusals", registry)
         self._versions = {""}
 
     def count_hits(self, request: ValidRequest, cached: int, hits: Mapping[str, int]) -> None:
@@ -187,133 +173,84 @@ class RequestTimer:
 
 
 class _Totals(Collector):
-    def __init__(self, slos_s: Mapping[str, float], placer: Placer) -> None:
+    def __init__(
+        self, version: str, slos_s: Mapping[str, float], workers: WorkerRegistry, placer: Placer
+    ) -> None:
         self.streamed_tokens = self.gap_tokens = 0  # a Counter would take a lock for each chunk
-        self._slos_s, self._placer = slos_s, placer
-        self._boot_id, self._started_s = uuid.uuid4().hex, time.monotonic()
+        self._version, self._slos_s = version, slos_s
+        self._workers, self._placer = workers, placer
+        self._boot_id = uuid.uuid4().hex
+        self._started_s = time.monotonic()
 
     def collect(self) -> Iterator[Metric]:
-        traffic = self._placer.traffic
-        uptime = GaugeMetricFamily("splitserve_uptime_seconds", "The router's.", labels=["boot_id"])
-        uptime.add_metric([self._boot_id], time.monotonic() - self._started_s)
-        slos = GaugeMetricFamily("splitserve_slo_seconds", "Each SLO.", labels=["latency"])
+        metrics, traffic = ROUTER.families(), self._placer.traffic
         for latency, slo_s in self._slos_s.items():
-            slos.add_metric([latency], slo_s)
-        text = "Worker time that requests needed, refused ones included."
-        needed = CounterMetricFamily("splitserve_needed_worker_seconds", text, labels=["side"])
-        needed.add_metric(["prefill"], traffic.prefill_ms / 1e3)
-        needed.add_metric(["decode"], traffic.decode_ms / 1e3)
-        yield from (uptime, slos, needed)
-        for name, text, value in (
-            ("slo_requests", "Requests that finished, or were refused for SLOs.", traffic.requests),
-            ("slo_missed_requests", "Those of them that missed an SLO.", traffic.missed),
-            ("streamed_tokens", "Output tokens, counted as they are sent.", self.streamed_tokens),
-            ("token_gap_tokens", "Tokens that came after the gaps.", self.gap_tokens),
-            ("event_loop_seconds", "CPU time of the router's event loop.", time.thread_time()),
-        ):
-            yield CounterMetricFamily(f"splitserve_{name}", text, value)
-
-
-class _Setups(Collector):
-    def __init__(self, config: Config, fleet: WorkerRegistry) -> None:
-        self._version, self._fleet = config.version, fleet
-
-    def collect(self) -> Iterator[Metric]:
-        labels = ["worker", "role"]
-        about, settings, fingerprints = (
-            InfoMetricFamily(f"splitserve_worker{name}", text, labels=labels)
-            for name, text in (
-                ("", "Its state, and its boot, pool and transport while it is linked."),
-                ("_settings", "Its release and settings. An empty one is unset."),
-                ("_fingerprint", "What must be equal for two workers to share blocks."),
-            )
-        )
-        text = "The limits in force."
-        limits = GaugeMetricFamily("splitserve_worker_limit", text, labels=[*labels, "name"])
-        text = "1 while its pod awaits a rollout."
-        outdated = GaugeMetricFamily("splitserve_worker_outdated", text, labels=labels)
-        text, scaling = "The version of each part's configuration.", self._fleet.scaling
-        versions = InfoMetricFamily("splitserve_config", text, labels=["part"])
-        versions.add_metric(["router"], {"config_version": self._version})
-        if scaling:
-            versions.add_metric(["controller"], {"config_version": scaling.config_version})
-        links = {link.info.id: link for link in self._fleet.links.values()}
-        for worker in self._fleet.status():
-            who = [worker["id"], worker["role"] or ""]
-            more = {"state": worker["state"], "transport": worker["transport"] or ""}
-            if link := links.get(worker["id"]):
-                info = link.info
-                more |= {"boot_id": info.boot_id, "pool": info.pool}
-                more |= {"config_version": info.config_version, "track": link.track}
-                settings.add_metric(who, dict(info.settings))
-                fingerprints.add_metric(who, dict(info.fingerprint))
-                for name in ("max_num_seqs", "max_num_batched_tokens", "max_model_len"):
-                    limits.add_metric([*who, name], getattr(info, name))
-            about.add_metric(who, more)
-            outdated.add_metric(who, worker["outdated"])
-        yield from (about, settings, fingerprints, limits, outdated, versions)
+            metrics["slo_seconds"].add_metric([latency], slo_s)
+        metrics["slo_requests"].add_metric([], traffic.requests)
+        metrics["slo_missed_requests"].add_metric([], traffic.missed)
+        metrics["needed_worker_seconds"].add_metric(["prefill"], traffic.prefill_ms / 1e3)
+        metrics["needed_worker_seconds"].add_metric(["decode"], traffic.decode_ms / 1e3)
+        metrics["streamed_tokens"].add_metric([], self.streamed_tokens)
+        metrics["token_gap_tokens"].add_metric([], self.gap_tokens)
+        metrics["uptime_seconds"].add_metric([self._boot_id], time.monotonic() - self._started_s)
+        metrics["event_loop_seconds"].add_metric([], time.thread_time())
+        metrics["config"].add_metric(["router"], {"config_version": self._version})
+        if scaling := self._workers.scaling:
+            metrics["config"].add_metric(["controller"], {"config_version": scaling.config_version})
+        yield from metrics.values()
 
 
 class _Workers(Collector):
-    def __init__(self, fleet: WorkerRegistry) -> None:
-        self._fleet = fleet
+    def __init__(self, workers: WorkerRegistry) -> None:
+        self._workers = workers
 
     def collect(self) -> Iterator[Metric]:
-        def gauge(name: str, text: str, *more: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"splitserve_worker_{name}", text, labels=[*labels, *more])
+        metrics = WORKERS.families()
+        connections = {each.info.id: each for each in self._workers.links.values()}
+        for status in self._workers.status():
+            _add_status(metrics, status, connections.get(status["id"]))
+        for connection in self._workers.links.values():
+            _add_report(metrics, connection)
+        yield from metrics.values()
 
-        def counter(name: str, text: str, *more: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"splitserve_worker_{name}", text, labels=[*labels, *more])
 
-        labels = ["worker", "role"]
-        ready = gauge("ready", "1 while the router can use the worker.")
-        running = gauge("running_requests", "Requests that hold blocks.")
-        waiting = gauge("waiting_requests", "Requests in the queue.")
-        blocks = gauge("kv_blocks", "KV blocks in the pool.", "state")
-        for worker in self._fleet.status():
-            who = [worker["id"], worker["role"] or ""]
-            ready.add_metric(who, worker["state"] == "ready")
-            running.add_metric(who, worker["running"])
-            waiting.add_metric(who, worker["waiting"])
-            for state in ("free", "cached", "in_use"):
-                blocks.add_metric([*who, state], worker["blocks"][state])
-        counters = {name: counter(name, text) for name, text in _WORKER_COUNTERS.items()}
-        phases = counter("step_seconds", "Time in each phase of a step.", "phase")
-        preempted = counter("preemptions", "Sequences sent back to the queue.", "tenant")
-        degraded = gauge("transport_degraded", "1 if it has RDMA devices, and has read over TCP.")
-        resident = gauge("resident_bytes", "The process's resident memory.")
-        pool = gauge("resident_pool_bytes", "The part of it that is KV blocks.")
-        tiers = gauge("tier_blocks", "KV blocks in a tier below the device.", "tier")
-        text = "Drafts kept in each check of a sequence's drafts."
-        kept = HistogramMetricFamily("splitserve_worker_accepted_draft_tokens", text, labels=labels)
-        for link in self._fleet.links.values():
-            who, totals = [link.info.id, link.info.role], link.report.counters
-            resident.add_metric(who, link.report.resident_bytes)
-            pool.add_metric(who, link.report.resident_pool_bytes)
-            degraded.add_metric(who, totals.get("transport_degraded", 0))
-            for tier, count in link.report.tier_blocks.items():
-                tiers.add_metric([*who, tier], count)
-            for tenant, count in (link.report.preemptions or {DEFAULT_TENANT: 0}).items():
-                preempted.add_metric([*who, tenant], count)
-            for name, family in counters.items():
-                family.add_metric(who, totals.get(name, 0))
-            for phase in _STEP_PHASES:
-                phases.add_metric([*who, phase], totals.get(f"step_{phase}_seconds", 0))
-            if counts := link.report.kept_drafts:
-                buckets = [(str(n), total) for n, total in enumerate(itertools.accumulate(counts))]
-                buckets.append(("+Inf", sum(counts)))
-                kept.add_metric(who, buckets, sum(n * count for n, count in enumerate(counts)))
-        yield from (
-            ready,
-            degraded,
-            running,
-            waiting,
-            blocks,
-            tiers,
-            resident,
-            pool,
-            phases,
-            preempted,
-            kept,
-        )
-        yield from counters.values()
+def _add_status(
+    metrics: dict[str, Any], status: dict[str, Any], connection: WorkerConnection | None
+) -> None:
+    who = [status["id"], status["role"] or ""]
+    metrics["worker_ready"].add_metric(who, status["state"] == "ready")
+    metrics["worker_outdated"].add_metric(who, status["outdated"])
+    metrics["worker_running_requests"].add_metric(who, status["running"])
+    metrics["worker_waiting_requests"].add_metric(who, status["waiting"])
+    for state in ("free", "cached", "in_use"):
+        metrics["worker_kv_blocks"].add_metric([*who, state], status["blocks"][state])
+    about = {"state": status["state"], "transport": status["transport"] or ""}
+    if connection:
+        info = connection.info
+        about |= {"boot_id": info.boot_id, "pool": info.pool}
+        about |= {"config_version": info.config_version, "track": connection.track}
+        metrics["worker_settings"].add_metric(who, dict(info.settings))
+        metrics["worker_fingerprint"].add_metric(who, dict(info.fingerprint))
+        for name in ("max_num_seqs", "max_num_batched_tokens", "max_model_len"):
+            metrics["worker_limit"].add_metric([*who, name], getattr(info, name))
+    metrics["worker"].add_metric(who, about)
+
+
+def _add_report(metrics: dict[str, Any], connection: WorkerConnection) -> None:
+    who, report = [connection.info.id, connection.info.role], connection.report
+    metrics["worker_resident_bytes"].add_metric(who, report.resident_bytes)
+    metrics["worker_resident_pool_bytes"].add_metric(who, report.resident_pool_bytes)
+    for tier, count in report.tier_blocks.items():
+        metrics["worker_tier_blocks"].add_metric([*who, tier], count)
+    for tenant, count in (report.preemptions or {DEFAULT_TENANT: 0}).items():
+        metrics["worker_preemptions"].add_metric([*who, tenant], count)
+    for name in _WORKER_COUNTERS:
+        metrics[f"worker_{name}"].add_metric(who, report.counters.get(name, 0))
+    for phase in _STEP_PHASES:
+        seconds = report.counters.get(f"step_{phase}_seconds", 0)
+        metrics["worker_step_seconds"].add_metric([*who, phase], seconds)
+    if counts := report.kept_drafts:
+        buckets = [(str(n), total) for n, total in enumerate(itertools.accumulate(counts))]
+        buckets.append(("+Inf", sum(counts)))
+        kept = sum(n * count for n, count in enumerate(counts))
+        metrics["worker_accepted_draft_tokens"].add_metric(who, buckets, kept)

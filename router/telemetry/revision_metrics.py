@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from prometheus_client import Counter, Histogram
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from splitserve.router.telemetry.catalog import REVISIONS
 from splitserve.router.workers.registry import WorkerRegistry
 
 _LINGER_S = 600  # so that the last counts of a version are scraped
@@ -20,17 +20,12 @@ class Revision(NamedTuple):
 
 class RevisionMetrics(Collector):
     def __init__(
-        self, fleet: WorkerRegistry, ttft_buckets: Sequence[float], tpot_buckets: Sequence[float]
+        self, workers: WorkerRegistry, ttft_buckets: Sequence[float], tpot_buckets: Sequence[float]
     ) -> None:
-        def seconds(name: str, text: str, buckets: Sequence[float]) -> Histogram:
-            name = f"splitserve_revision_{name}_seconds"
-            return Histogram(name, text, Revision._fields, buckets=buckets, registry=None)
-
-        self._fleet = fleet
-        name, labels = "splitserve_revision_requests", [*Revision._fields, "outcome"]
-        self._requests = Counter(name, "Requests and copies that ended.", labels, registry=None)
-        self._ttft = seconds("ttft", "Time to the first token.", ttft_buckets)
-        self._tpot = seconds("tpot", "Mean time for each token after the first.", tpot_buckets)
+        self._workers = workers
+        self._requests = REVISIONS.instrument("requests", None)
+        self._ttft = REVISIONS.instrument("ttft_seconds", None, buckets=ttft_buckets)
+        self._tpot = REVISIONS.instrument("tpot_seconds", None, buckets=tpot_buckets)
         self._used_s: dict[Revision, float] = {}
         self._outcomes: dict[Revision, set[str]] = {}
 
@@ -61,7 +56,7 @@ class RevisionMetrics(Collector):
         self._used_s[revision] = time.monotonic()
 
     def _forget_gone(self) -> None:
-        present = {link.info.config_version for link in self._fleet.links.values()}
+        present = {each.info.config_version for each in self._workers.links.values()}
         for revision, used_s in list(self._used_s.items()):
             if revision.config_version not in present and time.monotonic() - used_s > _LINGER_S:
                 del self._used_s[revision]

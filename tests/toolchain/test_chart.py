@@ -1,7 +1,6 @@
 """What the chart renders and refuses, with no cluster."""
 
 import os
-import runpy
 import subprocess
 
 import pytest
@@ -44,11 +43,6 @@ def config_of(pod):
 def versions(values=None):
     parts = ("prefill", "decode", "router", "controller")
     return {n: config_of(pod).version for n, pod in pods(rendered(values)).items() if n in parts}
-
-
-def test_the_schema_follows_the_typed_configuration():
-    files = runpy.run_path(str(ROOT / "deploy/values_schema.py"))["generated_files"]()
-    assert files == {name: (CHART / name).read_text() for name in files}, "run `make schema`"
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda file: file.stem)
