@@ -6,9 +6,15 @@ import gc
 import math
 import os
 import signal
+import time
+from typing import Self
 
 import orjson
 import uvloop
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
 
 from splitserve.core.errors import SplitserveError
 from splitserve.core.output_files import check_outputs, write_output
@@ -18,13 +24,13 @@ from splitserve.loadtest.experiment import Experiment
 from splitserve.loadtest.load.replay import send_times_s
 from splitserve.loadtest.load.workload import read_workload
 from splitserve.loadtest.options import LoadTestOptions
-from splitserve.loadtest.report.display import show
+from splitserve.loadtest.record import Record
+from splitserve.loadtest.report.display import number, show
 from splitserve.loadtest.report.findings import findings
 from splitserve.loadtest.report.plots import render_page
-from splitserve.loadtest.report.progress import RunProgress
 from splitserve.loadtest.report.tables import plan_table, result_tables, setting_tables
 from splitserve.loadtest.results import Mode, Results, read_baseline
-from splitserve.loadtest.summary import Slo
+from splitserve.loadtest.summary import Interval, Slo
 from splitserve.loadtest.targets.connect import is_local, is_splitserve, open_target
 
 _DEFAULT_DURATION_S, _DEFAULT_SOAK_S = 60.0, 1800.0
@@ -115,10 +121,10 @@ async def _measure(options: LoadTestOptions, experiment: Experiment) -> Results:
                 admin_token=os.environ.get("SPLITSERVE_ADMIN_TOKEN", ""),
             )
             targets.append(await stack.enter_async_context(target))
-        progress = stack.enter_context(RunProgress(experiment.workload.load.duration_s))
+        progress = stack.enter_context(_Progress(experiment.workload.load.duration_s))
         watch = Watch(on_start=progress.start, on_record=progress.count, on_interval=progress.show)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, watch.stop.set)
+        for stop_signal in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(stop_signal, watch.stop.set)
         gc.freeze()  # or each full collection walks all that was imported, delaying sends
         return await experiment.carry_out(targets, watch)
 
@@ -129,3 +135,60 @@ async def _cluster_keys(url: str, is_only_url: bool) -> list[str]:
     if key and ((is_only_url and is_local(url)) or await is_splitserve(url)):
         return [key]
     return []
+
+
+class _Progress:
+    """Shows a run on standard error: a bar on a terminal, and elsewhere a line for each run."""
+
+    def __init__(self, duration_s: float) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False)
+        self._duration_s = duration_s
+        self._name = "starting"
+        self._began_s = time.monotonic()
+        self._done = self._errors = 0
+        # Drawing takes the GIL from the streams that are being timed, so it is rare.
+        self._live = Live(
+            get_renderable=self._bar, console=self._console, refresh_per_second=2, transient=True
+        )
+
+    def __enter__(self) -> Self:
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def start(self, name: str) -> None:
+        self._name = name
+        self._began_s = time.monotonic()
+        self._done = self._errors = 0
+        if not self._console.is_terminal:
+            self._console.print(f"{name}: sending for {self._duration_s:g} s")
+
+    def count(self, record: Record) -> None:
+        self._done += 1
+        self._errors += record.error is not None
+
+    def show(self, interval: Interval) -> None:
+        summary = interval.summary
+        parts = [
+            f"{summary.requests:,} requests",
+            f"{summary.errors:,} errors",
+            f"TTFT P99 {number(summary.latency_ms('ttft_ms', 'p99'))} ms",
+            f"TPOT P99 {number(summary.latency_ms('tpot_ms', 'p99'))} ms",
+            *(f"{name} {number(value)}" for name, value in interval.gauges.items()),
+        ]
+        self._console.print(f"[{number(interval.end_s)} s] {', '.join(parts)}", soft_wrap=True)
+
+    def _bar(self) -> Table:
+        elapsed_s = time.monotonic() - self._began_s
+        clock = f"{elapsed_s:.0f}/{self._duration_s:.0f} s"
+        line = Table.grid(padding=(0, 1))
+        line.add_row(
+            self._name,
+            ProgressBar(total=self._duration_s, completed=elapsed_s, width=24),
+            clock if elapsed_s < self._duration_s else "finishing",
+            f"{self._done:,} done, {self._errors:,} errors",
+        )
+        return line

@@ -104,7 +104,7 @@ class Network(ControllerServicer):
 
     @contextlib.contextmanager
     def isolate(self, worker_id: str, pid: int, by_reset: bool) -> Iterator[None]:
-        """From the router, and from its peers in both directions."""
+        """Cuts a worker off from the router, and from its peers in both directions."""
         proxy = self._workers[worker_id]
         with proxy.resetting() if by_reset else proxy.holding(), self.cut_from_workers(pid):
             yield

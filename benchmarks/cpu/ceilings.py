@@ -37,7 +37,7 @@ class Ceilings:
         return max(sequences * flops / self.flops_per_s, read / self.bytes_per_s)
 
     def limits(self, spec: ModelSpec) -> tuple[float, float, float]:
-        """Of the single, batch and long workloads."""
+        """The best possible figures for the single, batch and long workloads."""
 
         def decode_s(sequences: int, tokens_in: int, tokens_out: int) -> float:
             positions = range(tokens_in, tokens_in + tokens_out - 1)

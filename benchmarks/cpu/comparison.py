@@ -100,7 +100,7 @@ async def compare_goodput(model: str, peers: Mapping[str, str], requests: int) -
 async def _race_in_turns(
     model: str, servers: Mapping[str, _Where], rounds: int
 ) -> dict[str, Figures]:
-    """In turns, because a shared machine's speed drifts."""
+    """The servers take turns, because a shared machine's speed drifts."""
     results: dict[str, list[Figures]] = {name: [] for name in servers}
     for _ in range(rounds):
         for name, where in servers.items():

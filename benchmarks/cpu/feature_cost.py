@@ -127,7 +127,7 @@ async def _time_s(client: AsyncClient, prompt: Prompt, **sampling: Unpack[Sampli
 
 @contextlib.asynccontextmanager
 async def _client(model: str, *flags: str) -> AsyncIterator[AsyncClient]:
-    """Of one colocated worker, unless the flags say otherwise."""
+    """A client of one colocated worker, unless the flags say otherwise."""
     async with (
         splitserve("up", "--model", model, "--device", "cpu", *COLOCATED, *flags) as server,
         AsyncClient(server.grpc_address) as client,

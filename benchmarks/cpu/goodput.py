@@ -81,7 +81,7 @@ async def goodput(
     workload: Callable[[int, float], list[Arrival]] = chats_and_documents,
     tolerance: float = 0.1,
 ) -> Bracket:
-    """A sweep from `rate_per_s`. One that only has to beat a rival ends if that rate fails."""
+    """A sweep from `rate_per_s`. With `unless_it_fails`, it ends if that first rate fails."""
     bracket = Bracket()
     for _ in range(_MAX_POINTS):
         count = max(requests, round(rate_per_s * _LEAST_S))

@@ -24,7 +24,7 @@ _MOST = 100_000
 
 
 class Rates(NamedTuple):
-    """For each worker and second."""
+    """Rates for each worker and second."""
 
     requests: float
     prompt_tokens: float
@@ -33,7 +33,7 @@ class Rates(NamedTuple):
     block_changes: float
 
     def router_share(self, costs: FrontCosts, workers: int, routers: int) -> float:
-        """Of one core, at each router. A step tells each router that has a stream in it."""
+        """The share of a core at each router. A step reaches each router with a stream in it."""
         own_ms = self.requests * (costs.request_ms + workers * costs.candidate_ms)
         own_ms += self.prompt_tokens * costs.prompt_token_ms
         own_ms += self.output_tokens * costs.output_token_ms

@@ -60,7 +60,7 @@ async def _ask(
 
 
 async def _change_ms(http: aiohttp.ClientSession, counts: dict[str, int]) -> float:
-    """From the operator's call until the router places requests by the new roles."""
+    """The time from the operator's call until the router places requests by the new roles."""
     began_s = time.monotonic()
     await call(http, "/admin/scale", counts)
     while time.monotonic() - began_s < _LIMIT_S:

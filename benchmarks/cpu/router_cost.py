@@ -17,7 +17,7 @@ _LONE_REQUESTS, _WARM_UP = 2000, 50
 
 
 async def router_rows(model: str) -> list[list[str]]:
-    """With two workers and a Redis, so that it hashes each prompt and looks it up."""
+    """The router has two workers and a Redis, so that it hashes each prompt and looks it up."""
     rows = []
     async with AsyncExitStack() as stack:
         fleets = [stack.enter_context(instant_fleet(model, 1)) for _ in range(2)]

@@ -91,8 +91,9 @@ def _pieces(
 
 
 def _prefix_runs(block_ids: Sequence[tuple[int, ...]]) -> dict[int, list[tuple[int, int]]]:
-    """For each request that has ids, its runs: a number, and the block before which it ends.
+    """Joins blocks into the longest runs that requests share whole.
 
+    Each request that has ids gets its runs, as a number and the block before which the run ends.
     A run is an edge of the prefix tree. So an id that hashes only its own block, as Alibaba's do,
     is shared only after equal blocks; and a load costs memory by its forks, not by its blocks.
     """

@@ -30,7 +30,7 @@ _Numbered = tuple[int, dict[str, Any]]  # a line's or an item's number, and its 
 
 
 def read_trace(path: Path, hints: TraceHints | None = None) -> list[TraceRequest]:
-    """In time order, with the first request at 0; or in the file's order, if it has no times."""
+    """The requests in time order, the first at 0. Those without times keep the file's order."""
     try:
         requests, reading = _read(_text(path), hints or TraceHints())
     except TraceError as error:

@@ -33,7 +33,7 @@ async def open_target(
     if not all(key.isascii() and key.isprintable() for key in (*api_keys, admin_token)):
         raise SplitserveError("an API key or the admin token has a character that is not ASCII")
     # A connection for each request: an idle one holds a thread of llama.cpp's, and a server
-    # that closes one just as it is reused would be charged an error.
+    # that closes one just as it is reused would be blamed for an error.
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as http:
         headers = authorization(api_keys, 0)

@@ -12,7 +12,6 @@ from splitserve.router.admission.prompts import ModelLimits, Prompt, tokenize
 from splitserve.router.api.openai.requests import take_prompts
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.tools.audit.divergence import Tokens, pack
-from splitserve.tools.audit.report import printable
 
 Numbered = tuple[int, Prompt]  # with its line
 _BATCH_PROMPTS = 64
@@ -49,6 +48,10 @@ async def tokenize_all(
                 raise _error(number, "the prompt is empty")
             packed.append(pack(result.ids))
     return packed
+
+
+def printable(text: str) -> str:
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def _numbered(text: str) -> Iterator[Numbered]:

@@ -103,5 +103,5 @@ def smaller_weights(workers: Sequence[WorkerWindow]) -> str:
 
 
 def _first_with(workers: Sequence[WorkerWindow], name: str, value: str) -> WorkerWindow | None:
-    """By the fingerprint, which also knows of a checkpoint that came quantised."""
+    """It reads the fingerprint, which also shows a checkpoint that came quantised."""
     return next((w for w in workers if w.now.info("fingerprint_info").get(name) == value), None)

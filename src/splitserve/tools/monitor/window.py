@@ -75,7 +75,7 @@ class Window:
 
     @property
     def local_prompt_share(self) -> float:
-        """Of the tokens that decode and colocated workers computed."""
+        """The share of prompt tokens among those that decode and colocated workers computed."""
         prompt_tokens = self.grown.total("local_prompt_tokens_total")
         return ratio(prompt_tokens, prompt_tokens + self.output_tokens)
 

@@ -1,4 +1,4 @@
-"""Runs a comparison: from a file of prompts and two sides' settings to the figures."""
+"""`splitserve quality`, from a file of prompts and two sides' settings to the printed verdict."""
 
 import asyncio
 import contextlib
@@ -9,16 +9,27 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import orjson
+
 from splitserve.core.errors import SplitserveError
+from splitserve.loadtest.report.display import Table, show
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.tools.audit.divergence import unpack
 from splitserve.tools.audit.prompt_file import Numbered, read_prompts, tokenize_all
-from splitserve.tools.quality import gate
-from splitserve.tools.quality.gate import Comparison, Thresholds, Verdict
+from splitserve.tools.quality.gate import (
+    Comparison,
+    Divergence,
+    Retrieval,
+    Thresholds,
+    Verdict,
+    count_facts,
+    divergence,
+    judge,
+    length_bands,
+)
 from splitserve.tools.quality.options import QualityOptions
 from splitserve.tools.quality.process import measure_apart, progress
-from splitserve.tools.quality.report import as_json, show_tables
-from splitserve.tools.quality.retrieval import Haystack, RetrievalTrial
+from splitserve.tools.quality.retrieval import DEPTHS, Haystack, RetrievalTrial
 from splitserve.tools.quality.sides import (
     Side,
     describe,
@@ -30,6 +41,7 @@ from splitserve.tools.quality.sides import (
 from splitserve.tools.quality.work import SideResult, Work
 
 _LOGIT_BYTES = 4
+FORMAT, VERSION = "splitserve-quality", 1
 
 
 def run_command(options: QualityOptions) -> Verdict:
@@ -42,8 +54,8 @@ def run_command(options: QualityOptions) -> Verdict:
     if options.as_json:
         print(as_json(comparison, thresholds))
     else:
-        show_tables(comparison, thresholds)
-    verdict, _ = gate.judge(comparison, thresholds)
+        _show_tables(comparison, thresholds)
+    verdict, _ = judge(comparison, thresholds)
     return verdict
 
 
@@ -58,7 +70,7 @@ def compare(options: QualityOptions) -> Comparison:
     lines = [line for line, _ in numbered]
     tightest = min(sides, key=lambda side: side.max_model_len)
     _check_lengths(prompts, lines, tightest)
-    bands = gate.bands(prompts)
+    bands = length_bands(prompts)
     trials: list[RetrievalTrial] = []
     if options.retrieval_contexts:
         haystack = Haystack((prompt for _, prompt in numbered), tokenizer)
@@ -87,15 +99,15 @@ def compare(options: QualityOptions) -> Comparison:
         second = _measure(candidate, dataclasses.replace(work, forced=first.top_tokens))
 
     answers = ([tokenizer.decode(ids) for ids in side.answers] for side in (first, second))
-    retrieval = gate.retrieval(trials, *answers)
+    retrieval = count_facts(trials, *answers)
     if blind := [f"{row.context_tokens:,}" for row in retrieval if not sum(row.baseline)]:
         text = f"the baseline found no fact at {' or '.join(blind)} tokens: no drop can show there"
         warnings.append(_warn(text))
     return Comparison(
         settings={side.name: side.settings for side in sides},
         broken_tokens={baseline.name: first.broken_tokens, candidate.name: second.broken_tokens},
-        overall=gate.divergence(range(len(prompts)), prompts, lines, first, second),
-        by_length=[gate.divergence(band, prompts, lines, first, second) for band in bands],
+        overall=divergence(range(len(prompts)), prompts, lines, first, second),
+        by_length=[divergence(band, prompts, lines, first, second) for band in bands],
         retrieval=retrieval,
         warnings=warnings,
     )
@@ -166,3 +178,48 @@ def _naming_side(side: str) -> Iterator[None]:
 def _warn(text: str) -> str:
     print(f"warning: {text}", file=sys.stderr)
     return text
+
+
+def as_json(comparison: Comparison, thresholds: Thresholds) -> str:
+    """A NaN is written as null."""
+    verdict, reasons = judge(comparison, thresholds)
+    head = {"format": FORMAT, "version": VERSION, "verdict": verdict, "reasons": reasons}
+    content = {**head, "thresholds": thresholds, **vars(comparison), "depths": DEPTHS}
+    return orjson.dumps(content, option=orjson.OPT_INDENT_2).decode()
+
+
+def _show_tables(comparison: Comparison, thresholds: Thresholds) -> None:
+    sides = [
+        [side, ", ".join(f"{key}={value}" for key, value in settings.items())]
+        for side, settings in comparison.settings.items()
+    ]
+    header = ["prompt tokens", "prompts", "tokens", "mean KL", "P99 KL", "max KL", "at line"]
+    rows = [[row.lengths, *_divergence_cells(row)] for row in comparison.by_length]
+    rows.append(["all", *_divergence_cells(comparison.overall)])
+    tables = [Table("Sides", [], sides), Table("Generated tokens", [*header, "agreement"], rows)]
+    notes = []
+    if comparison.retrieval:
+        header = ["context tokens", "baseline", "candidate", "drop"]
+        tables.append(
+            Table("Facts found", header, list(map(_retrieval_cells, comparison.retrieval)))
+        )
+        trials = comparison.retrieval[0].trials
+        notes.append(f"A length has only {trials:,} trials, so one fact is {100 / trials:.2g}%.")
+    verdict, reasons = judge(comparison, thresholds)
+    passed = f"mean KL <= {thresholds.max_kl:g}, agreement >= {thresholds.min_agreement:g}, "
+    if comparison.retrieval:
+        passed += f"retrieval drop <= {thresholds.max_retrieval_drop:g}"
+    else:
+        passed += "retrieval not measured"
+    show(tables, [*notes, *(f"{verdict.upper()}: {reason}" for reason in reasons or [passed])])
+
+
+def _divergence_cells(row: Divergence) -> list[str]:
+    kls = (f"{kl:.3g}" for kl in (row.mean_kl, row.p99_kl, row.max_kl))
+    counts = f"{row.prompts:,}", f"{row.tokens:,}"
+    return [*counts, *kls, str(row.worst_line), f"{row.agreement:.1%}"]
+
+
+def _retrieval_cells(row: Retrieval) -> list[str]:
+    found = (f"{sum(side):,} of {row.trials:,}" for side in (row.baseline, row.candidate))
+    return [f"{row.context_tokens:,}", *found, f"{row.drop:.0%}"]

@@ -51,7 +51,7 @@ class Retrieval:
         return (sum(self.baseline) - sum(self.candidate)) / self.trials
 
 
-def bands(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
+def length_bands(prompts: Sequence[Sequence[int]]) -> list[list[int]]:
     """The prompts' numbers, grouped by the power of two that their lengths reach up to."""
     groups: dict[int, list[int]] = {}
     for number, prompt in enumerate(prompts):
@@ -83,7 +83,7 @@ def divergence(
     )
 
 
-def retrieval(
+def count_facts(
     trials: Sequence[RetrievalTrial], baseline: Sequence[str], candidate: Sequence[str]
 ) -> list[Retrieval]:
     """Counts the facts that each side's answers hold, by the context's length."""

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from benchmarks.cpu.texts import EDITS
 from splitserve.models.checkpoint import fetch_checkpoint
+from splitserve.tools.quality.command import as_json
 from splitserve.tools.quality.gate import Thresholds, judge
 from splitserve.tools.quality.measure import measure
-from splitserve.tools.quality.report import as_json
 from support.checkpoints import EOS, REAL_MODEL, reference_model
 
 LIMITS = Thresholds(max_kl=0.02, min_agreement=0.9, max_retrieval_drop=0.1)

@@ -91,7 +91,7 @@ def _new_traffic(window: Window) -> tuple[str, str, float] | None:
 
 
 def _turnover_s(window: Window) -> float:
-    """Of the pools that have begun to evict, if they did most of the work."""
+    """How long new tokens take to replace the full pools, if those did most of the work."""
     full = [w for w in window.ready if w.now.total("kv_blocks", state="free") < 0.1 * w.blocks]
     tokens = grown_total(full, "step_tokens_total")
     if tokens <= grown_total(window.ready, "step_tokens_total") / 2:

@@ -42,7 +42,7 @@ def _for_sharing(worker: WorkerWindow) -> dict[str, str]:
 
 
 def _tuning(workers: list[WorkerWindow]) -> dict[WorkerWindow, dict[str, str]]:
-    """Without what has no effect, or comes to the same however it was spelt."""
+    """Each worker's settings, less those that have no effect or lead to the same limit."""
     limits = {w: w.now.by("limit", "name") | {"kv_blocks": w.blocks} for w in workers}
     same = {name for name, value in limits[workers[0]].items() if _all_have(limits, name, value)}
     tunings = {}

@@ -66,7 +66,7 @@ def describe_use(window: Window) -> str:
 
 
 def _host_seconds(worker: WorkerWindow) -> float:
-    """0 if the model takes longer, since a GPU then hides it."""
+    """CPU time around the model's steps, or 0 if the model takes longer and so hides it."""
     phases = worker.grown.by("step_seconds_total", "phase")
     host_s = sum(phases.get(phase, 0) for phase in ("prepare", "update", "send"))
     return host_s if host_s > phases.get("forward", 0) + phases.get("sample", 0) else 0

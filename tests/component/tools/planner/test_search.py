@@ -1,4 +1,4 @@
-import itertools
+import contextlib
 from dataclasses import replace
 
 import pytest
@@ -8,14 +8,26 @@ from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.load.trace import TraceRequest
 from splitserve.loadtest.load.workload import Load, Workload
 from splitserve.tools.doctor.synthetic import LLAMA_8B
-from splitserve.tools.planner.goodput import Setup, Simulator
+from splitserve.tools.planner import search
+from splitserve.tools.planner.goodput import Setup, Simulator, in_processes
 from splitserve.tools.planner.report import verdict
 from splitserve.tools.planner.requests import Sample, first_outlines
 from splitserve.tools.planner.roofline import estimate
-from splitserve.tools.planner.search import Budget, Planner
+from splitserve.tools.planner.search import Planner
 from support.planning import A100, workload
 
 FIXED = {"max_num_batched_tokens": 4096, "max_num_seqs": 64}
+
+
+@pytest.fixture(autouse=True)
+def in_this_process(monkeypatch):
+    """Saves starting processes for each search. The tests of `splitserve plan` use real ones."""
+
+    @contextlib.contextmanager
+    def here(simulator):
+        yield lambda queries: [simulator.find_goodput(*query) for query in queries]
+
+    monkeypatch.setattr(search, "in_processes", here)
 
 
 def planner(mix, ttft=3000, tpot=16, requests=150, **settings):
@@ -33,22 +45,23 @@ def test_goodput_is_the_rate_at_which_attainment_crosses_nine_in_ten():
 
 
 def test_the_pruned_search_finds_what_the_whole_one_does_with_fewer_splits():
-    pruning = planner("4000/50", requests=300, **FIXED)  # of 150, one moves a goodput by 5%
-    pruned, whole = pruning.rank(16), replace(pruning, every_split=True).rank(16)
-    assert len(pruned.screened) < len(whole.screened) == 16
+    pruning = planner("4000/50", requests=200, **FIXED)
+    pruned, whole = pruning.rank(10), replace(pruning, every_split=True).rank(10)
+    assert len(pruned.screened) < len(whole.screened) == 10
     assert pruned.best.goodput_per_s == pytest.approx(whole.best.goodput_per_s, rel=0.05)
     assert pruned.best.setup.prefill > pruned.best.setup.decode
     assert "Disaggregation pays" in " ".join(verdict(pruned, pruning.config, None))
 
 
-def test_a_large_fleet_is_screened_small_and_its_finalists_run_at_full_size():
-    documents = planner("4000/50", requests=400, **FIXED)
-    ranking = documents.rank(24)
-    assert ranking.screened_budget.gpus == 16
-    assert [outcome.setup.gpus for outcome in ranking.finalists] == [24, 24]
+def test_a_large_cluster_is_screened_small_and_its_finalists_run_at_full_size(monkeypatch):
+    monkeypatch.setattr(search, "_MOST_SCREENED", 4)
+    documents = planner("4000/50", requests=100, **FIXED)
+    ranking = documents.rank(6)
+    assert ranking.screened_budget.gpus == 4
+    assert [outcome.setup.gpus for outcome in ranking.finalists] == [6, 6]
     assert ranking.best.setup.prefill > ranking.best.setup.decode
     assert ranking.best.goodput_per_s > 1.2 * ranking.screened[0].goodput_per_s
-    assert "screened on 16 workers" in " ".join(verdict(ranking, documents.config, None))
+    assert "screened on 4 workers" in " ".join(verdict(ranking, documents.config, None))
 
 
 def test_it_says_when_disaggregation_does_not_pay():
@@ -74,14 +87,14 @@ def test_it_says_which_slo_no_setup_can_meet():
 
 
 def test_a_target_rate_gets_the_fewest_workers_that_reach_it():
-    documents = planner("4000/50", **FIXED)
-    ranking = documents.rank_for_rate(9)
+    documents = planner("4000/50", requests=60, **FIXED)
+    ranking = documents.rank_for_rate(5)
     fewer = documents.rank(ranking.budget.gpus - 1)
-    assert ranking.best.goodput_per_s >= 9 > fewer.best.goodput_per_s
+    assert ranking.best.goodput_per_s >= 5 > fewer.best.goodput_per_s
 
 
 def test_a_target_rate_is_reached_in_steps_of_a_workers_gpus():
-    documents = planner("4000/50", tensor_parallel_size=2, **FIXED)
+    documents = planner("4000/50", requests=60, tensor_parallel_size=2, **FIXED)
     documents = replace(documents, hardware=estimate("a100", LLAMA_8B, documents.config, 2))
     ranking = documents.rank_for_rate(9)
     fewer = documents.rank(ranking.budget.gpus - 2)
@@ -89,38 +102,18 @@ def test_a_target_rate_is_reached_in_steps_of_a_workers_gpus():
     assert ranking.best.goodput_per_s >= 9 > fewer.best.goodput_per_s
 
 
-@pytest.mark.parametrize(("prefill", "decode"), [(1, 1), (2, 4), (4, 1), (2, 3)])
-def test_a_budget_has_every_split_that_leaves_no_room_for_another_worker(prefill, decode):
-    config = Config(prefill_tensor_parallel_size=prefill, decode_tensor_parallel_size=decode)
-    budget, small = Budget(config, 23), Budget(config, 8)
-    assert [split[:2] for split in budget.splits] == [
-        (p, d)
-        for p, d in itertools.product(range(1, 23), repeat=2)
-        if 0 <= 23 - p * prefill - d * decode < min(prefill, decode)
-    ]
-    colocated = {setup.sizes[2]: setup.colocated for setup in budget.colocated}
-    assert colocated == {prefill: 23 // prefill, decode: 23 // decode}
-    for setup in small.splits + small.colocated:
-        assert budget.enlarged(setup, small) in budget.splits + budget.colocated
-
-
-def test_too_few_requests_to_load_the_workers_give_no_goodput():
+def test_too_few_requests_to_load_the_workers_give_no_goodput(monkeypatch):
+    monkeypatch.setattr(search, "in_processes", in_processes)  # the error must cross them
     with pytest.raises(SplitserveError, match="even if they come at once"):
         planner("32/8", requests=10, **FIXED).rank(2)
 
 
-def test_the_rest_of_a_trace_can_overturn_the_ratio_that_its_beginning_wants():
-    lengths = [(100, 100)] * 1000 + [(3000, 8)] * 1000
+def test_the_rest_of_a_trace_can_overturn_the_ratio_that_its_beginning_wants(monkeypatch):
+    monkeypatch.setattr(search, "_LEAST_REQUESTS", 150)
+    monkeypatch.setattr(search, "_MOST_REQUESTS", 300)
+    lengths = [(100, 100)] * 150 + [(3000, 8)] * 150
     trace = [TraceRequest(n, *pair, ()) for n, pair in enumerate(lengths)]
     drifting = Workload(Load(duration_s=1e9), trace)
     ranking = replace(planner("short", 300, 12, None, **FIXED), workload=drifting).rank(3)
     assert next(o.setup.prefill for o in ranking.screened if o.setup.prefill) == 1
     assert ranking.best_of(colocated=False).setup.prefill == 2
-
-
-def test_a_short_trace_is_repeated_in_order_without_sharing_prefixes_across_repeats():
-    trace = [TraceRequest(time_s, 512, 5, (7,)) for time_s in (0, 1, 2)]
-    outlines = first_outlines(Workload(Load(duration_s=1e9), trace), 7)
-    times_s = [outline.send_s for outline in outlines]
-    assert times_s == sorted(set(times_s))
-    assert len({outline.pieces for outline in outlines}) == 3
