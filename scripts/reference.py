@@ -63,7 +63,7 @@ def settings_blocks() -> Iterator[str]:
 
 def setting_row(subject: type[Settings], name: str, schema: dict[str, Any]) -> list[str]:
     field = subject.model_fields[name]
-    meaning, _, default = (field.description or "").partition(" Default: ")
+    meaning, _, default = " ".join((field.description or "").split()).partition(" Default: ")
     marks = []
     if not issubclass(subject, Entry):
         marks += ["W"] if name in WORKER_SETTINGS else []

@@ -49,7 +49,7 @@ def with_config(
 
 
 def _option(name: str, field: FieldInfo) -> Any:
-    text = (field.description or "").replace("`", "")
+    text = " ".join((field.description or "").replace("`", "").split())
     if field.annotation is bool:
         return typer.Option(flag_name(name), help=text)
     if field.default not in (None, {}, ()):

@@ -40,18 +40,20 @@ class Pool(Entry):
     or `min_prompt_tokens`.
     """
 
-    role: Role = setting("decode", "The role of its workers.")
-    workers: Count = setting(1, "How many workers it has.")
-    shapes: tuple[Shape, ...] = setting((), "The request shapes that it is for. Default: any.")
-    min_prompt_tokens: Annotated[int, Field(ge=0, lt=2**31), WHOLE] = setting(
-        0, "The shortest prompt that it is for."
-    )
+    role: Role = "decode"
+    """The role of its workers."""
+    workers: Count = 1
+    """How many workers it has."""
+    shapes: tuple[Shape, ...] = ()
+    """The request shapes that it is for. Default: any."""
+    min_prompt_tokens: Annotated[int, Field(ge=0, lt=2**31), WHOLE] = 0
+    """The shortest prompt that it is for."""
     # The rest replace the cluster's settings of the same names.
     kv_blocks: Positive | None = None
     max_num_seqs: Positive | None = None
     max_num_batched_tokens: Positive | None = None
     spec_method: SpecMethod | None = None
-    spec_model: str | None = setting(None, "", Trait.NAME)
+    spec_model: str | None = setting(None, Trait.NAME)
     spec_tokens: Drafts | None = None
 
     @model_validator(mode="after")
@@ -64,27 +66,25 @@ class Pool(Entry):
 class WorkerCountSettings(Settings):
     """Workers and autoscaling"""
 
-    prefill: Count = setting(1, "The number of prefill workers.")
-    decode: Count = setting(1, "The number of decode workers.")
-    colocated: Count = setting(
-        0, "The number of workers that do both. For these alone, add `--prefill 0 --decode 0`."
-    )
-    pools: dict[Name, Pool] = setting(
-        {}, "More workers, dedicated to some requests. A flag or variable holds YAML or JSON."
-    )
-    autoscale: bool = setting(False, "Changes roles, and then the total, to keep the SLOs.")
-    autoscale_dry_run: bool = setting(
-        False, "Only logs the moves that `autoscale` would make.", Trait.GUARD
-    )
-    autoscale_window_s: Timeout = setting(10.0, "The traffic that a role change is judged on.")
-    min_workers: Positive | None = setting(
-        None, "The fewest prefill and decode workers to autoscale to. Default: `prefill + decode`."
-    )
-    max_workers: Positive | None = setting(
-        None,
-        "The most prefill and decode workers to autoscale to. A cluster on one machine keeps a "
-        "share of it for each. Default: `prefill + decode`.",
-    )
+    prefill: Count = 1
+    """The number of prefill workers."""
+    decode: Count = 1
+    """The number of decode workers."""
+    colocated: Count = 0
+    """The number of workers that do both. For these alone, add `--prefill 0 --decode 0`."""
+    pools: dict[Name, Pool] = Field({})
+    """More workers, dedicated to some requests. A flag or variable holds YAML or JSON."""
+    autoscale: bool = False
+    """Changes roles, and then the total, to keep the SLOs."""
+    autoscale_dry_run: bool = setting(False, Trait.GUARD)
+    """Only logs the moves that `autoscale` would make."""
+    autoscale_window_s: Timeout = 10.0
+    """The traffic that a role change is judged on."""
+    min_workers: Positive | None = None
+    """The fewest prefill and decode workers to autoscale to. Default: `prefill + decode`."""
+    max_workers: Positive | None = None
+    """The most prefill and decode workers to autoscale to. A cluster on one machine keeps a share
+    of it for each. Default: `prefill + decode`."""
 
     _read_pools = field_validator("pools", mode="before")(from_yaml)
 
@@ -151,76 +151,56 @@ class WorkerCountSettings(Settings):
 class TimeoutSettings(Settings):
     """Timeouts"""
 
-    peer_timeout_s: Timeout = setting(
-        10.0,
-        "How long a read of KV blocks may take, and how long a lease may be silent or lie "
-        "unclaimed. It is also the keepalive period between parts.",
-        Trait.WORKER,
-    )
-    liveness_timeout_s: Timeout = setting(
-        3.0,
-        "How long a worker may be silent, or its step overdue, before its streams move to others.",
-        Trait.WORKER,
-    )
-    drain_timeout_s: Timeout = setting(
-        30.0, "How long a worker or a router may take to drain before it exits.", Trait.WORKER
-    )
+    peer_timeout_s: Timeout = setting(10.0, Trait.WORKER)
+    """How long a read of KV blocks may take, and how long a lease may be silent or lie unclaimed.
+    It is also the keepalive period between parts."""
+    liveness_timeout_s: Timeout = setting(3.0, Trait.WORKER)
+    """How long a worker may be silent, or its step overdue, before its streams move to others."""
+    drain_timeout_s: Timeout = setting(30.0, Trait.WORKER)
+    """How long a worker or a router may take to drain before it exits."""
 
 
 class AddressSettings(Settings):
     """Addresses"""
 
-    host: str = setting("127.0.0.1", "Where a router, or a `splitserve worker`, listens.")
-    grpc_port: Port = setting(50051, "The router's gRPC port. 0 picks a free one.")
-    http_port: Port = setting(8000, "The router's HTTP port. 0 picks a free one.")
-    redis_url: RedisUrl | None = setting(
-        None,
-        "The Redis of the prefix directory: `redis://`, `rediss://` or `unix://`. Without it, `up` "
-        "starts a private `redis-server` if there is one on PATH.",
-        Trait.WORKER,
-        Trait.SECRET,
-    )
-    ray_address: str | None = setting(
-        None, "A Ray cluster to join. Without it, a private one starts on loopback."
-    )
-    controller_address: Addresses = setting(
-        "127.0.0.1:50052", "Where `controller` listens and `router` finds it. `up` picks its own."
-    )
-    worker_addresses: Addresses | None = setting(
-        None, "The workers of a router that has no controller, as `host:port,...`."
-    )
-    ray_cluster: str | None = setting(
-        None, "The RayCluster whose pods hold the workers. The Helm chart sets it."
-    )
+    host: str = "127.0.0.1"
+    """Where a router, or a `splitserve worker`, listens."""
+    grpc_port: Port = 50051
+    """The router's gRPC port. 0 picks a free one."""
+    http_port: Port = 8000
+    """The router's HTTP port. 0 picks a free one."""
+    redis_url: RedisUrl | None = setting(None, Trait.WORKER, Trait.SECRET)
+    """The Redis of the prefix directory: `redis://`, `rediss://` or `unix://`. Without it, `up`
+    starts a private `redis-server` if there is one on PATH."""
+    ray_address: str | None = None
+    """A Ray cluster to join. Without it, a private one starts on loopback."""
+    controller_address: Addresses = "127.0.0.1:50052"
+    """Where `controller` listens and `router` finds it. `up` picks its own."""
+    worker_addresses: Addresses | None = None
+    """The workers of a router that has no controller, as `host:port,...`."""
+    ray_cluster: str | None = None
+    """The RayCluster whose pods hold the workers. The Helm chart sets it."""
 
 
 class RolloutSettings(Settings):
     """Rollouts and canaries"""
 
-    config_version: Version | None = setting(
-        None,
-        "The version that this part reports. Default: a digest of the workers' settings.",
-        Trait.WORKER,
-        Trait.NAME,
-    )
-    canary: bool = setting(
-        False, "This worker gets only the canary share of requests.", Trait.WORKER, Trait.GUARD
-    )
-    canary_share: Annotated[float, Field(ge=0, le=1)] = setting(
-        0.0, "The part of a router's requests that canary workers get."
-    )
-    canary_mode: Literal["serve", "shadow"] = setting(
-        "serve", "With `shadow`, canary workers get copies, whose answers are dropped.", Trait.GUARD
-    )
+    config_version: Version | None = setting(None, Trait.WORKER, Trait.NAME)
+    """The version that this part reports. Default: a digest of the workers' settings."""
+    canary: bool = setting(False, Trait.WORKER, Trait.GUARD)
+    """This worker gets only the canary share of requests."""
+    canary_share: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The part of a router's requests that canary workers get."""
+    canary_mode: Literal["serve", "shadow"] = setting("serve", Trait.GUARD)
+    """With `shadow`, canary workers get copies, whose answers are dropped."""
 
 
 class TelemetrySettings(Settings):
     """Telemetry"""
 
-    log_format: Literal["text", "json"] = setting(
-        "text", "`json` gives structured logs, with a line for each request.", Trait.WORKER
-    )
-    otlp_traces_endpoint: HttpUrl | None = setting(
-        None, "The `http://` or `https://` URL of an OTLP/gRPC collector, for traces.", Trait.WORKER
-    )
-    record_trace: str | None = setting(None, "A file in which a router records its traffic.")
+    log_format: Literal["text", "json"] = setting("text", Trait.WORKER)
+    """`json` gives structured logs, with a line for each request."""
+    otlp_traces_endpoint: HttpUrl | None = setting(None, Trait.WORKER)
+    """The `http://` or `https://` URL of an OTLP/gRPC collector, for traces."""
+    record_trace: str | None = None
+    """A file in which a router records its traffic."""

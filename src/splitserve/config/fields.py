@@ -32,12 +32,9 @@ class Trait(enum.StrEnum):
     NAME = enum.auto()
 
 
-def setting(default: Any, description: str, *traits: Trait) -> Any:
-    """Declares a setting. Its flag, variable, YAML key and reference entry follow from this.
-
-    Where None stands for something, end the description with "Default: ...".
-    """
-    return Field(default, description=description, json_schema_extra={"traits": [*traits]})
+def setting(default: Any, *traits: Trait) -> Any:
+    """The default of a setting that has traits."""
+    return Field(default, json_schema_extra={"traits": [*traits]})
 
 
 def is_blank(value: object) -> bool:
@@ -86,13 +83,18 @@ Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9-]{0,39}$")]
 
 
 class Settings(BaseModel):
-    """Some settings. A subclass's docstring is its heading and introduction in the reference."""
+    """The settings of one subject. Each field is a flag, a variable and a YAML key.
+
+    A subclass's docstring is its heading in the reference, and a field's is its entry there and in
+    --help. Where None stands for something, end that docstring with "Default: ...".
+    """
 
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
         allow_inf_nan=False,
         hide_input_in_errors=True,
+        use_attribute_docstrings=True,
         defer_build=True,  # most subclasses are only parts of Config, and never validate alone
     )
 

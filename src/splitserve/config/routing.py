@@ -10,27 +10,19 @@ from splitserve.config.fields import WHOLE, Amount, Positive, Settings, Trait, s
 class RoutingSettings(Settings):
     """Routing and admission"""
 
-    routing_policy: Literal["predictive", "round_robin", "least_loaded", "threshold"] = setting(
-        "predictive", "How a router chooses workers. All but `predictive` are baselines."
-    )
-    ttft_slo_ms: Amount | None = setting(
-        None,
-        "The time to the first token that routing keeps. A request that would miss it because of "
-        "load is refused.",
-        Trait.GUARD,
-    )
-    tpot_slo_ms: Amount | None = setting(
-        None, "The same for a stream's mean time between tokens.", Trait.GUARD
-    )
-    max_queued_requests: Positive = setting(
-        1024, "The most answers at one router that may await their first token."
-    )
-    max_request_bytes: Annotated[int, Field(ge=1024, le=2**30), WHOLE] = setting(
-        8 * 2**20, "The largest HTTP body or gRPC request. The default is 8 MiB."
-    )
-    max_connections: Positive = setting(
-        16_384, "The most client connections that a router keeps open for HTTP, and again for gRPC."
-    )
+    routing_policy: Literal["predictive", "round_robin", "least_loaded", "threshold"] = "predictive"
+    """How a router chooses workers. All but `predictive` are baselines."""
+    ttft_slo_ms: Amount | None = setting(None, Trait.GUARD)
+    """The time to the first token that routing keeps. A request that would miss it because of load
+    is refused."""
+    tpot_slo_ms: Amount | None = setting(None, Trait.GUARD)
+    """The same for a stream's mean time between tokens."""
+    max_queued_requests: Positive = 1024
+    """The most answers at one router that may await their first token."""
+    max_request_bytes: Annotated[int, Field(ge=1024, le=2**30), WHOLE] = 8 * 2**20
+    """The largest HTTP body or gRPC request. The default is 8 MiB."""
+    max_connections: Positive = 16_384
+    """The most client connections that a router keeps open for HTTP, and again for gRPC."""
 
 
 class HandoffSettings(Settings):
@@ -39,15 +31,11 @@ class HandoffSettings(Settings):
     In a hand-off a prefill worker computes the prompt, and a decode worker pulls its KV blocks.
     """
 
-    handoff: Literal["auto", "always", "never"] = setting(
-        "auto", "When a prefill worker computes the prompt."
-    )
-    handoff_min_tokens: Positive = setting(
-        256, "The prompt length at which the baselines hand off, and the `long_input` shape starts."
-    )
-    transport: Literal["auto", "ucx", "grpc"] = setting(
-        "auto", "What moves KV blocks. `auto` is UCX wherever NIXL is installed.", Trait.WORKER
-    )
-    require_rdma: bool = setting(
-        False, "Ends a worker whose KV blocks would move over TCP.", Trait.WORKER, Trait.GUARD
-    )
+    handoff: Literal["auto", "always", "never"] = "auto"
+    """When a prefill worker computes the prompt."""
+    handoff_min_tokens: Positive = 256
+    """The prompt length at which the baselines hand off, and the `long_input` shape starts."""
+    transport: Literal["auto", "ucx", "grpc"] = setting("auto", Trait.WORKER)
+    """What moves KV blocks. `auto` is UCX wherever NIXL is installed."""
+    require_rdma: bool = setting(False, Trait.WORKER, Trait.GUARD)
+    """Ends a worker whose KV blocks would move over TCP."""

@@ -67,17 +67,16 @@ class Tenant(Entry):
     quotas by itself.
     """
 
-    api_keys: tuple[Secret, ...] = Field(min_length=1, repr=False, description="Its API keys.")
-    priority: Priority = setting("normal", "The priority of its requests.")
-    tokens_per_s: Amount | None = setting(
-        None, "Its quota of prompt, output, tokenised and detokenised tokens. Default: no limit."
-    )
-    max_requests: Positive = setting(
-        4096, "The most requests that it may have open. Each answer counts."
-    )
-    cache_group: Name | None = setting(
-        None, "Tenants in the same group share their cached prefixes. Default: its own.", Trait.NAME
-    )
+    api_keys: tuple[Secret, ...] = Field(min_length=1, repr=False)
+    """Its API keys."""
+    priority: Priority = "normal"
+    """The priority of its requests."""
+    tokens_per_s: Amount | None = None
+    """Its quota of prompt, output, tokenised and detokenised tokens. Default: no limit."""
+    max_requests: Positive = 4096
+    """The most requests that it may have open. Each answer counts."""
+    cache_group: Name | None = setting(None, Trait.NAME)
+    """Tenants in the same group share their cached prefixes. Default: its own."""
 
     @field_validator("api_keys", "tokens_per_s", "max_requests", mode="before")
     @classmethod
@@ -90,49 +89,29 @@ class Tenant(Entry):
 class SecuritySettings(Settings):
     """Security"""
 
-    api_key: Secret | None = setting(
-        None, "The key of the tenant named `default`.", Trait.SECRET, Trait.GUARD
-    )
-    tenants: dict[Name, Tenant] = setting(
-        {},
-        "The keys, quotas and priority of each tenant. A flag or variable holds YAML or JSON.",
-        Trait.SECRET,
-        Trait.GUARD,
-    )
-    admin_token: Secret | None = setting(
-        None, "The token that opens the `/admin` routes.", Trait.SECRET, Trait.GUARD
-    )
-    allow_unauthenticated: bool = setting(
-        False, "Listens beyond loopback with no API key, or with no cluster secret.", Trait.WORKER
-    )
-    allowed_origins: tuple[Origin, ...] = setting(
-        (),
-        "The web origins whose pages may call the HTTP API, such as `https://app.example.com`, or "
-        "`*` for any. A flag or variable holds a JSON list, or origins with commas between them.",
-    )
-    ssl_certfile: str | None = setting(
-        None, "A PEM certificate chain, for TLS on a router's HTTP and gRPC ports.", Trait.GUARD
-    )
-    ssl_keyfile: str | None = setting(None, "The key of `ssl_certfile`.", Trait.GUARD)
-    cluster_secret: Secret | None = setting(
-        None,
-        "What workers and the controller ask of their callers. Without it, `up` makes one.",
-        Trait.WORKER,
-        Trait.SECRET,
-        Trait.GUARD,
-    )
-    cluster_certfile: str | None = setting(
-        None,
-        "A PEM certificate for the name `splitserve`, for mutual TLS between parts.",
-        Trait.WORKER,
-        Trait.GUARD,
-    )
-    cluster_keyfile: str | None = setting(
-        None, "The key of `cluster_certfile`.", Trait.WORKER, Trait.GUARD
-    )
-    cluster_ca_certs: str | None = setting(
-        None, "The authority that signed the parts' certificates.", Trait.WORKER, Trait.GUARD
-    )
+    api_key: Secret | None = setting(None, Trait.SECRET, Trait.GUARD)
+    """The key of the tenant named `default`."""
+    tenants: dict[Name, Tenant] = setting({}, Trait.SECRET, Trait.GUARD)
+    """The keys, quotas and priority of each tenant. A flag or variable holds YAML or JSON."""
+    admin_token: Secret | None = setting(None, Trait.SECRET, Trait.GUARD)
+    """The token that opens the `/admin` routes."""
+    allow_unauthenticated: bool = setting(False, Trait.WORKER)
+    """Listens beyond loopback with no API key, or with no cluster secret."""
+    allowed_origins: tuple[Origin, ...] = ()
+    """The web origins whose pages may call the HTTP API, such as `https://app.example.com`, or `*`
+    for any. A flag or variable holds a JSON list, or origins with commas between them."""
+    ssl_certfile: str | None = setting(None, Trait.GUARD)
+    """A PEM certificate chain, for TLS on a router's HTTP and gRPC ports."""
+    ssl_keyfile: str | None = setting(None, Trait.GUARD)
+    """The key of `ssl_certfile`."""
+    cluster_secret: Secret | None = setting(None, Trait.WORKER, Trait.SECRET, Trait.GUARD)
+    """What workers and the controller ask of their callers. Without it, `up` makes one."""
+    cluster_certfile: str | None = setting(None, Trait.WORKER, Trait.GUARD)
+    """A PEM certificate for the name `splitserve`, for mutual TLS between parts."""
+    cluster_keyfile: str | None = setting(None, Trait.WORKER, Trait.GUARD)
+    """The key of `cluster_certfile`."""
+    cluster_ca_certs: str | None = setting(None, Trait.WORKER, Trait.GUARD)
+    """The authority that signed the parts' certificates."""
 
     _read_tenants = field_validator("tenants", mode="before")(from_yaml)
     _read_origins = field_validator("allowed_origins", mode="before")(_from_list_or_commas)

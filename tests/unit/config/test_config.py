@@ -259,3 +259,7 @@ def test_a_version_stays_the_same_between_releases():
     settings |= {"peer_timeout_s": 2, "drain_timeout_s": 2, "device": "cpu", "block_size": 32}
     settings |= {"kv_blocks": 99, "kv_disk_size": 1, "spec_tokens": 2, "log_format": "json"}
     assert Config(**settings, allow_unauthenticated=True).version == "b1db600c5c"
+
+
+def test_every_setting_is_described():
+    assert [name for name, field in Config.model_fields.items() if not field.description] == []
