@@ -72,7 +72,7 @@ class WorkerCountSettings(Settings):
     """The number of decode workers."""
     colocated: Count = 0
     """The number of workers that do both. For these alone, add `--prefill 0 --decode 0`."""
-    pools: dict[Name, Pool] = Field({})
+    pools: dict[Name, Pool] = Field(default={})
     """More workers, dedicated to some requests. A flag or variable holds YAML or JSON."""
     autoscale: bool = False
     """Changes roles, and then the total, to keep the SLOs."""

@@ -85,7 +85,7 @@ def test_ctrl_c_stops_a_worker_that_is_loading(tiny, tmp_path):
 
 async def test_more_ranks_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_path):
     cores = os.sched_getaffinity(0)
-    os.sched_setaffinity(0, [min(cores)])
+    os.sched_setaffinity(0, sorted(cores)[:2])  # for three ranks
     try:
         flags = ["--model", tiny, "--device", "cpu", "--handoff", "always", "--kv-blocks", 64]
         flags += ["--prefill-tensor-parallel-size", 2, *FREE_PORTS]
