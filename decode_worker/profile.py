@@ -1,6 +1,6 @@
 """Large batches, and so little prefill beside them that no stream stalls."""
 
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.step import SchedulerLimits
 
 # On the CPU, the last figure is for each core.
 DECODE_PROFILES = {

@@ -5,23 +5,26 @@ import functools
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
+from opentelemetry.trace import Span
 
+from splitserve.config import Role
 from splitserve.core.tasks import restart_on_error
-from splitserve.decode_worker.fill import Fill
 from splitserve.decode_worker.jobs import sequence_of
 from splitserve.engine.engine import clock_ms
-from splitserve.engine.processors import ProcessorError
+from splitserve.engine.processors import Processor, ProcessorError
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
+from splitserve.engine.step import SchedulerLimits
+from splitserve.engine.thread import EngineThread
+from splitserve.kv_transfer.fill import Fill, Transfers
+from splitserve.kv_transfer.messages import score_message, token_problem
 from splitserve.telemetry.logs import fields
-from splitserve.telemetry.tracing import Span
+from splitserve.telemetry.tracing import annotate, end_span
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
 from splitserve.v1.prefill_pb2 import Source
-from splitserve.v1.score_pb2 import Score
-from splitserve.worker.context import WorkerContext
 
 logger = logging.getLogger(__name__)
 _REPORT_INTERVAL_S = 0.25
@@ -29,20 +32,49 @@ _RELAY_INTERVAL_S = 0.01  # between two messages that tell a router of the other
 Context = grpc.aio.ServicerContext[pb.AttachRequest, pb.AttachResponse]
 
 
+class ReportedStatus(Protocol):
+    """What routers read and change of the worker as a whole."""
+
+    info: pb.WorkerInfo
+    profiles: dict[Role, SchedulerLimits]
+    draining: asyncio.Event
+    routers: int
+
+    @property
+    def state(self) -> str: ...
+
+    def current_info(self) -> pb.WorkerInfo: ...
+
+    def report(self) -> pb.WorkerReport: ...
+
+
+class GrammarMasks(Protocol):
+    async def mask(self, grammar: str, tokens: list[int], prompt_tokens: int) -> Processor: ...
+
+
 class DecodeService(DecodeServicer):
-    def __init__(self, host: WorkerContext) -> None:
-        self._host = host
+    def __init__(
+        self,
+        engine: EngineThread,
+        transfers: Transfers,
+        grammars: GrammarMasks,
+        status: ReportedStatus,
+    ) -> None:
+        self.engine = engine
+        self.transfers = transfers
+        self.grammars = grammars
+        self.status = status
         self._sessions: set[_Session] = set()
 
     async def Attach(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AttachRequest], context: Context
     ) -> None:
-        host = self._host
-        if host.draining.is_set() or host.is_stalled:
-            return await context.write(pb.AttachResponse(info=host.info, report=host.report()))
-        session = _Session(host)
+        status = self.status
+        if status.state:
+            return await context.write(pb.AttachResponse(info=status.info, report=status.report()))
+        session = _Session(self)
         self._sessions.add(session)
-        host.routers += 1
+        status.routers += 1
         self._note_load_change()
         jobs = session.send(context), self._report(session), self._relay(session)
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -56,13 +88,14 @@ class DecodeService(DecodeServicer):
                 for job_id in request.cancelled:
                     session.end(job_id)
                 if request.drain:
-                    host.draining.set()
+                    status.draining.set()
                 if request.HasField("load"):
-                    session.load, session.load_ms = request.load, clock_ms()
+                    session.load = request.load
+                    session.load_ms = clock_ms()
                     self._note_load_change(session)
         finally:
             self._sessions.remove(session)
-            host.routers -= 1
+            status.routers -= 1
             self._note_load_change()
             for task in tasks:
                 task.cancel()
@@ -73,16 +106,17 @@ class DecodeService(DecodeServicer):
     async def ChangeRole(
         self, request: pb.ChangeRoleRequest, context: Any
     ) -> pb.ChangeRoleResponse:
-        host, info = self._host, self._host.info
-        role = next((role for role in host.profiles if role == request.role), None)
+        info, profiles = self.status.info, self.status.profiles
+        role = next((role for role in profiles if role == request.role), None)
         if not role or (info.pool and role != info.role):
             problem = f"belongs to the pool {info.pool}" if role else "has no such role"
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"{info.id} {problem}")
         elif role != info.role:
             logger.info("%s: from %s to %s", info.id, info.role, role)
-            host.change_role(role)
-            self._report_to_all()  # the role now, and the profile after the step under way
-            host.engine.call(asyncio.get_running_loop().call_soon_threadsafe, self._report_to_all)
+            info.role = role
+            self.engine.change_limits(profiles[role])
+            self._report_to_all()  # the role now, and the limits after the step under way
+            self.engine.after_orders(self._report_to_all)
         return pb.ChangeRoleResponse()
 
     def _report_to_all(self) -> None:
@@ -109,7 +143,7 @@ class DecodeService(DecodeServicer):
 
 
 @dataclass(slots=True)
-class _Running:
+class _RunningJob:
     id: int
     sequence: Sequence
     source: Source
@@ -124,12 +158,18 @@ class _Running:
 
 
 class _Session:
-    def __init__(self, host: WorkerContext) -> None:
-        self.jobs: dict[int, _Running] = {}
-        self.load, self.load_ms = pb.Load(), clock_ms()  # with the time at which it came
+    """One router's stream. Whatever happens between two writes goes out in one message."""
+
+    def __init__(self, service: DecodeService) -> None:
+        self.jobs: dict[int, _RunningJob] = {}
+        self.load = pb.Load()  # that this router has put on the worker
+        self.load_ms = clock_ms()  # when that came
         self.others_changed = asyncio.Event()
-        self._host = host
-        self._outgoing = pb.AttachResponse(info=host.current_info(), report=host.report())
+        self._engine = service.engine
+        self._transfers = service.transfers
+        self._grammars = service.grammars
+        self._status = status = service.status
+        self._outgoing = pb.AttachResponse(info=status.current_info(), report=status.report())
         self._told_info = self._outgoing.info
         self._has_news = asyncio.Event()
 
@@ -138,8 +178,9 @@ class _Session:
         return self.load
 
     def report(self) -> None:
-        news = pb.AttachResponse(report=self._host.report())
-        if (info := self._host.current_info()) != self._told_info:
+        news = pb.AttachResponse(report=self._status.report())
+        info = self._status.current_info()
+        if info != self._told_info:
             news.info.CopyFrom(info)
             self._told_info = news.info
         self.tell(news)
@@ -147,7 +188,7 @@ class _Session:
     def start(self, job: pb.Job) -> None:
         longest = job.prompt_tokens + job.max_tokens
         other_ids = [*job.logit_bias, *job.stop_token_ids]
-        if problem := self._host.refusal(job.token_ids, longest, other_ids):
+        if problem := token_problem(self._status.info, job.token_ids, longest, other_ids):
             self._warn(job.origin.request_id, f"refused a job: {problem}")
             self._outgoing.refused[job.id] = problem
             self._has_news.set()
@@ -155,9 +196,9 @@ class _Session:
         parent = self.jobs.get(job.parent_id) if job.HasField("parent_id") else None
         sequence = sequence_of(job, parent.sequence if parent else None)
         request_id = job.origin.request_id
-        span = self._host.tracer.follow("decode", job.origin.traceparent)
-        span.note({"request_id": request_id, "choice": job.choice})
-        running = _Running(job.id, sequence, job.source, clock_ms(), request_id, span)
+        span = self._transfers.tracer.follow("decode", job.origin.traceparent)
+        annotate(span, {"request_id": request_id, "choice": job.choice})
+        running = _RunningJob(job.id, sequence, job.source, clock_ms(), request_id, span)
         self.jobs[job.id] = running
         if job.HasField("timeout_ms"):
             loop = asyncio.get_running_loop()
@@ -170,17 +211,17 @@ class _Session:
     def end(self, job_id: int) -> None:
         if running := self.jobs.pop(job_id, None):
             sequence = running.sequence
-            self._host.engine.release(sequence)
-            running.span.note({"output_tokens": len(sequence.tokens) - sequence.prompt_tokens})
-            running.span.end()
+            self._engine.release(sequence)
+            annotate(running.span, {"output_tokens": len(sequence.tokens) - sequence.prompt_tokens})
+            end_span(running.span)
             for pending in (running.compiling, running.fill, running.expiry):
                 if pending:
                     pending.cancel()
 
     def give_back(self, job_id: int, request_id: str, error: Exception) -> None:
         """An unexpected error ends this job alone, and its router may place it again."""
-        about = fields(request_id=request_id, worker=self._host.info.id)
-        logger.error("%s: a job met an error", self._host.info.id, exc_info=error, extra=about)
+        about = fields(request_id=request_id, worker=self._status.info.id)
+        logger.error("%s: a job met an error", self._status.info.id, exc_info=error, extra=about)
         self._outgoing.refused[job_id] = f"an internal {type(error).__name__}"
         self._has_news.set()
         self.end(job_id)
@@ -198,10 +239,10 @@ class _Session:
             getattr(self._outgoing, descriptor.name).CopyFrom(value)
         self._has_news.set()
 
-    async def _compile(self, running: _Running, grammar: str) -> None:
+    async def _compile(self, running: _RunningJob, grammar: str) -> None:
         sequence = running.sequence
         try:
-            mask = await self._host.grammars.mask(grammar, sequence.tokens, sequence.prompt_tokens)
+            mask = await self._grammars.mask(grammar, sequence.tokens, sequence.prompt_tokens)
             sequence.processors.append(mask)
             self._submit(running)
         except ProcessorError as error:
@@ -209,57 +250,65 @@ class _Session:
         except Exception as error:
             self.give_back(running.id, running.request_id, error)
 
-    def _submit(self, running: _Running) -> None:
-        self._host.engine.submit(running.sequence, functools.partial(self._on_event, running))
+    def _submit(self, running: _RunningJob) -> None:
+        self._engine.submit(running.sequence, functools.partial(self._on_event, running))
 
-    def _on_event(self, running: _Running, event: Event) -> None:
+    def _on_event(self, running: _RunningJob, event: Event) -> None:
         try:
             self._pass_on(running, event)
         except Exception as error:  # or the other jobs' tokens of this step would be lost
             self.give_back(running.id, running.request_id, error)
 
-    def _pass_on(self, running: _Running, event: Event) -> None:
+    def _pass_on(self, running: _RunningJob, event: Event) -> None:
         if isinstance(event, Token):
             if not running.started:
                 running.started = True
-                running.span.event("first token")
+                running.span.add_event("first token")
                 self._outgoing.starts.append(_job_start(running))
             if event.score:
-                self._outgoing.scores.add(job_id=running.id, score=Score(**event.score._asdict()))
+                self._outgoing.scores.add(job_id=running.id, score=score_message(event.score))
             self._outgoing.token_ids.append(event.token_id)
             self._outgoing.job_ids.append(running.id)
             self._has_news.set()
             if event.finish_reason and event.sequence.parks:
-                self._host.engine.ignore(event.sequence)
+                self._engine.ignore(event.sequence)
             elif event.finish_reason:
                 self.end(running.id)
         elif isinstance(event, Failed):
-            if event.may_resume:
-                self._warn(running.request_id, f"gave a job back: {event.cause}")
-                self._outgoing.refused[running.id] = event.cause
-            elif event.is_server_fault:
-                self._warn(running.request_id, f"a job failed: {event.cause}")
-                self._outgoing.failed[running.id] = event.cause
-                self._outgoing.server_faults.append(running.id)
-            else:
-                self._warn(running.request_id, "a job failed")  # its cause may quote the request
-                self._outgoing.failed[running.id] = event.cause
-            running.span.end("failed")
-            self._has_news.set()
-            self.end(running.id)
+            self._fail(running, event)
         elif isinstance(event, Reserved):
             running.fill = Fill(
-                self._host, event, running.source, running.start, running.request_id, running.span
+                self._transfers,
+                event,
+                running.source,
+                running.start,
+                running.request_id,
+                running.span,
             )
 
+    def _fail(self, running: _RunningJob, event: Failed) -> None:
+        if event.may_resume:
+            self._warn(running.request_id, f"gave a job back: {event.cause}")
+            self._outgoing.refused[running.id] = event.cause
+        elif event.is_server_fault:
+            self._warn(running.request_id, f"a job failed: {event.cause}")
+            self._outgoing.failed[running.id] = event.cause
+            self._outgoing.server_faults.append(running.id)
+        else:
+            self._warn(running.request_id, "a job failed")  # its cause may quote the request
+            self._outgoing.failed[running.id] = event.cause
+        end_span(running.span, "failed")
+        self._has_news.set()
+        self.end(running.id)
+
     def _warn(self, request_id: str, message: str) -> None:
-        worker = self._host.info.id
+        worker = self._status.info.id
         logger.warning(
             "%s: %s", worker, message, extra=fields(request_id=request_id, worker=worker)
         )
 
 
-def _job_start(running: _Running) -> pb.JobStart:
+def _job_start(running: _RunningJob) -> pb.JobStart:
     sequence, fill, start = running.sequence, running.fill, running.start
     assert sequence.admitted_ms is not None
     start.job_id = running.id
@@ -267,5 +316,5 @@ def _job_start(running: _Running) -> pb.JobStart:
     start.queue_ms += max(sequence.admitted_ms - running.arrived_ms, 0)
     start.prefill_ms += clock_ms() - (fill.ended_ms if fill else sequence.admitted_ms)
     if sequence.scoring:
-        start.prompt_scores.extend(Score(**score._asdict()) for score in sequence.scoring.scores)
+        start.prompt_scores.extend(map(score_message, sequence.scoring.scores))
     return start

@@ -1,1 +1,1 @@
-"""Moves blocks between pools. It knows buffers and peers, not requests."""
+"""Moves KV blocks into and out of a worker's pool: from peers, and to and from lower tiers."""

@@ -10,8 +10,14 @@ import torch
 
 from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.pool_bytes import PoolBytes
-from splitserve.kv_transfer.shards import FIRST, Place, ShardRead, all_ended, pieces
-from splitserve.kv_transfer.transport import TransferError
+from splitserve.kv_transfer.transport import (
+    FIRST,
+    Place,
+    ShardRead,
+    TransferError,
+    all_ended,
+    pieces,
+)
 from splitserve.rpc.channels import Channels
 from splitserve.v1.transfer_pb2 import PoolEndpoint, ReadBlocksRequest, ReadBlocksResponse
 from splitserve.v1.transfer_pb2_grpc import BlockSourceServicer, BlockSourceStub
@@ -27,17 +33,18 @@ class GrpcTransport(BlockSourceServicer):
         pool: torch.Tensor,
         boot_id: str,
         address: str,
-        wire: Channels,
+        channels: Channels,
         timeout_s: float,
         place: Place = FIRST,
     ) -> None:
-        self._place, self._shard = place, place.shard(boot_id, pool.shape[1], grpc_address=address)
+        self._place = place
+        self._shard = place.shard(boot_id, pool.shape[1], grpc_address=address)
         self.endpoint = PoolEndpoint(boot_id=boot_id, shards=[self._shard])
         self.on_read: Callable[[PoolEndpoint], None] = lambda _: None
         self._pool = PoolBytes(pool)
-        self._wire = wire
+        self._channels = channels
         self._timeout_s = timeout_s
-        self._channels: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
+        self._peers: Connections[grpc.aio.Channel] = Connections(lambda c: c.close())
 
     def describe(self) -> str:
         return "grpc"
@@ -47,7 +54,7 @@ class GrpcTransport(BlockSourceServicer):
 
     @contextlib.asynccontextmanager
     async def twin(self, pool: torch.Tensor) -> AsyncIterator["GrpcTransport"]:
-        twin = GrpcTransport(pool, "", "", self._wire, self._timeout_s, self._place)
+        twin = GrpcTransport(pool, "", "", self._channels, self._timeout_s, self._place)
         try:
             yield twin
         finally:
@@ -63,7 +70,8 @@ class GrpcTransport(BlockSourceServicer):
     async def _read_piece(
         self, piece: ShardRead, remote_blocks: Sequence[int], local_blocks: Sequence[int]
     ) -> None:
-        if not (source := piece.source).grpc_address:
+        source = piece.source
+        if not source.grpc_address:
             raise TransferError("the peer's transport is ucx, and this worker's is grpc")
         request = ReadBlocksRequest(
             boot_id=source.boot_id,
@@ -73,11 +81,11 @@ class GrpcTransport(BlockSourceServicer):
         )
         remaining, span = list(local_blocks), self._pool.span(piece.local_head, piece.heads)
         try:
-            async with self._channels.use(
-                source.boot_id, lambda: self._wire.channel(source.grpc_address)
+            async with self._peers.use(
+                source.boot_id, lambda: self._channels.channel(source.grpc_address)
             ) as channel:
                 async for response in BlockSourceStub(channel).ReadBlocks(
-                    request, timeout=self._timeout_s, metadata=self._wire.metadata
+                    request, timeout=self._timeout_s, metadata=self._channels.metadata
                 ):
                     stored = await asyncio.to_thread(self._store, response.data, remaining, span)
                     del remaining[:stored]
@@ -87,7 +95,7 @@ class GrpcTransport(BlockSourceServicer):
             raise TransferError(f"gRPC read ended {len(remaining)} blocks short")
 
     async def close(self) -> None:
-        await self._channels.close()
+        await self._peers.close()
 
     async def ReadBlocks(
         self, request: ReadBlocksRequest, context: grpc.aio.ServicerContext[Any, Any]

@@ -45,7 +45,8 @@ class Prober:
         await asyncio.gather(*self._running.values(), return_exceptions=True)
 
     def _end(self, boot_id: str) -> None:
-        if not (task := self._running.pop(boot_id)).cancelled():
+        task = self._running.pop(boot_id)
+        if not task.cancelled():
             task.exception()  # nobody may be left to look at it
 
     def _allocate(self, blocks: int) -> torch.Tensor:

@@ -12,8 +12,14 @@ import numpy as np
 import torch
 
 from splitserve.kv_transfer.connections import Connections
-from splitserve.kv_transfer.shards import FIRST, Place, ShardRead, all_ended, pieces
-from splitserve.kv_transfer.transport import TransferError
+from splitserve.kv_transfer.transport import (
+    FIRST,
+    Place,
+    ShardRead,
+    TransferError,
+    all_ended,
+    pieces,
+)
 from splitserve.kv_transfer.ucx_log import process_log
 from splitserve.v1.transfer_pb2 import PoolEndpoint, PoolShard, UcxEndpoint
 
@@ -75,7 +81,8 @@ class UcxTransport:
     async def _read_piece(
         self, piece: ShardRead, remote_blocks: Sequence[int], local_blocks: Sequence[int]
     ) -> None:
-        if not (source := piece.source).HasField("ucx"):
+        source = piece.source
+        if not source.HasField("ucx"):
             raise TransferError("the peer's transport is grpc, and this worker's is ucx")
 
         def connect() -> asyncio.Future[bytes]:

@@ -1,6 +1,6 @@
 """Large chunks and few sequences: no stream waits on this worker's steps."""
 
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.step import SchedulerLimits
 
 PREFILL_PROFILES = {
     "cpu": SchedulerLimits(

@@ -6,20 +6,20 @@ import time
 
 from benchmarks.cpu.table import at_most
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence
+from splitserve.engine.step import SchedulerLimits
 
 _RUNNING, _WAITING, _BLOCK_SIZE = 256, 10_000, 16
 
 
 def scheduler_rows() -> list[list[str]]:
-    profile = SchedulerLimits(
+    limits = SchedulerLimits(
         max_num_seqs=_RUNNING, max_num_batched_tokens=8192, max_prefill_beside_decode=8192
     )
-    scheduler = Scheduler(BlockPool(100_000), profile, _BLOCK_SIZE, b"")
+    scheduler = Scheduler(KVCache(100_000, _BLOCK_SIZE), limits)
     rng, steps_ms, flattening_ms = random.Random(0), [], []
     for _ in range(2000):
         # Sequences keep ending and being admitted, as in service.
@@ -28,17 +28,18 @@ def scheduler_rows() -> list[list[str]]:
             params = GenerationParams(max_tokens=rng.randint(128, 1024), temperature=1.0)
             scheduler.add(Sequence(prompt, len(prompt), params))
         began_s = time.perf_counter()
-        plan = scheduler.schedule(0)
-        assert plan
-        planned_s = time.perf_counter()
-        batch = build_batch(plan, _BLOCK_SIZE)
-        build_sampling(plan, batch, scheduler.fail)
+        scheduled = scheduler.schedule(0)
+        assert scheduled
+        scheduled_s = time.perf_counter()
+        batch = build_batch(scheduled, _BLOCK_SIZE)
+        build_sampling(scheduled, batch, scheduler.results.fail)
         built_s = time.perf_counter()
         scheduler.update([1] * len(batch.sample_rows), {})
-        scheduler.take_events(), scheduler.pool.take_changes()
-        if len(plan.chunks) == _RUNNING:
+        scheduler.take_events()
+        scheduler.cache.pool.take_changes()
+        if len(scheduled.chunks) == _RUNNING:
             steps_ms.append((time.perf_counter() - began_s) * 1e3)
-            flattening_ms.append((built_s - planned_s) * 1e3)
+            flattening_ms.append((built_s - scheduled_s) * 1e3)
     more = f"{statistics.mean(flattening_ms):.2f} ms of it builds the batch"
     name = f"scheduler: mean step, 256 running and 10,000 waiting ({more})"
     return [at_most(name, statistics.mean(steps_ms), 1, " ms")]

@@ -10,11 +10,11 @@ from benchmarks.gpu.layers import busy_experts
 from benchmarks.gpu.timing import Ceilings, Figure
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
-from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine, clock_ms
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence
+from splitserve.engine.step import SchedulerLimits
 from splitserve.models.spec import ModelSpec
 from splitserve.tools.doctor.engine_checks import warmed_up
 from splitserve.tools.doctor.synthetic import LLAMA_8B, Form, RandomWeights, server_options
@@ -65,12 +65,12 @@ def build_engine(card: Card, setup: Setup) -> Engine:
     runner = CudaRunner(setup.spec, RandomWeights(card.device, options.dtype, setup.form), options)
     blocks = runner.spare_bytes() // (setup.kv_token_bytes * options.block_size)
     runner.allocate_pool(blocks)
-    profile = SchedulerLimits(
+    limits = SchedulerLimits(
         max_num_seqs=options.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_prefill_beside_decode=options.max_num_batched_tokens,
     )
-    return Engine(runner, Scheduler(BlockPool(blocks), profile, options.block_size, b""))
+    return Engine(runner, Scheduler(KVCache(blocks, options.block_size), limits))
 
 
 def decode(

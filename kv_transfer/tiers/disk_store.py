@@ -1,4 +1,4 @@
-"""Blocks as files that outlive the worker. docs/cache.md gives the format."""
+"""Blocks as files that outlive the worker. `_NAME` and `_HEADER` give the format."""
 
 import contextlib
 import fcntl
@@ -9,8 +9,10 @@ import struct
 import zlib
 from pathlib import Path
 
+from splitserve.config import Config
 from splitserve.core.errors import StartupError
 from splitserve.engine.eviction import CacheEntry
+from splitserve.kv_transfer.tiers.tier import Store
 
 FORMAT_VERSION = 1
 _MAGIC = b"splitkv\0"
@@ -18,8 +20,14 @@ _HEADER = struct.Struct("<8sI32s32sI")  # magic, version, fingerprint, hash, CRC
 _NAME = re.compile(r"(\d+)-([0-9a-f]{64})-([0-9a-f]{64}|first)")
 
 
-class DiskStore:
+def open_store(config: Config, root: bytes, block_bytes: int) -> Store | None:
+    return DiskStore(Path(config.kv_disk_path), root, block_bytes) if config.kv_disk_path else None
+
+
+class DiskStore(Store):
     """Takes the first folder of its fingerprint that no running worker has."""
+
+    size_setting = "kv_disk_size"
 
     def __init__(self, path: Path, root: bytes, block_bytes: int) -> None:
         self._root = root

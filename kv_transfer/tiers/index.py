@@ -16,29 +16,30 @@ class TierIndex:
     def make_room(self, parent: bytes | None) -> list[CacheEntry] | None:
         """Evict for a child of `parent`, and give those that left. None if it has no place."""
         above = self.entries.get(parent) if parent else None
-        if (parent and not above) or (above.depth + 1 if above else 0) >= self._capacity:
+        depth = above.depth + 1 if above else 0
+        if (parent and not above) or depth >= self._capacity:
             return None
         evicted = []
-        self._link(parent)
+        self._add_child(parent)
         while len(self.entries) >= self._capacity:
             evicted.append(self._leaves.pop())
             self._forget(evicted[-1])
-        self._unlink(parent)
+        self._remove_child(parent)
         return evicted
 
     def add(self, original: CacheEntry) -> None:
         entry = self.entries[original.hash] = replace(original, priority=0.0)
-        self._link(entry.parent)
+        self._add_child(entry.parent)
         self._leaves.value(entry, 0)
         if not self._children[entry.hash]:
             self._leaves.add(entry)
 
     def renew(self, block_hash: bytes, hits: int) -> None:
         if entry := self.entries.get(block_hash):
-            self._link(block_hash)
+            self._add_child(block_hash)
             entry.hits += hits
             self._leaves.value(entry, 0)
-            self._unlink(block_hash)
+            self._remove_child(block_hash)
 
     def drop(self, block_hash: bytes) -> CacheEntry | None:
         """Its descendants stay, and are of use again once it is back."""
@@ -50,14 +51,14 @@ class TierIndex:
 
     def _forget(self, entry: CacheEntry) -> None:
         del self.entries[entry.hash]
-        self._unlink(entry.parent)
+        self._remove_child(entry.parent)
 
-    def _link(self, parent: bytes | None) -> None:
+    def _add_child(self, parent: bytes | None) -> None:
         self._children[parent] += 1
         if self._children[parent] == 1 and parent in self.entries:
             self._leaves.remove(self.entries[parent])
 
-    def _unlink(self, parent: bytes | None) -> None:
+    def _remove_child(self, parent: bytes | None) -> None:
         self._children[parent] -= 1
         if not self._children[parent]:
             del self._children[parent]

@@ -1,5 +1,6 @@
-"""One tier: a thread that copies doomed blocks out of the pool, and reads that bring them back."""
+"""One tier: a thread that copies blocks out of the pool before eviction, and their reload."""
 
+import abc
 import logging
 import math
 import threading
@@ -11,13 +12,36 @@ from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.eviction import CacheEntry
 from splitserve.kv_transfer.pool_bytes import BlockBytes
 from splitserve.kv_transfer.tiers.index import TierIndex
-from splitserve.kv_transfer.tiers.store import Store
 
 logger = logging.getLogger(__name__)
 _PAUSE_S = 10.0  # after a write has failed
 _STUCK_S = 1.0
 _TIMING_RATE = 0.05
 _TIMING_HALF_LIFE_S = 60.0  # so that a tier that was once slow is tried again
+
+
+class Store(abc.ABC):
+    """Where a tier keeps its bytes. Reads may run beside a write or a deletion."""
+
+    size_setting: str  # the name of the setting that gives its size in GiB
+
+    def found(self) -> list[CacheEntry]:
+        """What an earlier process left, parents first."""
+        return []
+
+    @abc.abstractmethod
+    def write(self, entry: CacheEntry, data: memoryview) -> None:
+        """Raises OSError if it cannot. The caller does not use `data` again."""
+
+    @abc.abstractmethod
+    def read(self, entry: CacheEntry) -> memoryview | None:
+        """None if the block is lost or damaged."""
+
+    @abc.abstractmethod
+    def delete(self, entry: CacheEntry) -> None: ...
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
 
 
 class Tier:
@@ -27,10 +51,13 @@ class Tier:
         self.name = name
         self.entries = index.entries  # any thread may look one up
         self.write_failures = 0
-        self._store, self._index, self._pool, self._memory = store, index, pool, memory
+        self._store = store
+        self._index = index
+        self._pool = pool
+        self._memory = memory
         self._lock = threading.Lock()  # of the index
         self._on_change: Callable[[dict[bytes, bool]], object] = lambda _: None
-        self._doomed: deque[CacheEntry] = deque(maxlen=pool.total)
+        self._to_save: deque[CacheEntry] = deque(maxlen=pool.total)
         self._has_work = threading.Event()
         self._closed = False
         self._paused_until_s = -math.inf
@@ -47,7 +74,8 @@ class Tier:
     def block_ms(self) -> float:
         """What reloading a block is expected to take."""
         now_s = time.monotonic()
-        if (waited_s := now_s - min(self._reads_began_s, default=now_s)) > _STUCK_S:
+        waited_s = now_s - min(self._reads_began_s, default=now_s)
+        if waited_s > _STUCK_S:
             return 1e3 * waited_s
         return self._usual_ms(now_s)
 
@@ -57,14 +85,15 @@ class Tier:
         on_change(dict.fromkeys(self.entries, True))
         self._thread.start()
 
-    def demote(self, entries: list[CacheEntry]) -> None:
-        self._doomed.extend(entries)
+    def offload(self, entries: list[CacheEntry]) -> None:
+        self._to_save.extend(entries)
         self._has_work.set()
 
     def reload(self, block_hash: bytes, block: int) -> bool:
         if not (entry := self.entries.get(block_hash)):
             return False
-        self._reads_began_s.append(began_s := time.monotonic())
+        began_s = time.monotonic()
+        self._reads_began_s.append(began_s)
         if data := self._store.read(entry):
             self._memory.put(block, data)
         self._reads_began_s.remove(began_s)
@@ -78,7 +107,8 @@ class Tier:
         return bool(data)
 
     def close(self) -> None:
-        self._closed, self._on_change = True, lambda _: None
+        self._closed = True
+        self._on_change = lambda _: None
         self._has_work.set()
         self._thread.join(_STUCK_S)
         self._store.close()
@@ -90,13 +120,14 @@ class Tier:
         """Bounded, or one stalled read would keep the tier from the reads that correct it."""
         usual_ms = self._usual_ms(now_s)
         took_ms = min(1e3 * (now_s - began_s), 4 * max(usual_ms, 1))
-        self._read_ms, self._timed_s = usual_ms + _TIMING_RATE * (took_ms - usual_ms), now_s
+        self._read_ms = usual_ms + _TIMING_RATE * (took_ms - usual_ms)
+        self._timed_s = now_s
 
     def _run(self) -> None:
         while self._has_work.wait() and not self._closed:
             self._has_work.clear()
-            while self._doomed and not self._closed:
-                entry = self._doomed.popleft()
+            while self._to_save and not self._closed:
+                entry = self._to_save.popleft()
                 if time.monotonic() < self._paused_until_s:
                     continue
                 try:

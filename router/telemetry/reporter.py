@@ -14,24 +14,25 @@ from splitserve.router.admission.quotas import RefusalError, RequestContext
 from splitserve.router.api.http.errors import REFUSALS
 from splitserve.router.telemetry.call import Call, client_request_id
 from splitserve.telemetry.logs import fields
-from splitserve.telemetry.tracing import tracer_of
+from splitserve.telemetry.tracing import Tracer, annotate, end_span, traceparent_of
 
 logger = logging.getLogger(__name__)
 
 
 class Reporter:
     def __init__(self, config: Config) -> None:
-        self._tracer = tracer_of(config, "router", socket.gethostname())
+        self._tracer = Tracer(config, "router", socket.gethostname())
         self._writes_lines = config.log_format == "json"
 
     @contextlib.contextmanager
-    def reporting(self, ticket: RequestContext, call: Call) -> Iterator[None]:
-        began_s, span = time.monotonic(), self._tracer.begin("request", call.headers)
-        ticket.traceparent = span.traceparent
-        if not (self._writes_lines or span.traceparent):
+    def reporting(self, context: RequestContext, call: Call) -> Iterator[None]:
+        began_s = time.monotonic()
+        span = self._tracer.begin("request", call.headers)
+        context.traceparent = traceparent_of(span)
+        if not (self._writes_lines or context.traceparent):
             yield
             return
-        facts = ticket.facts = {"request_id": call.id, "tenant": ticket.tenancy.name}
+        facts = context.facts = {"request_id": call.id, "tenant": context.tenancy.name}
         if given := client_request_id(call.headers):
             facts["client_request_id"] = given
         try:
@@ -43,12 +44,12 @@ class Reporter:
             raise
         finally:
             outcome = facts.setdefault("outcome", "cancelled")
-            span.note(facts)
-            span.end(str(outcome) if outcome in ("failed", "unavailable") else "")
+            annotate(span, facts)
+            end_span(span, str(outcome) if outcome in ("failed", "unavailable") else None)
             if self._writes_lines:
                 facts["duration_ms"] = round((time.monotonic() - began_s) * 1e3, 3)
-                if span.traceparent:
-                    facts["trace_id"] = span.traceparent.split("-")[1]
+                if context.traceparent:
+                    facts["trace_id"] = context.traceparent.split("-")[1]
                 logger.info("request ended", extra=fields(**facts))
 
     async def close(self) -> None:

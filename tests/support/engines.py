@@ -2,12 +2,12 @@
 
 import torch
 
-from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.runner import RunnerOptions
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence
+from splitserve.engine.step import SchedulerLimits
 from splitserve.models.spec import load_spec
 from splitserve.models.weights import SafetensorsWeights
 
@@ -35,10 +35,10 @@ def make_engine(
     )
     runner = runner_type(spec, SafetensorsWeights(folder, spec.quantisation), options)
     runner.allocate_pool(blocks).fill_(float("nan"))
-    profile = SchedulerLimits(
+    limits = SchedulerLimits(
         max_num_seqs=8, max_num_batched_tokens=budget, max_prefill_beside_decode=budget
     )
-    return Engine(runner, Scheduler(BlockPool(blocks), profile, block_size, b"test"))
+    return Engine(runner, Scheduler(KVCache(blocks, block_size, b"test"), limits))
 
 
 def generate(engine, prompts, **params):

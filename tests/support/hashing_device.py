@@ -1,23 +1,25 @@
 """An engine on a device whose KV for a token is a hash of every token up to it."""
 
+import itertools
+
 import pytest
 
 from splitserve.core.costs import StepCost
-from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.runner import RunnerOptions, StepResult
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Score, Sequence
 from splitserve.engine.speculation.draft_model import ModelDrafter
 from splitserve.engine.speculation.speculator import Speculator
+from splitserve.engine.step import SchedulerLimits
 
 BLOCK = 4
 VOCAB = 5
 
 
 def kv_of(tokens):
-    return [hash(tuple(tokens[: i + 1])) for i in range(len(tokens))]
+    return list(map(hash, itertools.accumulate(zip(tokens))))
 
 
 def score_of(kv, target):
@@ -50,16 +52,21 @@ class HashingRunner:
             for i in range(BLOCK):
                 self.slots[target * BLOCK + i] = self.slots.get(source * BLOCK + i)
         ids = [t if t >= 0 else self.previous[-1 - t] for t in batch.token_ids.tolist()]
-        written = []
-        for s in range(len(batch.context_lens)):
-            table = batch.block_tables[batch.table_starts[s] : batch.table_starts[s + 1]].tolist()
-            for row in range(batch.query_starts[s], batch.query_starts[s + 1]):
-                slots = [table[p // BLOCK] * BLOCK + p % BLOCK for p in range(batch.positions[row])]
-                tokens = [self.slots[slot][0] for slot in slots]
-                assert [self.slots[slot][1] for slot in slots] == kv_of(tokens)
-                written.append(hash((*tokens, ids[row])))
-                self.slots[int(batch.slots[row])] = (ids[row], written[-1])
-            assert batch.positions[row] == batch.context_lens[s] - 1
+        starts, table_starts = batch.query_starts.tolist(), batch.table_starts.tolist()
+        tables, positions = batch.block_tables.tolist(), batch.positions.tolist()
+        targets, written = batch.slots.tolist(), []
+        for s, length in enumerate(batch.context_lens.tolist()):
+            rows = slice(starts[s], starts[s + 1])
+            table = tables[table_starts[s] : table_starts[s + 1]]
+            slots = [table[p // BLOCK] * BLOCK + p % BLOCK for p in range(length)]
+            start = length - len(ids[rows])
+            assert positions[rows] == list(range(start, length))
+            tokens = [self.slots[slot][0] for slot in slots[:start]] + ids[rows]
+            kv = kv_of(tokens)
+            contents = list(zip(tokens, kv, strict=True))
+            self.slots.update(zip(targets[rows], contents[start:], strict=True))
+            assert [self.slots[slot] for slot in slots] == contents
+            written += kv[start:]
         sampled = [written[row] for row in batch.sample_rows]
         self.previous = drawn = [*map(self.pick, sampled)]
         scores = {
@@ -78,10 +85,10 @@ class _FixedCost(StepCost):
 
 
 def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16):
-    profile = SchedulerLimits(
+    limits = SchedulerLimits(
         max_num_seqs=seqs, max_num_batched_tokens=budget, max_prefill_beside_decode=beside_decode
     )
-    return Engine(HashingRunner(overlaps), Scheduler(BlockPool(blocks), profile, BLOCK, b"root"))
+    return Engine(HashingRunner(overlaps), Scheduler(KVCache(blocks, BLOCK, b"root"), limits))
 
 
 def speculate(engine, drafter, cost=None):
@@ -93,13 +100,13 @@ def speculate(engine, drafter, cost=None):
 
 def model_drafter(engine, wrong_in=4, step_ms=0.01, cost=None):
     """Its model is the target's, but wrong for one token in `wrong_in`."""
-    profile = engine.scheduler.profile
+    limits = engine.scheduler.limits
     options = RunnerOptions(
         dtype=None,
         block_size=BLOCK,
-        max_model_len=engine.scheduler.pool.total * BLOCK,
-        max_num_seqs=profile.max_num_seqs,
-        max_num_batched_tokens=profile.max_num_batched_tokens,
+        max_model_len=engine.scheduler.cache.pool.total * BLOCK,
+        max_num_seqs=limits.max_num_seqs,
+        max_num_batched_tokens=limits.max_num_batched_tokens,
     )
     runner = HashingRunner(pick=lambda kv: (kv + (kv // VOCAB % wrong_in == 0)) % VOCAB)
     cost = cost or _FixedCost({1: step_ms, 256: step_ms}, 0)

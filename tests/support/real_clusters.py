@@ -169,7 +169,7 @@ def _rig_worker(levers):
             loaded.pool.fill_(float("nan"))
         async with running_worker(config, assignment, loaded) as (host, address):
             _rig_engine(host, engine.runner, levers)
-            _rig_transport(host.transport, levers)
+            _rig_transport(host.transfers.transport, levers)
             yield host, address
 
     splitserve.worker.server.running_worker = rigged

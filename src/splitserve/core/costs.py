@@ -100,5 +100,5 @@ class StepCost:
         if tokens >= points[last]:
             return last, 0, self._ms[last] * tokens / points[last]
         index = bisect.bisect_right(points, tokens)
-        way = (tokens - points[index - 1]) / (points[index] - points[index - 1])
-        return index, self._ms[index - 1] * (1 - way), self._ms[index] * way
+        fraction = (tokens - points[index - 1]) / (points[index] - points[index - 1])
+        return index, self._ms[index - 1] * (1 - fraction), self._ms[index] * fraction

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-TIERS = ("device", "host", "disk")  # fastest first; a tier's number is its place here
+# Fastest first. A tier's number in the directory is its place here, and each but the first has
+# its store in kv_transfer/tiers/NAME_store.py.
+TIERS = ("device", "host", "disk")
 
 
 class Holding(NamedTuple):

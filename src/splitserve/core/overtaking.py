@@ -2,9 +2,9 @@
 
 import math
 
-LONG_SHARE = 0.25  # of a step's prefill budget, which long prompts keep while a brief one waits
+LONG_SHARE = 0.25  # of a step's prefill budget, which long prompts keep while a short one waits
 SHARED_STEP = 0.25  # of it, which is all that a step takes while tenants share the worker
-_KEPT_SEATS = 1 / 16
+_KEPT_SHARE = 1 / 16  # of the running slots
 
 
 def is_short_prompt(uncached_tokens: int, chunk_tokens: int) -> bool:
@@ -12,17 +12,17 @@ def is_short_prompt(uncached_tokens: int, chunk_tokens: int) -> bool:
 
 
 def open_seats(max_num_seqs: int, chunk_tokens: int) -> int:
-    """Where there are tenants, the rest are kept for those that have less than their share.
+    """The running slots that any tenant may take. The rest are kept for those below their share.
 
-    No stream is paused to make room, so a flood that took every seat would shut the others out.
+    No stream is paused to make room, so a flood that took every slot would shut the others out.
     """
     streams = min(max_num_seqs, chunk_tokens)
-    return streams - min(math.ceil(streams * _KEPT_SEATS), streams // 4)
+    return streams - min(math.ceil(streams * _KEPT_SHARE), streams // 4)
 
 
 def may_take_kept_seat(held: int, free: int) -> bool:
-    """For a tenant that has seats, `held` of them kept ones. It leaves as many as it then holds.
+    """For a tenant that has slots, `held` of them kept ones. It leaves as many as it then holds.
 
-    So the last one is always left for a tenant that has no seat at all.
+    So the last one is always left for a tenant that has no slot at all.
     """
     return held + 1 <= free - 1

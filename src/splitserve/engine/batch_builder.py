@@ -1,25 +1,25 @@
-"""Flattens the scheduler's plan into a batch."""
+"""Flattens the scheduler's output into a batch."""
 
 import struct
 
 import numpy as np
 
 from splitserve.engine.batch import Batch
-from splitserve.engine.plan import SchedulerOutput
+from splitserve.engine.step import SchedulerOutput
 
 
-def build_batch(plan: SchedulerOutput, block_size: int) -> Batch:
-    """Call it once a plan, before the step in flight is handed to `Scheduler.update`."""
+def build_batch(scheduled: SchedulerOutput, block_size: int) -> Batch:
+    """Call it once a step, before the step in flight is handed to `Scheduler.update`."""
     token_ids: list[int] = []
     tables = []
     numbers: list[int] = []  # four for each chunk: NumPy converts one long list fastest
-    for sequence, start, end, samples in plan.chunks:
+    for sequence, start, end, samples in scheduled.chunks:
         tokens, table = sequence.tokens, sequence.blocks
         tables.append(table)
         numbers += end - start, len(table), end, samples
         if end > len(tokens):
             token_ids += tokens[start:]
-            token_ids += plan.drafts.get(sequence) or [-1 - sequence.sample_index]
+            token_ids += scheduled.drafts.get(sequence) or [-1 - sequence.sample_index]
         elif end - start == 1:
             token_ids.append(tokens[start])
         else:
@@ -39,7 +39,7 @@ def build_batch(plan: SchedulerOutput, block_size: int) -> Batch:
         table_starts=table_starts,
         block_tables=block_tables,
         sample_rows=_runs_up_to(query_starts[1:], sample_counts),
-        copies=tuple(plan.copies),
+        copies=tuple(scheduled.copies),
     )
 
 

@@ -17,11 +17,12 @@ class Ledger:
     free: int  # hold nothing
     cached: int  # hold a prefix that nobody uses now; evicted on demand
     in_use: int
+    spare: int  # the free and the cached, less those that have had a hit
 
 
 class BlockPool:
     def __init__(self, total: int, cost_growth: float = 0.0) -> None:
-        """A block costs `cost_growth` times the first one more to compute than the one before."""
+        """Each block costs more to compute than the one before, by `cost_growth` of the first."""
         self.total = total
         self.cost_growth = cost_growth
         self.touched = 0  # blocks that have ever been allocated
@@ -31,7 +32,7 @@ class BlockPool:
         self._idle = EvictionOrder(cost_growth)
         self._entry_of: dict[int, CacheEntry] = {}
         self._changes: dict[bytes, bool] = {}
-        self._twins: dict[int, CacheEntry] = {}  # private blocks, each as it would be listed
+        self._twins: dict[int, CacheEntry] = {}  # blocks whose hash another block has listed
         self._burst_blocks = 0.0  # the largest recent allocation
         self._suspects: OrderedDict[bytes, None] = OrderedDict()  # the oldest first
 
@@ -39,13 +40,9 @@ class BlockPool:
     def available(self) -> int:
         return self.total - len(self._users)
 
-    @property
-    def spare(self) -> int:
-        """The available blocks, less those that have been reused."""
-        return self.available - self._idle.reused
-
     def ledger(self) -> Ledger:
-        return Ledger(self.total, len(self._free), len(self._idle), len(self._users))
+        spare = self.available - self._idle.reused
+        return Ledger(self.total, len(self._free), len(self._idle), len(self._users), spare)
 
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         return [entry.block for entry in self.prefix_entries(hashes)]
@@ -69,7 +66,8 @@ class BlockPool:
     def share(self, blocks: Iterable[int], hit: bool = False) -> None:
         """Add a user to blocks that are cached or in use."""
         for block in blocks:
-            if not (users := self._users.get(block, 0)):
+            users = self._users.get(block, 0)
+            if not users:
                 self._idle.remove(self._entry_of[block])
             self._users[block] = users + 1
             if hit:
@@ -132,13 +130,13 @@ class BlockPool:
         changes, self._changes = self._changes, {}
         return changes
 
-    def take_doomed(self, tier_blocks: int) -> list[CacheEntry]:
+    def take_offload_candidates(self, tier_blocks: int) -> list[CacheEntry]:
         """Those that have come within a quarter of the pool, or one prompt, of being evicted.
 
         They take up a tier while they are still here, so they never fill more than half of it.
         """
         lead = max(min(self.total, tier_blocks) / 4, min(self._burst_blocks, tier_blocks / 2))
-        return self._idle.doom(math.ceil(lead) - len(self._free))
+        return self._idle.choose_next(math.ceil(lead) - len(self._free))
 
     def _list(self, entry: CacheEntry) -> None:
         self.entries[entry.hash] = self._entry_of[entry.block] = entry
@@ -150,7 +148,8 @@ class BlockPool:
 
     def _retire_twin(self, private: CacheEntry, tail_priority: float) -> float:
         """The blocks after it hang off the listed one, which must outlast them."""
-        if not (listed := self.entries.get(private.hash)):
+        listed = self.entries.get(private.hash)
+        if not listed:
             self._list(private)
             return tail_priority
         priority = self._idle.value(listed, tail_priority)

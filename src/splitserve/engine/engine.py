@@ -8,11 +8,11 @@ from typing import NamedTuple
 from splitserve.core.costs import StepCost
 from splitserve.engine.batch import Batch
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import SchedulerOutput, StepWork
 from splitserve.engine.runner import Runner
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.speculation.speculator import Speculator
+from splitserve.engine.step import SchedulerOutput, StepWork
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class StepTimes:
 
 
 class _Launched(NamedTuple):
-    plan: SchedulerOutput
+    scheduled: SchedulerOutput
     batch: Batch
     prepare_ms: float
     draft_ms: float
@@ -45,7 +45,7 @@ class Engine:
         self.scheduler = scheduler
         self.cost = cost  # every step corrects it
         self.speculator: Speculator | None = None
-        self.plan: SchedulerOutput | None = None  # of the step that is being awaited
+        self.awaited: SchedulerOutput | None = None  # the oldest step in flight
         self._ahead: _Launched | None = None
 
     def step(self, on_scheduled: Callable[[], None] = lambda: None) -> StepTimes | None:
@@ -54,22 +54,26 @@ class Engine:
         A runner that overlaps is given the next step before this one is awaited, unless there
         is speculation: a draft needs the token before it.
         """
-        began_ms, speculator = clock_ms(), self.speculator
-        if not (launched := self._ahead or self._launch(on_scheduled, speculator)):
+        began_ms = clock_ms()
+        speculator = self.speculator
+        launched = self._ahead or self._launch(on_scheduled, speculator)
+        if not launched:
             return None
-        plan, batch, prepare_ms, draft_ms = launched
-        self.plan, launched_ms = plan, clock_ms()
-        sampling = build_sampling(plan, batch, self.scheduler.fail)
+        scheduled, batch, prepare_ms, draft_ms = launched
+        self.awaited = scheduled
+        launched_ms = clock_ms()
+        sampling = build_sampling(scheduled, batch, self.scheduler.results.fail)
         prepare_ms += clock_ms() - launched_ms
         wait = self.runner.sample(sampling)
-        overlaps = self.runner.overlaps and not (speculator and speculator.is_active(plan))
+        overlaps = self.runner.overlaps and not (speculator and speculator.is_active(scheduled))
         self._ahead = self._launch(on_scheduled, None) if overlaps else None
         result = wait()
-        self.plan, ran_ms = None, clock_ms()
+        self.awaited = None
+        ran_ms = clock_ms()
         self.scheduler.update(result.samples, result.scores, result.faults)
         if speculator:
-            speculator.learn(plan)
-        work = plan.work()
+            speculator.learn(scheduled)
+        work = scheduled.work()
         if self.cost:
             self.cost.observe(took_ms=clock_ms() - began_ms - draft_ms, **work._asdict())
         device_ms = result.forward_ms, result.sample_ms
@@ -85,15 +89,16 @@ class Engine:
         self, on_scheduled: Callable[[], None], speculator: Speculator | None
     ) -> _Launched | None:
         began_ms, draft_ms = clock_ms(), 0.0
-        if (plan := self.scheduler.schedule(began_ms)) is None:
+        scheduled = self.scheduler.schedule(began_ms)
+        if scheduled is None:
             return None
-        self.plan = self.plan or plan
+        self.awaited = self.awaited or scheduled
         if speculator:
-            planned_ms = clock_ms()
-            speculator.add_drafts(plan)
-            draft_ms = clock_ms() - planned_ms
-        batch = build_batch(plan, self.scheduler.block_size)
+            scheduled_ms = clock_ms()
+            speculator.add_drafts(scheduled)
+            draft_ms = clock_ms() - scheduled_ms
+        batch = build_batch(scheduled, self.scheduler.cache.block_size)
         prepare_ms = clock_ms() - began_ms - draft_ms
         on_scheduled()
         self.runner.launch(batch)
-        return _Launched(plan, batch, prepare_ms, draft_ms)
+        return _Launched(scheduled, batch, prepare_ms, draft_ms)

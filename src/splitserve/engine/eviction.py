@@ -27,13 +27,13 @@ class EvictionOrder:
         self.reused = 0  # of its blocks, those that have had a hit
         self._cost_growth = cost_growth
         self._floor = 0.0
-        self._heap: list[tuple[float, int, CacheEntry]] = []  # the removed leave it lazily
-        self._tickets: dict[CacheEntry, int] = {}  # of those that are truly in the heap
-        self._doomed: OrderedDict[CacheEntry, None] = OrderedDict()  # these go first
+        self._heap: list[tuple[float, int, CacheEntry]] = []  # removed ones leave it lazily
+        self._serials: dict[CacheEntry, int] = {}  # those in the heap that have not been removed
+        self._chosen: OrderedDict[CacheEntry, None] = OrderedDict()  # the offload candidates
         self._count = itertools.count()
 
     def __len__(self) -> int:
-        return len(self._tickets) + len(self._doomed)
+        return len(self._serials) + len(self._chosen)
 
     def value(self, entry: CacheEntry, tail_priority: float) -> float:
         """Renew its priority after a use. It is never below that of the blocks after it."""
@@ -44,32 +44,32 @@ class EvictionOrder:
     def add(self, entry: CacheEntry) -> None:
         """Of equal priorities, the one added first leaves first."""
         self.reused += entry.hits > 0
-        self._tickets[entry] = ticket = next(self._count)
-        heapq.heappush(self._heap, (entry.priority, ticket, entry))
-        if len(self._heap) > 2 * len(self._tickets) + 64:
-            self._heap = [item for item in self._heap if self._tickets.get(item[2]) == item[1]]
+        self._serials[entry] = serial = next(self._count)
+        heapq.heappush(self._heap, (entry.priority, serial, entry))
+        if len(self._heap) > 2 * len(self._serials) + 64:
+            self._heap = [item for item in self._heap if self._serials.get(item[2]) == item[1]]
             heapq.heapify(self._heap)
 
     def remove(self, entry: CacheEntry) -> None:
         self.reused -= entry.hits > 0
-        if self._tickets.pop(entry, None) is None:
-            del self._doomed[entry]
+        if self._serials.pop(entry, None) is None:
+            del self._chosen[entry]
 
     def pop(self) -> CacheEntry:
-        entry = self._doomed.popitem(last=False)[0] if self._doomed else self._lowest()
+        entry = self._chosen.popitem(last=False)[0] if self._chosen else self._lowest()
         self.reused -= entry.hits > 0
         self._floor = max(self._floor, entry.priority)
         return entry
 
-    def doom(self, count: int) -> list[CacheEntry]:
+    def choose_next(self, count: int) -> list[CacheEntry]:
         """Fix which `count` blocks leave next, and give those that are new among them."""
-        fresh = [self._lowest() for _ in range(min(count - len(self._doomed), len(self._tickets)))]
-        self._doomed.update(dict.fromkeys(fresh))
+        fresh = [self._lowest() for _ in range(min(count - len(self._chosen), len(self._serials)))]
+        self._chosen.update(dict.fromkeys(fresh))
         return fresh
 
     def _lowest(self) -> CacheEntry:
         while True:
-            _, ticket, entry = heapq.heappop(self._heap)
-            if self._tickets.get(entry) == ticket:
-                del self._tickets[entry]
+            _, serial, entry = heapq.heappop(self._heap)
+            if self._serials.get(entry) == serial:
+                del self._serials[entry]
                 return entry

@@ -1,4 +1,8 @@
-"""Whose turn: priorities by weight, their tenants by tokens, a tenant's sequences by slack."""
+"""Decides whose turn it is, among waiting sequences and among running ones.
+
+Priorities share tokens by weight, and the tenants of one priority share them equally. Of one
+tenant's sequences, the one that is due soonest goes first.
+"""
 
 import bisect
 import itertools
@@ -8,8 +12,8 @@ from operator import attrgetter
 
 from splitserve.core.overtaking import may_take_kept_seat, open_seats
 from splitserve.core.tenancy import DEFAULT_TENANT, WEIGHTS, Tenancy, fair_share
-from splitserve.engine.plan import SchedulerLimits
 from splitserve.engine.sequence import Sequence
+from splitserve.engine.step import SchedulerLimits
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
 _PRESENCE_MS = 60_000  # for which a tenant is expected back
@@ -42,92 +46,97 @@ class _Tally:
 
 
 class FairQueue:
-    def __init__(self, profile: SchedulerLimits) -> None:
-        self.seats = Counter[Tenancy]()  # of the sequences that are running
-        self.passed_over: set[Tenancy] = set()  # in this step: they wait for their own blocks
-        self.profile, step_tokens = profile, profile.max_num_batched_tokens
-        self._kept: list[Tenancy] = []  # the holder of each seat beyond the open ones, oldest first
-        self._has_tenants = False  # any but the default one, ever
+    def __init__(self, limits: SchedulerLimits) -> None:
+        self.slots = Counter[Tenancy]()  # of the sequences that are running
+        self.passed_over: set[Tenancy] = set()  # for this step, being beyond their share
+        self.limits = limits
+        self._kept: list[Tenancy] = []  # the holder of each slot beyond the open ones, oldest first
+        self._has_tenants = False  # whether any but the default one has ever come
         self._present_until_ms: dict[Tenancy, float] = {}
         self._was_express = False
         self._chunks = itertools.count(1)
-        self._last_chunk: dict[str, int] = {}  # of each tenant's prompts
-        self._lines: dict[Tenancy, list[Sequence]] = {}
+        self._last_chunk: dict[str, int] = {}  # the number of each tenant's latest prompt chunk
+        self._queues: dict[Tenancy, list[Sequence]] = {}
+        step_tokens = limits.max_num_batched_tokens
         # Two steps of the lowest priority, or one of them would wipe out the others' standing.
         self._priorities = _Tally(2 * step_tokens / min(WEIGHTS.values()))
         self._tenants = {priority: _Tally(_CREDIT_STEPS * step_tokens) for priority in WEIGHTS}
 
     def __len__(self) -> int:
-        return sum(map(len, self._lines.values()))
+        return sum(map(len, self._queues.values()))
 
     def __iter__(self) -> Iterator[Sequence]:
-        return itertools.chain.from_iterable(self._lines.values())
+        return itertools.chain.from_iterable(self._queues.values())
 
     @property
-    def open_seats(self) -> int:
+    def open_slots(self) -> int:
         """Those that a tenant may take however many it has."""
-        seats, step_tokens = self.profile.max_num_seqs, self.profile.max_num_batched_tokens
-        return open_seats(seats, step_tokens) if self._has_tenants else seats
+        slots, step_tokens = self.limits.max_num_seqs, self.limits.max_num_batched_tokens
+        return open_seats(slots, step_tokens) if self._has_tenants else slots
 
     def has_others(self, tenancy: Tenancy) -> bool:
-        return bool(self._lines.keys() - {tenancy})
+        return bool(self._queues.keys() - {tenancy})
 
     def push(self, sequence: Sequence) -> None:
         self._has_tenants |= sequence.tenancy.name != DEFAULT_TENANT
-        bisect.insort(self._lines.setdefault(sequence.tenancy, []), sequence, key=_within_tenant)
+        bisect.insort(self._queues.setdefault(sequence.tenancy, []), sequence, key=_within_tenant)
 
     def remove(self, sequence: Sequence) -> None:
-        line = self._lines[sequence.tenancy]
-        line.remove(sequence)
-        if not line:
-            del self._lines[sequence.tenancy]
+        queue = self._queues[sequence.tenancy]
+        queue.remove(sequence)
+        if not queue:
+            del self._queues[sequence.tenancy]
 
-    def seat(self, tenancy: Tenancy) -> None:
-        if self.seats.total() >= self.open_seats:
+    def take_slot(self, tenancy: Tenancy) -> None:
+        if self.slots.total() >= self.open_slots:
             self._kept.append(tenancy)
-        self.seats[tenancy] += 1
+        self.slots[tenancy] += 1
 
-    def unseat(self, tenancy: Tenancy) -> None:
-        """A kept seat is freed first: its own tenant's, or else the oldest moves to an open one."""
-        self.seats -= Counter([tenancy])
+    def free_slot(self, tenancy: Tenancy) -> None:
+        """A kept slot is freed first: its own tenant's, or else the oldest moves to an open one."""
+        self.slots -= Counter([tenancy])
         if self._kept:
             self._kept.remove(tenancy if tenancy in self._kept else self._kept[0])
 
     def first(self) -> Sequence | None:
-        """The next to be admitted, of those whose tenants may take a seat."""
-        waiting = self._lines.keys() - self.passed_over
-        if (taken := self.seats.total()) >= 2 * self.profile.max_num_seqs:
+        """The next to be admitted, of those whose tenants may take a slot."""
+        if not self._queues:
             return None
-        if taken >= self.open_seats:
-            waiting = {t for t in waiting if not self.seats[t] or self._may_have_more(t, taken)}
-        return min((self._lines[tenancy][0] for tenancy in waiting), key=self.rank, default=None)
+        taken = self.slots.total()
+        if taken >= 2 * self.limits.max_num_seqs:
+            return None
+        waiting = self._queues.keys() - self.passed_over
+        if taken >= self.open_slots:
+            waiting = {t for t in waiting if not self.slots[t] or self._may_have_more(t, taken)}
+        return min((self._queues[tenancy][0] for tenancy in waiting), key=self.rank, default=None)
 
     def is_shared(self, now_ms: float) -> bool:
         """Whether more than one tenant has had work here lately."""
-        self._present_until_ms |= dict.fromkeys([*self.seats, *self._lines], now_ms + _PRESENCE_MS)
+        self._present_until_ms |= dict.fromkeys([*self.slots, *self._queues], now_ms + _PRESENCE_MS)
         return sum(until_ms > now_ms for until_ms in self._present_until_ms.values()) > 1
 
     def express_tokens(self, prompts: list[Sequence], streams: int, prefill_budget: int) -> int:
-        """If not 0, the first tenant's prompts can end in a step of so many prompt tokens.
+        """The prompt tokens of a short step that ends the first tenant's prompts, or else 0.
 
-        They are at most half of the others' step, and never follow another, so those lose little.
+        Such a step is at most half of a usual one and never follows another, so others lose little.
         """
-        was_express, self._was_express = self._was_express, False
-        if was_express or len(self.seats) < 2 or not prompts:
+        was_express = self._was_express
+        self._was_express = False
+        if was_express or len(self.slots) < 2 or not prompts:
             return 0
-        first = min(self.seats, key=self._standing)
+        first = min(self.slots, key=self._standing)
         own = sum(_pending_tokens(s) for s in prompts if s.tenancy == first)
         others = sum(map(_pending_tokens, prompts)) - own
         self._was_express = 0 < 2 * own <= streams + min(others, prefill_budget)
         return own if self._was_express else 0
 
-    def charge(self, tokens: Mapping[Tenancy, int]) -> None:
+    def count_served(self, tokens: Mapping[Tenancy, int]) -> None:
         for tenancy, count in tokens.items():
             self._priorities.add(tenancy.priority, count / tenancy.weight)
             self._tenants[tenancy.priority].add(tenancy.name, count)
 
     def note_chunk(self, tenancy: Tenancy) -> None:
-        """Another's streams can leave several tenants at the end of their credit: they rotate."""
+        """Tenants that are level, as all are at the end of their credit, take turns by chunk."""
         self._last_chunk[tenancy.name] = next(self._chunks)
 
     def rank(self, sequence: Sequence) -> tuple[float | str, ...]:
@@ -135,18 +144,19 @@ class FairQueue:
         return *self._standing(sequence.tenancy), *_within_tenant(sequence)
 
     def sort(self, sequences: list[Sequence]) -> None:
-        """Those that have seats: by `rank`, in a fraction of the time."""
+        """Those that have slots: by `rank`, in a fraction of the time."""
         sequences.sort(key=_within_tenant)
-        if len(standings := {tenancy: self._standing(tenancy) for tenancy in self.seats}) > 1:
+        if len(self.slots) > 1:
+            standings = {tenancy: self._standing(tenancy) for tenancy in self.slots}
             sequences.sort(key=lambda sequence: standings[sequence.tenancy])
 
     def _may_have_more(self, tenancy: Tenancy, taken: int) -> bool:
-        free = min(self.profile.max_num_seqs, self.profile.max_num_batched_tokens) - taken
-        is_lasting = _will_stream(self._lines[tenancy][0])  # or it is gone when its prompt is done
+        free = min(self.limits.max_num_seqs, self.limits.max_num_batched_tokens) - taken
+        is_lasting = _will_stream(self._queues[tenancy][0])  # or it is gone when its prompt is done
         if is_lasting and not may_take_kept_seat(self._kept.count(tenancy), free):
             return False
-        share = fair_share(tenancy, {*self.seats, *self._lines}, self.open_seats)
-        return self.seats[tenancy] < int(share)
+        share = fair_share(tenancy, {*self.slots, *self._queues}, self.open_slots)
+        return self.slots[tenancy] < int(share)
 
     def _standing(self, tenancy: Tenancy) -> tuple[float, float, float, int, str]:
         name, priority = tenancy

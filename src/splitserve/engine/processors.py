@@ -25,7 +25,7 @@ class Entries:
 
 @dataclass(slots=True)
 class Row:
-    """The changes to one sample's logits; see `Sampling`."""
+    """The changes to one sample's logits; see `SamplingBatch`."""
 
     penalties: list[Entries] = field(default_factory=list)
     shifts: list[Entries] = field(default_factory=list)

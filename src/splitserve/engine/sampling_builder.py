@@ -1,15 +1,15 @@
-"""Flattens what a plan's sequences ask of the sampler."""
+"""Flattens what a step's sequences ask of the sampler."""
 
 import logging
 from array import array
-from typing import Protocol
+from collections.abc import Callable
 
 import numpy as np
 
 from splitserve.engine.batch import Batch, Edits, SamplingBatch
-from splitserve.engine.plan import SchedulerOutput
 from splitserve.engine.processors import Entries, ProcessorError, Row, StateLostError
-from splitserve.engine.sequence import GenerationParams, Sequence, State
+from splitserve.engine.sequence import Failed, GenerationParams, Sequence, State
+from splitserve.engine.step import SchedulerOutput
 
 logger = logging.getLogger(__name__)
 _PACKED_PARAMS = np.dtype(
@@ -24,13 +24,9 @@ _NO_TOKEN = -1
 _SCORING_ONLY = GenerationParams(max_tokens=0)
 
 
-class Fail(Protocol):
-    def __call__(
-        self, sequence: Sequence, cause: str, *, is_server_fault: bool = ..., may_resume: bool = ...
-    ) -> None: ...
-
-
-def build_sampling(plan: SchedulerOutput, batch: Batch, fail: Fail) -> SamplingBatch:
+def build_sampling(
+    scheduled: SchedulerOutput, batch: Batch, fail: Callable[[Failed], object]
+) -> SamplingBatch:
     """Call it once every earlier step has been handed to `Scheduler.update`.
 
     Processors then see every token, while the device is already busy with this step.
@@ -38,7 +34,7 @@ def build_sampling(plan: SchedulerOutput, batch: Batch, fail: Fail) -> SamplingB
     draws: list[bytes] = []
     rows: dict[int, Row] = {}
     scored: list[tuple[int, int, int]] = []
-    for sequence, _, end, samples in plan.chunks:
+    for sequence, _, end, samples in scheduled.chunks:
         if not samples:
             continue
         params, first = sequence.params or _SCORING_ONLY, len(draws)
@@ -57,13 +53,13 @@ def build_sampling(plan: SchedulerOutput, batch: Batch, fail: Fail) -> SamplingB
             scored += [(sample, -1, params.num_top_logprobs) for sample in range(first, len(draws))]
         if sequence.processors and first < len(draws) and sequence.state is State.RUNNING:
             try:
-                rows.update(enumerate(_edited_rows(sequence, plan), first))
+                rows.update(enumerate(_edited_rows(sequence, scheduled), first))
             except ProcessorError as error:
-                fail(sequence, str(error), may_resume=isinstance(error, StateLostError))
+                fail(Failed(sequence, str(error), may_resume=isinstance(error, StateLostError)))
             except Exception as error:
                 logger.exception("a logits processor met an error")
                 cause = f"a logits processor met an internal {type(error).__name__}"
-                fail(sequence, cause, is_server_fault=True)
+                fail(Failed(sequence, cause, is_server_fault=True))
 
     draw = np.frombuffer(b"".join(draws), _PACKED_PARAMS)
     positions = batch.positions[batch.sample_rows] + 1
@@ -79,8 +75,8 @@ def build_sampling(plan: SchedulerOutput, batch: Batch, fail: Fail) -> SamplingB
     return _with_edits(sampling, rows) if rows else sampling
 
 
-def _edited_rows(sequence: Sequence, plan: SchedulerOutput) -> list[Row]:
-    drafts = plan.drafts.get(sequence, [])
+def _edited_rows(sequence: Sequence, scheduled: SchedulerOutput) -> list[Row]:
+    drafts = scheduled.drafts.get(sequence, [])
     rows = [Row() for _ in range(1 + len(drafts))]
     for processor in sequence.processors:
         processor.edit(sequence.tokens, drafts, rows)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from splitserve.core.block_hash import reusable_blocks
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.processors import (
     CountPenalty,
@@ -35,9 +34,7 @@ class GenerationParams:
     seed: int = 0
     choice: int = 0
     stop_token_ids: frozenset[int] = frozenset()
-    num_top_logprobs: int | None = (
-        None  # score each token, and list this many of the likeliest beside it
-    )
+    num_top_logprobs: int | None = None  # score each token, and so many of the likeliest
     packed: bytes = field(init=False, repr=False)  # what the sampler needs
 
     def __post_init__(self) -> None:
@@ -93,7 +90,7 @@ class State(enum.Enum):
     WAITING = enum.auto()  # holds no block
     FILLING = enum.auto()  # its missing blocks are being written from outside
     RUNNING = enum.auto()
-    PARKED = enum.auto()  # finished, and keeping its blocks for heirs while the pool can spare them
+    PARKED = enum.auto()  # finished, and keeping its blocks for forks while the pool can spare them
     FINISHED = enum.auto()
 
 
@@ -115,36 +112,28 @@ class Sequence:
     parent: "Sequence | None" = None  # may hold the KV of all but this one's last token
     tenancy: Tenancy = field(default_factory=Tenancy)
     cache_salt: str = ""  # only equal salts share cached blocks
-    due_ms: float = (
-        0.0  # when it should start at the latest; of one tenant's, the soonest goes first
-    )
+    due_ms: float = 0.0  # when it should start at the latest; a tenant's soonest goes first
 
     state: State = State.NEW
-    arrival: int = 0  # lower is older; an heir is as old as its parent
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    hashes: list[bytes] = field(default_factory=list)
+    arrival: int = 0  # lower is older; a forked sequence is as old as its parent
     computed: int = 0  # tokens whose KV is in the pool once the launched steps end
     is_decoding: bool = False  # it is a stream: it has a token in every step
     takes_drafts: bool = True
-    is_short_prompt: bool = False  # judged when it began to run, so a long prompt's end is not
-    committed: int = 0  # leading blocks that the prefix cache has been given
+    is_short_prompt: bool = False  # judged once, so the end of a long prompt is not short
     awaited: int = 0  # samples launched and not yet in `tokens`
     sample_index: int = 0  # which sample of its step the last of those is
-    cached_tokens: int = 0  # the prompt's, up to the first that any worker has computed for it
+    cached_tokens: int = 0  # prompt tokens before the first that any worker computed for it
     admitted_ms: float | None = None  # when it first got blocks
 
-    def reusable_blocks(self, block_size: int) -> int:
-        tokens = len(self.tokens)
-        return reusable_blocks(tokens, block_size) if self.params else tokens // block_size
-
-    def cacheable_blocks(self, block_size: int) -> int:
-        """Those of the reusable blocks that leave no score unknown."""
-        reusable = self.reusable_blocks(block_size)
-        if self.scoring and self.scoring.pending:
-            return min(reusable, len(self.scoring.scores) // block_size)
-        return reusable
+    # Only the KV cache writes these.
+    capacity: int = 0  # the tokens that it has room for
+    next_commit: int = 0  # with so many tokens computed, it has more for the prefix cache
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    hashes: list[bytes] = field(default_factory=list)
+    committed: int = 0  # leading blocks that the prefix cache has been given
 
     def usable_parent(self) -> "Sequence | None":
+        """Its parent, if that holds the KV of all its tokens but the last."""
         parent, shared = self.parent, len(self.tokens) - 1
         if not parent or parent.state not in (State.RUNNING, State.PARKED) or self.scoring:
             return None
@@ -172,13 +161,14 @@ class Failed(NamedTuple):
 class Reserved(NamedTuple):
     """`blocks` are the sequence's from `first_block` on, and await a fill.
 
-    The filler is one of their users until it calls `Scheduler.release_fill`.
+    The filler is one of their users until it calls `EnginePort.release_fill`.
     """
 
     sequence: Sequence
     first_block: int
     blocks: list[int]
     from_peer: bool  # or only from this worker's lower tiers
+    hashes: list[bytes]  # from the sequence's first block, as far as a tier may supply them
 
 
 class Computed(NamedTuple):
@@ -188,4 +178,10 @@ class Computed(NamedTuple):
     blocks: list[int]
 
 
-Event = Token | Failed | Reserved | Computed
+class Cached(NamedTuple):
+    """Others have computed all the blocks of a sequence that is still waiting."""
+
+    sequence: Sequence
+
+
+Event = Token | Failed | Reserved | Computed | Cached

@@ -12,21 +12,24 @@ from splitserve.kv_transfer.probe import Prober
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.v1 import doctor_pb2 as pb
 from splitserve.v1.doctor_pb2_grpc import DoctorServicer
-from splitserve.worker.context import WorkerContext
 from splitserve.worker.machine_checks import check_machine, rdma_ports
-from splitserve.worker.preflight import check_lanes_known
+from splitserve.worker.open_pool import check_lanes_known
+from splitserve.worker.status import WorkerStatus
 
 _NO_REDIS = Check("redis", "warn", "none, so routers go by what they remember: set --redis-url")
 
 
 class DoctorService(DoctorServicer):
     def __init__(
-        self, host: WorkerContext, config: Config, pool: torch.Tensor, prober: Prober
+        self, worker: WorkerStatus, config: Config, pool: torch.Tensor, prober: Prober
     ) -> None:
-        self._host, self._config, self._pool, self._prober = host, config, pool, prober
+        self._worker = worker
+        self._config = config
+        self._pool = pool
+        self._prober = prober
 
     async def Examine(self, request: pb.ExamineRequest, context: Any) -> pb.ExamineResponse:
-        config, transport = self._config, self._host.transport
+        config, transport = self._config, self._worker.transfers.transport
         checks = [
             *await asyncio.to_thread(check_machine, config, self._pool),
             *check_lanes_known(transport, config.require_rdma),
@@ -60,16 +63,16 @@ class DoctorService(DoctorServicer):
         )
 
     async def Recall(self, request: pb.RecallRequest, context: Any) -> pb.RecallResponse:
-        host, device = self._host, self._pool.device
-        threads = torch.get_num_threads() * len(host.info.rank_pids)
-        steps = [step for step in host.engine.step_log.copy() if step.ended_s > request.after_s]
+        worker, device = self._worker, self._pool.device
+        threads = torch.get_num_threads() * len(worker.info.rank_pids)
+        steps = [step for step in worker.engine.step_log.copy() if step.ended_s > request.after_s]
         cores = f"{threads} CPU {'core' if threads == 1 else 'cores'}"
         return pb.RecallResponse(
             steps=[pb.RecallResponse.Step(figures=step) for step in steps],
             device=device.type,
             device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else cores,
             threads=threads,
-            token_bytes=host.block_bytes // host.block_size,
+            token_bytes=worker.transfers.block_bytes // worker.engine.block_size,
         )
 
 

@@ -50,13 +50,15 @@ class _Compiled:
         """None while its lexers keep failing, or that would spend their streams' retry budgets."""
         if time.monotonic() < self._apart_until_s:
             return None
-        if (matcher := self._matcher) is None:
+        matcher = self._matcher  # another thread may discard it
+        if matcher is None:
             matcher = self._matcher = self.compile()
         return matcher
 
     def discard(self, matcher: LLMatcher) -> None:
         if self._matcher is matcher:
-            self._matcher, now_s = None, time.monotonic()
+            self._matcher = None
+            now_s = time.monotonic()
             if now_s < self._failed_s + _APART_S:
                 self._apart_until_s = now_s + _APART_S
             self._failed_s = now_s
@@ -140,7 +142,8 @@ class GrammarMask:
         return not self._discard_failed_lexer()
 
     def _restart(self, tokens: list[int]) -> None:
-        self._matcher, self._read = self._start.deep_copy(), self._prompt_tokens
+        self._matcher = self._start.deep_copy()
+        self._read = self._prompt_tokens
         self._advance(tokens)
 
     def _advance(self, tokens: list[int]) -> None:
@@ -151,7 +154,8 @@ class GrammarMask:
         self._read = len(tokens)
 
     def _discard_failed_lexer(self) -> bool:
-        if failed := bool(_FAILED_LEXER.search(self._matcher.get_error())):
+        failed = bool(_FAILED_LEXER.search(self._matcher.get_error()))
+        if failed:
             self._compiled.discard(self._start)
         return failed
 

@@ -13,19 +13,23 @@ import torch
 
 from splitserve.config import Config, Role
 from splitserve.core.block_hash import chain_root
+from splitserve.core.costs import StepCost
 from splitserve.core.errors import StartupError
-from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.kv_cache import KVCache
+from splitserve.engine.ranks import ALONE
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.scheduler import Scheduler
+from splitserve.engine.speculation.draft_model import ModelDrafter
+from splitserve.engine.speculation.ngram import NgramDrafter
+from splitserve.engine.speculation.speculator import Drafter, Speculator
+from splitserve.engine.step import SchedulerLimits
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import SafetensorsWeights
-from splitserve.text.vocabulary import tokenizer_digest
+from splitserve.text.vocabulary import load_tokenizer, tokenizer_digest
 from splitserve.worker.cores import claim_cores, pin_rank
-from splitserve.worker.devices import choose_device, memory_explained, runner_type
-from splitserve.worker.drafting import DraftModel, make_speculator
+from splitserve.worker.devices import RunnerFactory, choose_device, memory_explained, runner_type
 from splitserve.worker.grammars import Grammars
 from splitserve.worker.profiles import role_profiles
 from splitserve.worker.ranks.child import start_child
@@ -36,6 +40,8 @@ from splitserve.worker.step_timing import measure_step_cost
 
 logger = logging.getLogger(__name__)
 PROTOCOL = "6"
+_CATCH_UP_FACTOR = 4  # of the target's prefill beside decode: the draft model is that much cheaper
+_MAX_DRAFT_STEP_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -57,31 +63,31 @@ class Loaded:
 
 def load_engine(
     config: Config,
-    assignment: WorkerSlot,
+    slot: WorkerSlot,
     report: Callable[[str], None],
     start_rank: StartRank | None = None,
 ) -> Loaded:
     """The other ranks are child processes, unless `start_rank` starts them."""
-    device = choose_device(config, assignment.ranks)
+    device = choose_device(config, slot.ranks)
     report("loading weights")
     described = load_spec(fetch_description(config.model, config.revision), config.quantization)
-    described.per_rank(assignment.ranks)  # refuses a size before the weights are downloaded
+    described.per_rank(slot.ranks)  # refuses a size before the weights are downloaded
     folder = fetch_checkpoint(config.model, config.revision)
     spec = load_spec(folder, config.quantization)
     with memory_explained(), contextlib.ExitStack() as on_failure:
         group = None
-        if assignment.ranks > 1:
+        if slot.ranks > 1:
             group = on_failure.enter_context(contextlib.closing(RankGroup()))
-            group.start(assignment, start_rank or functools.partial(start_child, config), device)
-        config = config.for_pool(assignment.pool)
-        loaded = _load(config, assignment, report, folder, spec, device, group)
+            group.start(slot, start_rank or functools.partial(start_child, config), device)
+        config = config.for_pool(slot.pool)
+        loaded = _load(config, slot, report, folder, spec, device, group)
         on_failure.pop_all()
     return loaded
 
 
 def _load(
     config: Config,
-    assignment: WorkerSlot,
+    slot: WorkerSlot,
     report: Callable[[str], None],
     folder: Path,
     spec: ModelSpec,
@@ -91,8 +97,9 @@ def _load(
     dtype = spec.dtype if config.dtype == "auto" else config.dtype
     if dtype not in ("float32", "bfloat16", "float16"):
         raise StartupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
-    ranks, threads = assignment.ranks, claim_cores(assignment.cores, assignment.neighbours)
-    pin_rank(assignment.cores, ranks, 0)
+    ranks = slot.ranks
+    threads = claim_cores(slot.cores, slot.neighbours)
+    pin_rank(slot.cores, ranks, 0)
     # Sized for every role, so that a role can change with the pool left in place.
     profiles = role_profiles(config, device, threads)
     memory = config.gpu_memory_utilization
@@ -106,7 +113,7 @@ def _load(
         max_num_seqs=max(p.max_num_seqs for p in profiles.values()),
         max_num_batched_tokens=max(p.max_num_batched_tokens for p in profiles.values()),
         threads=max(threads // ranks, 1),
-        memory_fraction=memory / assignment.neighbours,
+        memory_fraction=memory / slot.neighbours,
     )
     torch.set_num_threads(options.threads)
     weights = SafetensorsWeights(folder, spec.quantisation)
@@ -117,7 +124,8 @@ def _load(
         else runner_type(device)(spec, weights, options)
     )
     weights.refuse_unread()
-    draft, token_bytes = None, spec.per_rank(ranks).kv_token_bytes(options.kv_value_bytes)
+    draft = None
+    token_bytes = spec.per_rank(ranks).kv_token_bytes(options.kv_value_bytes)
     if config.spec_model:
         draft = DraftModel(config.spec_model, folder, runner_type(device), options)
         token_bytes += draft.spec.kv_token_bytes(options.kv_value_bytes)
@@ -139,24 +147,18 @@ def _load(
         "layout": runner.layout,
         "block_size": str(config.block_size),
     }
-    profile, root = profiles[assignment.role], chain_root(fingerprint)
+    limits = profiles[slot.role]
     cost = measure_step_cost(runner, options, spec)
-    block_pool = BlockPool(blocks, cost.growth(config.block_size, profile.max_num_batched_tokens))
-    engine = Engine(runner, Scheduler(block_pool, profile, config.block_size, root), cost)
+    growth = cost.growth(config.block_size, limits.max_num_batched_tokens)
+    cache = KVCache(blocks, config.block_size, chain_root(fingerprint), growth)
+    engine = Engine(runner, Scheduler(cache, limits), cost)
     if draft or config.spec_method == "ngram":
-        engine.speculator = make_speculator(config, draft, spec, engine.scheduler, cost)
+        engine.speculator = _make_speculator(config, draft, spec, engine.scheduler, cost)
     max_model_len = min(options.max_model_len, blocks * config.block_size)
     if max_model_len < options.max_model_len:
-        logger.warning("%s: the pool limits max_model_len to %d", assignment.id, max_model_len)
+        logger.warning("%s: the pool limits max_model_len to %d", slot.id, max_model_len)
     return Loaded(
-        engine,
-        pool,
-        grammars,
-        fingerprint,
-        spec.vocab_size,
-        max_model_len,
-        profiles,
-        group,
+        engine, pool, grammars, fingerprint, spec.vocab_size, max_model_len, profiles, group
     )
 
 
@@ -174,7 +176,8 @@ def _architecture(spec: ModelSpec) -> dict[str, str]:
     attention = f"window {spec.sliding_window} in layers {windowed}" if windowed else "full"
     if mixture := spec.mixture:
         attention += f"; {mixture.per_token} of {mixture.experts} experts"
-        attention += ", normalised" * mixture.is_normalised
+        if mixture.is_normalised:
+            attention += ", normalised"
     quantisation = spec.quantisation
     return {
         "rope": json.dumps(dict(spec.rope), sort_keys=True),
@@ -197,3 +200,44 @@ def _pool_blocks(config: Config, options: RunnerOptions, affordable: int, device
     # Twice what the largest batch can use leaves as much again for the prefix cache.
     useful = 2 * options.max_num_seqs * -(-options.max_model_len // config.block_size)
     return config.kv_blocks or min(affordable, useful)
+
+
+class DraftModel:
+    """Loaded before the pools are sized, because a block then costs its KV as well."""
+
+    def __init__(
+        self, name: str, target: Path, runner_type: RunnerFactory, options: RunnerOptions
+    ) -> None:
+        folder = fetch_checkpoint(name, None)
+        ours, theirs = (load_tokenizer(path).get_vocab() for path in (target, folder))
+        if any(ours.get(token, token_id) != token_id for token, token_id in theirs.items()):
+            raise StartupError(f"spec_model {name!r} numbers its tokens differently from the model")
+        self.spec = load_spec(folder)
+        step_tokens = min(options.max_num_batched_tokens, _MAX_DRAFT_STEP_TOKENS)
+        self.options = dataclasses.replace(
+            options,
+            ranks=ALONE,  # it lives on the first rank
+            max_model_len=min(options.max_model_len, self.spec.max_positions),
+            max_num_batched_tokens=step_tokens,
+        )
+        # On a GPU, an estimate: four float32 copies of its logits, and its activations and graphs.
+        self.step_bytes = 16 * self.options.max_samples * self.spec.vocab_size + (256 << 20)
+        weights = SafetensorsWeights(folder, self.spec.quantisation)
+        self.runner = runner_type(self.spec, weights, self.options)
+        weights.refuse_unread()
+
+
+def _make_speculator(
+    config: Config, draft: DraftModel | None, spec: ModelSpec, scheduler: Scheduler, cost: StepCost
+) -> Speculator:
+    drafter: Drafter = NgramDrafter()
+    if draft:
+        draft.runner.allocate_pool(scheduler.cache.total_blocks)
+        drafter = ModelDrafter(
+            draft.runner,
+            draft.options,
+            measure_step_cost(draft.runner, draft.options, draft.spec),
+            vocab_sizes=(spec.vocab_size, draft.spec.vocab_size),
+            catch_up_tokens=_CATCH_UP_FACTOR * scheduler.limits.max_prefill_beside_decode,
+        )
+    return Speculator(scheduler, drafter, cost, config.spec_tokens)

@@ -2,17 +2,21 @@
 
 import contextlib
 import importlib.util
+import logging
 import os
 import re
 import resource
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
 
 from splitserve.config import Config
 from splitserve.core.check import Check, Status
+from splitserve.core.errors import StartupError
 
+logger = logging.getLogger(__name__)
 ROOT = Path("/")
 _MIB = 2**20
 _UCX_LOCKED_BYTES = 512 * _MIB  # room for its queues and buffers, beside the pool
@@ -30,7 +34,9 @@ _RDMA_NAMES = (
 def check_machine(config: Config, pool: torch.Tensor | None = None) -> list[Check]:
     """What stands in RDMA's way fails under `require_rdma`, and warns if there is a device."""
     ports = rdma_ports()
-    obstacle: Status = "fail" if config.require_rdma else "warn" if ports else "ok"
+    obstacle: Status = "warn" if ports else "ok"
+    if config.require_rdma:
+        obstacle = "fail"
     pinned_bytes = 0 if pool is None or pool.is_cuda else pool.nbytes
     return [
         _gpu(config.device),
@@ -38,6 +44,18 @@ def check_machine(config: Config, pool: torch.Tensor | None = None) -> list[Chec
         _memlock(pinned_bytes + _UCX_LOCKED_BYTES, obstacle),
         _shared_memory(),
     ]
+
+
+def enforce(worker_id: str, checks: Iterable[Check]) -> None:
+    """Logs the warnings, and raises with every failure. A loaded worker can fail only on RDMA."""
+    failures = []
+    for name, status, detail in checks:
+        if status == "warn":
+            logger.warning("%s: %s: %s", worker_id, name, detail)
+        elif status == "fail":
+            failures.append(f"{name}: {detail}")
+    if failures:
+        raise StartupError(f"require_rdma cannot be met. {'; '.join(failures)}")
 
 
 def rdma_ports() -> dict[str, bool]:

@@ -1,5 +1,7 @@
 """Opens one rank's pool to peers, once real bytes have moved."""
 
+import asyncio
+import copy
 import logging
 import os
 from collections.abc import AsyncIterator
@@ -9,63 +11,118 @@ import grpc
 import torch
 
 from splitserve.config import Config
+from splitserve.core.check import Check
 from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
-from splitserve.kv_transfer.shards import FIRST, Place
-from splitserve.kv_transfer.transport import Transport
+from splitserve.kv_transfer.pool_bytes import PoolBytes
+from splitserve.kv_transfer.transport import FIRST, Place, TransferError, Transport
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.rpc.channels import Channels
-from splitserve.rpc.network import is_loopback
+from splitserve.rpc.network import is_loopback, join_address
+from splitserve.v1.transfer_pb2 import PoolEndpoint
 from splitserve.v1.transfer_pb2_grpc import add_BlockSourceServicer_to_server
-from splitserve.worker.preflight import check_transport
+from splitserve.worker.machine_checks import enforce, rdma_ports, ucx_allows
 from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
+_READ_TIMEOUT_S = 30  # not peer_timeout_s: other workers may be warming up on the same cores
 
 
 @asynccontextmanager
 async def open_pool(
     config: Config,
-    assignment: WorkerSlot,
+    slot: WorkerSlot,
     pool: torch.Tensor,
     boot_id: str,
     server: grpc.aio.Server,
     address: str,
-    wire: Channels,
+    channels: Channels,
     place: Place = FIRST,
 ) -> AsyncIterator[Transport]:
     """The gRPC transport joins `server`, which is at `address` and has not started."""
-    if is_loopback(assignment.host):
+    if is_loopback(slot.host):
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
-    transport = _transport(config, pool, boot_id, server, address, wire, place)
+    transport = _start_ucx(config, pool, boot_id, place)
+    if not transport:
+        transport = GrpcTransport(pool, boot_id, address, channels, config.peer_timeout_s, place)
+        add_BlockSourceServicer_to_server(transport, server)
     try:
-        await check_transport(config, assignment, transport, pool, wire)
+        await _check_transport(config, slot, transport, pool, channels)
         yield transport
     finally:
         await transport.close()
 
 
-def _transport(
-    config: Config,
-    pool: torch.Tensor,
-    boot_id: str,
-    server: grpc.aio.Server,
-    address: str,
-    wire: Channels,
-    place: Place,
-) -> Transport:
-    if config.transport != "grpc":
-        try:
-            return UcxTransport(pool, boot_id, place)
-        except ImportError as error:
-            if config.transport == "ucx" or config.require_rdma:
-                need = "require_rdma is set" if config.require_rdma else "transport is ucx"
-                raise StartupError(f"{need}, but NIXL does not load: {error}") from error
-            logger.warning("NIXL does not load (%s), so KV blocks move over gRPC", error)
-        except Exception as error:
-            raise StartupError(
-                f"UCX cannot start ({error}): check the UCX_* variables, or set --transport grpc"
-            ) from error
-    transport = GrpcTransport(pool, boot_id, address, wire, config.peer_timeout_s, place)
+def _start_ucx(config: Config, pool: torch.Tensor, boot_id: str, place: Place) -> Transport | None:
+    """None where gRPC is to be used instead."""
+    if config.transport == "grpc":
+        return None
+    try:
+        return UcxTransport(pool, boot_id, place)
+    except ImportError as error:
+        if config.transport == "ucx" or config.require_rdma:
+            need = "require_rdma is set" if config.require_rdma else "transport is ucx"
+            raise StartupError(f"{need}, but NIXL does not load: {error}") from error
+        logger.warning("NIXL does not load (%s), so KV blocks move over gRPC", error)
+        return None
+    except Exception as error:
+        raise StartupError(
+            f"UCX cannot start ({error}): check the UCX_* variables, or set --transport grpc"
+        ) from error
+
+
+async def _check_transport(
+    config: Config, slot: WorkerSlot, transport: Transport, pool: torch.Tensor, channels: Channels
+) -> None:
+    """Moves a block of noise within the pool, which nothing else may be using yet."""
+    blocks = PoolBytes(pool)
+    source = min(1, blocks.blocks - 1)
+    before = {block: blocks.get(block) for block in (0, source)}
+    noise = memoryview(os.urandom(blocks.block_bytes))
+    blocks.put(source, noise)
+    try:
+        async with _own_pool(transport, slot.host, channels) as endpoint:
+            await asyncio.wait_for(transport.read(endpoint, [source], [0]), _READ_TIMEOUT_S)
+        if blocks.get(0) != noise:
+            raise TransferError("other bytes arrived")
+    except (TransferError, TimeoutError) as error:
+        raise StartupError(
+            f"{transport.describe()} cannot read this worker's own pool "
+            f"({str(error) or 'timed out'}): check --host, --transport and the UCX_* variables"
+        ) from error
+    for block, content in before.items():
+        blocks.put(block, content)
+    if not is_loopback(slot.host):  # `up` keeps its progress lines clean
+        logger.info("%s: read its own pool over %s", slot.id, transport.describe())
+    enforce(slot.id, check_lanes_known(transport, config.require_rdma))
+
+
+def check_lanes_known(transport: Transport, require_rdma: bool) -> list[Check]:
+    """Empty unless a fall from RDMA to TCP could pass unseen."""
+    matters = (require_rdma or rdma_ports()) and ucx_allows("UCX_TLS", {"tcp"})
+    if not matters or transport.peer_lanes() is not None:
+        return []
+    problem = (
+        "UCX's log does not reach the worker, so a fall to TCP would pass unseen: "
+        "unset UCX_LOG_LEVEL and UCX_LOG_FILE, or set UCX_TLS=^tcp"
+    )
+    return [Check("lanes", "fail" if require_rdma else "warn", problem)]
+
+
+@asynccontextmanager
+async def _own_pool(
+    transport: Transport, host: str, channels: Channels
+) -> AsyncIterator[PoolEndpoint]:
+    if not isinstance(transport, GrpcTransport):
+        yield transport.endpoint
+        return
+    server, port = channels.server(host, 0, "--port")  # the worker's own would let requests in
     add_BlockSourceServicer_to_server(transport, server)
-    return transport
+    await server.start()
+    try:
+        endpoint = copy.deepcopy(transport.endpoint)
+        endpoint.shards[0].grpc_address = join_address(host, port)
+        yield endpoint
+    finally:
+        await transport.close()  # drops the channel, and leaves the transport usable
+        await server.stop(None)

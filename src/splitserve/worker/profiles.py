@@ -2,7 +2,7 @@
 
 from splitserve.config import Config, Role
 from splitserve.decode_worker.profile import DECODE_PROFILES
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.step import SchedulerLimits
 from splitserve.prefill_worker.profile import PREFILL_PROFILES
 
 _COLOCATED_PROFILES = {

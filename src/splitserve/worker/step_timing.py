@@ -6,9 +6,9 @@ from array import array
 from splitserve.core.costs import StepCost
 from splitserve.engine.batch import greedy_sampling
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import SchedulerOutput
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.sequence import Sequence
+from splitserve.engine.step import SchedulerOutput
 from splitserve.models.spec import ModelSpec
 
 _TRIES = 3
@@ -25,22 +25,25 @@ def measure_step_cost(runner: Runner, options: RunnerOptions, spec: ModelSpec) -
         blocks = array("i", [0]) * -(-context // options.block_size)
         sequence = Sequence([0] * context, context, None, blocks=blocks)
         samples = min(tokens, options.max_samples)
-        plan = SchedulerOutput([(sequence, context - tokens, context, samples)])
+        scheduled = SchedulerOutput([(sequence, context - tokens, context, samples)])
         began_s = time.perf_counter()
-        runner.launch(build_batch(plan, options.block_size))
+        runner.launch(build_batch(scheduled, options.block_size))
         runner.sample(greedy_sampling(samples))()
         took_ms = (time.perf_counter() - began_s) * 1e3
         best_ms[tokens, context] = min(took_ms, best_ms.get((tokens, context), took_ms))
         return best_ms[tokens, context]
 
-    sizes, shortest_ms = [1], min(step_ms(1, 1) for _ in range(_TRIES))
+    sizes = [1]
+    shortest_ms = min(step_ms(1, 1) for _ in range(_TRIES))
     while 2 * sizes[-1] <= min(options.max_num_batched_tokens, options.max_model_len):
-        sizes.append(size := 2 * sizes[-1])
+        size = 2 * sizes[-1]
+        sizes.append(size)
         if step_ms(size, size) > _COMPUTE_BOUND * shortest_ms and size >= _DRAFTED_TOKENS:
             break
     chunk, few = sizes[-1], min(_DRAFTED_TOKENS, sizes[-1])
     context = min(max(_LONG_CONTEXT_TOKENS, 2 * chunk), options.max_model_len)
-    step_ms(few, context), step_ms(chunk, context)
+    step_ms(few, context)
+    step_ms(chunk, context)
     for _ in range(_TRIES - 1):  # in turns, so that a slow spell does not fall on one size
         for shape in list(best_ms):
             step_ms(*shape)

@@ -18,17 +18,17 @@ from support.waiting import until
 
 pytestmark = pytest.mark.skipif("+avx2" not in FEATURES, reason="runs AVX2 code")
 
-KERNELS = "splitserve/engine/kernels/cpu"
+KERNELS = "splitserve/backends/cpu"
 IMPORT = "from splitserve.backends.cpu.replay import *; "
 COMPILED, LOADED = "[cache] data saved", "[cache] data loaded"  # as NUMBA_DEBUG_CACHE says them
 START_WORKER = """
 import sys
 from splitserve.config import Config
-from splitserve.worker.slot import Assignment
+from splitserve.worker.slot import WorkerSlot
 from splitserve.worker.loading import load_engine
 
 config = Config(model=sys.argv[1], device="cpu", kv_blocks=64, max_num_batched_tokens=48)
-assignment = Assignment(id="w", role="decode", ranks=int(sys.argv[2]), neighbours=64)
+assignment = WorkerSlot(id="w", role="decode", ranks=int(sys.argv[2]), neighbours=64)
 load_engine(config, assignment, print).end_ranks()
 """
 

@@ -13,10 +13,10 @@ from splitserve.backends.cpu.replay import new_counters, replay
 from splitserve.backends.cpu.sampler import Drawn, scratch_bytes
 from splitserve.engine.batch import SamplingBatch
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import SchedulerOutput
 from splitserve.engine.runner import faults_by_sample, scores_by_sample
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.sequence import GenerationParams, SampleFault, Sequence
+from splitserve.engine.step import SchedulerOutput
 from splitserve.tools.doctor.synthetic import edited_sampling, faulty_rows
 
 ROWS = 64

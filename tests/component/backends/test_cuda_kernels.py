@@ -296,7 +296,7 @@ def outputs_beside_a_nan(folder, has_8_bit_kv):
     engine = make_engine(runner_type, folder, blocks=8, block_size=4, budget=8)
     broken, healthy = generate(engine, [[1, BAD_TOKEN, 2, 3, 4], [5, 6]], max_tokens=2)
     (later,) = generate(engine, [[5, 6]], max_tokens=2)
-    return broken, healthy, later, engine.scheduler.nan_failures
+    return broken, healthy, later, engine.scheduler.results.nan_failures
 
 
 @pytest.mark.parametrize("has_8_bit_kv", [False, True])

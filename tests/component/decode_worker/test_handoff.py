@@ -29,7 +29,7 @@ async def test_every_family_alone_and_batched_cold_and_warm(tmp_path, variant):
                 assert reply.route.transferred_tokens == blocks * cold
                 assert reply.usage.cached_tokens == blocks * (not cold)
                 assert reply.route.prefill_worker == ("prefill-0" if cold else None)
-        assert cluster.hosts["decode-0"].transport.describe().startswith("ucx/")
+        assert cluster.hosts["decode-0"].transfers.transport.describe().startswith("ucx/")
 
 
 @pytest.mark.parametrize("block_size", [1, 64])
@@ -54,8 +54,10 @@ async def test_blocks_are_pulled_while_prefill_goes_on(tiny, monkeypatch):
         launch, steps = runner.launch, itertools.count()
 
         def launch_once_the_last_chunk_has_moved(batch):
-            wanted = next(steps) * 3 * decode.block_bytes
-            moved = until(lambda: decode.counters["transfer_bytes"] == wanted, timeout_s=20)
+            wanted = next(steps) * 3 * decode.transfers.block_bytes
+            moved = until(
+                lambda: decode.transfers.counters["transfer_bytes"] == wanted, timeout_s=20
+            )
             asyncio.run_coroutine_threadsafe(moved, loop).result()
             return launch(batch)
 
@@ -70,7 +72,7 @@ async def test_parallel_answers_share_one_prefill_and_one_transfer(tiny):
         reply = await client.generate(prompt, n=4, max_tokens=8, seed=1, ignore_eos=True)
         assert len({tuple(choice.token_ids) for choice in reply.choices}) == 4
         assert (reply.route.shape, reply.usage.completion_tokens) == ("structured_or_parallel", 32)
-        assert cluster.hosts["decode-0"].counters["transfers"] == 1
+        assert cluster.hosts["decode-0"].transfers.counters["transfers"] == 1
         assert cluster.hosts["decode-0"].engine.counters["step_tokens"] == 32
 
 

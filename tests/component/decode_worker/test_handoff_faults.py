@@ -14,8 +14,8 @@ class HeldRead:
 
     def __init__(self, host):
         self.began, self.go, self.landed = asyncio.Event(), asyncio.Event(), asyncio.Event()
-        self._transport, self._read = host.transport, host.transport.read
-        host.transport.read = self.read
+        self._transport, self._read = host.transfers.transport, host.transfers.transport.read
+        host.transfers.transport.read = self.read
 
     async def read(self, *arguments):
         self._transport.read = self._read

@@ -95,8 +95,11 @@ async def test_handed_off_batched_preempted_and_speculating(
         decode = cluster.hosts["decode-0"]
         assert await together(cluster) == expected
         assert await one_by_one(cluster) == expected
-        assert decode.counters["transfers"] and not decode.counters["transfer_failures"]
-        assert bool(decode.engine.scheduler.preemptions) == (kv_blocks == 7)
+        assert (
+            decode.transfers.counters["transfers"]
+            and not decode.transfers.counters["transfer_failures"]
+        )
+        assert bool(decode.engine.preemptions) == (kv_blocks == 7)
         assert (kept_drafts(decode) > 100) == (method != "none")
         await cluster.clean()
 
@@ -109,7 +112,7 @@ async def test_speculation_on_one_side_only(tiny, expected, methods, method, spe
             await cluster.add_worker(name, **methods[method] if name == speculating else {})
         cluster.front = await cluster.add_router()
         assert await together(cluster) == expected
-        assert cluster.hosts["decode-0"].counters["transfers"] >= len(REQUESTS)
+        assert cluster.hosts["decode-0"].transfers.counters["transfers"] >= len(REQUESTS)
         await cluster.clean()
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -88,10 +89,10 @@ def test_only_that_request_fails_and_none_of_its_blocks_stays_cached(overlaps):
     healthy = add(engine, [2] * 9, max_tokens=20)
     broken = add(engine, [1] * 5 * BLOCK + [9], max_tokens=20)
     run(engine)
-    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    scheduler, pool = engine.scheduler, engine.scheduler.cache.pool
     assert_complete(healthy)
     assert events_of(engine, broken) == [Failed(broken, NAN, is_server_fault=True)]
-    assert scheduler.nan_failures == 1 and not pool.ledger().in_use
+    assert scheduler.results.nan_failures == 1 and not pool.ledger().in_use
     assert pool.entries.keys() == set(healthy.hashes)
     assert {h for h, is_held in pool.take_changes().items() if is_held} == set(healthy.hashes)
 
@@ -102,7 +103,7 @@ def test_a_suspect_prefix_is_computed_again_and_not_filled_from_a_tier_or_a_peer
     run(engine)
     add(engine, [*prefix, 9], max_tokens=1)
     run(engine)
-    engine.scheduler.reloadable = lambda hashes, depth: len(hashes) - depth
+    engine.scheduler.cache.tiers = SimpleNamespace(reloadable=lambda chain, at: len(chain) - at)
     again = add(engine, [*prefix, 2], {"wants_fill": True}, max_tokens=3)
     run(engine)
     assert_complete(again)
@@ -124,8 +125,8 @@ def test_a_fork_that_fails_leaves_its_parent_and_its_sibling_running():
     assert_complete(sibling)
     assert events_of(engine, broken) == [Failed(broken, NAN, is_server_fault=True)]
     engine.scheduler.finish(parent)
-    assert not engine.scheduler.pool.longest_prefix(parent.hashes)
-    assert not engine.scheduler.pool.ledger().in_use
+    assert not engine.scheduler.cache.pool.longest_prefix(parent.hashes)
+    assert not engine.scheduler.cache.pool.ledger().in_use
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -138,7 +139,10 @@ def test_a_stream_with_drafts_fails_once_it_has_been_tried_without_them(overlaps
     engine.runner.spoils = range(10)
     run(engine)
     assert events_of(engine, stream) == [Failed(stream, NAN, is_server_fault=True)]
-    assert engine.scheduler.nan_failures == 1 and not engine.scheduler.pool.ledger().in_use
+    assert (
+        engine.scheduler.results.nan_failures == 1
+        and not engine.scheduler.cache.pool.ledger().in_use
+    )
 
 
 @pytest.fixture(scope="module")
@@ -154,7 +158,7 @@ def assert_fails_alone(engine, **request):
     run(engine)
     assert events_of(engine, broken) == [Failed(broken, NAN, is_server_fault=True)]
     assert [s.tokens[s.prompt_tokens :] for s in beside] == wanted
-    assert not engine.scheduler.pool.longest_prefix(broken.hashes)
+    assert not engine.scheduler.cache.pool.longest_prefix(broken.hashes)
     assert generate(engine, HEALTHY, max_tokens=6) == wanted  # in the blocks that it left
 
 
@@ -192,7 +196,7 @@ def test_no_cpu_format_rounds_a_nan_away(folder, tmp_path, form):
 def test_a_key_that_turned_nan_in_the_cache_fails_one_request_and_is_computed_again(folder):
     engine, prompt = make_engine(CpuRunner, folder), HEALTHY[1]
     wanted = generate(engine, [prompt], max_tokens=4)
-    block = next(iter(engine.scheduler.pool.entries.values())).block
+    block = next(iter(engine.scheduler.cache.pool.entries.values())).block
     engine.runner._pool[block, 0, 0, 0, 0, 0] = math.nan
     assert generate(engine, [prompt], max_tokens=4) == [[]]
     assert generate(engine, [prompt], max_tokens=4) == wanted
@@ -203,7 +207,7 @@ def test_a_wrong_draft_that_gives_nan_changes_no_answer(folder):
     engine = make_engine(CpuRunner, folder)
     speculate(engine, Guessing(BAD_TOKEN))
     assert generate(engine, HEALTHY[:1], max_tokens=8) == wanted
-    assert not engine.scheduler.nan_failures
+    assert not engine.scheduler.results.nan_failures
 
 
 def test_a_request_that_bans_every_token_fails_by_its_own_fault(folder):
@@ -213,4 +217,4 @@ def test_a_request_that_bans_every_token_fails_by_its_own_fault(folder):
     run(engine)
     (failed,) = events_of(engine, sequence)
     assert isinstance(failed, Failed) and not failed.is_server_fault
-    assert not engine.scheduler.nan_failures and engine.scheduler.pool.entries
+    assert not engine.scheduler.results.nan_failures and engine.scheduler.cache.pool.entries

@@ -28,7 +28,7 @@ def tiered(tiny, tmp_path):
 
 
 def tier_of(cluster, name="decode-0"):
-    return cluster.hosts[name].tiers.tiers[0]
+    return cluster.hosts[name].transfers.tiers.tiers[0]
 
 
 async def push_out(cluster, name="decode-0", front=None):
@@ -73,7 +73,7 @@ async def test_a_preempted_sequence_is_swapped_rather_than_recomputed(tiered):
         launch, loop = runner.launch, asyncio.get_running_loop()
 
         def launch_after_the_copies(batch):  # a tiny model's steps would outrun them
-            asyncio.run_coroutine_threadsafe(until(lambda: not tier._doomed), loop).result()
+            asyncio.run_coroutine_threadsafe(until(lambda: not tier._to_save), loop).result()
             launch(batch)
 
         runner.launch = launch_after_the_copies
@@ -83,7 +83,7 @@ async def test_a_preempted_sequence_is_swapped_rather_than_recomputed(tiered):
         brake.release()
         await both
         await cluster.idle()
-        assert host.engine.scheduler.preemptions.total() == 1
+        assert host.engine.preemptions.total() == 1
         assert host.engine.counters["step_tokens"] <= 2 * 249 + 2 * 16
 
 
@@ -120,7 +120,7 @@ async def test_a_block_that_is_overwritten_during_its_copy_is_not_kept(tiered):
         await until(began.is_set)
         await cluster.same(random_prompt(127, "large"), 1)
         go.set()
-        await until(lambda: tier.entries and not tier._doomed)
+        await until(lambda: tier.entries and not tier._to_save)
         assert (await cluster.same(PROMPT)).usage.cached_tokens == 0
 
 
@@ -139,7 +139,9 @@ DAMAGE = {
 async def test_disk_blocks_survive_a_restart_and_a_damaged_one_is_a_miss(tiered, tmp_path, damage):
     async with tiered("disk") as cluster:
         await push_out(cluster)
-        chain = extend_hashes([], cluster.hosts["decode-0"].engine.scheduler.root, PROMPT, 16)
+        chain = extend_hashes(
+            [], cluster.hosts["decode-0"].engine._scheduler.cache.root, PROMPT, 16
+        )
     (file,), (other,) = (tmp_path.rglob(f"{i}-{chain[i].hex()}-*") for i in (3, 2))
     file.write_bytes(DAMAGE[damage](file.read_bytes(), other.read_bytes()))
     (notes := file.with_name("notes.txt")).write_text("not a block")
@@ -165,7 +167,7 @@ async def test_a_full_disk_stops_only_the_tier(tiered, tmp_path, caplog):
 async def test_the_disk_stays_within_its_size_even_one_lowered_since(tiered, tmp_path):
     async with tiered("disk") as cluster:
         await push_out(cluster)
-        block_gib = cluster.hosts["decode-0"].block_bytes / 2**30
+        block_gib = cluster.hosts["decode-0"].transfers.block_bytes / 2**30
     async with tiered("disk", kv_disk_size=4 * block_gib) as cluster:
         assert len(list(tmp_path.rglob("*-*-*"))) == 4
         for seed in range(3):

@@ -20,8 +20,8 @@ from splitserve.router.workers.traffic_feed import feed_traffic
 from splitserve.rpc.channels import Channels
 from splitserve.v1 import controller_pb2 as pb
 from splitserve.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
-from splitserve.worker.context import WorkerContext
 from splitserve.worker.grammars import Grammars
+from splitserve.worker.status import WorkerStatus
 from support.clusters import Brake, cluster_of, random_prompt
 from support.waiting import until
 
@@ -122,7 +122,7 @@ async def test_an_error_in_one_listener_costs_the_others_no_token(tiny):
         await cluster.clean()
 
 
-@pytest.mark.parametrize(("owner", "name"), [(WorkerContext, "report"), (Shadow, "_pressure")])
+@pytest.mark.parametrize(("owner", "name"), [(WorkerStatus, "report"), (Shadow, "_pressure")])
 async def test_periodic_work_goes_on_after_an_error(tiny, fail, caplog, owner, name):
     async with cluster_of(tiny, ["colocated-0"], canary_mode="shadow", canary_share=0.5):
         calls = fail(owner, name)

@@ -30,8 +30,8 @@ async def test_every_worker_and_pair_is_checked_and_no_block_changes(
 
         def state():
             hosts = cluster.hosts.values()
-            pools = [host.transport.on_read.__self__._prober._pool for host in hosts]
-            books = [(host.engine.ledger, dict(host.counters)) for host in hosts]
+            pools = [host.transfers.transport.on_read.__self__._prober._pool for host in hosts]
+            books = [(host.engine.ledger, dict(host.transfers.counters)) for host in hosts]
             return books, [pool.numpy().tobytes() for pool in pools]
 
         before = state()
@@ -57,7 +57,7 @@ async def test_each_pair_has_its_own_lane_and_verdict(tiny, monkeypatch, tmp_pat
     fake_machine(monkeypatch, tmp_path)
     async with cluster_of(tiny, []) as cluster:
         await cluster.add_worker("decode-a")
-        if cluster.hosts["decode-a"].transport.describe() == "ucx/tcp":
+        if cluster.hosts["decode-a"].transfers.transport.describe() == "ucx/tcp":
             pytest.skip("UCX has no lane but TCP here")
         await cluster.add_worker("decode-strict", require_rdma=True)
         with monkeypatch.context() as patch:
@@ -96,7 +96,7 @@ async def test_a_worker_that_freezes_and_then_dies(tiny, monkeypatch):
             await cluster.add_worker("decode-0")
             cluster.addresses["far"] = far.wait_for(r"ready on (\S+)\n")[1]
             front = await cluster.add_router("decode-0", "far")
-            prober = cluster.hosts["decode-0"].transport.on_read.__self__._prober
+            prober = cluster.hosts["decode-0"].transfers.transport.on_read.__self__._prober
             assert (await examine(front))["far -> decode-0", "pair"]["bytes_per_s"]
 
             measure = prober.measure

@@ -258,7 +258,7 @@ async def test_metrics_count_a_request_and_its_handoff(cluster):
         return totals
 
     async def settled():
-        pulled = cluster.hosts["decode-0"].counters["transfers"]
+        pulled = cluster.hosts["decode-0"].transfers.counters["transfers"]
         return (totals := await scrape())["worker_transfers_total"] == pulled and totals
 
     await cluster.same(random_prompt(20, "first"))

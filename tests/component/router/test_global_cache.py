@@ -77,8 +77,9 @@ async def test_a_hint_that_is_wrong_costs_only_the_hit(shared):
         await plant(cluster, "prefill-0", prompt := random_prompt(200, 0))
         await listed(cluster, "prefill-0", prompt)
         engine = cluster.hosts["prefill-0"].engine
-        engine._on_cache_change, pool = lambda _: None, engine.scheduler.pool
-        await engine.ask(lambda: pool.release(pool.allocate(pool.total - 5)))
+        engine._on_cache_change, pool = lambda _: None, engine._scheduler.cache.pool
+        engine._call(lambda: pool.release(pool.allocate(pool.total - 5)))
+        await engine.wait_for_orders()
         prompt = prompt[:193]
         reply = await cluster.same(prompt, 20)
         assert (reply.usage.cached_tokens, reply.route.transferred_tokens) == (80, 80)
@@ -96,7 +97,7 @@ async def test_simultaneous_requests_on_two_and_two_compute_their_prefix_once(sh
         await cluster.clean()
 
 
-async def test_workers_whose_seats_all_await_each_others_prefixes_need_no_timeout(shared):
+async def test_workers_whose_slots_all_await_each_others_prefixes_need_no_timeout(shared):
     async with shared(DECODERS[:2], max_num_seqs=4, kv_blocks=512) as cluster:
         firsts, rng = [random_prompt(320, i) for i in range(4)], random.Random(1)
         later = [rng.choice(firsts) + random_prompt(40, 100 + i) for i in range(92)]
@@ -165,7 +166,7 @@ async def test_a_holder_that_has_just_died_costs_only_the_hit(shared):
     async with shared(["prefill-0", "decode-0"]) as cluster:
         await plant(cluster, "prefill-0", prompt := random_prompt(193, 0))
         await listed(cluster, "prefill-0", prompt)
-        transport = cluster.hosts["decode-0"].transport
+        transport = cluster.hosts["decode-0"].transfers.transport
         read = transport.read
 
         async def read_as_it_dies(*arguments):
@@ -179,15 +180,18 @@ async def test_a_holder_that_has_just_died_costs_only_the_hit(shared):
         await cluster.clean()
 
 
-async def test_a_loan_needs_no_step_and_is_void_if_its_blocks_were_evicted(shared):
+async def test_a_pinned_prefix_needs_no_step_and_is_void_if_its_blocks_were_evicted(shared):
     async with shared(["prefill-0", "decode-0"]) as cluster:
         prompts, holder = [random_prompt(193, i) for i in range(2)], cluster.hosts["prefill-0"]
         for prompt in prompts:
             await plant(cluster, "prefill-0", prompt)
             await listed(cluster, "prefill-0", prompt)
-        pool, transport = holder.engine.scheduler.pool, cluster.hosts["decode-0"].transport
+        pool, transport = (
+            holder.engine._scheduler.cache.pool,
+            cluster.hosts["decode-0"].transfers.transport,
+        )
         read, began, go = transport.read, threading.Event(), threading.Event()
-        holder.engine.call(lambda: (began.set(), go.wait(60)))  # as long as a step may be
+        holder.engine._call(lambda: (began.set(), go.wait(60)))  # as long as a step may be
         await until(began.is_set)
         assert (await cluster.same(prompts[0], 20)).usage.cached_tokens == 192
 

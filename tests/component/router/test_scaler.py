@@ -58,7 +58,7 @@ async def test_a_stream_ends_where_it_is_and_its_route_has_the_roles_of_its_star
         stream = front.client.stream(prompt, max_tokens=40, **GREEDY)
         chunks = [await anext(stream)]
         await scale(front, prefill=0, decode=2)
-        await change_role(host.wire, link.peer.address, "prefill", 60)
+        await change_role(host.transfers.channels, link.peer.address, "prefill", 60)
         await until(lambda: link.worker.role == link.info.role == "prefill")  # within one step
         assert link.worker.max_num_seqs == 64
         brake.release()

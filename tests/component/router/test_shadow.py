@@ -65,11 +65,11 @@ async def nothing_is_held(cluster):
 
 
 @given(PRESSURES, st.integers(1, 300), st.integers(0, 300), st.integers(0, 1000))
-def test_no_copy_starts_beyond_the_bounds_or_while_any_is_dropped(pressure, more, held, seats):
+def test_no_copy_starts_beyond_the_bounds_or_while_any_is_dropped(pressure, more, held, slots):
     assert 0 <= to_drop(pressure, held) <= held
-    if may_start(pressure, more, held, seats):
-        assert held + more <= min(seats, MAX_ANSWERS) and not to_drop(pressure, held)
-        assert may_start(Pressure(), more, held, seats)
+    if may_start(pressure, more, held, slots):
+        assert held + more <= min(slots, MAX_ANSWERS) and not to_drop(pressure, held)
+        assert may_start(Pressure(), more, held, slots)
 
 
 async def test_copies_run_on_the_canaries_and_count_only_under_their_revision(tiny):
@@ -80,7 +80,7 @@ async def test_copies_run_on_the_canaries_and_count_only_under_their_revision(ti
         await front.client.generate(prompt, max_tokens=6, n=3, **GREEDY)
         await front.client.generate(prompt, max_tokens=6, n=2, use_beam_search=True, **GREEDY)
         await copies_end(front, length=3)
-        assert cluster.hosts["decode-new"].counters["transfers"]
+        assert cluster.hosts["decode-new"].transfers.counters["transfers"]
         for name in ("requests_total", "slo_requests_total", "ttft_seconds_count"):
             assert await samples(front, name) == {(): 3}
         assert await samples(front, "streamed_tokens_total") == {(): 36}
@@ -98,7 +98,7 @@ async def test_a_copy_holds_and_spends_nothing_of_its_tenants(tiny):
         assert quota.spent_tokens == 50
 
 
-async def test_a_copy_without_a_seat_is_not_started(tiny):
+async def test_a_copy_without_a_slot_is_not_started(tiny):
     async with with_held_copies(tiny, 2, {"max_num_seqs": 2}) as cluster:
         await cluster.same(random_prompt(20, "third"))
         assert (await outcomes(cluster.front))["new", "shadow", "dropped"] >= 1

@@ -173,7 +173,7 @@ async def test_a_worker_drops_a_job_at_its_deadline_though_no_router_asks(tiny):
         brake = Brake(host, after_steps=0)
         jobs = [Job(id=i, token_ids=[1], prompt_tokens=1, max_tokens=9, top_p=1) for i in range(2)]
         jobs[0].timeout_ms, jobs[1].max_tokens = 1, 8
-        async with host.wire.channel(cluster.addresses["colocated-0"]) as channel:
+        async with host.transfers.channels.channel(cluster.addresses["colocated-0"]) as channel:
             call = DecodeStub(channel).Attach()
             await call.write(AttachRequest(jobs=jobs))
             await until(lambda: [s.params.max_tokens for s in host.engine._listeners] == [8])

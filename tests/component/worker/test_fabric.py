@@ -58,7 +58,7 @@ async def test_a_worker_is_ready_only_once_real_bytes_have_moved(tiny, monkeypat
     async with cluster_of(tiny, [], transport=name) as cluster:
         await cluster.add_worker("decode-0")
         host = cluster.hosts["decode-0"]
-        assert not host.counters
+        assert not host.transfers.counters
         monkeypatch.setattr(kind, "read", lambda *_: asyncio.sleep(0))
         with pytest.raises(StartupError, match=f"{name}.* own pool .other bytes arrived"):
             await cluster.add_worker("decode-1")
@@ -78,7 +78,7 @@ async def test_tcp_beside_an_rdma_device_is_reported_once(
         prefill, decode = cluster.hosts.values()
         assert decode.report().counters["transport_degraded"] == bool(state)
         assert caplog.text.count("read KV blocks over TCP") == bool(state)
-        assert not prefill.counters["transport_degraded"] and not decode.fatal.done()
+        assert not prefill.transfers.counters["transport_degraded"] and not decode.fatal.done()
 
 
 async def test_only_a_workers_own_read_over_tcp_is_fatal(tiny, monkeypatch, tmp_path):
@@ -86,14 +86,16 @@ async def test_only_a_workers_own_read_over_tcp_is_fatal(tiny, monkeypatch, tmp_
     async with cluster_of(tiny, []) as cluster:
         await cluster.add_worker("decode-0", require_rdma=True)
         strict = cluster.hosts["decode-0"]
-        if strict.transport.describe() == "ucx/tcp":
+        if strict.transfers.transport.describe() == "ucx/tcp":
             pytest.skip("UCX has no lane but TCP here")
         await cluster.add_worker("prefill-fast")
         await add_tcp_worker(cluster, "prefill-slow")
-        await cluster.hosts["prefill-slow"].transport.read(strict.transport.endpoint, [0], [0])
+        await cluster.hosts["prefill-slow"].transfers.transport.read(
+            strict.transfers.transport.endpoint, [0], [0]
+        )
         await hand_off(cluster, "prefill-fast", "decode-0")
-        assert strict.transport.peer_lanes() == {"tcp", "cma"}
-        prober = strict.transport.on_read.__self__._prober
+        assert strict.transfers.transport.peer_lanes() == {"tcp", "cma"}
+        prober = strict.transfers.transport.on_read.__self__._prober
         await until(lambda: not prober._running)
         assert not strict.fatal.done()
 
@@ -105,8 +107,9 @@ async def test_only_a_workers_own_read_over_tcp_is_fatal(tiny, monkeypatch, tmp_
 async def test_one_rank_of_several_that_reads_over_tcp_is_fatal():
     lanes, probe = {"rc_mlx5", "tcp"}, asyncio.Future()  # the ranks' together
     probe.set_result(SimpleNamespace(lanes=lanes))
-    host = SimpleNamespace(fatal=asyncio.Future(), counters={}, info=SimpleNamespace(id="w"))
-    host.transport = SimpleNamespace(peer_lanes=lambda: lanes)
+    host = SimpleNamespace(fatal=asyncio.Future(), info=SimpleNamespace(id="w"))
+    transport = SimpleNamespace(peer_lanes=lambda: lanes)
+    host.transfers = SimpleNamespace(transport=transport, counters={})
     watch = LaneWatch(host, SimpleNamespace(measure=lambda *_: probe), require_rdma=True)
     watch.note_read(SimpleNamespace(boot_id="peer"))
     with pytest.raises(StartupError, match="w read KV blocks over TCP"):
@@ -138,6 +141,6 @@ async def test_rdma_cannot_be_required_where_ucxs_log_goes_elsewhere(tiny, monke
         monkeypatch.setattr("splitserve.kv_transfer.ucx.process_log", UcxLog)
         monkeypatch.setenv("UCX_LOG_LEVEL", "warn")
         await cluster.add_worker("decode-1")
-        assert cluster.hosts["decode-1"].transport.describe() == "ucx"
+        assert cluster.hosts["decode-1"].transfers.transport.describe() == "ucx"
         with pytest.raises(StartupError, match="unset UCX_LOG_LEVEL"):
             await cluster.add_worker("decode-2", require_rdma=True)

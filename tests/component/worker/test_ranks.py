@@ -18,13 +18,12 @@ from splitserve.core.costs import StepCost
 from splitserve.core.errors import SplitserveError, StartupError
 from splitserve.engine.batch import greedy_sampling
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import SchedulerOutput
 from splitserve.engine.sequence import Sequence
+from splitserve.engine.step import SchedulerOutput
 from splitserve.kv_transfer.transport import TransferError
 from splitserve.router.api.admin.step_logs import gather_steps
 from splitserve.worker.loading import load_engine
-from splitserve.worker.ranks.collectives import join
-from splitserve.worker.ranks.group import socket_path
+from splitserve.worker.ranks.group import join, socket_path
 from splitserve.worker.slot import WorkerSlot
 from support import clusters
 from support.checkpoints import REAL_MODEL, assert_greedy, write_checkpoint
@@ -90,7 +89,7 @@ async def test_8_bit_blocks_cross_sizes_with_their_scales_and_doctor_reads_them(
         reply = await split.client.generate(prompt, max_tokens=12, **GREEDY)
         assert (reply.route.transferred_tokens, reply.token_ids) == (64, expected.token_ids)
         block_bytes = 2 * 2 * 2 * 16 * (16 + 4)  # heads, layers, K and V, tokens, values and scale
-        assert cluster.hosts["decode-2"].counters["transfer_bytes"] == 4 * block_bytes
+        assert cluster.hosts["decode-2"].transfers.counters["transfer_bytes"] == 4 * block_bytes
 
         checks = (await split.http.post("/admin/doctor")).json()["checks"]
         pairs = [row for row in checks if row["name"] == "pair"]
@@ -122,8 +121,10 @@ async def test_neither_a_step_nor_a_read_has_ended_while_a_rank_may_still_write(
         await until(lambda: other.status() == psutil.STATUS_STOPPED)
         step = asyncio.create_task(asyncio.to_thread(wait))
         own_part = asyncio.Event()
-        host.transport._own.on_read = lambda _: own_part.set()
-        read = asyncio.create_task(host.transport.read(source.transport.endpoint, [0], [1]))
+        host.transfers.transport._own.on_read = lambda _: own_part.set()
+        read = asyncio.create_task(
+            host.transfers.transport.read(source.transfers.transport.endpoint, [0], [1])
+        )
         await own_part.wait()
         assert not (await asyncio.wait([step, read], timeout=0.2))[0]
         other.kill()
@@ -146,7 +147,7 @@ async def test_blocks_on_disk_open_at_another_size(tiny, tmp_path, kv_cache_dtyp
 
     async def answer(name):
         await add_workers(cluster, name)
-        front, (tier,) = await cluster.add_router(), cluster.hosts[name].tiers.tiers
+        front, (tier,) = await cluster.add_router(), cluster.hosts[name].transfers.tiers.tiers
         reply = await front.client.generate(prompt, max_tokens=20, **GREEDY)
         await until(lambda: len(tier.entries) >= 5)  # a full pool's blocks are written early
         from_disk = (await hit_tokens(front, "tier"))["disk",]
@@ -165,7 +166,7 @@ async def test_an_evicted_prefix_returns_from_host_memory_and_is_lent_on(tiny):
     async with cluster_of(tiny, [], kv_blocks=8, kv_offloading_size=0.01) as cluster:
         await add_workers(cluster, "prefill-4", "decode-1")
         alone, split = await cluster.add_router("prefill-4"), await cluster.add_router()
-        (tier,) = cluster.hosts["prefill-4"].tiers.tiers
+        (tier,) = cluster.hosts["prefill-4"].transfers.tiers.tiers
         await cluster.same(prompt := random_prompt(100, 0), 1, alone)
         await until(lambda: len(tier.entries) >= 5)
         await cluster.same(random_prompt(127, 1), 1, alone)

@@ -60,7 +60,7 @@ async def collector():
 
 @pytest.fixture
 def unhurried_flush(monkeypatch):
-    monkeypatch.setattr("splitserve.telemetry.otlp._FLUSH_S", 30)
+    monkeypatch.setattr("splitserve.telemetry.tracing._FLUSH_S", 30)
 
 
 async def drain(*parts):

@@ -1,7 +1,7 @@
 import pytest
 
 from splitserve.core.costs import StepCost
-from splitserve.engine.plan import StepWork
+from splitserve.engine.step import StepWork
 
 
 def test_the_cost_of_a_step_follows_the_machine_and_shrugs_off_one_stall():

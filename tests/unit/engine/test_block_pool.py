@@ -39,7 +39,7 @@ class PoolMachine(RuleBasedStateMachine):
 
     @rule()
     def doom(self):
-        assert not {entry.block for entry in self.pool.take_doomed(1000)} & self.held()
+        assert not {entry.block for entry in self.pool.take_offload_candidates(1000)} & self.held()
 
     @precondition(lambda self: self.holdings)
     @rule(index=st.integers(0, 100))
@@ -55,7 +55,7 @@ class PoolMachine(RuleBasedStateMachine):
         assert ledger.free + ledger.cached + ledger.in_use == ledger.total == 8
         assert ledger.in_use == len(self.held())
         reused = {entry.block for entry in self.pool.entries.values() if entry.hits}
-        assert self.pool.spare == 8 - len(reused | self.held())
+        assert ledger.spare == 8 - len(reused | self.held())
 
     @invariant()
     def changes_mirror_the_cache(self):
@@ -82,12 +82,12 @@ def use(pool, tokens):
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=8)), st.sampled_from([0, 0.5]), st.booleans())
-def test_a_tail_is_evicted_before_its_prefix(prompts, cost_growth, dooms):
+def test_a_tail_is_evicted_before_its_prefix(prompts, cost_growth, offloads):
     pool = BlockPool(12, cost_growth)
     for prompt in prompts:
         use(pool, prompt)
-        if dooms:
-            pool.take_doomed(1000)
+        if offloads:
+            pool.take_offload_candidates(1000)
         assert all(e.parent is None or e.parent in pool.entries for e in pool.entries.values())
 
 
@@ -109,14 +109,16 @@ def test_a_block_that_is_dear_to_compute_outlasts_a_cheap_one(cost_growth, hits)
     assert use(pool, [0] * 8) == hits
 
 
-def test_blocks_are_doomed_once_and_only_past_the_watermark():
+def test_blocks_are_to_save_once_and_only_past_the_watermark():
     pool = BlockPool(16)
     for first in range(6):
         use(pool, [first] * 2)
-    assert pool.take_doomed(1000) == []
+    assert pool.take_offload_candidates(1000) == []
     use(pool, [6] * 2)
-    assert [e.hash for e in pool.take_doomed(1000)] == extend_hashes([], b"", [0, 0], 1)[::-1]
-    assert pool.take_doomed(1000) == []
+    assert [e.hash for e in pool.take_offload_candidates(1000)] == extend_hashes(
+        [], b"", [0, 0], 1
+    )[::-1]
+    assert pool.take_offload_candidates(1000) == []
 
 
 def test_the_lead_spares_a_small_tier_and_forgets_a_long_prompt():
@@ -125,7 +127,7 @@ def test_the_lead_spares_a_small_tier_and_forgets_a_long_prompt():
         use(pool, [0] * 90)
         for first in range(1, later_prompts + 1):
             use(pool, [first] * 10)
-        return len(pool.take_doomed(tier_blocks))
+        return len(pool.take_offload_candidates(tier_blocks))
 
     assert (doomed(1000, 1), doomed(1000, 40)) == (88, 25)
     assert (doomed(20, 1), doomed(20, 40)) == (10, 10)

@@ -1,4 +1,4 @@
-"""How the scheduler shares steps, seats and blocks, on a device that checks every slot."""
+"""How the scheduler shares steps, slots and blocks, on a device that checks every slot."""
 
 import collections
 import random
@@ -46,7 +46,7 @@ def test_priorities_share_by_weight_however_many_tenants_they_have_and_none_star
 
 
 @pytest.mark.parametrize("flood_tokens", [6, 100])
-def test_a_quiet_tenant_goes_first_though_a_flood_has_every_seat(flood_tokens):
+def test_a_quiet_tenant_goes_first_though_a_flood_has_every_slot(flood_tokens):
     engine = make(4000, seqs=4, budget=64)
     flood = [ask(engine, A, flood_tokens, i, max_tokens=50) for i in range(100)]
     served(engine, flood, 100)
@@ -111,7 +111,7 @@ def test_tenants_that_fight_for_a_pool_all_finish(seed):
         assert_complete(sequence)
 
 
-def test_heirs_among_tenants_that_are_short_of_blocks_get_their_copies():
+def test_forks_among_tenants_that_are_short_of_blocks_get_their_copies():
     for seed in range(150):
         rng, sequences = random.Random(seed), []
         engine = make(24, overlaps=True, seqs=rng.choice([4, 8]), budget=64)
@@ -134,7 +134,7 @@ def test_heirs_among_tenants_that_are_short_of_blocks_get_their_copies():
         run(engine)
         for sequence in sequences:
             assert_complete(sequence)
-        assert engine.scheduler.pool.available == 24
+        assert engine.scheduler.cache.pool.available == 24
 
 
 def test_a_prompt_that_waits_for_its_own_tenants_blocks_holds_up_no_other():

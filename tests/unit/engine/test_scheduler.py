@@ -37,18 +37,18 @@ SALTS = {"default": "", "b": "", "c": "c", "d": "d"}
 
 
 class Traffic:
-    """Requests, their heirs, leases, cancellations, and fills that succeed, fail or land late."""
+    """Requests, their forks, leases, cancellations, and fills that succeed, fail or land late."""
 
     def __init__(self, engine, rng):
         self.engine, self.scheduler, self.rng = engine, engine.scheduler, rng
-        self.capacity = engine.scheduler.pool.total * BLOCK
+        self.capacity = engine.scheduler.cache.pool.total * BLOCK
         self.stems = [rng.choices(range(VOCAB), k=self.capacity) for _ in range(2)]
         self.requests, self.leases, self.fills, self.late_reads = [], {}, [], []
         self.scores, self.tenants = {}, TENANTS[: rng.randint(1, len(TENANTS))]
-        self.scheduler.reloadable = self.reloadable
+        self.scheduler.cache.tiers = self
 
     def reloadable(self, hashes, depth):
-        return self.rng.randint(0, len(hashes) - depth) if self.rng.random() < 0.3 else 0
+        return self.rng.randint(0, max(len(hashes) - depth, 0)) if self.rng.random() < 0.3 else 0
 
     def request(self):
         length = self.rng.randint(1, self.capacity - 1)
@@ -58,7 +58,7 @@ class Traffic:
         scoring = PromptScoring(prompt[1:], 0) if self.rng.random() < 0.2 else None
         self.add(prompt, wants_fill=self.rng.random() < 0.4, scoring=scoring)
 
-    def heir(self):
+    def fork(self):
         if self.requests:
             parent = self.rng.choice(self.requests)
             shared = self.rng.randint(0, min(len(parent.tokens), self.capacity - 2))
@@ -120,7 +120,7 @@ class Traffic:
     def write(self, reserved, values):
         slots = [block * BLOCK + i for block in reserved.blocks for i in range(BLOCK)]
         self.engine.runner.slots.update(zip(slots, values, strict=False))
-        self.scheduler.release_fill(reserved)
+        self.scheduler.cache.release_fill(reserved)
 
     def step(self):
         stepped = self.engine.step()
@@ -137,7 +137,7 @@ class Traffic:
             if scoring := sequence.scoring:
                 scores = [*map(score_of, held, scoring.targets)]
                 assert scoring.scores[: len(held)] == scores
-        ledger = self.scheduler.pool.ledger()
+        ledger = self.scheduler.cache.pool.ledger()
         assert ledger.free + ledger.cached + ledger.in_use == ledger.total
         return stepped
 
@@ -159,7 +159,7 @@ def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(seed, drafter, *
     t = Traffic(engine, rng)
     outside = [t.end_fill, t.land_late, t.end_lease]
     for action in rng.choices(
-        [t.step, t.request, t.heir, t.lease, t.cancel, *outside], [12, 3, 2, 1, 1, 2, 1, 1], k=120
+        [t.step, t.request, t.fork, t.lease, t.cancel, *outside], [12, 3, 2, 1, 1, 2, 1, 1], k=120
     ):
         action()
     for _ in range(10_000):
@@ -175,7 +175,11 @@ def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(seed, drafter, *
             assert t.scores[sequence] == scores
         if sequence.parks:
             scheduler.finish(sequence)
-    assert (scheduler.pool.ledger().in_use, scheduler.running, scheduler.waiting) == (0, [], 0)
+    assert (scheduler.cache.pool.ledger().in_use, scheduler.running, scheduler.waiting) == (
+        0,
+        [],
+        0,
+    )
     draft_batches = engine.speculator.drafter._runner.batches if drafter is model_drafter else []
     for batch in engine.runner.batches + draft_batches:
         assert len(batch.token_ids) <= shape["budget"]
@@ -206,7 +210,7 @@ def test_a_long_prompt_beside_a_stream_gets_only_its_small_budget():
 
 
 @pytest.mark.parametrize("cached", [0, 8 * BLOCK])
-def test_a_brief_prompt_overtakes_long_ones_and_the_oldest_still_advances(cached):
+def test_a_short_prompt_overtakes_long_ones_and_the_oldest_still_advances(cached):
     engine = make(128, budget=32, beside_decode=8)
     add(engine, [4] * cached + [5], max_tokens=1)
     run(engine)
@@ -214,37 +218,37 @@ def test_a_brief_prompt_overtakes_long_ones_and_the_oldest_still_advances(cached
     engine.step()
     oldest, second = add(engine, [2] * 100, max_tokens=1), add(engine, [3] * 100, max_tokens=1)
     engine.step()
-    brief = add(engine, [4] * cached + [6] * 12, max_tokens=1)
+    short = add(engine, [4] * cached + [6] * 12, max_tokens=1)
     engine.step(), engine.step()
-    assert (brief.state, oldest.computed, second.computed) == (State.FINISHED, 8 + 2 + 2, 0)
+    assert (short.state, oldest.computed, second.computed) == (State.FINISHED, 8 + 2 + 2, 0)
     engine.step()
     assert oldest.computed == 20
     run(engine)
-    for sequence in (oldest, second, brief):
+    for sequence in (oldest, second, short):
         assert_complete(sequence)
 
 
 @given(st.lists(st.integers(2, 16), min_size=1, max_size=3), st.booleans(), st.booleans())
-def test_no_brief_prompt_waits_out_a_long_one(lengths, has_twin, long_comes_second):
+def test_no_short_prompt_waits_out_a_long_one(lengths, has_twin, long_comes_second):
     engine = make(256, budget=32, beside_decode=8)
     add(engine, [1], max_tokens=100)
     engine.step()
-    briefs = [add(engine, [3] * 16, max_tokens=1)] if long_comes_second else []
+    shorts = [add(engine, [3] * 16, max_tokens=1)] if long_comes_second else []
     for tail in range(1 + has_twin):
         add(engine, [2] * 300 + [tail], max_tokens=1)
-    briefs += [add(engine, [4 + i] * n, max_tokens=1) for i, n in enumerate(lengths)]
+    shorts += [add(engine, [4 + i] * n, max_tokens=1) for i, n in enumerate(lengths)]
     for _ in range(14):
         engine.step()
-    assert {brief.state for brief in briefs} == {State.FINISHED}
+    assert {short.state for short in shorts} == {State.FINISHED}
 
 
-def test_a_brief_prompt_that_finds_no_room_slows_only_one_step():
+def test_a_short_prompt_that_finds_no_room_slows_only_one_step():
     engine = make(100 // BLOCK + 1, budget=16)
     long = add(engine, [2] * 100, max_tokens=1)
     engine.step()
-    brief = add(engine, [3] * 8, max_tokens=1)
+    short = add(engine, [3] * 8, max_tokens=1)
     engine.step(), engine.step()
-    assert (brief.state, long.computed) == (State.WAITING, 16 + 4 + 16)
+    assert (short.state, long.computed) == (State.WAITING, 16 + 4 + 16)
 
 
 def test_a_handoff_does_not_wait_behind_prompts_that_are_short_of_budget():
@@ -272,9 +276,9 @@ def test_blocks_stay_in_use_until_the_step_that_writes_them_has_ended():
     sequence = add(engine, [1, 2], max_tokens=10)
     engine.step()
     engine.scheduler.finish(sequence)
-    assert engine.scheduler.pool.ledger().in_use == 1
+    assert engine.scheduler.cache.pool.ledger().in_use == 1
     run(engine)
-    assert engine.scheduler.pool.ledger().in_use == 0
+    assert engine.scheduler.cache.pool.ledger().in_use == 0
 
 
 def test_stop_tokens_are_banned_until_min_tokens():
@@ -298,27 +302,27 @@ def test_noise_depends_on_seed_choice_and_position_alone():
 
 
 @pytest.mark.parametrize("length", [3, 4, 5, 11])
-def test_heirs_share_whole_blocks_and_compute_one_token_each(length):
+def test_forks_share_whole_blocks_and_compute_one_token_each(length):
     engine = make(32)
     parent = add(engine, [1] * length, {"parks": True}, max_tokens=1)
     run(engine)
-    heirs = [add(engine, [1] * length, {"parent": parent}, max_tokens=2) for _ in range(3)]
+    forks = [add(engine, [1] * length, {"parent": parent}, max_tokens=2) for _ in range(3)]
     engine.step()
     assert len(engine.runner.batches[-1].token_ids) == 3
-    assert engine.scheduler.pool.ledger().in_use == -(-length // BLOCK) + len(heirs)
+    assert engine.scheduler.cache.pool.ledger().in_use == -(-length // BLOCK) + len(forks)
 
 
 @pytest.mark.parametrize("beside_decode", [4, 16])
-def test_an_heir_waits_neither_for_a_younger_prompt_nor_behind_the_queue(beside_decode):
+def test_a_fork_waits_neither_for_a_younger_prompt_nor_behind_the_queue(beside_decode):
     engine = make(256, seqs=2, beside_decode=beside_decode)
     parent = add(engine, [1] * 5, {"parks": True}, max_tokens=1)
     run(engine)
     add(engine, [2] * 200, max_tokens=1)
     engine.step()
     add(engine, [3] * 200, max_tokens=1)
-    heir = add(engine, parent.tokens, {"parent": parent}, max_tokens=1)
+    fork = add(engine, parent.tokens, {"parent": parent}, max_tokens=1)
     engine.step()
-    assert heir.state is State.FINISHED
+    assert fork.state is State.FINISHED
 
 
 @pytest.mark.parametrize(
@@ -340,7 +344,7 @@ def test_a_processor_that_fails_ends_only_its_own_sequence(error, cause, is_serv
     assert_complete(healthy)
     events = [event for event in engine.scheduler.take_events() if event.sequence is broken]
     assert events == [Failed(broken, cause, is_server_fault)]
-    assert engine.scheduler.pool.ledger().in_use == 0
+    assert engine.scheduler.cache.pool.ledger().in_use == 0
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
@@ -364,6 +368,6 @@ def test_twins_that_were_filled_side_by_side_keep_one_copy():
     engine.step()
     for reserved in engine.scheduler.take_events():
         engine.scheduler.complete_fill(reserved.sequence, 3, 0)
-        engine.scheduler.release_fill(reserved)
+        engine.scheduler.cache.release_fill(reserved)
     assert twins[0].blocks[:3] == twins[1].blocks[:3]
-    assert engine.scheduler.pool.ledger().in_use == 3 + 2
+    assert engine.scheduler.cache.pool.ledger().in_use == 3 + 2

@@ -80,7 +80,7 @@ def test_a_full_pool_still_advances_its_oldest_request(overlaps):
     assert_complete(old)
     assert_complete(young)
     assert engine.scheduler.preemptions and sum(speculator.kept_counts[1:])
-    assert engine.scheduler.pool.ledger().in_use == 0
+    assert engine.scheduler.cache.pool.ledger().in_use == 0
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 
 from splitserve.config import Config
 from splitserve.core.tenancy import Tenancy
-from splitserve.engine.plan import SchedulerLimits
 from splitserve.engine.sequence import (
     GenerationParams,
     PromptScoring,
@@ -18,6 +17,7 @@ from splitserve.engine.sequence import (
     Token,
 )
 from splitserve.engine.speculation.ngram import NgramDrafter
+from splitserve.engine.step import SchedulerLimits
 from splitserve.worker.profiles import role_profiles
 from support.hashing_device import BLOCK, VOCAB, add, assert_complete, make, run, speculate
 
@@ -95,14 +95,14 @@ def test_in_any_traffic_no_stream_misses_a_step_and_all_finish(seed, profiles, o
         if turn < 30 and rng.random() < 0.6:
             arrive()
         if turn == 20:
-            scheduler.change_profile(profiles[-1])
+            scheduler.change_limits(profiles[-1])
         stepped, events = engine.step(), scheduler.take_events()
         tokens = [event for event in events if isinstance(event, Token)]
         assert streams <= {token.sequence for token in tokens}
         streams = {t.sequence for t in tokens if t.sequence.state is State.RUNNING}
         for reserved in (event for event in events if isinstance(event, Reserved)):
             scheduler.abandon_fill(reserved.sequence)
-            scheduler.release_fill(reserved)
+            scheduler.cache.release_fill(reserved)
         if turn >= 30 and not (stepped or events):
             break
 
@@ -127,8 +127,8 @@ def test_a_quiet_tenant_gets_in_beside_a_flood_and_no_stream_pauses(seqs, budget
     assert {output(stream) - tokens for stream, tokens in before.items()} == {7}
 
 
-@pytest.mark.parametrize("early", [0, 5], ids=["new", "with open seats"])
-def test_no_tenant_takes_all_the_kept_seats(early):
+@pytest.mark.parametrize("early", [0, 5], ids=["new", "with open slots"])
+def test_no_tenant_takes_all_the_kept_slots(early):
     engine, streams = make(4000, seqs=64, budget=256, beside_decode=256), []
 
     def send(name, priority, count):
@@ -146,7 +146,7 @@ def test_no_tenant_takes_all_the_kept_seats(early):
     assert [send("b", "low", 4), send("c", "high", 4), send("d", "high", 4)] == [2, 1, 1]
 
 
-def test_without_tenants_every_seat_is_used():
+def test_without_tenants_every_slot_is_used():
     engine = make(1000, seqs=16, budget=64)
     streams = [add(engine, [i], max_tokens=9) for i in range(20)]
     step(engine.scheduler)
@@ -240,7 +240,7 @@ def test_forks_that_lost_their_parent_compute_their_prefix_once_in_whole_chunks(
     assert sum(len(batch.token_ids) for batch in engine.runner.batches) == 128 + 3 * 5
 
 
-def test_a_stream_whose_fill_failed_overtakes_a_long_prompt_like_any_brief_one():
+def test_a_stream_whose_fill_failed_overtakes_a_long_prompt_like_any_short_one():
     engine = make(1000, budget=32, beside_decode=32)
     add(engine, [1] * 1536, max_tokens=1)
     moved = resumed(engine, [2] * 5, done=5, wants_fill=True)

@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 
 from splitserve.core.costs import StepCost
 from splitserve.engine.batch_builder import build_batch
-from splitserve.engine.plan import Chunk, SchedulerOutput
 from splitserve.engine.processors import Row
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.sequence import Sequence, State
+from splitserve.engine.step import Chunk, SchedulerOutput
 
 _HOPEFUL_ODDS = 0.8  # what is assumed until drafts have been checked, and again long after
 _FORGETTING = 0.002  # for each look at the odds
@@ -146,10 +146,13 @@ class ModelDrafter:
 
     def _run(self, chunks: list[Chunk]) -> list[Sequence]:
         """One step of the draft model. Returns the sequences that drew a token."""
-        began_s, plan, size = time.monotonic(), SchedulerOutput(chunks), self._options.block_size
-        batch = build_batch(plan, size)
+        began_s = time.monotonic()
+        size = self._options.block_size
+        scheduled = SchedulerOutput(chunks)
+        batch = build_batch(scheduled, size)
         self._runner.launch(batch)
-        samples = self._runner.sample(build_sampling(plan, batch, lambda *_, **__: None))().samples
+        wait = self._runner.sample(build_sampling(scheduled, batch, lambda _: None))
+        samples = wait().samples
         for block in set((batch.slots // size).tolist()):
             self._contents.pop(block, None)
         for shadow, _, end, _ in chunks:

@@ -30,7 +30,9 @@ class NgramDrafter:
         self._odds = [length / (length + 4) for length in range(_LONG_MATCH + 1)]
 
     def chances(self, sequence: Sequence, most: int) -> list[float]:
-        length, chance, chances = self._follow(sequence).length, 1.0, []
+        length = self._follow(sequence).length
+        chance = 1.0
+        chances = []
         for depth in range(most if length else 0):
             chance *= self._odds[min(length + depth, _LONG_MATCH)]
             if chance < _MIN_CHANCE:
@@ -64,9 +66,11 @@ class NgramDrafter:
         for token in fresh:
             if not match.length:
                 break
-            right, kind = token == tokens[match.source], min(match.length, _LONG_MATCH)
+            right = token == tokens[match.source]
+            kind = min(match.length, _LONG_MATCH)
             self._odds[kind] += _LEARNING_RATE * (right - self._odds[kind])
-            match.source, match.length = match.source + 1, match.length + 1 if right else 0
+            match.source += 1
+            match.length = match.length + 1 if right else 0
         if fresh and not match.length:
             _look_up(match, tokens)
         return match

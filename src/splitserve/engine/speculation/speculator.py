@@ -1,17 +1,35 @@
 """Decides how many tokens to draft: as many as give the step the most tokens a millisecond."""
 
 from collections import Counter
+from collections.abc import Mapping
 from operator import itemgetter
+from typing import Protocol
 
 from splitserve.core.costs import StepCost
 from splitserve.engine.batch import SPARE_SAMPLES
-from splitserve.engine.plan import SchedulerOutput
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Sequence
-from splitserve.engine.speculation.drafter import Drafter
+from splitserve.engine.step import SchedulerOutput
 
 _MIN_GAIN = 1.05  # the estimates are no better than this
 _IDLE_LOOKS = 4  # sequences asked for their odds in a step, on average, while nothing is drafted
+
+
+class Drafter(Protocol):
+    """A source of guesses. A wrong one only costs time. It belongs to the engine's thread."""
+
+    def chances(self, sequence: Sequence, most: int) -> list[float]:
+        """The odds that the first draft is kept, that the first two are, and so on."""
+
+    def cost_ms(self, sequences: int) -> float:
+        """Of drafting one more token for each of that many sequences."""
+
+    def draft(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
+        """Up to that many tokens for each. Their blocks have room for them."""
+
+    def learn(self, sequence: Sequence, drafted: int, kept: int) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class Speculator:
@@ -26,30 +44,39 @@ class Speculator:
         self._max_drafts = max_drafts
         self._resting_steps = 0
 
-    def add_drafts(self, plan: SchedulerOutput) -> None:
-        wanted = self._choose(plan).items()
-        counts = {s: room for s, count in wanted if (room := self._scheduler.make_room(s, count))}
-        if counts:
-            self._scheduler.add_drafts(plan, self.drafter.draft(counts))
+    def add_drafts(self, scheduled: SchedulerOutput) -> None:
+        """To the only step in flight. No other may be scheduled until it has run."""
+        counts = {}
+        for sequence, wanted in self._choose(scheduled).items():
+            # Nobody is preempted for a guess, so it may have room for fewer.
+            self._scheduler.cache.grow(sequence, sequence.computed + wanted)
+            if count := min(wanted, sequence.capacity - sequence.computed):
+                counts[sequence] = count
+        if not counts:
+            return
+        scheduled.drafts = self.drafter.draft(counts)
+        for index, (sequence, start, end, samples) in enumerate(scheduled.chunks):
+            count = len(scheduled.drafts.get(sequence, ()))
+            scheduled.chunks[index] = sequence, start, end + count, samples + count
 
-    def is_active(self, plan: SchedulerOutput) -> bool:
+    def is_active(self, scheduled: SchedulerOutput) -> bool:
         """Whether this step has drafts, or the next is likely to."""
-        return bool(plan.drafts or self._choose(plan))
+        return bool(scheduled.drafts or self._choose(scheduled))
 
-    def learn(self, plan: SchedulerOutput) -> None:
-        for sequence, kept in plan.kept.items():
-            drafted = len(plan.drafts[sequence])
+    def learn(self, scheduled: SchedulerOutput) -> None:
+        for sequence, kept in scheduled.kept.items():
+            drafted = len(scheduled.drafts[sequence])
             self.drafted_tokens += drafted
             self.kept_counts[kept] += 1
             self.drafter.learn(sequence, drafted, kept)
 
-    def _choose(self, plan: SchedulerOutput) -> Counter[Sequence]:
+    def _choose(self, scheduled: SchedulerOutput) -> Counter[Sequence]:
         self._resting_steps -= 1
         # Beside a prompt, a step has no idle arithmetic to give.
-        if self._resting_steps > 0 or not _only_decodes(plan):
+        if self._resting_steps > 0 or not _only_decodes(scheduled):
             return Counter()
         options: list[tuple[float, int, Sequence]] = []
-        for sequence, _, end, _ in plan.chunks:
+        for sequence, _, end, _ in scheduled.chunks:
             assert sequence.params
             if not sequence.takes_drafts:
                 continue
@@ -58,8 +85,8 @@ class Speculator:
             options += [(chance, depth, sequence) for depth, chance in enumerate(chances)]
         options.sort(key=itemgetter(0), reverse=True)  # stable, so a sequence's stay in order
 
-        streams, attended = len(plan.chunks), plan.work()[1]
-        room = min(SPARE_SAMPLES, self._scheduler.profile.max_num_batched_tokens - streams)
+        streams, attended = len(scheduled.chunks), scheduled.work().attended_tokens
+        room = min(SPARE_SAMPLES, self._scheduler.limits.max_num_batched_tokens - streams)
         best, best_rate = 0, _MIN_GAIN * streams / self._cost.predict_ms(streams, attended)
         expected, drafting_ms = float(streams), 0.0
         widths = [0] * self._max_drafts  # the sequences that draft at each depth
@@ -76,8 +103,8 @@ class Speculator:
         return Counter(sequence for *_, sequence in options[:best])
 
 
-def _only_decodes(plan: SchedulerOutput) -> bool:
+def _only_decodes(scheduled: SchedulerOutput) -> bool:
     return all(
         end - start == samples and sequence.params and start >= sequence.prompt_tokens - 1
-        for sequence, start, end, samples in plan.chunks
+        for sequence, start, end, samples in scheduled.chunks
     )

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import triton
 
-from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.engine import Engine
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import GenerationParams, Sequence, Token
+from splitserve.engine.step import SchedulerLimits
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import SafetensorsWeights, Weights
 from splitserve.tools.doctor.comparisons import CheckError
@@ -59,10 +59,10 @@ def check_family(
 ) -> None:
     """Greedy tokens and their scores, from a pool that holds the prompts but not all outputs.
 
-    Then the first prompt again, as an heir that copies a part-filled block.
+    Then the first prompt again, as a fork that copies a part-filled block.
     """
     blocks = sum(-(-length // block_size) for length in prompt_lengths)
-    profile = SchedulerLimits(
+    limits = SchedulerLimits(
         max_num_seqs=len(prompt_lengths),
         max_num_batched_tokens=budget,
         max_prefill_beside_decode=budget,
@@ -71,7 +71,7 @@ def check_family(
         dtype=dtype,
         block_size=block_size,
         max_model_len=max(prompt_lengths) + max_tokens,
-        max_num_seqs=profile.max_num_seqs,
+        max_num_seqs=limits.max_num_seqs,
         max_num_batched_tokens=budget,
     )
     model = _tiny_model(family)
@@ -79,15 +79,15 @@ def check_family(
         model.save_pretrained(folder)
         runner = runner_type(load_spec(Path(folder)), SafetensorsWeights(Path(folder)), options)
     runner.allocate_pool(blocks).fill_(float("nan"))
-    engine = Engine(runner, Scheduler(BlockPool(blocks), profile, block_size, b""))
+    engine = Engine(runner, Scheduler(KVCache(blocks, block_size), limits))
     params = GenerationParams(max_tokens=max_tokens, num_top_logprobs=1)
     sequences = [Sequence(torch.randint(259, (n,)).tolist(), n, params) for n in prompt_lengths]
     parent = Sequence(sequences[0].tokens[:], prompt_lengths[0], GenerationParams(max_tokens=1))
-    heir = Sequence(parent.tokens[:], parent.prompt_tokens, params, parent=parent)
+    fork = Sequence(parent.tokens[:], parent.prompt_tokens, params, parent=parent)
     parent.parks = True
     # A worker builds its runner on one thread and steps it on another.
     with warmed_up(), ThreadPoolExecutor(1) as thread:
-        for group in (sequences, [parent], [heir]):
+        for group in (sequences, [parent], [fork]):
             for sequence in group:
                 engine.scheduler.add(sequence)
             thread.submit(lambda: list(iter(engine.step, None))).result()
@@ -96,7 +96,7 @@ def check_family(
     if not engine.scheduler.preemptions:
         raise CheckError("the pool was too large to force a preemption")
     events = [event for event in engine.scheduler.take_events() if isinstance(event, Token)]
-    for sequence in (*sequences, heir):
+    for sequence in (*sequences, fork):
         with torch.inference_mode():
             logits = model(torch.tensor([sequence.tokens[:-1]])).logits[0]
         logits, output = logits[-max_tokens:], sequence.tokens[sequence.prompt_tokens :]

@@ -1,6 +1,5 @@
 """A cluster in virtual time: the router's own placement, over virtual workers."""
 
-import itertools
 import math
 import random
 from collections.abc import Callable, Iterable
@@ -17,7 +16,7 @@ from splitserve.router.routing.placement.placer import Placer, Prefix
 from splitserve.router.routing.placement.policy import Policy
 from splitserve.router.routing.placement.refusal import Lateness
 from splitserve.router.routing.placement.reservation import LoadReservation
-from splitserve.tools.planner.fills import Fill, Source
+from splitserve.tools.planner.fills import VirtualFills, VirtualSource
 from splitserve.tools.planner.fleet import Setting, VirtualFleet
 from splitserve.tools.planner.requests import SimulatedRequest, SimulatedTurn
 from splitserve.tools.planner.worker import Process, VirtualWorker
@@ -34,7 +33,7 @@ class VirtualCluster:
         self.records: list[Record] = []
         self.moves: list[tuple[float, Move]] = []  # each with its time in seconds
         self._setting, self._request_ms = setting, hardware.request_ms
-        self._fill = Fill(self.env, hardware.lease_ms, config.peer_timeout_s * 1e3)
+        self._fills = VirtualFills(self.env, hardware.lease_ms, config.peer_timeout_s * 1e3)
 
     def run(
         self,
@@ -84,25 +83,29 @@ class VirtualCluster:
 
     def _serve(self, request: SimulatedRequest, turn: SimulatedTurn, record: Record) -> Process:
         env, workers = self.env, self.fleet.workers
-        charge = self._place(request, turn)
-        if isinstance(charge, Lateness):
+        reservation = self._place(request, turn)
+        if isinstance(reservation, Lateness):
             record.error = "refused, since it would miss the SLOs"
             yield env.timeout(self._request_ms + 1e-6)
             return
-        worker, source = workers[charge.way.decode], self._source(charge.way)
+        worker, source = workers[reservation.way.decode], self._source(reservation.way)
         yield env.timeout(self._request_ms)
         first = self._sequence(request, turn)
-        first.wants_fill, others = source is not None, list[simpy.Event]()
+        first.wants_fill = source is not None
+        others: list[simpy.Event] = []
 
         def on_start() -> None:
-            record.chunk_s, record.cached_tokens = [env.now / 1e3], first.cached_tokens
+            record.chunk_s = [env.now / 1e3]
+            record.cached_tokens = first.cached_tokens
             for _ in range(request.choices - 1):
-                beside = self.placer.beside(charge, turn.prompt_tokens, turn.output_tokens, env.now)
-                heir = self._sequence(request, turn)
-                heir.parent = first
-                others.append(env.process(self._generate(worker, heir, beside)))
+                beside = self.placer.beside(
+                    reservation, turn.prompt_tokens, turn.output_tokens, env.now
+                )
+                fork = self._sequence(request, turn)
+                fork.parent = first
+                others.append(env.process(self._generate(worker, fork, beside)))
 
-        yield from self._generate(worker, first, charge, source, on_start)
+        yield from self._generate(worker, first, reservation, source, on_start)
         record.chunk_s.append(env.now / 1e3)
         record.chunk_tokens = [1, turn.output_tokens - 1]
         record.output_tokens = request.choices * turn.output_tokens
@@ -111,7 +114,7 @@ class VirtualCluster:
 
     def _place(self, request: SimulatedRequest, turn: SimulatedTurn) -> LoadReservation | Lateness:
         _, prompt_tokens, output_tokens = turn
-        demand = RequestFeatures(
+        features = RequestFeatures(
             shape="",
             prompt_tokens=prompt_tokens,
             output_tokens=output_tokens,
@@ -122,21 +125,22 @@ class VirtualCluster:
         )
         chain = request.chain[: reusable_blocks(prompt_tokens, self._setting.block_tokens)]
         prefixes = {b"": Prefix(chain, self._holdings(chain), cacheable=True)}
-        return self.placer.choose(self.fleet.workers, demand, prefixes, self.env.now)
+        return self.placer.choose(self.fleet.workers, features, prefixes, self.env.now)
 
     def _holdings(self, chain: list[bytes]) -> dict[Worker, Holding]:
         """As from a directory that is never behind."""
         found = {}
-        for facts, worker in self.fleet.workers.items() if chain else ():
-            if chain[0] in (entries := worker.pool.entries):
-                blocks = len(list(itertools.takewhile(entries.__contains__, chain)))
+        for facts, worker in self.fleet.workers.items():
+            if blocks := worker.count_cached(chain):
                 found[facts] = Holding(blocks, blocks, 0)
         return found
 
-    def _source(self, way: RouteCandidate) -> Source | None:
-        workers, awaited = self.fleet.workers, way.awaited_blocks
-        source = Source(workers[way.holder], not awaited, awaited) if way.holder else None
-        return Source(workers[way.prefill], source=source) if way.prefill else source
+    def _source(self, route: RouteCandidate) -> VirtualSource | None:
+        workers, awaited = self.fleet.workers, route.awaited_blocks
+        source = (
+            VirtualSource(workers[route.holder], not awaited, awaited) if route.holder else None
+        )
+        return VirtualSource(workers[route.prefill], source=source) if route.prefill else source
 
     def _sequence(self, request: SimulatedRequest, turn: SimulatedTurn) -> Sequence:
         params = GenerationParams(max_tokens=turn.output_tokens)
@@ -147,21 +151,22 @@ class VirtualCluster:
         self,
         worker: VirtualWorker,
         sequence: Sequence,
-        charge: LoadReservation,
-        source: Source | None = None,
+        reservation: LoadReservation,
+        source: VirtualSource | None = None,
         on_start: Callable[[], None] = lambda: None,
     ) -> Process:
-        events = worker.submit(sequence)
+        events = simpy.Store(self.env)
+        worker.submit(sequence, events.put)
         while True:
             event = yield events.get()
             if isinstance(event, Reserved):
                 assert source
-                yield from self._fill.run(worker, event, source)
+                yield from self._fills.run(worker, event, source)
                 continue
-            if not charge.started:
-                charge.start(self.env.now)
+            if not reservation.started:
+                reservation.start(self.env.now)
                 on_start()
             if event.finish_reason:
                 break
         worker.release(sequence)
-        charge.end(self.env.now)
+        reservation.end(self.env.now)

@@ -6,11 +6,10 @@ import simpy
 
 from splitserve.config import Config, Role
 from splitserve.control.scaling import Split
-from splitserve.engine.plan import SchedulerLimits
+from splitserve.engine.step import SchedulerLimits
 from splitserve.router.routing.placement.facts import Worker
 from splitserve.tools.planner.hardware import Costs, Hardware
-from splitserve.tools.planner.work_clock import WorkClock
-from splitserve.tools.planner.worker import VirtualWorker
+from splitserve.tools.planner.worker import VirtualWorker, WorkClock
 from splitserve.worker.profiles import role_profiles
 
 MAX_WORKERS = 4096
@@ -88,7 +87,10 @@ class VirtualFleet:
         spare = [worker for role, count in wanted.items() for worker in self._of(role)[count:]]
         for role, count in wanted.items():
             for _ in range(count - len(self._of(role))):
-                self._change_role(spare.pop(), role) if spare else self._start(role)
+                if spare:
+                    self._change_role(spare.pop(), role)
+                else:
+                    self._start(role)
         for worker in spare:  # it finishes what it has
             del self.workers[worker]
 
@@ -104,5 +106,5 @@ class VirtualFleet:
         self.workers[facts] = self.started[-1]
 
     def _change_role(self, facts: Worker, role: Role) -> None:
-        facts.role, worker = role, self.workers[facts]
-        worker.call(worker.scheduler.change_profile, self._setting.profile(role))
+        facts.role = role
+        self.workers[facts].change_limits(self._setting.profile(role))

@@ -1,4 +1,4 @@
-"""A worker in virtual time: the engine's own scheduler and pool, with a cost for a model."""
+"""A worker in virtual time: the engine's own scheduler and KV cache, with a cost for a model."""
 
 import bisect
 import functools
@@ -8,54 +8,67 @@ from typing import Any
 
 import simpy
 
-from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.plan import SchedulerLimits, SchedulerOutput
+from splitserve.engine.kv_cache import KVCache
+from splitserve.engine.port import Arguments, EnginePort
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Reserved, Sequence, Token
+from splitserve.engine.sequence import Token
+from splitserve.engine.step import SchedulerLimits, SchedulerOutput
 from splitserve.router.routing.placement.facts import Worker
-from splitserve.tools.planner.work_clock import WorkClock
 
 Process = Generator[simpy.Event, Any, None]
 _REPORT_INTERVAL_MS = 250
 _TICK = 0.002  # of a step: a wait that neighbours have slowed is repeated until less is left
 
 
-class VirtualWorker:
+class WorkClock:
+    """The time that busy workers get, where they slow each other down by sharing a machine."""
+
+    def __init__(self, env: simpy.Environment, contention: float, workers: int) -> None:
+        """With all the others at work, a step takes `contention` of its time longer."""
+        self._env = env
+        self._slowing = contention / max(workers - 1, 1)
+        self._busy = 0
+        self._pace = 1.0
+        self._lost_ms = self._since_ms = 0.0
+
+    def now_ms(self) -> float:
+        now_ms = self._env.now
+        return now_ms - self._lost_ms - (now_ms - self._since_ms) * (1 - self._pace)
+
+    def count_busy(self, change: int) -> None:
+        self._lost_ms, self._since_ms = self._env.now - self.now_ms(), self._env.now
+        self._busy += change
+        self._pace = 1 / (1 + self._slowing * max(self._busy - 1, 0))
+
+
+class VirtualWorker(EnginePort):
+    """Of a sequence's tokens, its listener hears of the first and the last only."""
+
     def __init__(
         self,
         env: simpy.Environment,
         clock: WorkClock,
         facts: Worker,
-        profile: SchedulerLimits,
+        limits: SchedulerLimits,
         jumps: bool,
     ) -> None:
         """With `jumps`, a run of steps in which nothing but lengths change is taken as one."""
+        growth = facts.cost.growth(facts.block_size, limits.max_num_batched_tokens)
+        cache = KVCache(facts.total_blocks, facts.block_size, cost_growth=growth)
+        super().__init__(Scheduler(cache, limits))
         self.facts = facts
-        growth = facts.cost.growth(facts.block_size, profile.max_num_batched_tokens)
-        self.pool = BlockPool(facts.total_blocks, growth)
-        self.scheduler = Scheduler(self.pool, profile, facts.block_size, b"")
         self.tally = Counter[str]()  # of what routers and the directory would hear from it
         self.worked_until_ms = 0.0
         self.most_running = 0
-        self._env, self._clock, self._jumps = env, clock, jumps
-        self._mailboxes: dict[Sequence, simpy.Store] = {}
+        self._env = env
+        self._clock = clock
+        self._jumps = jumps
         self._calls: list[Callable[[], object]] = []
         self._called = env.event()
         self._report_due_ms = 0.0
         env.process(self._run())
 
-    def submit(self, sequence: Sequence) -> simpy.Store:
-        """Its events, of the tokens only the first and the last. Every one needs a `release`."""
-        self.call(self.scheduler.add, sequence)
-        return self._mailboxes.setdefault(sequence, simpy.Store(self._env))
-
-    def release(self, sequence: Sequence) -> None:
-        del self._mailboxes[sequence]
-        if not sequence.params:
-            self.call(self.scheduler.finish, sequence)
-
-    def call(self, function: Callable[..., object], *arguments: object) -> None:
-        """Between two steps."""
+    def _call(self, function: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
         if not self._calls:
             self._called.succeed()
         self._calls.append(functools.partial(function, *arguments))
@@ -64,25 +77,29 @@ class VirtualWorker:
         while True:
             yield self._called
             self._clock.count_busy(1)
-            while plan := self._schedule():
-                yield from self._step(plan)
+            while scheduled := self._schedule():
+                yield from self._step(scheduled)
             self._clock.count_busy(-1)
             self._report()
 
     def _schedule(self) -> SchedulerOutput | None:
         if self._calls:
-            calls, self._calls, self._called = self._calls, [], self._env.event()
+            calls, self._calls = self._calls, []
+            self._called = self._env.event()
             for call in calls:
                 call()
-        plan = self.scheduler.schedule(self._env.now)
-        self.most_running = max(self.most_running, len(self.scheduler.running))
+        scheduled = self._scheduler.schedule(self._env.now)
+        self.most_running = max(self.most_running, len(self._scheduler.running))
         self._publish()
-        return plan
+        return scheduled
 
-    def _step(self, plan: SchedulerOutput) -> Process:
-        cost, began_ms, work = self.facts.cost, self._clock.now_ms(), plan.work()
-        first_ms, steps = cost.predict_ms(*work), 1 if work[2] else self._steady_steps(plan)
-        growth_ms = cost.predict_ms(work[0], work[1] + work[0]) - first_ms if steps > 1 else 0
+    def _step(self, scheduled: SchedulerOutput) -> Process:
+        cost, began_ms, work = self.facts.cost, self._clock.now_ms(), scheduled.work()
+        first_ms = cost.predict_ms(*work)
+        steps = 1 if work.prompt_tokens else self._steady_steps(scheduled)
+        growth_ms = 0.0  # each step attends to one more token for each stream
+        if steps > 1:
+            growth_ms = cost.predict_ms(work.tokens, work.attended_tokens + work.tokens) - first_ms
 
         def end_ms(count: int) -> float:
             return began_ms + count * (first_ms + growth_ms * (count - 1) / 2)
@@ -96,56 +113,53 @@ class VirtualWorker:
             if self._calls:
                 steps = bisect.bisect_left(range(steps), self._clock.now_ms(), 1, key=end_ms)
         if steps > 1:
-            self._skip(plan, steps - 1)
-        self.scheduler.update([0] * work[0], {})
+            self._skip(scheduled, steps - 1)
+        self._scheduler.update([0] * work.tokens, {})
         self.worked_until_ms = self._env.now
-        self.tally["messages"] += steps if work[0] else 0
-        self.tally["output_tokens"] += steps * work[0]
+        self.tally["messages"] += steps if work.tokens else 0
+        self.tally["output_tokens"] += steps * work.tokens
         self._publish()
         if self._env.now >= self._report_due_ms:
             self._report()
 
-    def _steady_steps(self, plan: SchedulerOutput) -> int:
+    def _steady_steps(self, scheduled: SchedulerOutput) -> int:
         """This one, and those like it until a stream ends or the pool may be full."""
         if not self._jumps:
             return 1
         size, steps = self.facts.block_size, 2**31
-        room = 1 + self.pool.available // len(plan.chunks) * size
-        for sequence, start, end, _ in plan.chunks:
+        room = 1 + self._cache.available_blocks // len(scheduled.chunks) * size
+        for sequence, start, end, _ in scheduled.chunks:
             if not sequence.params or start < sequence.prompt_tokens:
                 return 1
             left = sequence.prompt_tokens + sequence.params.max_tokens - end
-            steps = min(steps, left, room + len(sequence.blocks) * size - end)
+            steps = min(steps, left, room + sequence.capacity - end)
         return steps
 
-    def _skip(self, plan: SchedulerOutput, steps: int) -> None:
-        """Turn the plan into the one that comes so many steps later."""
-        for index, (sequence, start, end, samples) in enumerate(plan.chunks):
-            self.scheduler.make_room(sequence, steps)
+    def _skip(self, scheduled: SchedulerOutput, steps: int) -> None:
+        """Turn the step into the one that comes so many steps later."""
+        for index, (sequence, start, end, samples) in enumerate(scheduled.chunks):
+            self._cache.grow(sequence, sequence.computed + steps)
             sequence.tokens += [0] * steps
             sequence.computed += steps
-            plan.chunks[index] = sequence, start + steps, end + steps, samples
+            scheduled.chunks[index] = sequence, start + steps, end + steps, samples
 
     def _publish(self) -> None:
-        for event in self.scheduler.take_events():
+        for event in self._scheduler.take_events():
             sequence = event.sequence
             is_between = isinstance(event, Token) and not event.finish_reason
             if is_between and len(sequence.tokens) > sequence.prompt_tokens + 1:
                 continue
-            if mailbox := self._mailboxes.get(sequence):
-                mailbox.put(event)
-            elif isinstance(event, Reserved):
-                self.call(self.scheduler.release_fill, event)
-        if changes := self.pool.take_changes():
+            listener = self._listeners.get(sequence, self._discard)
+            listener(event)
+        if changes := self._cache.pool.take_changes():
             self.tally["block_changes"] += len(changes)
 
     def _report(self) -> None:
-        facts, ledger = self.facts, self.pool.ledger()
-        facts.free_blocks, facts.used_blocks = ledger.free, ledger.in_use
-        facts.spare_blocks, profile = self.pool.spare, self.scheduler.profile
-        facts.max_num_seqs, facts.chunk_tokens = (
-            profile.max_num_seqs,
-            profile.max_num_batched_tokens,
-        )
-        facts.chunk_tokens_beside_decode = profile.max_prefill_beside_decode
+        facts, ledger, limits = self.facts, self._cache.pool.ledger(), self.limits
+        facts.free_blocks = ledger.free
+        facts.used_blocks = ledger.in_use
+        facts.spare_blocks = ledger.spare
+        facts.max_num_seqs = limits.max_num_seqs
+        facts.chunk_tokens = limits.max_num_batched_tokens
+        facts.chunk_tokens_beside_decode = limits.max_prefill_beside_decode
         self._report_due_ms = self._env.now + _REPORT_INTERVAL_MS

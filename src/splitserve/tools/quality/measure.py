@@ -24,8 +24,8 @@ def measure(side: Side, work: Work, report: Report) -> SideResult:
     # Speculation changes no distribution, and its model would only take memory.
     changes = {"model": str(side.folder), "spec_method": None, "spec_model": None}
     config = side.config.model_copy(update=changes)
-    assignment = WorkerSlot(id=side.name, role="colocated", ranks=side.ranks)
-    loaded = load_engine(config, assignment, lambda phase: report(phase, 0))
+    slot = WorkerSlot(id=side.name, role="colocated", ranks=side.ranks)
+    loaded = load_engine(config, slot, lambda phase: report(phase, 0))
     try:
         prompts = [
             _sequence(prompt, max_tokens, work.stop_token_ids)
@@ -62,7 +62,8 @@ class _Watcher:
         return int(logits.argmax())
 
     def pick(self, number: int, position: int, logits: torch.Tensor) -> int:
-        self.outcome.top_tokens[number].append(top := self.greedy(number, position, logits))
+        top = self.greedy(number, position, logits)
+        self.outcome.top_tokens[number].append(top)
         self._file.seek((self._first_rows[number] + position) * logits.nbytes)
         if not self._forced:
             self._file.write(logits.numpy().tobytes())
@@ -85,9 +86,9 @@ def _run(
     total = sum(map(_most_tokens, sequences))
     for sequence in sequences:
         scheduler.add(sequence)
-    while plan := scheduler.schedule(now_ms=0):
-        sampled = [sequence for sequence, _, _, samples in plan.chunks if samples]
-        runner.launch(build_batch(plan, scheduler.block_size))
+    while scheduled := scheduler.schedule(now_ms=0):
+        sampled = [sequence for sequence, _, _, samples in scheduled.chunks if samples]
+        runner.launch(build_batch(scheduled, scheduler.cache.block_size))
         runner.sample(greedy_sampling(len(sampled)))()
         rows = zip(sampled, runner.logits(len(sampled)), strict=True)
         tokens = [pick(numbers[s], len(s.tokens) - s.prompt_tokens, logits) for s, logits in rows]

@@ -17,7 +17,7 @@ from splitserve.worker.slot import WorkerSlot
 _PR_SET_PDEATHSIG = 1
 
 
-def start_child(config: Config, assignment: WorkerSlot) -> int:
+def start_child(config: Config, slot: WorkerSlot) -> int:
     """Gives its pid. In a session of its own, so that Ctrl-C reaches only the first rank."""
     pid: Future[int] = Future()
 
@@ -28,9 +28,9 @@ def start_child(config: Config, assignment: WorkerSlot) -> int:
         except OSError as error:
             return pid.set_exception(error)
         pid.set_result(child.pid)
-        child.communicate(pickle.dumps((config, assignment)))  # arguments would show its secrets
+        child.communicate(pickle.dumps((config, slot)))  # arguments would show its secrets
 
-    threading.Thread(target=keep, name=f"rank-{assignment.rank}", daemon=True).start()
+    threading.Thread(target=keep, name=f"rank-{slot.rank}", daemon=True).start()
     return pid.result()
 
 
@@ -38,16 +38,14 @@ def _main() -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the first rank needs it while it drains
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-    config, assignment = pickle.load(sys.stdin.buffer)
+    config, slot = pickle.load(sys.stdin.buffer)
     configure_logging(config)
     from splitserve.worker.follower import serve_rank  # only now may gRPC be imported
 
     try:
-        serve_rank(config, assignment)
+        serve_rank(config, slot)
     except Exception:
-        logging.getLogger("splitserve").exception(
-            "rank %d of %s failed", assignment.rank, assignment.id
-        )
+        logging.getLogger("splitserve").exception("rank %d of %s failed", slot.rank, slot.id)
     finally:
         os._exit(0)  # a thread may be stuck in a collective
 

@@ -10,11 +10,10 @@ import torch
 from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.probe import Measured, Prober
-from splitserve.kv_transfer.shards import all_ended
-from splitserve.kv_transfer.transport import TransferError, Transport
+from splitserve.kv_transfer.transport import TransferError, Transport, all_ended
 from splitserve.v1.transfer_pb2 import PoolEndpoint
+from splitserve.worker.ranks.connection import RankConnection, RankLostError
 from splitserve.worker.ranks.group import RankGroup
-from splitserve.worker.ranks.link import RankLink, RankLostError
 
 _OPEN_S = 120
 
@@ -22,29 +21,34 @@ _OPEN_S = 120
 class RankedTransport:
     """Each rank reads its own heads, and a read has ended only once it has on all."""
 
-    def __init__(self, own: Transport, links: list[RankLink], endpoint: PoolEndpoint) -> None:
+    def __init__(
+        self, own: Transport, others: list[RankConnection], endpoint: PoolEndpoint
+    ) -> None:
         self.endpoint = endpoint
         self.on_read: Callable[[PoolEndpoint], None] = lambda _: None
-        self._own, self._links = own, links
+        self._own = own
+        self._others = others
 
     @classmethod
     async def open(cls, own: Transport, group: RankGroup) -> "RankedTransport":
         endpoint = PoolEndpoint(boot_id=own.endpoint.boot_id, shards=own.endpoint.shards)
         try:
             async with asyncio.timeout(_OPEN_S):
-                opened = await all_ended(*(link.ask("open") for link in group.links))
+                opened = await all_ended(*(other.ask("open") for other in group.others))
         except TimeoutError:
             raise StartupError(f"its ranks did not open their pools in {_OPEN_S} s") from None
-        for link, (shard, status) in zip(group.links, opened, strict=True):
+        for other, (shard, status) in zip(group.others, opened, strict=True):
             endpoint.shards.append(shard)
-            link.status = status
-        return cls(own, group.links, endpoint)
+            other.status = status
+        return cls(own, group.others, endpoint)
 
     def describe(self) -> str:
-        return _describe([self._own.describe(), *(link.status.transport for link in self._links)])
+        return _describe(
+            [self._own.describe(), *(other.status.transport for other in self._others)]
+        )
 
     def peer_lanes(self) -> set[str] | None:
-        return _lanes([self._own.peer_lanes(), *(link.status.lanes for link in self._links)])
+        return _lanes([self._own.peer_lanes(), *(other.status.lanes for other in self._others)])
 
     def twin(self, pool: torch.Tensor) -> AbstractAsyncContextManager[Transport]:
         return self._own.twin(pool)
@@ -54,10 +58,10 @@ class RankedTransport:
     ) -> None:
         read = source, list(remote_blocks), list(local_blocks)
 
-        async def read_at(link: RankLink) -> None:
-            link.status = await _transferring(link.ask("read", *read))
+        async def read_at(other: RankConnection) -> None:
+            other.status = await _transferring(other.ask("read", *read))
 
-        await all_ended(*map(read_at, self._links), self._own.read(*read))
+        await all_ended(*map(read_at, self._others), self._own.read(*read))
         self.on_read(source)
 
     async def close(self) -> None:
@@ -69,11 +73,11 @@ class RankedProber(Prober):
 
     def __init__(self, own: Transport, pool: torch.Tensor, group: RankGroup) -> None:
         super().__init__(own, pool)
-        self._links = group.links
+        self._others = group.others
 
     async def _measure(self, source: PoolEndpoint, count: int) -> Measured:
-        others = [_transferring(link.ask("probe", source, count)) for link in self._links]
-        found: list[Measured] = await all_ended(super()._measure(source, count), *others)
+        probes = [_transferring(other.ask("probe", source, count)) for other in self._others]
+        found: list[Measured] = await all_ended(super()._measure(source, count), *probes)
         return Measured(
             _describe([each.transport for each in found]),
             _lanes([each.lanes for each in found]),
@@ -89,15 +93,19 @@ class RankedBytes:
         self._own = own = PoolBytes(pool)
         spans = [own.span(shard.first_head, shard.heads) for shard in endpoint.shards]
         self.block_bytes: int = spans[-1].stop
-        self._spans = dict(zip(group.links, spans[1:], strict=True))
-        self._sources = [link for link in group.links if spans[link.rank] != spans[link.rank - 1]]
+        self._spans = dict(zip(group.others, spans[1:], strict=True))
+        self._sources = [
+            other for other in group.others if spans[other.rank] != spans[other.rank - 1]
+        ]
 
     def get(self, block: int) -> memoryview:
-        answers = [link.call("get", block) for link in self._sources]
+        answers = [other.call("get", block) for other in self._sources]
         return memoryview(b"".join([self._own.get(block), *(a.result() for a in answers)]))
 
     def put(self, block: int, data: memoryview) -> None:
-        answers = [link.call("put", block, bytes(data[span])) for link, span in self._spans.items()]
+        answers = [
+            other.call("put", block, bytes(data[span])) for other, span in self._spans.items()
+        ]
         self._own.put(block, data[: self._own.block_bytes])
         for error in [answer.exception() for answer in answers]:  # waits for all
             if error:

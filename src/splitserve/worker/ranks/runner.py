@@ -19,7 +19,7 @@ from splitserve.worker.devices import runner_type
 from splitserve.worker.ranks.group import RankGroup
 
 _ANSWER_S = 1800  # for loading a shard; once the worker serves, liveness is far stricter
-_BLAME_S = 1  # a sum can fail a moment before the link tells which rank has ended
+_BLAME_S = 1  # a sum can fail a moment before a connection tells which rank has ended
 
 
 class RankedRunner:
@@ -81,14 +81,14 @@ class RankedRunner:
 
     def _tell(self, method: str, *arguments: object) -> None:
         message = pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
-        for link in self._group.links:
-            link.steps.send_bytes(message)
+        for other in self._group.others:
+            other.steps.send_bytes(message)
 
     def _answers(self) -> list[Any]:
-        for link in self._group.links:
-            if not link.steps.poll(_ANSWER_S):
-                raise WorkerError(f"its rank {link.rank} gave no answer in {_ANSWER_S:,} s")
-        return [link.steps.recv() for link in self._group.links]
+        for other in self._group.others:
+            if not other.steps.poll(_ANSWER_S):
+                raise WorkerError(f"its rank {other.rank} gave no answer in {_ANSWER_S:,} s")
+        return [other.steps.recv() for other in self._group.others]
 
     @contextlib.contextmanager
     def _as_one(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class RankedRunner:
         try:
             yield
         except (EOFError, OSError, RuntimeError) as error:
-            losses = [link.lost for link in self._group.links]
+            losses = [other.lost for other in self._group.others]
             for lost in concurrent.futures.wait(losses, _BLAME_S, "FIRST_COMPLETED").done:
                 raise lost.result() from error
             raise

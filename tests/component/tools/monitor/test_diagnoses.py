@@ -192,7 +192,7 @@ async def test_low_throughput_from_a_quota(tiny):
 
 async def test_low_throughput_from_work_around_the_model(tiny):
     async with cluster_of(tiny, ALONE) as cluster:
-        slow_down(cluster.hosts["colocated-0"].engine.scheduler, "update", 0.1)
+        slow_down(cluster.hosts["colocated-0"].engine._scheduler, "update", 0.1)
         window = await watch(cluster, ask(cluster, 1, 4, 20))
         assert only("low_throughput", window).cause == "step_overhead"
 
@@ -264,7 +264,7 @@ async def test_slow_and_failing_transfers(tiny):
 
     async with cluster_of(tiny) as cluster:
         await ask(cluster)
-        transport = cluster.hosts["decode-0"].transport
+        transport = cluster.hosts["decode-0"].transfers.transport
         original, transport.read = transport.read, slow
         window = await watch(cluster, one_by_one(cluster, 3))
         finding = only("slow_transfers", window)
@@ -295,7 +295,7 @@ async def test_speculation_that_does_not_pay(tiny, tmp_path, cause):
             slow_down(speculator.drafter, "draft", 0.4)
             options["max_tokens"] = 30
         elif not cause:
-            slow_down(cluster.hosts["colocated-0"].engine.scheduler, "update", 0.01)
+            slow_down(cluster.hosts["colocated-0"].engine._scheduler, "update", 0.01)
         window = await watch(cluster, ask(cluster, 8, 4, **{"max_tokens": 40} | options))
         found = [f.cause for f in findings(window) if f.symptom == "useless_speculation"]
         assert found == [cause] * bool(cause)

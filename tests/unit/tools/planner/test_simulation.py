@@ -19,7 +19,7 @@ def simulate(outlines, hardware=A100, block_tokens=16, jumps=True, **settings):
     cluster = VirtualCluster(Setting(Config(**settings), hardware, block_tokens, jumps))
     records = cluster.run(requests_of(outlines, block_tokens))
     for worker in cluster.fleet.started:
-        assert not (worker.pool.ledger().in_use or worker.scheduler.waiting)
+        assert not (worker._cache.pool.ledger().in_use or worker._scheduler.waiting)
         assert not worker.facts.account.own(cluster.env.now).streams
     return records, cluster
 
@@ -96,7 +96,7 @@ def test_busy_neighbours_slow_each_other_by_the_profiles_contention():
 def test_pools_too_small_for_their_streams_preempt_and_still_end_every_request(roles):
     outlines = list(workload("long_output,shared_prefix", 20, 5).outlines())
     records, cluster = simulate(outlines, kv_blocks=96, **roles)
-    assert sum(worker.scheduler.preemptions.total() for worker in cluster.fleet.started)
+    assert sum(worker.preemptions.total() for worker in cluster.fleet.started)
     assert [record.output_tokens for record in records] == [o.output_tokens for o in outlines]
 
 

@@ -16,6 +16,7 @@ class SchedulerLimits:
     max_prefill_beside_decode: int  # prompt tokens in a step that streams are waiting on
 
     def on_the_way_to(self, other: "SchedulerLimits") -> "SchedulerLimits":
+        """What holds while streams that came under these limits are still running."""
         beside_decode = min(self.max_prefill_beside_decode, other.max_prefill_beside_decode)
         return SchedulerLimits(
             max_num_seqs=max(self.max_num_seqs, other.max_num_seqs),
@@ -39,13 +40,15 @@ class StepWork(NamedTuple):
 
 @dataclass(slots=True)
 class SchedulerOutput:
+    """One step."""
+
     chunks: list[Chunk]
     copies: list[tuple[int, int]] = field(default_factory=list)  # see `Batch`
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)  # the ends of their chunks
     kept: dict[Sequence, int] = field(default_factory=dict)  # of those drafts, once it has run
     # Blocks that this step, or one before it, could still use after their owner has left.
     to_release: list[Blocks[int]] = field(default_factory=list)
-    completes: set[bytes] = field(default_factory=set)  # the hashes of prompts' blocks
+    completes: set[bytes] = field(default_factory=set)  # hashes of the prompt blocks it finishes
 
     def work(self) -> StepWork:
         sampled = attended = prompt_tokens = prompt_pairs = 0

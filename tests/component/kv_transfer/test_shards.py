@@ -10,8 +10,7 @@ import torch
 from splitserve.config import Config
 from splitserve.engine.ranks import Ranks
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
-from splitserve.kv_transfer.shards import Place, all_ended, pieces
-from splitserve.kv_transfer.transport import TransferError
+from splitserve.kv_transfer.transport import Place, TransferError, all_ended, pieces
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.rpc.channels import Channels
 from splitserve.v1.transfer_pb2 import PoolEndpoint

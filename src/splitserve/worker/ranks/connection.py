@@ -20,14 +20,14 @@ class RankLostError(WorkerError, ConnectionError):
     """A rank has ended, and its worker ends with it."""
 
 
-class Status(NamedTuple):
+class RankStatus(NamedTuple):
     transport: str = ""
     lanes: set[str] | None = None
     resident_bytes: int = 0
     pool_bytes: int = 0  # the resident part of its pool
 
 
-class RankLink:
+class RankConnection:
     """A call is (number, method, arguments), and its answer (number, result or exception).
 
     A rank that fails sends (None, why) as its last words.
@@ -41,7 +41,7 @@ class RankLink:
         on_lost: Callable[[str], RankLostError],
     ) -> None:
         self.rank, self.steps = rank, steps
-        self.status = Status()  # as last heard
+        self.status = RankStatus()  # as last heard
         self.lost: Future[RankLostError] = _uncancellable()
         self._calls, self._on_lost = calls, on_lost
         self._numbers = itertools.count()
@@ -50,7 +50,7 @@ class RankLink:
         # Through a thread, because a frozen rank's socket fills up.
         self._outgoing: queue.SimpleQueue[object] = queue.SimpleQueue()
         for job in (self._send, self._receive):
-            threading.Thread(target=job, name=f"link-{rank}", daemon=True).start()
+            threading.Thread(target=job, name=f"rank-{rank}-calls", daemon=True).start()
 
     def call(self, method: str, *arguments: object) -> Future[Any]:
         """Of its `PoolService`, from any thread. It ends in an answer, or in the rank's loss."""
@@ -59,7 +59,8 @@ class RankLink:
             if self.lost.done():
                 answer.set_exception(self.lost.result())
             else:
-                self._waiting[number := next(self._numbers)] = answer
+                number = next(self._numbers)
+                self._waiting[number] = answer
                 self._outgoing.put((number, method, arguments))
         return answer
 
@@ -78,8 +79,10 @@ class RankLink:
             while (message := self._calls.recv())[0] is not None:
                 number, outcome = message
                 answer = self._waiting.pop(number)
-                is_error = isinstance(outcome, Exception)
-                (answer.set_exception if is_error else answer.set_result)(outcome)
+                if isinstance(outcome, Exception):
+                    answer.set_exception(outcome)
+                else:
+                    answer.set_result(outcome)
             how = f"failed: {message[1]}"
         error = self._on_lost(f"its rank {self.rank} {how}")
         with self._lock:

@@ -9,45 +9,41 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import ParamSpec
 
 from splitserve.core.logged_step import LoggedStep
 from splitserve.engine.engine import Engine, StepTimes, clock_ms
-from splitserve.engine.sequence import Event, Failed, Reserved, Sequence
-from splitserve.kv_transfer.tiers.stack import TierStack
-from splitserve.worker.pool_pages import PoolPages
+from splitserve.engine.port import Arguments, EnginePort, Listener
+from splitserve.engine.sequence import Cached, Event, Failed, Sequence
 
 logger = logging.getLogger(__name__)
-Arguments = ParamSpec("Arguments")
 _LOGGED_STEPS = 4096
 
 
-class EngineThread:
-    """Its methods belong to the event loop. Only the thread touches `scheduler`, through `call`."""
+class EngineThread(EnginePort):
+    """Its public methods belong to the event loop, where listeners are called too."""
 
     def __init__(
         self,
         engine: Engine,
-        pages: PoolPages,
-        tiers: TierStack,
         on_cache_change: Callable[[dict[bytes, bool]], None],
+        after_step: Callable[[int], None],
     ) -> None:
+        """`after_step` is called on the thread, with how many blocks have ever been used."""
+        super().__init__(engine.scheduler)
         assert engine.cost
-        self.scheduler = engine.scheduler
         self.cost = engine.cost
         self.speculator = engine.speculator
-        self.pages = pages
-        self.ledger = engine.scheduler.pool.ledger()  # this and the counts: as of the last step
+        self.ledger = self._cache.pool.ledger()  # as of the last step, as is `running`
         self.running = 0
         self.stepping = False
         self.counters: defaultdict[str, float] = defaultdict(float)
         self.step_log = deque[LoggedStep](maxlen=_LOGGED_STEPS)
+        self._engine = engine
+        self._on_cache_change = on_cache_change
+        self._after_step = after_step
         self._rounds = 0
         self._began_ms = 0.0  # when the last step ended, or an idle spell
-        self._engine = engine
-        self._tiers = tiers
-        self._on_cache_change = on_cache_change
-        self._listeners: dict[Sequence, Callable[[Event], None]] = {}
+        self._watched: set[Sequence] = set()
         self._calls: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
@@ -57,46 +53,37 @@ class EngineThread:
     def waiting(self) -> int:
         return max(len(self._listeners) - self.running, 0)
 
+    @property
+    def nan_failures(self) -> int:
+        return self._scheduler.results.nan_failures
+
     def progress(self) -> object:
         """It differs from one call to the next, unless a step has been under way since."""
         return self._rounds if self.stepping else object()
 
     def predicted_step_ms(self) -> float:
-        plan = self._engine.plan
-        return self.cost.predict_ms(*plan.work()) if plan else 0
+        awaited = self._engine.awaited
+        return self.cost.predict_ms(*awaited.work()) if awaited else 0
 
-    def submit(self, sequence: Sequence, listener: Callable[[Event], None]) -> None:
-        self._listeners[sequence] = listener
-        self.call(self.scheduler.add, sequence)
+    def is_cached(self, hashes: list[bytes]) -> bool:
+        """The last block is mostly the last to come, so it is looked at first."""
+        return self.count_cached(hashes[-1:]) == 1 and self.count_cached(hashes) == len(hashes)
 
-    def release(self, sequence: Sequence) -> None:
-        """End a sequence, finished or not. Every `submit` needs one."""
-        self.ignore(sequence)
-        self.call(self.scheduler.finish, sequence)
+    def watch_cache(self, sequence: Sequence) -> None:
+        """Its listener gets `Cached` if all of its `hashes` are cached before it is admitted."""
+        self._watched.add(sequence)
 
     def ignore(self, sequence: Sequence) -> None:
-        """It has no more events to give, and no longer counts as a request."""
-        self._listeners.pop(sequence, None)
+        super().ignore(sequence)
+        self._watched.discard(sequence)
 
-    def call(
-        self,
-        function: Callable[Arguments, object],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> None:
-        """Run a function on the engine's thread, between two steps."""
-        self._calls.put(functools.partial(function, *args, **kwargs))
+    def after_orders(self, callback: Callable[[], object]) -> None:
+        """Call back on the event loop, once the orders that were given so far have been run."""
+        self._call(self._loop.call_soon_threadsafe, callback)
 
-    async def ask(
-        self,
-        function: Callable[Arguments, object],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> None:
-        """As `call`, and wait until it has run."""
+    async def wait_for_orders(self) -> None:
         done = asyncio.Event()
-        self.call(function, *args, **kwargs)
-        self.call(self._loop.call_soon_threadsafe, done.set)
+        self.after_orders(done.set)
         await done.wait()
 
     async def stop(self, timeout_s: float) -> None:
@@ -104,16 +91,22 @@ class EngineThread:
         self._calls.put(None)
         await asyncio.wait([self.ended], timeout=timeout_s + self.predicted_step_ms() / 1e3)
 
+    def _call(self, function: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
+        self._calls.put(functools.partial(function, *arguments))
+
+    # On the engine's thread
+
     def _run(self) -> None:
         try:
             while self._run_calls(wait=not self.stepping):
-                self.stepping, self._rounds = True, self._rounds + 1
+                self.stepping = True
+                self._rounds += 1
                 # What admission decides must not wait for the step that follows it.
                 times = self._engine.step(on_scheduled=self._publish)
                 self._publish(times)
                 if times:
                     self._log(times)
-                self.pages.advance(self.scheduler.pool.touched)
+                self._after_step(self._cache.pool.touched)
                 self.stepping = times is not None
             self._engine.close()
         except Exception as error:
@@ -122,40 +115,49 @@ class EngineThread:
             self._loop.call_soon_threadsafe(self.ended.set_result, None)
 
     def _run_calls(self, wait: bool) -> bool:
+        """False once it has been told to stop."""
         while wait or not self._calls.empty():
-            if (function := self._calls.get()) is None:
+            function = self._calls.get()
+            if function is None:
                 return False
             if wait:
-                self._began_ms, wait = clock_ms(), False
+                self._began_ms = clock_ms()
+                wait = False
             function()
         return True
 
     def _log(self, times: StepTimes) -> None:
-        began_ms, self._began_ms = self._began_ms, clock_ms()
-        took_ms = self._began_ms - began_ms - times.draft_ms
+        now_ms = clock_ms()
+        took_ms = now_ms - self._began_ms - times.draft_ms
+        self._began_ms = now_ms
         self.step_log.append(LoggedStep(time.time(), took_ms, *times.work))
 
     def _publish(self, times: StepTimes | None = None) -> None:
-        scheduler = self.scheduler
-        self.ledger, self.running = scheduler.pool.ledger(), len(scheduler.running)
-        events, changes = scheduler.take_events(), scheduler.pool.take_changes()
-        if self._tiers.tiers and (doomed := scheduler.pool.take_doomed(self._tiers.least_blocks)):
-            self._tiers.demote(doomed)
+        self.ledger = self._cache.pool.ledger()
+        self.running = len(self._scheduler.running)
+        events = self._scheduler.take_events()
+        changes = self._cache.pool.take_changes()
+        self._cache.offload()
         if events or changes or times:
-            self._loop.call_soon_threadsafe(self._deliver, events, changes, times)
+            self._loop.call_soon_threadsafe(self._receive, events, changes, times)
 
-    def _deliver(
+    # On the event loop
+
+    def _receive(
         self, events: list[Event], changes: dict[bytes, bool], times: StepTimes | None
     ) -> None:
         began_ms = clock_ms()
+        if changes and self._watched:
+            events += self._take_cached()
         for event in events:
-            if listener := self._listeners.get(event.sequence):
-                try:
-                    listener(event)
-                except Exception as error:
-                    self._drop(listener, event, error)
-            elif isinstance(event, Reserved):
-                self.call(self.scheduler.release_fill, event)
+            listener = self._listeners.get(event.sequence)
+            if not listener:
+                self._discard(event)
+                continue
+            try:
+                listener(event)
+            except Exception as error:
+                self._drop(listener, event, error)
         if changes:  # last, so that an error in it costs no token
             self._on_cache_change(changes)
         if times:
@@ -169,12 +171,17 @@ class EngineThread:
             counters["step_update_seconds"] += times.update_ms / 1e3
             counters["step_send_seconds"] += (clock_ms() - began_ms) / 1e3
 
-    def _drop(self, listener: Callable[[Event], None], event: Event, error: Exception) -> None:
+    def _take_cached(self) -> list[Cached]:
+        waiting = {sequence for sequence in self._watched if sequence.admitted_ms is None}
+        cached = {sequence for sequence in waiting if self.is_cached(sequence.hashes)}
+        self._watched = waiting - cached
+        return [Cached(sequence) for sequence in cached]
+
+    def _drop(self, listener: Listener, event: Event, error: Exception) -> None:
         """A listener that has missed an event cannot go on. The step's other sequences can."""
         logger.error("a sequence's listener met an error", exc_info=error)
         self.release(event.sequence)
-        if isinstance(event, Reserved):
-            self.call(self.scheduler.release_fill, event)
+        self._discard(event)
         cause = f"an internal {type(error).__name__}"
         with contextlib.suppress(Exception):  # it is known to be broken
             listener(Failed(event.sequence, cause, is_server_fault=True))

@@ -1,0 +1,23 @@
+"""The engine on its own thread."""
+
+import asyncio
+
+from splitserve.engine.sequence import Cached, Sequence
+from splitserve.engine.thread import EngineThread
+from support.costs import SteadyCost
+from support.hashing_device import BLOCK, make
+
+
+async def test_a_lease_without_a_slot_is_told_once_another_has_computed_its_blocks():
+    engine = make(16, seqs=1)
+    engine.cost, engine.runner.close = SteadyCost(), lambda: None
+    thread = EngineThread(engine, lambda changes: None, lambda touched: None)
+    tokens, events = [1] * 3 * BLOCK, asyncio.Queue()
+    first, waiting = (Sequence(tokens[:], len(tokens), None) for _ in range(2))
+    waiting.hashes = thread.hash_prefix(tokens, salt="")
+    thread.submit(first, lambda event: None)
+    thread.watch_cache(waiting)
+    thread.submit(waiting, events.put_nowait)
+    assert await asyncio.wait_for(events.get(), 60) == Cached(waiting)
+    assert waiting.admitted_ms is None and thread.is_cached(waiting.hashes)
+    await thread.stop(60)
