@@ -44,6 +44,7 @@ def test_the_ledger_needs_only_the_models_config(model):
 def test_a_search_writes_values_that_are_valid_settings_and_a_report_with_a_plot(model):
     values, report = model / "values.yaml", model / "plan.html"
     flags = "--workers", 3, "--workload", "4000/50", "--requests", 100, "--price", 2, *SLOS
+    flags += "--max-num-batched-tokens", 4096  # small chunks are slow to simulate
     status, said, progress = plan(
         "--model", model, "--hardware", "a100", *flags, "--values", values, "--html", report
     )
