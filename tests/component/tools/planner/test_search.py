@@ -55,7 +55,7 @@ def test_the_pruned_search_finds_what_the_whole_one_does_with_fewer_splits():
 
 def test_a_large_cluster_is_screened_small_and_its_finalists_run_at_full_size(monkeypatch):
     monkeypatch.setattr(search, "_MOST_SCREENED", 4)
-    documents = planner("4000/50", requests=100, **FIXED)
+    documents = planner("4000/50", requests=60, **FIXED)
     ranking = documents.rank(6)
     assert ranking.screened_budget.gpus == 4
     assert [outcome.setup.gpus for outcome in ranking.finalists] == [6, 6]
@@ -65,7 +65,7 @@ def test_a_large_cluster_is_screened_small_and_its_finalists_run_at_full_size(mo
 
 
 def test_it_says_when_disaggregation_does_not_pay():
-    chats = planner("32/200", tpot=40, requests=400, **FIXED)
+    chats = planner("32/200", tpot=40, requests=250, **FIXED)
     ranking = chats.rank(2)
     assert ranking.best.setup.colocated == 2
     assert "Disaggregation does not pay" in " ".join(verdict(ranking, chats.config, None))
