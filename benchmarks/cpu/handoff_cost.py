@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.cpu.race import LONG_TOKENS, request
 from benchmarks.cpu.servers import Server
-from benchmarks.cpu.table import at_least, at_most
+from benchmarks.cpu.table import figure
 from splitserve.backends.cpu.memory import map_zeros
 from splitserve.client import AsyncClient
 from splitserve.kv_transfer.ucx import UcxTransport
@@ -30,7 +30,7 @@ async def added_ttft_rows(split: Server) -> list[list[str]]:
             assert route.transferred_tokens == LONG_TOKENS
             shares.append(1 - route.prefill_ms / 1e3 / (time.perf_counter() - began_s))
     name = "hand-off: TTFT not spent computing, 2,048 tokens"
-    return [at_most(name, 100 * statistics.median(shares), 3, "%")]
+    return [figure(name, 100 * statistics.median(shares), "%")]
 
 
 async def transfer_rows(block_bytes: int) -> list[list[str]]:
@@ -58,7 +58,7 @@ async def transfer_rows(block_bytes: int) -> list[list[str]]:
     source.kill()
     read, copy = (_READ_BLOCKS * block_bytes / statistics.median(s) / 1e9 for s in (read_s, copy_s))
     name = f"hand-off: {label} at {read:.1f} GB/s, against a plain copy at {copy:.1f}"
-    return [at_least(name, read / copy, 0.5, "x")]
+    return [figure(name, read / copy, "x")]
 
 
 def _pool(block_bytes: int, value: int) -> torch.Tensor:

@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 
-from benchmarks.cpu.table import at_most
+from benchmarks.cpu.table import figure
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.sampling_builder import build_sampling
@@ -42,4 +42,4 @@ def scheduler_rows() -> list[list[str]]:
             flattening_ms.append((built_s - scheduled_s) * 1e3)
     more = f"{statistics.mean(flattening_ms):.2f} ms of it builds the batch"
     name = f"scheduler: mean step, 256 running and 10,000 waiting ({more})"
-    return [at_most(name, statistics.mean(steps_ms), 1, " ms")]
+    return [figure(name, statistics.mean(steps_ms), " ms")]

@@ -15,10 +15,3 @@ def figure(name: str, value: float, unit: str, digits: int = 2) -> list[str]:
 
 def print_figures(title: str, rows: Iterable[Sequence[str]]) -> None:
     print_table(title, ["figure", "measured"], rows)
-
-
-def at_most(name: str, value: float, _: float, unit: str, digits: int = 2) -> list[str]:
-    return figure(name, value, unit, digits)
-
-
-at_least = at_most

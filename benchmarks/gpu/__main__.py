@@ -54,18 +54,18 @@ def _check() -> int:
 
 def _benchmark(shape: str, weights: str | None, has_8_bit_kv: bool) -> None:
     from benchmarks.gpu.attention import attention_figures
-    from benchmarks.gpu.engine import Setup, engine_figures
+    from benchmarks.gpu.engine import EngineSetup, engine_figures
     from benchmarks.gpu.layers import layer_figures
-    from benchmarks.gpu.timing import Ceilings
+    from benchmarks.gpu.timing import CardLimits
     from splitserve.backends.cuda.card import Card
     from splitserve.tools.doctor.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form
 
-    card, ceilings = Card.current(), Ceilings.measure()
+    card, ceilings = Card.current(), CardLimits.measure()
     bandwidth, rate = ceilings.bytes_per_s / 1e12, ceilings.flops_per_s / 1e12
     print(f"\nmeasured: bandwidth {bandwidth:.2f} TB/s, matrix rate {rate:.0f} TFLOP/s\n")
     print(f"{'':58}{'ms':>9}{'against':>17}{'ms':>9}{'speed':>7}{'target':>8}")
     spec = LLAMA_8B if shape == "llama-8b" else QWEN3_30B_A3B
-    setup = Setup(spec, Form(weights) if weights else None, has_8_bit_kv)
+    setup = EngineSetup(spec, Form(weights) if weights else None, has_8_bit_kv)
     for figure in itertools.chain(
         attention_figures(card),
         layer_figures(card, ceilings),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.gpu.layers import busy_experts
-from benchmarks.gpu.timing import Ceilings, Figure
+from benchmarks.gpu.timing import CardLimits, Figure
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
 from splitserve.engine.engine import Engine, clock_ms
@@ -23,7 +23,7 @@ DECODE_STEPS = 64
 
 
 @dataclass(frozen=True)
-class Setup:
+class EngineSetup:
     spec: ModelSpec
     form: Form | None
     has_8_bit_kv: bool
@@ -45,9 +45,9 @@ class Setup:
         return weights * (self.form.weight_bytes if self.form else 2)
 
 
-def engine_figures(card: Card, ceilings: Ceilings, setup: Setup) -> Iterator[Figure]:
+def engine_figures(card: Card, ceilings: CardLimits, setup: EngineSetup) -> Iterator[Figure]:
     engine = build_engine(card, setup)
-    has_targets = setup == Setup(LLAMA_8B, None, False)
+    has_targets = setup == EngineSetup(LLAMA_8B, None, False)
     of_bandwidth, of_rate = (0.75, 0.65) if has_targets else (None, None)
     with warmed_up():
         yield decode(engine, ceilings, setup, 1, 1024, of_bandwidth)
@@ -60,7 +60,7 @@ def engine_figures(card: Card, ceilings: Ceilings, setup: Setup) -> Iterator[Fig
     engine.runner.close()
 
 
-def build_engine(card: Card, setup: Setup) -> Engine:
+def build_engine(card: Card, setup: EngineSetup) -> Engine:
     options = server_options(torch.bfloat16, has_8_bit_kv=setup.has_8_bit_kv)
     runner = CudaRunner(setup.spec, RandomWeights(card.device, options.dtype, setup.form), options)
     blocks = runner.spare_bytes() // (setup.kv_token_bytes * options.block_size)
@@ -75,8 +75,8 @@ def build_engine(card: Card, setup: Setup) -> Engine:
 
 def decode(
     engine: Engine,
-    ceilings: Ceilings,
-    setup: Setup,
+    ceilings: CardLimits,
+    setup: EngineSetup,
     sequences: int,
     context: int,
     target: float | None = None,
@@ -105,7 +105,11 @@ def decode(
 
 
 def prefill(
-    engine: Engine, ceilings: Ceilings, setup: Setup, tokens: int, target: float | None = None
+    engine: Engine,
+    ceilings: CardLimits,
+    setup: EngineSetup,
+    tokens: int,
+    target: float | None = None,
 ) -> Figure:
     """The median time to the first token of fresh prompts, sent back to back."""
     spec, times_ms = setup.spec, []

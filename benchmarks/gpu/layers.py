@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.timing import Ceilings, Figure, replay_ms
+from benchmarks.gpu.timing import CardLimits, Figure, replay_ms
 from splitserve.backends.cuda.card import Card
 from splitserve.models.spec import ModelSpec, MoeConfig
 from splitserve.tools.doctor.layer_checks import layer_kernels
@@ -18,7 +18,7 @@ TOKEN_COUNTS = [1, 64, 512, 4096]
 LAYERS = 8  # run in turn, so that none finds its weights in the L2 cache
 
 
-def layer_figures(card: Card, ceilings: Ceilings) -> Iterator[Figure]:
+def layer_figures(card: Card, ceilings: CardLimits) -> Iterator[Figure]:
     for spec in (LLAMA_8B, QWEN3_30B_A3B):
         for form in FORMS:
             yield from _figures(card, ceilings, spec, form)
@@ -30,7 +30,7 @@ def busy_experts(mixture: MoeConfig, tokens: int) -> float:
 
 
 def _figures(
-    card: Card, ceilings: Ceilings, spec: ModelSpec, form: Form | None
+    card: Card, ceilings: CardLimits, spec: ModelSpec, form: Form | None
 ) -> Iterator[Figure]:
     layers, mixture = [_layer(card, spec, form) for _ in range(LAYERS)], spec.mixture
     weights = 3 * spec.hidden_size * (mixture.width if mixture else spec.intermediate_size)

@@ -8,12 +8,12 @@ import torch
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class CardLimits:
     bytes_per_s: float  # a copy, counting what it reads and what it writes
     flops_per_s: float  # a large bfloat16 matrix product
 
     @classmethod
-    def measure(cls) -> "Ceilings":
+    def measure(cls) -> "CardLimits":
         source = torch.randn(2**30, dtype=torch.bfloat16, device="cuda")
         target = torch.empty_like(source)
         copy_ms = _median_ms(lambda: target.copy_(source), 9)

@@ -24,5 +24,5 @@ async def outcomes(front):
 
 
 def steps(cluster, age):
-    hosts = [host for name, host in cluster.hosts.items() if name.endswith(age)]
+    hosts = [host for name, host in cluster.workers.items() if name.endswith(age)]
     return sum(host.engine.counters["steps"] for host in hosts)

@@ -76,7 +76,7 @@ class Front:
 class Cluster:
     config: Config
     stack: contextlib.AsyncExitStack
-    hosts: dict = field(default_factory=dict)
+    workers: dict = field(default_factory=dict)
     addresses: dict = field(default_factory=dict)
     start_rank: object = None  # given the configuration and an assignment; see real_clusters
     _worker_stacks: dict = field(default_factory=dict)
@@ -94,16 +94,16 @@ class Cluster:
         loaded = load_engine(config, assignment, lambda _: None, start_rank)
         loaded.engine.cost = SteadyCost()
         worker = running_worker(config, assignment, loaded)
-        self.hosts[name], self.addresses[name] = await stack.enter_async_context(worker)
+        self.workers[name], self.addresses[name] = await stack.enter_async_context(worker)
         self._worker_stacks[name] = stack
 
     async def stop_worker(self, name):
-        del self.hosts[name]
+        del self.workers[name]
         await self._worker_stacks.pop(name).aclose()
 
     async def add_router(self, *names, **settings):
         """A router that knows only the named workers, or all of them."""
-        addresses = ",".join(self.addresses[name] for name in names or self.hosts)
+        addresses = ",".join(self.addresses[name] for name in names or self.workers)
         config = self.config.model_copy(update=settings | {"worker_addresses": addresses})
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         router = running_router(config, Tokenizer(Path(config.model)))
@@ -129,7 +129,7 @@ class Cluster:
         return reply
 
     async def idle(self):
-        engines = [host.engine for host in self.hosts.values()]
+        engines = [host.engine for host in self.workers.values()]
         await until(lambda: not any(e.running or e.waiting or e.ledger.in_use for e in engines))
 
     async def clean(self):

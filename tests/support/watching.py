@@ -28,7 +28,7 @@ def slow_down(target, method, delay_s):
 
 
 def slow_steps(cluster, name, delay_s):
-    slow_down(cluster.hosts[name].engine._engine.runner, "launch", delay_s)
+    slow_down(cluster.workers[name].engine._engine.runner, "launch", delay_s)
 
 
 async def ask(cluster, requests=1, prompt_tokens=20, max_tokens=4, **options):
@@ -51,7 +51,7 @@ async def settled(cluster):
             link.report.counters.get("steps", 0) == host.engine.counters["steps"]
             and not (link.report.running or link.report.waiting)
             for link in cluster.front.router.fleet.links.values()
-            if (host := cluster.hosts.get(link.info.id))
+            if (host := cluster.workers.get(link.info.id))
         )
 
     await cluster.idle()

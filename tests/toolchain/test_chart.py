@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from splitserve.config import Config, load_config
-from splitserve.config.roles import ROLES
+from splitserve.core.roles import ROLES
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.helm_values import helm_values
 from support.kube_server import CHART, EXAMPLES, ROOT, helm, needs, rendered

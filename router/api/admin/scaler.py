@@ -7,8 +7,8 @@ from typing import Any, cast
 import grpc
 
 from splitserve.config import NO_GENERATOR, Config, Role
-from splitserve.config.roles import ROLES, count_roles, reassign
 from splitserve.core.errors import InvalidRequestError, UnavailableError
+from splitserve.core.roles import ROLES, count_roles, reassign
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.router.workers.registry import WorkerRegistry
 from splitserve.rpc.role_call import change_role

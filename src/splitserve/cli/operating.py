@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 
 from splitserve.cli.admin import AdminToken, CaCerts, NoRouterError, Url, ask_router
-from splitserve.config.roles import describe_counts
 from splitserve.core.errors import SplitserveError
+from splitserve.core.roles import describe_counts
 
 _Count = Annotated[int | None, typer.Option(min=0, help="Workers in that role. Default: as now.")]
 _DIRECTORY_STATES = {

@@ -15,10 +15,10 @@ from pydantic import ConfigDict, ValidationError, model_validator
 from splitserve.config import cluster, engine, routing, security
 from splitserve.config.cluster import NO_GENERATOR, Pool
 from splitserve.config.fields import Trait, is_blank
-from splitserve.config.roles import ROLES, WORKER_GROUP, Role, Shape
 from splitserve.config.security import Tenant
 from splitserve.config.sources import flag_name, from_file, from_variables, variable_name
 from splitserve.core.errors import StartupError
+from splitserve.core.roles import ROLES, WORKER_GROUP, Role, Shape
 
 __all__ = [
     "NO_GENERATOR",

@@ -19,7 +19,7 @@ from splitserve.config.fields import (
     matching,
     setting,
 )
-from splitserve.config.roles import Counts, Role, Shape
+from splitserve.core.roles import Counts, Role, Shape
 
 NO_GENERATOR = "decode and colocated are both 0: the cluster needs one of them"
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from splitserve.config import Config, Role
-from splitserve.config.roles import ROLES
 from splitserve.core.errors import StartupError
+from splitserve.core.roles import ROLES
 from splitserve.worker.cores import split_cores, usable_cores
 from splitserve.worker.slot import WorkerSlot
 

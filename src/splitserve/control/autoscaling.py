@@ -8,10 +8,10 @@ from collections import Counter
 import ray
 
 from splitserve.config import Config, Role
-from splitserve.config.roles import Counts, count_roles, describe_counts
 from splitserve.control.backend import WorkerBackend
 from splitserve.control.scaling import Autoscaler, Move, ScalingLimits, Split
 from splitserve.core.errors import InvalidRequestError, SplitserveError
+from splitserve.core.roles import Counts, count_roles, describe_counts
 from splitserve.core.traffic import Traffic
 from splitserve.v1.controller_pb2 import AutoscalerMove
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from typing import Protocol
 
 from splitserve.config import Role
-from splitserve.config.roles import Counts
 from splitserve.control.supervisor import Supervisor
+from splitserve.core.roles import Counts
 
 
 class WorkerBackend(Protocol):

@@ -9,11 +9,11 @@ import grpc
 import ray
 
 from splitserve.config import Config
-from splitserve.config.roles import Counts, count_roles, describe_counts
 from splitserve.control.autoscaling import Autoscaling
 from splitserve.control.backend import WorkerBackend
 from splitserve.control.ray_calls import watch_own_node
 from splitserve.core.errors import InvalidRequestError, SplitserveError
+from splitserve.core.roles import Counts, count_roles, describe_counts
 from splitserve.core.tasks import first_to_end
 from splitserve.core.traffic import Traffic
 from splitserve.rpc.channels import Channels

@@ -10,13 +10,13 @@ import ray
 from ray.experimental import internal_kv
 
 from splitserve.config import WORKER_SETTINGS, Config, Role
-from splitserve.config.roles import ROLES, Counts, count_roles, reassign
 from splitserve.control import rank_groups
 from splitserve.control.actor_handles import find_or_start
 from splitserve.control.allocator import Allocator, fits
 from splitserve.control.ray_calls import call_ray
 from splitserve.control.supervisor import Supervisor
 from splitserve.core.errors import StartupError
+from splitserve.core.roles import ROLES, Counts, count_roles, reassign
 
 _HEAD = "node:__internal_head__"  # the resource that marks a head node
 _ROUTERS_SECRETS: dict[str, object] = {"api_key": None, "tenants": {}, "admin_token": None}

@@ -15,11 +15,11 @@ from pathlib import Path
 import aiohttp
 
 from splitserve.config import Config, Pool
-from splitserve.config.roles import ROLES
 from splitserve.config.sources import ENV_PREFIX
 from splitserve.control.children import Supervised, child, ended, no_descendant_left
 from splitserve.control.ray_runtime import ray_runtime
 from splitserve.core.errors import StartupError
+from splitserve.core.roles import ROLES
 from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
 from splitserve.core.tasks import first_to_end
 from splitserve.launch.private_redis import PrivateRedis, supervised_redis

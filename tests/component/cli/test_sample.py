@@ -38,7 +38,7 @@ async def test_it_is_handed_off_where_the_router_would_not_and_again_when_it_is_
 ):
     settings = SETTINGS | {"routing_policy": policy, "handoff_min_tokens": 2048}
     async with cluster_of(model, **settings) as cluster:
-        cluster.hosts["prefill-0"].engine.cost = SlowCost()
+        cluster.workers["prefill-0"].engine.cost = SlowCost()
         front = await cluster.add_router()
         other = await front.client.generate(random_prompt(1400, 0), max_tokens=96, **GREEDY)
         assert not other.route.transferred_tokens

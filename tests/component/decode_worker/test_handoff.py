@@ -29,7 +29,7 @@ async def test_every_family_alone_and_batched_cold_and_warm(tmp_path, variant):
                 assert reply.route.transferred_tokens == blocks * cold
                 assert reply.usage.cached_tokens == blocks * (not cold)
                 assert reply.route.prefill_worker == ("prefill-0" if cold else None)
-        assert cluster.hosts["decode-0"].transfers.transport.describe().startswith("ucx/")
+        assert cluster.workers["decode-0"].transfers.transport.describe().startswith("ucx/")
 
 
 @pytest.mark.parametrize("block_size", [1, 64])
@@ -49,7 +49,7 @@ async def test_a_pool_of_seven_blocks_with_prompts_of_four_and_three(tiny):
 
 async def test_blocks_are_pulled_while_prefill_goes_on(tiny, monkeypatch):
     async with cluster_of(tiny) as cluster:
-        decode, prefill = cluster.hosts["decode-0"], cluster.hosts["prefill-0"]
+        decode, prefill = cluster.workers["decode-0"], cluster.workers["prefill-0"]
         runner, loop = prefill.engine._engine.runner, asyncio.get_running_loop()
         launch, steps = runner.launch, itertools.count()
 
@@ -72,8 +72,8 @@ async def test_parallel_answers_share_one_prefill_and_one_transfer(tiny):
         reply = await client.generate(prompt, n=4, max_tokens=8, seed=1, ignore_eos=True)
         assert len({tuple(choice.token_ids) for choice in reply.choices}) == 4
         assert (reply.route.shape, reply.usage.completion_tokens) == ("structured_or_parallel", 32)
-        assert cluster.hosts["decode-0"].transfers.counters["transfers"] == 1
-        assert cluster.hosts["decode-0"].engine.counters["step_tokens"] == 32
+        assert cluster.workers["decode-0"].transfers.counters["transfers"] == 1
+        assert cluster.workers["decode-0"].engine.counters["step_tokens"] == 32
 
 
 async def test_short_prompts_skip_the_handoff(tiny):

@@ -30,7 +30,7 @@ async def test_a_read_that_times_out_is_left_its_blocks_and_the_request_moves_on
         await cluster.add_worker("prefill-0", peer_timeout_s=1)
         await cluster.add_worker("decode-0", peer_timeout_s=1)
         cluster.front = await cluster.add_router()
-        decode = cluster.hosts["decode-0"]
+        decode = cluster.workers["decode-0"]
         held = HeldRead(decode)
         route = (await cluster.same(random_prompt(49, 0))).route
         assert route.prefill_worker is None and "timed out" in route.reason
@@ -44,7 +44,7 @@ async def test_a_read_after_the_lease_expired_is_thrown_away(tiny):
         await cluster.add_worker("prefill-0", peer_timeout_s=1)
         await cluster.add_worker("decode-0", peer_timeout_s=60)
         cluster.front, source = await cluster.add_router(), await cluster.add_router("prefill-0")
-        held = HeldRead(cluster.hosts["decode-0"])
+        held = HeldRead(cluster.workers["decode-0"])
         request = asyncio.create_task(cluster.same(random_prompt(49, 0)))
         await held.began.wait()
         await cluster.same(random_prompt(127, 1), 1, source)  # overwrites the whole source pool
@@ -56,7 +56,7 @@ async def test_a_read_after_the_lease_expired_is_thrown_away(tiny):
 
 async def test_a_stream_whose_worker_stops_goes_on_elsewhere(tiny):
     async with cluster_of(tiny) as cluster:
-        prompt, decode = random_prompt(40, 0), cluster.hosts["decode-0"]
+        prompt, decode = random_prompt(40, 0), cluster.workers["decode-0"]
         brake = Brake(decode, after_steps=5)
         stream = cluster.front.client.stream(prompt, max_tokens=60, **GREEDY)
         chunks = [await anext(stream)]
@@ -75,7 +75,7 @@ async def test_a_stream_whose_worker_stops_goes_on_elsewhere(tiny):
 @pytest.mark.parametrize("front", ["grpc", "http", "http-stream"])
 async def test_clients_that_leave_while_queued_or_transferring_leave_nothing(tiny, front):
     async with cluster_of(tiny, kv_blocks=8) as cluster:
-        decode = cluster.hosts["decode-0"]
+        decode = cluster.workers["decode-0"]
         held = HeldRead(decode)
 
         def ask(prompt):

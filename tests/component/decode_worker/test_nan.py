@@ -33,9 +33,9 @@ async def test_each_kind_of_request_fails_alone_and_is_counted(tmp_path):
         wanted = await healthy()
         beside, *_ = await asyncio.gather(healthy(), *map(broken, range(len(REQUESTS))))
         assert beside.choices == (await healthy()).choices == wanted.choices
-        counts = {name: h.report().counters["nan_failures"] for name, h in cluster.hosts.items()}
+        counts = {name: h.report().counters["nan_failures"] for name, h in cluster.workers.items()}
         assert counts == {"prefill-0": 1, "decode-0": len(REQUESTS)}
-        await until(lambda: not any(h.engine.ledger.in_use for h in cluster.hosts.values()))
+        await until(lambda: not any(h.engine.ledger.in_use for h in cluster.workers.values()))
 
         ask = {"prompt": [BAD_TOKEN, 1], "max_tokens": 4}
         whole = await cluster.front.http.post("/v1/completions", json=ask)

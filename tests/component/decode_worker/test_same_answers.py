@@ -92,7 +92,7 @@ async def test_handed_off_batched_preempted_and_speculating(
     tiny, expected, methods, method, kv_blocks
 ):
     async with cluster_of(tiny, kv_blocks=kv_blocks, **methods[method]) as cluster:
-        decode = cluster.hosts["decode-0"]
+        decode = cluster.workers["decode-0"]
         assert await together(cluster) == expected
         assert await one_by_one(cluster) == expected
         assert (
@@ -112,14 +112,14 @@ async def test_speculation_on_one_side_only(tiny, expected, methods, method, spe
             await cluster.add_worker(name, **methods[method] if name == speculating else {})
         cluster.front = await cluster.add_router()
         assert await together(cluster) == expected
-        assert cluster.hosts["decode-0"].transfers.counters["transfers"] >= len(REQUESTS)
+        assert cluster.workers["decode-0"].transfers.counters["transfers"] >= len(REQUESTS)
         await cluster.clean()
 
 
 @pytest.mark.parametrize("index", [1, 3, 4, 5, 9])
 async def test_a_worker_that_stops_mid_answer_changes_nothing(tiny, expected, index):
     async with cluster_of(tiny, ["decode-0", "decode-1"]) as cluster:
-        hosts = dict(cluster.hosts)
+        hosts = dict(cluster.workers)
         brakes = {name: Brake(host, after_steps=6) for name, host in hosts.items()}
         asked = asyncio.create_task(ask(cluster, index))
         (busy,) = await until(lambda: [n for n in hosts if hosts[n].engine.counters["steps"] == 6])
@@ -135,7 +135,7 @@ async def test_a_worker_that_stops_mid_answer_changes_nothing(tiny, expected, in
 
 async def test_a_stop_string_inside_accepted_drafts_ends_the_answer_there(tiny):
     async with cluster_of(tiny, ["colocated-0"], spec_method="ngram") as cluster:
-        text, host = "the quick brown fox jumps over the lazy dog", cluster.hosts["colocated-0"]
+        text, host = "the quick brown fox jumps over the lazy dog", cluster.workers["colocated-0"]
         reply = await cluster.front.client.generate(
             f"{text}. {text[:20]}", structured_outputs={"choice": [text[20:]]}, stop="mps"
         )
@@ -160,7 +160,7 @@ async def test_a_draft_that_leads_a_grammar_into_a_dead_end_still_fails_its_requ
             await cluster.front.client.generate(
                 "0123xyzab!! 0123", structured_outputs=form, max_tokens=6
             )
-        assert cluster.hosts["colocated-0"].report().counters["draft_tokens"]
+        assert cluster.workers["colocated-0"].report().counters["draft_tokens"]
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ async def test_a_draft_model_of_other_sizes_changes_nothing(
     folder = str(write_checkpoint(tmp_path, **draft))
     async with cluster_of(tiny, ["colocated-0"], spec_model=folder, **settings) as cluster:
         assert await one_by_one(cluster) == expected
-        assert cluster.hosts["colocated-0"].report().counters["draft_tokens"]
+        assert cluster.workers["colocated-0"].report().counters["draft_tokens"]
 
 
 async def test_a_draft_model_with_other_token_ids_is_refused(tiny, tmp_path):

@@ -28,7 +28,7 @@ def tiered(tiny, tmp_path):
 
 
 def tier_of(cluster, name="decode-0"):
-    return cluster.hosts[name].transfers.tiers.tiers[0]
+    return cluster.workers[name].transfers.tiers.tiers[0]
 
 
 async def push_out(cluster, name="decode-0", front=None):
@@ -68,7 +68,7 @@ async def test_a_peer_borrows_from_a_tier_that_the_directory_lists(tiered, redis
 
 async def test_a_preempted_sequence_is_swapped_rather_than_recomputed(tiered):
     async with tiered("host", kv_blocks=16) as cluster:
-        host = cluster.hosts["decode-0"]
+        host = cluster.workers["decode-0"]
         runner, tier = host.engine._engine.runner, tier_of(cluster)
         launch, loop = runner.launch, asyncio.get_running_loop()
 
@@ -104,7 +104,7 @@ async def test_a_read_that_hangs_is_left_its_blocks_and_the_request_moves_on(tie
         assert (
             reply.usage.cached_tokens == 0 and "a reload failed (timed out)" in reply.route.reason
         )
-        await until(lambda: cluster.hosts["decode-0"].engine.ledger.in_use == 2)
+        await until(lambda: cluster.workers["decode-0"].engine.ledger.in_use == 2)
         go.set()
         await cluster.clean()
         await cluster.same(random_prompt(127, "large"), 1)
@@ -140,7 +140,7 @@ async def test_disk_blocks_survive_a_restart_and_a_damaged_one_is_a_miss(tiered,
     async with tiered("disk") as cluster:
         await push_out(cluster)
         chain = extend_hashes(
-            [], cluster.hosts["decode-0"].engine._scheduler.cache.root, PROMPT, 16
+            [], cluster.workers["decode-0"].engine._scheduler.cache.root, PROMPT, 16
         )
     (file,), (other,) = (tmp_path.rglob(f"{i}-{chain[i].hex()}-*") for i in (3, 2))
     file.write_bytes(DAMAGE[damage](file.read_bytes(), other.read_bytes()))
@@ -167,7 +167,7 @@ async def test_a_full_disk_stops_only_the_tier(tiered, tmp_path, caplog):
 async def test_the_disk_stays_within_its_size_even_one_lowered_since(tiered, tmp_path):
     async with tiered("disk") as cluster:
         await push_out(cluster)
-        block_gib = cluster.hosts["decode-0"].transfers.block_bytes / 2**30
+        block_gib = cluster.workers["decode-0"].transfers.block_bytes / 2**30
     async with tiered("disk", kv_disk_size=4 * block_gib) as cluster:
         assert len(list(tmp_path.rglob("*-*-*"))) == 4
         for seed in range(3):

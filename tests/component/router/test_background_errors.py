@@ -48,7 +48,7 @@ def fail(monkeypatch):
 @pytest.mark.parametrize("method", ["_deliver", "_read_report"])
 async def test_a_worker_is_used_again_after_an_error_in_its_connection(tiny, fail, caplog, method):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        fleet, brake = cluster.front.router.fleet, Brake(cluster.hosts["colocated-0"], 2)
+        fleet, brake = cluster.front.router.fleet, Brake(cluster.workers["colocated-0"], 2)
         (link,) = fleet.links.values()
         request = asyncio.create_task(cluster.same(random_prompt(9, 0)))
         await until(lambda: link._receivers)
@@ -103,8 +103,8 @@ async def test_a_job_that_breaks_its_workers_connection_is_tried_a_few_times(tin
 
 async def test_an_error_in_one_listener_costs_the_others_no_token(tiny):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        engine, broken, healthy = cluster.hosts["colocated-0"].engine, [], []
-        brake = Brake(cluster.hosts["colocated-0"], after_steps=1)
+        engine, broken, healthy = cluster.workers["colocated-0"].engine, [], []
+        brake = Brake(cluster.workers["colocated-0"], after_steps=1)
 
         def listen(event):
             broken.append(event)

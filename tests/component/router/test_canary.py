@@ -48,7 +48,7 @@ async def test_a_canarys_request_is_all_there_and_is_goodput_but_not_the_autosca
 async def test_what_is_too_long_for_the_canary_is_served_within_the_stable_limit(tiny):
     async with with_canaries(tiny, SINGLES, {"max_model_len": 64}) as cluster:
         models = (await cluster.front.http.get("/v1/models")).json()["data"]
-        assert models[0]["max_model_len"] == cluster.hosts["colocated-old"].info.max_model_len
+        assert models[0]["max_model_len"] == cluster.workers["colocated-old"].info.max_model_len
         body = {"prompt": [random_prompt(10, 0), random_prompt(59, 0)], "max_tokens": 6}
         (await cluster.front.http.post("/v1/completions", json=body)).raise_for_status()
         assert not steps(cluster, "new")
@@ -57,9 +57,9 @@ async def test_what_is_too_long_for_the_canary_is_served_within_the_stable_limit
 
 async def test_what_would_miss_its_slo_on_the_canary_is_served_by_a_stable_worker(tiny):
     async with with_canaries(tiny, SINGLES, tpot_slo_ms=1e-6) as cluster:
-        brake = Brake(cluster.hosts["colocated-new"], after_steps=0)
+        brake = Brake(cluster.workers["colocated-new"], after_steps=0)
         first = asyncio.create_task(cluster.same(random_prompt(20, 0), 30))
-        await until(lambda: cluster.hosts["colocated-new"].engine._listeners)
+        await until(lambda: cluster.workers["colocated-new"].engine._listeners)
         assert (await cluster.same(random_prompt(20, 1))).route.decode_worker == "colocated-old"
         brake.release()
         assert (await first).route.decode_worker == "colocated-new"
@@ -74,7 +74,7 @@ async def test_a_canary_that_cannot_generate_gets_nothing(tiny):
 
 async def lose_mid_stream(cluster, prompt, **sampling):
     """Gives the worker that was lost, and the task that awaits the reply."""
-    canaries = {name: host for name, host in cluster.hosts.items() if name.endswith("new")}
+    canaries = {name: host for name, host in cluster.workers.items() if name.endswith("new")}
     brakes = [Brake(host, after_steps=5) for host in canaries.values()]
     asking = cluster.front.client.generate(prompt, max_tokens=30, **GREEDY | sampling)
     asked = asyncio.create_task(asking)

@@ -29,7 +29,7 @@ async def test_every_worker_and_pair_is_checked_and_no_block_changes(
         await cluster.idle()
 
         def state():
-            hosts = cluster.hosts.values()
+            hosts = cluster.workers.values()
             pools = [host.transfers.transport.on_read.__self__._prober._pool for host in hosts]
             books = [(host.engine.ledger, dict(host.transfers.counters)) for host in hosts]
             return books, [pool.numpy().tobytes() for pool in pools]
@@ -57,7 +57,7 @@ async def test_each_pair_has_its_own_lane_and_verdict(tiny, monkeypatch, tmp_pat
     fake_machine(monkeypatch, tmp_path)
     async with cluster_of(tiny, []) as cluster:
         await cluster.add_worker("decode-a")
-        if cluster.hosts["decode-a"].transfers.transport.describe() == "ucx/tcp":
+        if cluster.workers["decode-a"].transfers.transport.describe() == "ucx/tcp":
             pytest.skip("UCX has no lane but TCP here")
         await cluster.add_worker("decode-strict", require_rdma=True)
         with monkeypatch.context() as patch:
@@ -75,7 +75,7 @@ async def test_each_pair_has_its_own_lane_and_verdict(tiny, monkeypatch, tmp_pat
         assert pair("strict", "a", "transport") == ("ok", "ucx/cma")
         assert pair("tcp", "a", "transport") == ("warn", "ucx/tcp")
         assert pair("tcp", "strict", "transport") == ("fail", "ucx/tcp")
-        assert not cluster.hosts["decode-strict"].fatal.done()
+        assert not cluster.workers["decode-strict"].fatal.done()
         status, detail = pair("grpc", "a", "detail")
         assert status == "fail" and "the peer's transport is grpc" in detail
         status, detail = pair("wide", "a", "detail")
@@ -96,7 +96,7 @@ async def test_a_worker_that_freezes_and_then_dies(tiny, monkeypatch):
             await cluster.add_worker("decode-0")
             cluster.addresses["far"] = far.wait_for(r"ready on (\S+)\n")[1]
             front = await cluster.add_router("decode-0", "far")
-            prober = cluster.hosts["decode-0"].transfers.transport.on_read.__self__._prober
+            prober = cluster.workers["decode-0"].transfers.transport.on_read.__self__._prober
             assert (await examine(front))["far -> decode-0", "pair"]["bytes_per_s"]
 
             measure = prober.measure

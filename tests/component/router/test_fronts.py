@@ -258,7 +258,7 @@ async def test_metrics_count_a_request_and_its_handoff(cluster):
         return totals
 
     async def settled():
-        pulled = cluster.hosts["decode-0"].transfers.counters["transfers"]
+        pulled = cluster.workers["decode-0"].transfers.counters["transfers"]
         return (totals := await scrape())["worker_transfers_total"] == pulled and totals
 
     await cluster.same(random_prompt(20, "first"))
@@ -277,7 +277,7 @@ async def test_metrics_count_a_request_and_its_handoff(cluster):
 
 async def test_leaving_a_stream_stops_its_decoding(tiny):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        host = cluster.hosts["colocated-0"]
+        host = cluster.workers["colocated-0"]
         brake = Brake(host, after_steps=3)
         body = {"prompt": "Go", "max_tokens": 500, "ignore_eos": True, "stream": True}
         async with cluster.front.http.stream("POST", "/v1/completions", json=body) as response:
@@ -290,7 +290,7 @@ async def test_leaving_a_stream_stops_its_decoding(tiny):
 
 async def test_a_stopping_router_tells_its_open_requests(tiny, caplog):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        host = cluster.hosts["colocated-0"]
+        host = cluster.workers["colocated-0"]
         brake = Brake(host, after_steps=1)
         asked = asyncio.gather(*(post(cluster, prompt="Go", stream=s) for s in (False, True)))
         await until(lambda: host.engine.running + host.engine.waiting == 2)

@@ -48,7 +48,7 @@ async def listed(cluster, name, prompt):
 async def burst(cluster, prompts, fronts=None, **sampling):
     """No worker takes a step until all are placed."""
     fronts = fronts or [cluster.front]
-    brakes = [Brake(host, after_steps=0) for host in cluster.hosts.values()]
+    brakes = [Brake(host, after_steps=0) for host in cluster.workers.values()]
 
     def placed():
         return sum(front.router.dispatcher.placer.placements for front in fronts)
@@ -76,7 +76,7 @@ async def test_a_hint_that_is_wrong_costs_only_the_hit(shared):
     async with shared(["prefill-0", "decode-0"]) as cluster:
         await plant(cluster, "prefill-0", prompt := random_prompt(200, 0))
         await listed(cluster, "prefill-0", prompt)
-        engine = cluster.hosts["prefill-0"].engine
+        engine = cluster.workers["prefill-0"].engine
         engine._on_cache_change, pool = lambda _: None, engine._scheduler.cache.pool
         engine._call(lambda: pool.release(pool.allocate(pool.total - 5)))
         await engine.wait_for_orders()
@@ -109,7 +109,7 @@ async def test_workers_whose_slots_all_await_each_others_prefixes_need_no_timeou
 
 async def test_every_answer_is_charged_from_the_start_and_only_until_the_end(shared):
     async with shared(DECODERS[:1]) as cluster:
-        (link,), (host,) = cluster.front.router.fleet.links.values(), cluster.hosts.values()
+        (link,), (host,) = cluster.front.router.fleet.links.values(), cluster.workers.values()
         brake = Brake(host, after_steps=0)
         asking = asyncio.create_task(cluster.front.client.generate([1] * 300, n=5, max_tokens=9))
         await until(lambda: link.worker.account.own(clock_ms()).streams == 5)
@@ -123,7 +123,7 @@ async def test_every_answer_is_charged_from_the_start_and_only_until_the_end(sha
 async def test_routers_see_each_others_load_and_forget_it_when_one_leaves(shared):
     async with shared(DECODERS) as cluster:
         fronts = [cluster.front, *[await cluster.add_router() for _ in range(3)]]
-        brakes = [Brake(host, after_steps=0) for host in cluster.hosts.values()]
+        brakes = [Brake(host, after_steps=0) for host in cluster.workers.values()]
 
         def streams_seen(front):
             accounts = [link.worker.account for link in front.router.fleet.links.values()]
@@ -166,7 +166,7 @@ async def test_a_holder_that_has_just_died_costs_only_the_hit(shared):
     async with shared(["prefill-0", "decode-0"]) as cluster:
         await plant(cluster, "prefill-0", prompt := random_prompt(193, 0))
         await listed(cluster, "prefill-0", prompt)
-        transport = cluster.hosts["decode-0"].transfers.transport
+        transport = cluster.workers["decode-0"].transfers.transport
         read = transport.read
 
         async def read_as_it_dies(*arguments):
@@ -182,13 +182,13 @@ async def test_a_holder_that_has_just_died_costs_only_the_hit(shared):
 
 async def test_a_pinned_prefix_needs_no_step_and_is_void_if_its_blocks_were_evicted(shared):
     async with shared(["prefill-0", "decode-0"]) as cluster:
-        prompts, holder = [random_prompt(193, i) for i in range(2)], cluster.hosts["prefill-0"]
+        prompts, holder = [random_prompt(193, i) for i in range(2)], cluster.workers["prefill-0"]
         for prompt in prompts:
             await plant(cluster, "prefill-0", prompt)
             await listed(cluster, "prefill-0", prompt)
         pool, transport = (
             holder.engine._scheduler.cache.pool,
-            cluster.hosts["decode-0"].transfers.transport,
+            cluster.workers["decode-0"].transfers.transport,
         )
         read, began, go = transport.read, threading.Event(), threading.Event()
         holder.engine._call(lambda: (began.set(), go.wait(60)))  # as long as a step may be
@@ -211,8 +211,8 @@ async def test_a_dedicated_pool_serves_its_shape_with_its_own_settings(shared):
     async with shared(["decode-0", "essays-0"], pools=pools) as cluster:
         for tokens, name in [(4, "decode-0"), (256, "essays-0")] * 2:
             assert (await cluster.same(random_prompt(20, 0), tokens)).route.decode_worker == name
-        assert [bool(host.engine.speculator) for host in cluster.hosts.values()] == [False, True]
-        assert cluster.hosts["essays-0"].info.max_num_seqs == 2
+        assert [bool(host.engine.speculator) for host in cluster.workers.values()] == [False, True]
+        assert cluster.workers["essays-0"].info.max_num_seqs == 2
 
 
 async def test_answers_that_prove_tiny_come_to_be_served_by_the_prefill_worker(shared):
@@ -247,7 +247,7 @@ async def test_old_client_connections_are_closed_but_no_stream_is_cut(tiny, monk
     for module in ("server", "api.http.connection_age"):
         monkeypatch.setattr(f"splitserve.router.{module}.MAX_AGE_S", 0.2)
     async with cluster_of(tiny, ["decode-0"]) as cluster:
-        brake, front = Brake(cluster.hosts["decode-0"], after_steps=1), cluster.front
+        brake, front = Brake(cluster.workers["decode-0"], after_steps=1), cluster.front
         stream = front.client.stream([1], max_tokens=5, **GREEDY)
         tokens = (await anext(stream)).token_ids
 

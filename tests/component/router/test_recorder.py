@@ -94,7 +94,7 @@ async def test_ids_are_shared_only_within_one_cache_group_of_one_router(tiny, pa
 async def test_refused_and_cancelled_requests_are_recorded_as_demand(tiny, path):
     settings = {"max_queued_requests": 2, "record_trace": str(path)}
     async with cluster_of(tiny, ["colocated-0"], **settings) as cluster:
-        client, brake = cluster.front.client, Brake(cluster.hosts["colocated-0"], after_steps=0)
+        client, brake = cluster.front.client, Brake(cluster.workers["colocated-0"], after_steps=0)
 
         def ask(tokens, n=1):
             asked = client.generate(random_prompt(tokens, 0), max_tokens=7, n=n, ignore_eos=True)

@@ -17,7 +17,7 @@ WORKERS = [f"colocated-{i}" for i in range(4)]
 
 async def test_a_requests_lost_answers_all_resume_on_one_worker(tiny):
     async with cluster_of(tiny, WORKERS, kv_blocks=256) as cluster:
-        hosts, prompt = dict(cluster.hosts), random_prompt(20, 0)
+        hosts, prompt = dict(cluster.workers), random_prompt(20, 0)
         brakes = {name: Brake(host, after_steps=1) for name, host in hosts.items()}
         asked = asyncio.create_task(
             cluster.front.client.generate(prompt, max_tokens=30, n=16, **GREEDY)
@@ -25,12 +25,14 @@ async def test_a_requests_lost_answers_all_resume_on_one_worker(tiny):
 
         def holding(count):
             return [
-                name for name, host in cluster.hosts.items() if len(host.engine._listeners) == count
+                name
+                for name, host in cluster.workers.items()
+                if len(host.engine._listeners) == count
             ]
 
         (lost,) = await until(lambda: holding(16))
         stopping = asyncio.create_task(cluster.stop_worker(lost))
-        await until(lambda: lost not in cluster.hosts and holding(16))
+        await until(lambda: lost not in cluster.workers and holding(16))
         assert len(holding(0)) == 2
         for brake in brakes.values():
             brake.release()

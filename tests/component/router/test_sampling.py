@@ -138,10 +138,10 @@ async def test_each_of_several_prompts_gets_the_answers_that_it_would_alone(clus
 @pytest.mark.parametrize("search", [{"seed": 1, "ignore_eos": True}, {"use_beam_search": True}])
 async def test_n_answers_compute_and_transfer_their_prompt_once(cluster, search):
     def computed():
-        return [host.engine.counters["step_tokens"] for host in cluster.hosts.values()]
+        return [host.engine.counters["step_tokens"] for host in cluster.workers.values()]
 
     await cluster.idle()
-    before, transfers = computed(), cluster.hosts["decode-0"].transfers.counters["transfers"]
+    before, transfers = computed(), cluster.workers["decode-0"].transfers.counters["transfers"]
     # Eight copies of it would not fit in the pool.
     prompt = random_prompt(300, str(search))
     reply = await cluster.front.client.generate(prompt, n=8, max_tokens=5, min_tokens=5, **search)
@@ -149,7 +149,7 @@ async def test_n_answers_compute_and_transfer_their_prompt_once(cluster, search)
     prefill, decode = (after - start for after, start in zip(computed(), before, strict=True))
     assert prefill == reply.route.transferred_tokens == 288
     assert decode <= 12 + 8 * 5
-    assert cluster.hosts["decode-0"].transfers.counters["transfers"] == transfers + 1
+    assert cluster.workers["decode-0"].transfers.counters["transfers"] == transfers + 1
     assert len({tuple(choice.token_ids) for choice in reply.choices}) == 8
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (300, 40)
 

@@ -53,7 +53,7 @@ async def test_two_workers_become_colocated_and_split_again_with_their_caches(ti
 
 async def test_a_stream_ends_where_it_is_and_its_route_has_the_roles_of_its_start(tiny):
     async with cluster_of(tiny) as cluster:
-        front, prompt, host = cluster.front, random_prompt(100, 0), cluster.hosts["decode-0"]
+        front, prompt, host = cluster.front, random_prompt(100, 0), cluster.workers["decode-0"]
         link, brake = front.router.fleet.links[cluster.addresses["decode-0"]], Brake(host, 4)
         stream = front.client.stream(prompt, max_tokens=40, **GREEDY)
         chunks = [await anext(stream)]

@@ -29,7 +29,7 @@ def never_busy(monkeypatch):
 async def with_held_copies(model, copies=1, canary=None, **settings):
     """Their originals have been answered, and they stand still on the canary."""
     async with with_canaries(model, SINGLES, canary, canary_mode="shadow", **settings) as cluster:
-        cluster.canary = host = cluster.hosts["colocated-new"]
+        cluster.canary = host = cluster.workers["colocated-new"]
         cluster.brake = Brake(host, after_steps=0)
         try:
             for seed in range(copies):
@@ -42,7 +42,7 @@ async def with_held_copies(model, copies=1, canary=None, **settings):
 
 async def hold_a_request(cluster):
     """Until its copy has reached the canary."""
-    brake = Brake(cluster.hosts["colocated-old"], after_steps=0)
+    brake = Brake(cluster.workers["colocated-old"], after_steps=0)
     asked = asyncio.create_task(cluster.same(random_prompt(20, 0)))
     await until(lambda: cluster.canary.engine._listeners)
     return brake, asked
@@ -80,7 +80,7 @@ async def test_copies_run_on_the_canaries_and_count_only_under_their_revision(ti
         await front.client.generate(prompt, max_tokens=6, n=3, **GREEDY)
         await front.client.generate(prompt, max_tokens=6, n=2, use_beam_search=True, **GREEDY)
         await copies_end(front, length=3)
-        assert cluster.hosts["decode-new"].transfers.counters["transfers"]
+        assert cluster.workers["decode-new"].transfers.counters["transfers"]
         for name in ("requests_total", "slo_requests_total", "ttft_seconds_count"):
             assert await samples(front, name) == {(): 3}
         assert await samples(front, "streamed_tokens_total") == {(): 36}
@@ -107,7 +107,7 @@ async def test_a_copy_without_a_slot_is_not_started(tiny):
 
 async def test_a_canary_with_a_standing_queue_sheds_copies_until_it_keeps_up(tiny):
     async with with_canaries(tiny, SINGLES, {"kv_blocks": 8}, canary_mode="shadow") as cluster:
-        runner = cluster.hosts["colocated-new"].engine._engine.runner
+        runner = cluster.workers["colocated-new"].engine._engine.runner
         launch = runner.launch
         runner.launch = lambda batch: (time.sleep(0.5), launch(batch))
         for seed in range(2):  # the pool holds only one of them
@@ -143,7 +143,7 @@ async def test_the_newest_copy_is_shed_first(tiny, monkeypatch):
 
 async def test_copies_are_dropped_before_the_routers_queue_refuses_anything(tiny):
     async with with_held_copies(tiny, max_queued_requests=4) as cluster:
-        brake = Brake(cluster.hosts["colocated-old"], after_steps=0)
+        brake = Brake(cluster.workers["colocated-old"], after_steps=0)
         body = {"prompt": random_prompt(20, 1), "max_tokens": 2, "n": 2} | GREEDY
         asked = asyncio.create_task(cluster.front.http.post("/v1/completions", json=body))
         await copies_end(cluster.front, dropped=2)

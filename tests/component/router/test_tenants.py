@@ -78,7 +78,7 @@ async def test_a_tenants_prefix_is_found_and_borrowed_under_its_salt(tiny, redis
     workers, settings = ["decode-0", "decode-1"], {"redis_url": redis_server.url, "handoff": "auto"}
     async with with_tenants(tiny, {"x": {}}, workers, **settings) as (cluster, x):
         prompt = random_prompt(200, 0)
-        brakes = [Brake(host, after_steps=0) for host in cluster.hosts.values()]
+        brakes = [Brake(host, after_steps=0) for host in cluster.workers.values()]
         asked = asyncio.gather(
             *(x.generate([*prompt, i], max_tokens=60, **GREEDY) for i in range(12))
         )
@@ -117,7 +117,7 @@ async def test_a_tenant_over_its_rate_is_told_when_to_return_and_nobody_else_is_
 async def test_a_flood_is_refused_at_once_and_another_tenant_is_not(tiny, quota, settings, message):
     tenants, settings = {"x": quota, "y": {}}, {"kv_blocks": 256, **settings}
     async with with_tenants(tiny, tenants, ["colocated-0"], **settings) as (cluster, x, y):
-        host, dispatcher = cluster.hosts["colocated-0"], cluster.front.router.dispatcher
+        host, dispatcher = cluster.workers["colocated-0"], cluster.front.router.dispatcher
         for again in range(2):  # so every place was given back
             brake, before = Brake(host, after_steps=0), dispatcher.placer.placements
             with pytest.MonkeyPatch.context() as patch:  # the backlog must not age meanwhile
@@ -139,27 +139,27 @@ async def test_a_flood_is_refused_at_once_and_another_tenant_is_not(tiny, quota,
 
 async def test_a_deadline_that_cannot_be_met_is_refused_with_a_hint_before_any_work(tiny):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        cluster.hosts["colocated-0"].engine.cost._slowness = 1e5
+        cluster.workers["colocated-0"].engine.cost._slowness = 1e5
         (link,) = cluster.front.router.fleet.links.values()
         await until(lambda: link.worker.cost.predict_ms(1, 0) > 1e6)
         async with grpc.aio.insecure_channel(cluster.front.address) as channel:
             call = InferenceStub(channel).Generate(GenerateRequest(prompt="Go"), timeout=60)
             assert await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
             assert int((await call.trailing_metadata())["grpc-retry-pushback-ms"]) > 0
-        assert not cluster.hosts["colocated-0"].engine.counters["steps"]
+        assert not cluster.workers["colocated-0"].engine.counters["steps"]
         await cluster.same([1, 2, 3])
 
 
 async def test_a_deadline_and_its_tenant_reach_both_workers(tiny):
     async with with_tenants(tiny, {"x": {"priority": "low"}}) as (cluster, x):
-        prefill = cluster.hosts["prefill-0"].engine
-        brake = Brake(cluster.hosts["prefill-0"], after_steps=0)
+        prefill = cluster.workers["prefill-0"].engine
+        brake = Brake(cluster.workers["prefill-0"], after_steps=0)
         asked = asyncio.gather(
             x.generate(random_prompt(40, 0), max_tokens=2),
             x.generate(random_prompt(60, 1), max_tokens=2, timeout_s=30),
         )
         await until(lambda: len(prefill._listeners) == 2)
-        for host in cluster.hosts.values():
+        for host in cluster.workers.values():
             patient, urgent = sorted(host.engine._listeners, key=lambda s: len(s.tokens))
             assert patient.due_ms - urgent.due_ms > 20_000
             assert urgent.tenancy[:2] == ("x", "low")
@@ -169,7 +169,7 @@ async def test_a_deadline_and_its_tenant_reach_both_workers(tiny):
 
 async def test_a_worker_drops_a_job_at_its_deadline_though_no_router_asks(tiny):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        host = cluster.hosts["colocated-0"]
+        host = cluster.workers["colocated-0"]
         brake = Brake(host, after_steps=0)
         jobs = [Job(id=i, token_ids=[1], prompt_tokens=1, max_tokens=9, top_p=1) for i in range(2)]
         jobs[0].timeout_ms, jobs[1].max_tokens = 1, 8
@@ -205,7 +205,7 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
             await until(lambda: ticket.quota.spent_tokens >= 60)
             await cluster.same(random_prompt(40, "healthy"), 20)
             await cluster.idle()
-            assert cluster.hosts["decode-0"].engine.counters["steps"] < 400
+            assert cluster.workers["decode-0"].engine.counters["steps"] < 400
             read += [chunk async for chunk in chunks]
         for choice in join_chunks(read).choices:
             assert len(choice.token_ids) == 400

@@ -57,7 +57,7 @@ async def test_rdma_required_does_not_fall_back_to_grpc(tiny, monkeypatch, tmp_p
 async def test_a_worker_is_ready_only_once_real_bytes_have_moved(tiny, monkeypatch, name, kind):
     async with cluster_of(tiny, [], transport=name) as cluster:
         await cluster.add_worker("decode-0")
-        host = cluster.hosts["decode-0"]
+        host = cluster.workers["decode-0"]
         assert not host.transfers.counters
         monkeypatch.setattr(kind, "read", lambda *_: asyncio.sleep(0))
         with pytest.raises(StartupError, match=f"{name}.* own pool .other bytes arrived"):
@@ -75,7 +75,7 @@ async def test_tcp_beside_an_rdma_device_is_reported_once(
         assert ("decode-0: rdma: no active port" in caplog.text) == bool(state)
         for seed in range(2):
             await cluster.same(random_prompt(40, seed))
-        prefill, decode = cluster.hosts.values()
+        prefill, decode = cluster.workers.values()
         assert decode.report().counters["transport_degraded"] == bool(state)
         assert caplog.text.count("read KV blocks over TCP") == bool(state)
         assert not prefill.transfers.counters["transport_degraded"] and not decode.fatal.done()
@@ -85,12 +85,12 @@ async def test_only_a_workers_own_read_over_tcp_is_fatal(tiny, monkeypatch, tmp_
     fake_machine(monkeypatch, tmp_path)
     async with cluster_of(tiny, []) as cluster:
         await cluster.add_worker("decode-0", require_rdma=True)
-        strict = cluster.hosts["decode-0"]
+        strict = cluster.workers["decode-0"]
         if strict.transfers.transport.describe() == "ucx/tcp":
             pytest.skip("UCX has no lane but TCP here")
         await cluster.add_worker("prefill-fast")
         await add_tcp_worker(cluster, "prefill-slow")
-        await cluster.hosts["prefill-slow"].transfers.transport.read(
+        await cluster.workers["prefill-slow"].transfers.transport.read(
             strict.transfers.transport.endpoint, [0], [0]
         )
         await hand_off(cluster, "prefill-fast", "decode-0")
@@ -141,6 +141,6 @@ async def test_rdma_cannot_be_required_where_ucxs_log_goes_elsewhere(tiny, monke
         monkeypatch.setattr("splitserve.kv_transfer.ucx.process_log", UcxLog)
         monkeypatch.setenv("UCX_LOG_LEVEL", "warn")
         await cluster.add_worker("decode-1")
-        assert cluster.hosts["decode-1"].transfers.transport.describe() == "ucx"
+        assert cluster.workers["decode-1"].transfers.transport.describe() == "ucx"
         with pytest.raises(StartupError, match="unset UCX_LOG_LEVEL"):
             await cluster.add_worker("decode-2", require_rdma=True)

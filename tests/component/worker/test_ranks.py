@@ -55,7 +55,7 @@ async def test_a_hand_off_between_sizes_gives_the_tokens_of_transformers(tmp_pat
     """But for qwen2, 4 ranks are more than there are KV heads."""
     async with cluster_of(write_checkpoint(tmp_path, variant), []) as cluster:
         await add_workers(cluster, "prefill-1", "prefill-2", "decode-1", "decode-2", "decode-4")
-        assert len({str(sorted(h.info.fingerprint.items())) for h in cluster.hosts.values()}) == 1
+        assert len({str(sorted(h.info.fingerprint.items())) for h in cluster.workers.values()}) == 1
         for source, reader in (1, 2), (2, 1), (2, 4):
             front = await cluster.add_router(f"prefill-{source}", f"decode-{reader}")
             prompts = [random_prompt(length, f"{source}{reader}{length}") for length in (33, 120)]
@@ -89,7 +89,7 @@ async def test_8_bit_blocks_cross_sizes_with_their_scales_and_doctor_reads_them(
         reply = await split.client.generate(prompt, max_tokens=12, **GREEDY)
         assert (reply.route.transferred_tokens, reply.token_ids) == (64, expected.token_ids)
         block_bytes = 2 * 2 * 2 * 16 * (16 + 4)  # heads, layers, K and V, tokens, values and scale
-        assert cluster.hosts["decode-2"].transfers.counters["transfer_bytes"] == 4 * block_bytes
+        assert cluster.workers["decode-2"].transfers.counters["transfer_bytes"] == 4 * block_bytes
 
         checks = (await split.http.post("/admin/doctor")).json()["checks"]
         pairs = [row for row in checks if row["name"] == "pair"]
@@ -99,7 +99,7 @@ async def test_8_bit_blocks_cross_sizes_with_their_scales_and_doctor_reads_them(
             (ranks, "int8", block_bytes) for ranks in (2, 4)
         }
         for name in "prefill-4", "decode-2":
-            info = cluster.hosts[name].info
+            info = cluster.workers[name].info
             assert info.settings["tensor_parallel_size"] == name[-1]
             for pid in info.rank_pids[1:]:
                 hosts = {c.laddr.ip for c in psutil.Process(pid).net_connections()}
@@ -109,7 +109,7 @@ async def test_8_bit_blocks_cross_sizes_with_their_scales_and_doctor_reads_them(
 async def test_neither_a_step_nor_a_read_has_ended_while_a_rank_may_still_write(tiny):
     async with cluster_of(tiny, []) as cluster:
         await add_workers(cluster, "prefill-1", "decode-2")
-        source, host = cluster.hosts.values()
+        source, host = cluster.workers.values()
         runner, other = host.engine._engine.runner, psutil.Process(host.info.rank_pids[1])
         runner.launch(
             build_batch(
@@ -147,7 +147,7 @@ async def test_blocks_on_disk_open_at_another_size(tiny, tmp_path, kv_cache_dtyp
 
     async def answer(name):
         await add_workers(cluster, name)
-        front, (tier,) = await cluster.add_router(), cluster.hosts[name].transfers.tiers.tiers
+        front, (tier,) = await cluster.add_router(), cluster.workers[name].transfers.tiers.tiers
         reply = await front.client.generate(prompt, max_tokens=20, **GREEDY)
         await until(lambda: len(tier.entries) >= 5)  # a full pool's blocks are written early
         from_disk = (await hit_tokens(front, "tier"))["disk",]
@@ -166,7 +166,7 @@ async def test_an_evicted_prefix_returns_from_host_memory_and_is_lent_on(tiny):
     async with cluster_of(tiny, [], kv_blocks=8, kv_offloading_size=0.01) as cluster:
         await add_workers(cluster, "prefill-4", "decode-1")
         alone, split = await cluster.add_router("prefill-4"), await cluster.add_router()
-        (tier,) = cluster.hosts["prefill-4"].transfers.tiers.tiers
+        (tier,) = cluster.workers["prefill-4"].transfers.tiers.tiers
         await cluster.same(prompt := random_prompt(100, 0), 1, alone)
         await until(lambda: len(tier.entries) >= 5)
         await cluster.same(random_prompt(127, 1), 1, alone)
@@ -177,7 +177,7 @@ async def test_an_evicted_prefix_returns_from_host_memory_and_is_lent_on(tiny):
 async def test_drafts_and_copied_blocks_reach_every_rank(tiny):
     async with cluster_of(tiny, [], spec_method="draft_model", spec_model=tiny) as cluster:
         await add_workers(cluster, "colocated-2")
-        cluster.front, engine = await cluster.add_router(), cluster.hosts["colocated-2"].engine
+        cluster.front, engine = await cluster.add_router(), cluster.workers["colocated-2"].engine
         engine.speculator._cost = StepCost({1: 1000, 4096: 1000}, 0)  # so that drafts always pay
         prompt = random_prompt(21, 0)
         await cluster.same(prompt, 24)

@@ -109,7 +109,7 @@ async def test_a_frame_names_the_bottleneck_and_fits_its_terminal(tiny):
         assert re.search(r"decode +2/2 ready", text) and all(name in text for name in workers)
         assert len(render(window, 17).splitlines()) <= 17 and "and 2 more" in render(window, 17)
 
-        brake = Brake(cluster.hosts["prefill-0"], after_steps=0)
+        brake = Brake(cluster.workers["prefill-0"], after_steps=0)
         asking = asyncio.ensure_future(ask(cluster, 2, 100, 1))
         link = cluster.front.router.fleet.links[cluster.addresses["prefill-0"]]
         await until(lambda: link.report.running == link.report.waiting == 1)

@@ -25,7 +25,7 @@ async def behind_proxies(model, workers, **settings):
             cluster.proxies[name] = proxy = await Proxy.to_port(cluster.addresses[name])
             cluster.addresses[name] = proxy.address
             cluster.stack.push_async_callback(proxy.close)
-            brakes.append(Brake(cluster.hosts[name], after_steps=0))
+            brakes.append(Brake(cluster.workers[name], after_steps=0))
         cluster.release = lambda: [brake.release() for brake in brakes]
         cluster.front = await cluster.add_router()
         cluster.stack.callback(cluster.release)
@@ -83,7 +83,7 @@ async def test_a_router_that_hears_none_of_eight_workers_is_unready_and_keeps_it
         fleet, prompts = cluster.fleet, [random_prompt(20, i) for i in range(32)]
         links = list(fleet.links.values())
         requests = [asyncio.create_task(cluster.same(prompt)) for prompt in prompts]
-        await until(lambda: sum(host.engine.waiting for host in cluster.hosts.values()) >= 16)
+        await until(lambda: sum(host.engine.waiting for host in cluster.workers.values()) >= 16)
         with contextlib.ExitStack() as cuts:
             for proxy in cluster.proxies.values():
                 cuts.enter_context(proxy.holding())

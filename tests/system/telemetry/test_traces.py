@@ -118,7 +118,7 @@ async def test_each_request_begins_a_trace_and_a_failed_pull_is_marked(
 ):
     async with cluster_of(tiny, otlp_traces_endpoint=collector.url) as cluster:
         await cluster.same(random_prompt(40, 0))
-        cluster.hosts["prefill-0"].info.boot_id = "another"
+        cluster.workers["prefill-0"].info.boot_id = "another"
         await cluster.same(random_prompt(40, 1))
     assert len({span.trace_id for span in collector.spans}) == 2
     assert sorted(span.name for span in collector.spans if span.status.code) == ["prefill", "pull"]

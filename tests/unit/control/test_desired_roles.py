@@ -3,10 +3,10 @@
 import pytest
 
 from splitserve.config import Config
-from splitserve.config.roles import count_roles, reassign
 from splitserve.control.allocator import Allocator
 from splitserve.control.ray_backend import StoredRoles, resumed_roles
 from splitserve.core.errors import StartupError
+from splitserve.core.roles import count_roles, reassign
 
 
 @pytest.mark.parametrize(

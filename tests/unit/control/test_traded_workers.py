@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.config import Config
-from splitserve.config.roles import count_roles, reassign
 from splitserve.control.autoscaling import Autoscaling
 from splitserve.control.scaling import Autoscaler, Move, Split
+from splitserve.core.roles import count_roles, reassign
 from splitserve.core.tasks import first_to_end
 from support.waiting import until
 

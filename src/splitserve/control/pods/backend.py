@@ -6,13 +6,13 @@ from collections import Counter
 from typing import Any
 
 from splitserve.config import Config, Role
-from splitserve.config.roles import Counts
 from splitserve.control.actor_handles import find_or_start
 from splitserve.control.pods.api import ClusterApi, KubernetesError
 from splitserve.control.pods.node import POD_LABEL
 from splitserve.control.pods.plan import Pod, is_outdated, is_replaced
 from splitserve.control.pods.reconciler import Reconciler, Round
 from splitserve.control.supervisor import Supervisor
+from splitserve.core.roles import Counts
 from splitserve.core.tasks import first_to_end
 from splitserve.worker.slot import WorkerSlot
 

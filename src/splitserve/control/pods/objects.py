@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 
 from splitserve.config import Config
-from splitserve.config.roles import ROLES, Counts, count_roles
 from splitserve.control.pods.api import MANAGER, Json
 from splitserve.control.pods.plan import Group, Patience, Pod, PodPlan
 from splitserve.core.errors import StartupError
+from splitserve.core.roles import ROLES, Counts, count_roles
 
 _VERSION = 1
 # Annotations of the RayCluster.

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from splitserve.config import Config
-from splitserve.config.roles import Counts, describe_counts
 from splitserve.control.pods import objects
 from splitserve.control.pods.api import ClusterApi, ConflictError, Json, KubernetesError
 from splitserve.control.pods.plan import Group, Pod, PodPlan, is_deletable, is_outdated, plan
+from splitserve.core.roles import Counts, describe_counts
 
 logger = logging.getLogger(__name__)
 _TRIES = 8

@@ -55,7 +55,7 @@ async def test_an_idle_or_healthy_cluster_has_no_finding(tiny):
     async with cluster_of(tiny, ttft_slo_ms=60_000, tpot_slo_ms=60_000) as cluster:
         idle = await watch(cluster, asyncio.sleep(0.2))
         assert idle.is_idle and not findings(idle, ttft_slo_ms=1, tpot_slo_ms=1)
-        for name in cluster.hosts:
+        for name in cluster.workers:
             slow_steps(cluster, name, 0.15)
         await ask(cluster, 2, max_tokens=1)
         window = await watch(cluster, one_by_one(cluster, 3, max_tokens=2))
@@ -106,7 +106,7 @@ async def test_high_ttft_from_a_queue_for_room(tiny, cause, settings):
 
 async def test_high_ttft_while_no_first_token_comes(tiny):
     async with cluster_of(tiny, ALONE, max_num_seqs=1) as cluster:
-        brake = Brake(cluster.hosts["colocated-0"], after_steps=0)
+        brake = Brake(cluster.workers["colocated-0"], after_steps=0)
         asking = asyncio.ensure_future(ask(cluster, 3))
         (link,) = cluster.front.router.fleet.links.values()
         await until(lambda: link.report.waiting == 2)
@@ -192,7 +192,7 @@ async def test_low_throughput_from_a_quota(tiny):
 
 async def test_low_throughput_from_work_around_the_model(tiny):
     async with cluster_of(tiny, ALONE) as cluster:
-        slow_down(cluster.hosts["colocated-0"].engine._scheduler, "update", 0.1)
+        slow_down(cluster.workers["colocated-0"].engine._scheduler, "update", 0.1)
         window = await watch(cluster, ask(cluster, 1, 4, 20))
         assert only("low_throughput", window).cause == "step_overhead"
 
@@ -264,7 +264,7 @@ async def test_slow_and_failing_transfers(tiny):
 
     async with cluster_of(tiny) as cluster:
         await ask(cluster)
-        transport = cluster.hosts["decode-0"].transfers.transport
+        transport = cluster.workers["decode-0"].transfers.transport
         original, transport.read = transport.read, slow
         window = await watch(cluster, one_by_one(cluster, 3))
         finding = only("slow_transfers", window)
@@ -289,13 +289,13 @@ async def test_speculation_that_does_not_pay(tiny, tmp_path, cause):
     elif cause == "rejected_drafts":
         settings, options = {"spec_model": str(write_checkpoint(tmp_path, seed=1))}, {}
     async with cluster_of(tiny, ALONE, **settings) as cluster:
-        speculator = cluster.hosts["colocated-0"].engine.speculator
+        speculator = cluster.workers["colocated-0"].engine.speculator
         speculator._cost = StepCost({1: 1e3, 4096: 1e3}, 0)  # so that it drafts on any machine
         if cause == "slow_drafter":
             slow_down(speculator.drafter, "draft", 0.4)
             options["max_tokens"] = 30
         elif not cause:
-            slow_down(cluster.hosts["colocated-0"].engine._scheduler, "update", 0.01)
+            slow_down(cluster.workers["colocated-0"].engine._scheduler, "update", 0.01)
         window = await watch(cluster, ask(cluster, 8, 4, **{"max_tokens": 40} | options))
         found = [f.cause for f in findings(window) if f.symptom == "useless_speculation"]
         assert found == [cause] * bool(cause)
@@ -315,7 +315,7 @@ async def test_workers_that_differ_harmlessly_and_not(tiny):
         await cluster.add_worker("decode-1", **same)
         await cluster.add_worker("decode-new", canary=True, kv_blocks=32, block_size=8)
         assert not await differences()
-        cluster.hosts["prefill-0"].info.settings["tensor_parallel_size"] = "2"
+        cluster.workers["prefill-0"].info.settings["tensor_parallel_size"] = "2"
         assert not await differences(), "roles may differ in size"
         await cluster.add_worker("decode-2", kv_blocks=48, block_size=32)
         assert await differences() == {
@@ -324,12 +324,12 @@ async def test_workers_that_differ_harmlessly_and_not(tiny):
             ],
             "settings": ["kv_blocks is 64 on decode-0, decode-1; 48 on decode-2"],
         }
-        cluster.hosts["decode-1"].info.settings["tensor_parallel_size"] = "2"
+        cluster.workers["decode-1"].info.settings["tensor_parallel_size"] = "2"
         assert (
             "tensor_parallel_size is 1 on decode-0, decode-2; 2 on decode-1"
             in (await differences())["settings"]
         )
-        cluster.hosts["decode-1"].info.settings["release"] = "0.0.1"
+        cluster.workers["decode-1"].info.settings["release"] = "0.0.1"
         assert "0.0.1 on decode-1" in (await differences())["release"][0]
 
 

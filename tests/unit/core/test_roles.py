@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.config.roles import ROLES, count_roles, reassign
+from splitserve.core.roles import ROLES, count_roles, reassign
 
 HELD = st.dictionaries(st.integers(0, 12).map("worker-{}".format), st.sampled_from(ROLES))
 COUNTS = st.fixed_dictionaries(dict.fromkeys(ROLES, st.integers(0, 5)))
