@@ -3,8 +3,9 @@ BIN := .venv/bin
 STUBS ?= src
 DOCKER ?= docker
 TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/Chart.yaml)
-# A path in ARGS replaces the target's own folders.
-pytest = $(BIN)/pytest -n 2 --dist loadfile -o testpaths='$(1)' $(ARGS)
+# A path in ARGS replaces the target's own folders. They run in the order given: put the slowest
+# first, so that short files keep both processes busy at the end.
+pytest = $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -o testpaths='$(1)' $(ARGS)
 export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 
 # The tests start hundreds of processes, and each would compile the package again.
@@ -18,7 +19,7 @@ run: .venv/ready ## Start a local cluster, stream a sample answer, and keep serv
 
 test: .venv/ready ## Run every test that needs no Kubernetes tools; those for a GPU skip without one
 	@scripts/install-tools redis-server
-	$(call pytest,tests/unit tests/component tests/system tests/gpu)
+	$(call pytest,tests/gpu tests/system tests/component tests/unit)
 
 test-unit: .venv/ready ## Run the fast tests
 	$(call pytest,tests/unit)

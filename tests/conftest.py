@@ -1,23 +1,46 @@
+import gc
 import os
 import signal
+import sys
 
 import hypothesis
 import pytest
 
-from support.checkpoints import write_checkpoint
 from support.redis_server import RedisServer
 
 # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["UCX_NET_DEVICES"] = "lo"
+# Idle threads of torch and NumPy would spin on the cores that other tests' processes need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 for name in [name for name in os.environ if name.startswith("SPLITSERVE_")]:
     del os.environ[name]
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+gc.set_threshold(50_000)  # as in a router; the default spends a tenth of each import collecting
+
+_LARGE_IMPORT_MODULES = 100
+_frozen_modules = pytest.StashKey[int]()
+
+
+def pytest_runtest_setup(item):
+    """Hides what has been imported from the garbage collector.
+
+    Each CPU runner collects as it starts, and a walk over torch and transformers takes longer
+    than most tests.
+    """
+    stash = item.config.stash
+    if len(sys.modules) > stash.get(_frozen_modules, 0) + _LARGE_IMPORT_MODULES:
+        stash[_frozen_modules] = len(sys.modules)
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from support.checkpoints import write_checkpoint  # transformers takes seconds to import
+
     return str(write_checkpoint(tmp_path_factory.mktemp("tiny")))
 
 

@@ -10,6 +10,11 @@ from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.roofline import estimate
 
 A100 = estimate("a100", LLAMA_8B, Config())
+SIZES = "--prefill-tensor-parallel-size", 1, "--decode-tensor-parallel-size", 2
+SLOS = "--ttft-slo-ms", 3000, "--tpot-slo-ms", 16
+LLAMA = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "dtype": "bfloat16"}
+LLAMA |= {"intermediate_size": 14_336, "num_hidden_layers": 32, "num_attention_heads": 32}
+LLAMA |= {"num_key_value_heads": 8, "max_position_embeddings": 8192}
 
 
 def plan(*flags):

@@ -54,13 +54,15 @@ _FORKS = multiprocessing.get_context("forkserver")
 _IS_FORK_SERVER = "REAL_CLUSTERS_FORK_SERVER"
 
 if _IS_FORK_SERVER in os.environ:
+    # transformers' packages are lazy, so only a module's own name loads it.
     import transformers.models.auto.tokenization_auto
-    import transformers.models.llama  # noqa: F401
-    from numba.core.registry import cpu_target
+    import transformers.models.llama.configuration_llama  # noqa: F401
 
     import splitserve.backends.cpu.runner
+    from splitserve.worker import kernel_cache
 
-    cpu_target.target_context.refresh()  # Numba's own lazy imports
+    kernel_cache.fill()
+    kernel_cache._replay_nothing()  # loads the kernels, which every fork then inherits
 
 
 def _start_fork_server():
@@ -71,21 +73,30 @@ def _start_fork_server():
         multiprocessing.forkserver.ensure_running()
 
 
-def fork_rank(config, assignment):
+def fork_rank(config, slot):
     """Starts another rank for a worker in the test's own process."""
     _start_fork_server()
-    process = _FORKS.Process(target=_rank, args=(config, assignment), daemon=True)
+    process = _FORKS.Process(target=_rank, args=(config, slot), daemon=True)
     process.start()
     return process.pid
 
 
-def _rank(config, assignment):
+def _rank(config, slot):
     gc.freeze()
     try:
-        splitserve.worker.follower.serve_rank(config, assignment)
+        splitserve.worker.follower.serve_rank(config, slot)
     except Exception:
         traceback.print_exc()
     os._exit(0)
+
+
+def _fork_child_rank(config, slot):
+    """In place of `start_child`, whose new interpreter takes seconds to import everything."""
+    pid = os.fork()
+    if not pid:
+        _rank(config, slot)
+    threading.Thread(target=os.waitpid, args=(pid, 0), daemon=True).start()
+    return pid
 
 
 class Levers(ctypes.Structure):
@@ -97,6 +108,7 @@ class Levers(ctypes.Structure):
             # The test writes these.
             *("step_limit", "step_delay_ms", "step_cpu_ms", "device_fails", "nan_pool"),
             *("read_limit", "late_read", "cut_read"),  # reads are numbered from 1
+            "real_ranks",  # its other ranks start as in production, and are not forked
             # The worker writes these. `held_jobs` is what it has while the brake holds a step.
             *("jobs", "steps", "tokens", "lowest_position", "is_held", "held_jobs"),
             *("reads_asked", "reads_begun", "reads_ended", "thread_id"),
@@ -159,7 +171,7 @@ def _rig_worker(levers):
         return sequence_of(*arguments)
 
     @contextlib.asynccontextmanager
-    async def rigged(config, assignment, loaded):
+    async def rigged(config, slot, loaded):
         engine = loaded.engine
         engine.cost = SteadyCost()
         if engine.speculator:  # or whether it drafts at all would depend on the machine
@@ -167,7 +179,7 @@ def _rig_worker(levers):
             splitserve.worker.grammars.DRAFT_MASKS_S = 60
         if levers.nan_pool:
             loaded.pool.fill_(float("nan"))
-        async with running_worker(config, assignment, loaded) as (host, address):
+        async with running_worker(config, slot, loaded) as (host, address):
             _rig_engine(host, engine.runner, levers)
             _rig_transport(host.transfers.transport, levers)
             yield host, address
@@ -175,6 +187,8 @@ def _rig_worker(levers):
     splitserve.worker.server.running_worker = rigged
     splitserve.decode_worker.service.sequence_of = counted
     splitserve.worker.loading.claim_cores = lambda *_: 1  # many workers share this machine
+    if not levers.real_ranks:
+        splitserve.worker.loading.start_child = _fork_child_rank
 
 
 def _main(arguments, environment, log, levers):
@@ -214,7 +228,7 @@ class Part:
             assert match or is_alive, self.output
             return match
 
-        return await until(found, 300)  # the first worker of all compiles the kernels
+        return await until(found, 300)
 
     async def exit_code(self):
         await until(lambda: not self.process.is_alive())

@@ -19,8 +19,13 @@ from support.waiting import until
 pytestmark = pytest.mark.skipif("+avx2" not in FEATURES, reason="runs AVX2 code")
 
 KERNELS = "splitserve/backends/cpu"
-IMPORT = "from splitserve.backends.cpu.replay import *; "
 COMPILED, LOADED = "[cache] data saved", "[cache] data loaded"  # as NUMBA_DEBUG_CACHE says them
+DESCRIBE_BUILD = """
+from splitserve.backends.cpu.replay import replay
+from splitserve.worker.kernel_cache import is_cold
+
+print(replay.__qualname__, is_cold())
+"""
 START_WORKER = """
 import sys
 from splitserve.config import Config
@@ -28,8 +33,8 @@ from splitserve.worker.slot import WorkerSlot
 from splitserve.worker.loading import load_engine
 
 config = Config(model=sys.argv[1], device="cpu", kv_blocks=64, max_num_batched_tokens=48)
-assignment = WorkerSlot(id="w", role="decode", ranks=int(sys.argv[2]), neighbours=64)
-load_engine(config, assignment, print).end_ranks()
+slot = WorkerSlot(id="w", role="decode", ranks=int(sys.argv[2]), neighbours=64)
+load_engine(config, slot, print).end_ranks()
 """
 
 
@@ -117,11 +122,11 @@ def test_the_kernels_are_right_on_avx2(compiled):
 
 
 def test_an_edit_to_any_file_gives_another_build_and_no_cache_folder_is_needed(tmp_path):
-    root, build_name = install(tmp_path), IMPORT + "print(replay.__qualname__)"
+    root = install(tmp_path)
     (root / "cache").touch()
-    before = run_python(root, "-c", build_name)
+    before, is_cold = run_python(root, "-c", DESCRIBE_BUILD).split()
+    assert is_cold == "False"  # or ranks would compile one after another
     with (root / KERNELS / "tile.py").open("a") as file:
         file.write("\n")
-    assert run_python(root, "-c", build_name) != before
-    is_cold = "from splitserve.worker.kernel_cache import is_cold; print(is_cold())"
-    assert run_python(root, "-c", is_cold) == "False"  # or ranks would compile one after another
+    after, _ = run_python(root, "-c", DESCRIBE_BUILD).split()
+    assert after != before

@@ -52,11 +52,13 @@ def make_spec(**overrides):
     return ModelSpec(norm_eps=1e-5, rope=rope, **(sizes | overrides))
 
 
+@functools.cache
 def random_weights(name, *shape):
     values = torch.from_numpy(np.random.default_rng(list(name.encode())).normal(size=shape))
     return (values / shape[1] ** 0.5 if len(shape) == 2 else 1 + values / 5).bfloat16()
 
 
+@functools.cache
 def quantised_weights(coding, name, *shape):
     weight, rng = random_weights(name, *shape), np.random.default_rng(shape[-1])
     if len(shape) == 1 or name.endswith(".gate.weight"):
@@ -137,7 +139,18 @@ def cpu_logits(
     return torch.cat([rows for sequence in logits for rows in sequence])
 
 
+_references = {}
+
+
 def reference_logits(spec, dtype, weights=random_weights, kv_dtype=None):
+    """Many tests share one, so each is computed once. A spec cannot be hashed, but its text can."""
+    key = repr((spec, dtype, weights, kv_dtype))
+    if key not in _references:
+        _references[key] = run_reference(spec, dtype, weights, kv_dtype)
+    return _references[key]
+
+
+def run_reference(spec, dtype, weights, kv_dtype):
     tables = shuffled_tables(16)
     batch = make_batch([(s, 0, n) for s, n in enumerate(LENGTHS)], tables, 16, spec.vocab_size)
     shape = (sum(map(len, tables)), spec.kv_heads, spec.layers, 2, 16, spec.head_dim)

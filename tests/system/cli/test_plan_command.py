@@ -8,16 +8,10 @@ import yaml
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.tools.planner.hardware import read_profile
-from support.kube_server import needs, rendered
-from support.planning import A100, plan
+from support.planning import A100, LLAMA, SIZES, SLOS, plan
 from support.processes import run
 from support.real_clusters import real_cluster
 
-SIZES = "--prefill-tensor-parallel-size", 1, "--decode-tensor-parallel-size", 2
-SLOS = "--ttft-slo-ms", 3000, "--tpot-slo-ms", 16
-LLAMA = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "dtype": "bfloat16"}
-LLAMA |= {"intermediate_size": 14_336, "num_hidden_layers": 32, "num_attention_heads": 32}
-LLAMA |= {"num_key_value_heads": 8, "max_position_embeddings": 8192}
 FIRST_PROFILE = """{"format": "splitserve-profile", "version": 1, "name": "1 CPU core",
 "is_estimate": false, "model": "m", "dtype": "bfloat16", "device": "cpu", "threads": 1,
 "token_bytes": 131072, "pool_tokens": 10000, "contention": 0.2, "request_ms": 6, "lease_ms": 4.5,
@@ -57,24 +51,6 @@ def test_a_search_writes_values_that_are_valid_settings_and_a_report_with_a_plot
     assert "--prefill {prefill} --decode {decode} --colocated {colocated}".format(**counts) in said
     page = report.read_text()
     assert "goodput by ratio" in page and "<polyline" in page and "ESTIMATED" in page
-
-
-@needs("helm")
-def test_a_budget_of_gpus_is_costed_by_the_gpu_and_its_values_suit_the_chart(model):
-    values, precision = model / "values.yaml", ("--quantization", "int8", "--kv-cache-dtype", "fp8")
-    flags = "--gpus", 4, "--workload", "4000/50", "--requests", 100, *SLOS, *SIZES, *precision
-    flags += "--max-num-seqs", 64, "--max-num-batched-tokens", 4096
-    status, said, _ = plan("--model", model, "--hardware", "a100", *flags, "--values", values)
-    assert status == 0 and "4 GPUs, simulated" in said and "GPU-hours" in said
-    for setup in ("4 colocated", "2 colocated of 2 ranks", "2 prefill + 1 decode of 2 ranks"):
-        goodput, hours = said.split(f"{setup} 4,096 64 ")[1].split()[:2]
-        assert float(hours) == pytest.approx(4e6 / 3600 / float(goodput) / 4050, rel=0.03)
-    written = yaml.safe_load(values.read_text())
-    assert rendered(written)
-    counts = {role: written[role]["replicas"] for role in ("prefill", "decode", "colocated")}
-    config = Config(**written["engine"], **counts)
-    assert (config.quantization, config.kv_cache_dtype) == ("int8", "fp8")
-    assert sum(count * config.ranks(role) for role, count in counts.items()) == 4
 
 
 def test_slos_that_nothing_meets_give_status_1_and_no_values(model):

@@ -75,7 +75,8 @@ async def test_an_idle_worker_sees_a_rank_freeze_and_then_die(tiny):
 
 
 async def test_a_worker_drains_on_all_its_ranks_and_even_a_frozen_rank_leaves_no_orphan(tiny):
-    async with real_cluster(tiny, tensor_parallel_size=2) as cluster:
+    workers = {name: {"levers": {"real_ranks": True}} for name in ("prefill-0", "decode-0")}
+    async with real_cluster(tiny, workers, tensor_parallel_size=2) as cluster:
         prefill, decode = [await ranks_of(cluster, name) for name in cluster.workers]
         cluster["decode-0"].brake(after_steps=5)
         stream = asyncio.create_task(cluster.same(random_prompt(40, 0), 40))
