@@ -1,5 +1,8 @@
 """Reads a router's job as a sequence for the engine."""
 
+from typing import cast
+
+from splitserve.core.sampling_params import SPECS, SamplingParams
 from splitserve.engine.sequence import GenerationParams, PromptScoring, Sequence
 from splitserve.kv_transfer.messages import apply_claim
 from splitserve.v1.decode_pb2 import Job
@@ -9,18 +12,12 @@ def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
     params = GenerationParams(
         max_tokens=job.max_tokens,
         min_tokens=job.min_tokens,
-        temperature=job.temperature,
-        top_k=job.top_k,
-        top_p=job.top_p,
-        min_p=job.min_p,
-        repetition_penalty=job.repetition_penalty or 1,
-        frequency_penalty=job.frequency_penalty,
-        presence_penalty=job.presence_penalty,
         logit_bias=dict(job.logit_bias),
         seed=job.seed,
         choice=job.choice,
         stop_token_ids=frozenset(job.stop_token_ids),
         num_top_logprobs=job.num_top_logprobs if job.HasField("num_top_logprobs") else None,
+        **_sampling_params(job),
     )
     sequence = Sequence(
         list(job.token_ids),
@@ -36,3 +33,17 @@ def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
         targets = sequence.tokens[1 : job.prompt_tokens]
         sequence.scoring = PromptScoring(targets, job.num_top_logprobs)
     return sequence
+
+
+def _sampling_params(job: Job) -> SamplingParams:
+    """One that the router did not send takes its default.
+
+    It reads as absent if its field is optional, or as a 0 that is below its range.
+    """
+    params = {}
+    for name, spec in SPECS.items():
+        value = getattr(job, name)
+        is_optional = job.DESCRIPTOR.fields_by_name[name].has_presence
+        is_sent = job.HasField(name) if is_optional else value >= spec.minimum  # type: ignore[arg-type]
+        params[name] = value if is_sent else spec.default
+    return cast(SamplingParams, params)

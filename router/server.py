@@ -12,13 +12,16 @@ import uvicorn
 from splitserve.config import Config
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.keys import Keys
-from splitserve.router.api.grpc.service import GrpcFront
-from splitserve.router.api.http.connection_age import MAX_AGE_S, CloseOldConnections
-from splitserve.router.api.http.connections import IDLE_S, connection_limit, limited_protocol
-from splitserve.router.api.openai.routes import http_app
+from splitserve.router.api.http.connections import (
+    IDLE_S,
+    MAX_AGE_S,
+    CloseOldConnections,
+    connection_limit,
+    limited_protocol,
+)
+from splitserve.router.api.protocols import add_grpc_services, http_app
 from splitserve.router.core import Router
-from splitserve.router.workers.registry import WorkerRegistry
-from splitserve.router.workers.traffic_feed import feed_traffic
+from splitserve.router.workers.registry import WorkerRegistry, feed_traffic
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import grpc_server, keepalive, listen
 from splitserve.rpc.tls import read_key_pair
@@ -46,7 +49,8 @@ class _HttpServer(uvicorn.Server):
 
 @contextlib.asynccontextmanager
 async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[RunningRouter]:
-    keys, credentials = Keys(config), None
+    keys = Keys(config)
+    credentials = None
     if config.ssl_certfile and config.ssl_keyfile:
         pair = read_key_pair(config.ssl_certfile, config.ssl_keyfile)
         credentials = grpc.ssl_server_credentials([pair])
@@ -69,25 +73,25 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
             stack.push_async_callback(directory.close)
         awaits_all = not config.ray_cluster  # where a pod may wait for a GPU for ever
         canaries_serve = config.canary_mode == "serve" and config.canary_share > 0
-        fleet = WorkerRegistry(
+        registry = WorkerRegistry(
             tokenizer.digest,
             Channels(config),
             config.liveness_timeout_s,
             awaits_all,
             canaries_serve,
         )
-        stack.push_async_callback(fleet.close)
+        stack.push_async_callback(registry.close)
         if config.worker_addresses:
             addresses = dict.fromkeys(part.strip() for part in config.worker_addresses.split(","))
-            fleet.set_members([Member(id=address, address=address) for address in addresses])
+            registry.set_members([Member(id=address, address=address) for address in addresses])
         else:
-            stack.callback(asyncio.create_task(fleet.follow(config.controller_address)).cancel)
+            stack.callback(asyncio.create_task(registry.follow(config.controller_address)).cancel)
 
-        router = Router(config, keys, tokenizer, fleet, directory)
+        router = Router(config, keys, tokenizer, registry, directory)
         stack.push_async_callback(router.close)
-        feeding = feed_traffic(config.controller_address, fleet, router.dispatcher.placer)
+        feeding = feed_traffic(config.controller_address, registry, router.dispatcher.placer)
         stack.callback(asyncio.create_task(feeding).cancel)
-        stack.callback(asyncio.create_task(GrpcFront(router, server).publish_health()).cancel)
+        stack.callback(asyncio.create_task(add_grpc_services(router, server)).cancel)
         await server.start()
         options = uvicorn.Config(
             CloseOldConnections(http_app(router)),
@@ -117,7 +121,7 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
             yield RunningRouter(router, grpc_port, http_socket.getsockname()[1], drain)
         finally:
             await finish(_FINISH_S)
-            await fleet.close()
+            await registry.close()
             await finish(_FAREWELL_S)
             for connection in list(http.server_state.connections):  # of clients that do not read
                 connection.transport.abort()

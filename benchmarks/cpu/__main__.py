@@ -15,7 +15,7 @@ from benchmarks.cpu.feature_cost import feature_rows
 from benchmarks.cpu.footprint import idle_rows, memory_rows
 from benchmarks.cpu.front_costs import measure_front_costs
 from benchmarks.cpu.handoff_cost import added_ttft_rows, transfer_rows
-from benchmarks.cpu.large_fleet import print_saturation
+from benchmarks.cpu.large_cluster import print_saturation
 from benchmarks.cpu.neighbours import measure_neighbours
 from benchmarks.cpu.overload import measure_overload
 from benchmarks.cpu.pauses import pause_rows

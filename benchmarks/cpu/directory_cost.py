@@ -1,4 +1,4 @@
-"""A long prompt's look-up in the directory of a large fleet."""
+"""A long prompt's look-up in the directory of a large cluster."""
 
 import asyncio
 import os

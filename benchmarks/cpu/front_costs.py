@@ -15,10 +15,10 @@ from benchmarks.cpu import servers
 from benchmarks.cpu.directory_cost import published
 from benchmarks.cpu.instant_worker import (
     BLOCK_SIZE,
-    InstantFleet,
+    InstantWorkers,
     Pace,
     fingerprint_of,
-    instant_fleet,
+    instant_workers,
 )
 from benchmarks.cpu.race import check_served
 from benchmarks.cpu.router_cost import cpu_s, router_of
@@ -46,13 +46,13 @@ class FrontCosts:
     request_ms: float  # with its connection, and the client's side of a look-up
     prompt_token_ms: float  # parsing, hashing and sending
     text_token_ms: float  # more, for a prompt token that came as text; threads do this
-    candidate_ms: float  # for each request and each worker in the fleet
+    candidate_ms: float  # for each request and each worker in the cluster
     output_token_ms: float  # sent in a chunk of its own
     held_token_ms: float  # instead, for one that a busy router adds to another's chunk
     message_ms: float  # for each step of a worker that gave this router tokens
     report_ms: float  # each worker sends four a second
     lookup_ms: float
-    lookup_worker_ms: float  # for each look-up and each worker in the fleet
+    lookup_worker_ms: float  # for each look-up and each worker in the cluster
     publish_ms: float
     publish_block_ms: float  # for each block gained or lost
 
@@ -72,18 +72,18 @@ async def measure_front_costs(model: str) -> FrontCosts:
     chain = extend_hashes([], chain_root(fingerprint_of(model)), _SYSTEM_PROMPT, BLOCK_SIZE)
     async with AsyncExitStack() as stack:
         url = stack.enter_context(servers.redis())
-        few, many = [stack.enter_context(instant_fleet(model, size)) for size in (_FEW, _MANY)]
+        few, many = [stack.enter_context(instant_workers(model, size)) for size in (_FEW, _MANY)]
         holdings = dict.fromkeys(few.addresses + many.addresses, Holding(len(chain), len(chain), 0))
         publishers = await stack.enter_async_context(
             published(url, chain, holdings, _WORKER_BLOCKS)
         )
-        samples = await _router_samples(model, url, few, _small_fleet_mixes())
-        samples += await _router_samples(model, url, many, _large_fleet_mixes())
+        samples = await _router_samples(model, url, few, _small_cluster_mixes())
+        samples += await _router_samples(model, url, many, _large_cluster_mixes())
         redis_samples = await _redis_samples(url, chain, many.addresses, publishers)
     return FrontCosts(**_fit(samples), **_fit(redis_samples))
 
 
-def _small_fleet_mixes() -> Iterator[_Mix]:
+def _small_cluster_mixes() -> Iterator[_Mix]:
     yield _Mix(_requests(800, 16, 1))
     yield _Mix(_requests(250, 6000, 1))
     chats = [[{"role": "user", "content": text(f"chat/{i}", 4000)}] for i in range(100)]
@@ -92,7 +92,7 @@ def _small_fleet_mixes() -> Iterator[_Mix]:
     yield _Mix(_requests(64, 16, 6000), 64, replace(_QUIET, step_tokens=32))
 
 
-def _large_fleet_mixes() -> Iterator[_Mix]:
+def _large_cluster_mixes() -> Iterator[_Mix]:
     yield _Mix([], pace=Pace(report_s=0.0625))  # a router that sleeps between two pays more
     yield _Mix(_requests(600, 16, 1))
     yield _Mix(_requests(32, 16, 300), 32)  # about one on a worker, so a message for each token
@@ -104,12 +104,12 @@ def _requests(count: int, own_tokens: int, tokens_out: int) -> list[PlannedReque
 
 
 async def _router_samples(
-    model: str, redis_url: str, fleet: InstantFleet, mixes: Iterator[_Mix]
+    model: str, redis_url: str, instant: InstantWorkers, mixes: Iterator[_Mix]
 ) -> list[_Sample]:
     async with (
-        router_of(model, fleet.addresses, redis_url, "--liveness-timeout-s", "60") as router,
+        router_of(model, instant.addresses, redis_url, "--liveness-timeout-s", "60") as router,
         open_target(router.url) as target,
-        http_session(fleet.url) as http,
+        http_session(instant.url) as http,
     ):
 
         async def set_pace(pace: Pace) -> dict[str, int]:
@@ -129,7 +129,7 @@ async def _router_samples(
                 "request_ms": len(records),
                 "prompt_token_ms": prompt_tokens,
                 "text_token_ms": prompt_tokens * any(each.is_chat for each in mix.requests),
-                "candidate_ms": len(records) * len(fleet.addresses),
+                "candidate_ms": len(records) * len(instant.addresses),
                 "output_token_ms": chunks,
                 "held_token_ms": sum(each.output_tokens for each in mix.requests) - chunks,
                 "message_ms": sent["steps"] - sent_before["steps"],

@@ -46,20 +46,20 @@ class Pace:
     report_s: float = 0.25
 
 
-class InstantFleet(NamedTuple):
+class InstantWorkers(NamedTuple):
     addresses: list[str]  # each is also its worker's id and boot id
     url: str  # /pace takes a `Pace`, and tells how many steps and reports they have sent
 
 
 @contextlib.contextmanager
-def instant_fleet(model: str, workers: int) -> Iterator[InstantFleet]:
+def instant_workers(model: str, workers: int) -> Iterator[InstantWorkers]:
     """In one process, which may not be listening yet."""
     free: set[str] = set()
     while len(free) <= workers:
         free.add(str(free_port()))
     http_port, *ports = free
     with child([sys.executable, "-m", __name__, model, http_port, *ports]):
-        yield InstantFleet([f"127.0.0.1:{p}" for p in ports], f"http://127.0.0.1:{http_port}")
+        yield InstantWorkers([f"127.0.0.1:{p}" for p in ports], f"http://127.0.0.1:{http_port}")
 
 
 def fingerprint_of(model: str) -> dict[str, str]:

@@ -9,7 +9,7 @@ import aiohttp
 import orjson
 import psutil
 
-from benchmarks.cpu.instant_worker import TICK_S, instant_fleet
+from benchmarks.cpu.instant_worker import TICK_S, instant_workers
 from benchmarks.cpu.servers import splitserve
 from benchmarks.cpu.table import print_table
 from splitserve.config import Config
@@ -54,8 +54,8 @@ def heavy_requests() -> Iterator[tuple[str, str, dict[str, Any]]]:
 async def measure_neighbours(model: str) -> None:
     rows = []
     for name, route, body in heavy_requests():
-        with instant_fleet(model, 1) as fleet:
-            flags = "--model", model, "--worker-addresses", fleet.addresses[0]
+        with instant_workers(model, 1) as instant:
+            flags = "--model", model, "--worker-addresses", instant.addresses[0]
             async with (
                 splitserve("router", *flags) as router,
                 aiohttp.ClientSession(router.url) as session,

@@ -1,4 +1,4 @@
-"""The time to place and book a long prompt among many busy workers, which are made up."""
+"""The time to place a long prompt among many busy workers, which are made up."""
 
 import random
 import time
@@ -9,10 +9,10 @@ from benchmarks.cpu.instant_worker import REPORT
 from benchmarks.cpu.table import figure
 from splitserve.config import Config
 from splitserve.core.holding import Holding
+from splitserve.router.placement.facts import RequestFeatures
+from splitserve.router.placement.load import WorkerLoad
+from splitserve.router.placement.prefixes import Prefix
 from splitserve.router.routing.dispatch import Dispatcher
-from splitserve.router.routing.placement.facts import RequestFeatures
-from splitserve.router.routing.placement.load import WorkerLoad
-from splitserve.router.routing.placement.placer import Prefix
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.router.workers.registry import WorkerRegistry
 from splitserve.rpc.channels import Channels
@@ -29,25 +29,27 @@ def placement_rows(
         random.Random(0),
         Dispatcher(Config(), WorkerRegistry("", Channels(Config()), 1), None),
     )
-    made = [_link(boot_id, i % 4 == 0, block_size, rng) for i, boot_id in enumerate(held)]
-    links = {link.worker: link for link in made}
+    made = [_connection(boot_id, i % 4 == 0, block_size, rng) for i, boot_id in enumerate(held)]
+    connections = {connection.worker: connection for connection in made}
     holdings, tokens, times_ms = (
-        dict(zip(links, held.values(), strict=True)),
+        dict(zip(connections, held.values(), strict=True)),
         len(chain) * block_size,
         [],
     )
     for _ in range(_PLACEMENTS):
-        demand = RequestFeatures(shape="long_input", prompt_tokens=tokens + 1, output_tokens=256)
-        prefixes = {made[0].worker.kin: Prefix(chain, holdings, cacheable=True)}
+        features = RequestFeatures(shape="long_input", prompt_tokens=tokens + 1, output_tokens=256)
+        prefixes = {made[0].worker.kv_key: Prefix(chain, holdings, cacheable=True)}
         began_s = time.perf_counter()
-        booking = dispatcher.choose(links, demand, prefixes)
+        assignment = dispatcher.choose(connections, features, prefixes)
         times_ms.append((time.perf_counter() - began_s) * 1e3)
-        booking.end([], [], "")
+        assignment.end([], [], "")
     name = f"placement: P99 among those workers (median {np.median(times_ms):.2f} ms)"
     return [figure(name, float(np.percentile(times_ms, 99)), " ms")]
 
 
-def _link(boot_id: str, prefills: bool, block_size: int, rng: random.Random) -> WorkerConnection:
+def _connection(
+    boot_id: str, prefills: bool, block_size: int, rng: random.Random
+) -> WorkerConnection:
     info = pb.WorkerInfo(
         id=boot_id,
         role="prefill" if prefills else "decode",
@@ -56,9 +58,9 @@ def _link(boot_id: str, prefills: bool, block_size: int, rng: random.Random) -> 
         max_num_batched_tokens=8192,
         max_prefill_beside_decode=8192 if prefills else 256,
     )
-    link = WorkerConnection("", None, pb.AttachResponse(info=info, report=REPORT))
+    connection = WorkerConnection("", None, pb.AttachResponse(info=info, report=REPORT))
     streams = 0 if prefills else rng.randrange(20, 100)
-    link.worker.account.others = WorkerLoad(
+    connection.worker.account.others = WorkerLoad(
         streams, 2000 * streams, 200 * streams, 100 * streams, rng.uniform(0, 300), 0.005, 0.3
     )
-    return link
+    return connection

@@ -20,7 +20,7 @@ from splitserve.loadtest.summary import summarize
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 from splitserve.tools.planner.cluster import VirtualCluster
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.hardware import Hardware
 from splitserve.tools.planner.profiler import Profiler

@@ -5,7 +5,7 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack
 import numpy as np
 import psutil
 
-from benchmarks.cpu.instant_worker import instant_fleet
+from benchmarks.cpu.instant_worker import instant_workers
 from benchmarks.cpu.race import request, serve, ttft_s
 from benchmarks.cpu.servers import Server, redis, splitserve
 from benchmarks.cpu.table import figure
@@ -20,12 +20,12 @@ async def router_rows(model: str) -> list[list[str]]:
     """The router has two workers and a Redis, so that it hashes each prompt and looks it up."""
     rows = []
     async with AsyncExitStack() as stack:
-        fleets = [stack.enter_context(instant_fleet(model, 1)) for _ in range(2)]
-        workers = [fleet.addresses[0] for fleet in fleets]
+        groups = [stack.enter_context(instant_workers(model, 1)) for _ in range(2)]
+        workers = [instant.addresses[0] for instant in groups]
         redis_url = stack.enter_context(redis())
         router = await stack.enter_async_context(router_of(model, workers, redis_url))
         for front, url, direct_url in (
-            ("HTTP", router.url, fleets[1].url),
+            ("HTTP", router.url, groups[1].url),
             ("gRPC", f"grpc://{router.grpc_address}", f"grpc://{workers[1]}"),
         ):
             async with open_target(url) as routed, open_target(direct_url, model=model) as direct:

@@ -9,7 +9,7 @@ from splitserve.loadtest.load.outline import Outline
 from splitserve.loadtest.load.synthetic import arrivals, mixed
 from splitserve.loadtest.summary import Slo, summarize_window
 from splitserve.tools.planner.cluster import VirtualCluster
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.hardware import Hardware
 from splitserve.tools.planner.requests import Sample

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from splitserve.core.errors import ContextLengthError, InvalidRequestError
 from splitserve.core.requests.chat import Chat
 from splitserve.core.requests.sampling import MAX_TOKEN_IDS, TokenIds
-from splitserve.router.admission.threads import in_thread
+from splitserve.core.tasks import in_thread
 from splitserve.text.markup import Markup
 from splitserve.text.tokenizer import Tokenizer, TooManyTokensError
 

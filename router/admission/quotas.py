@@ -1,4 +1,4 @@
-"""Each tenant's quotas and its share of the queue. A request holds a ticket while it is open."""
+"""Each tenant's quotas and its share of the queue, and what an open request holds of them."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ class RefusalError(OverloadedError):
 
 @dataclass(slots=True, eq=False)
 class Quota:
-    """Tokens are charged as they are used, and a tenant in debt waits until it is paid off."""
+    """Tokens are counted as they are used, and a tenant in debt waits until it is paid off."""
 
     tenancy: Tenancy
     max_requests: int
@@ -54,6 +54,8 @@ class Queue:
 
 
 class RequestContext:
+    """What a request holds and what has happened to it, from its admission until its end."""
+
     def __init__(self, quota: Quota, queue: Queue, deadline_s: float | None) -> None:
         self.quota = quota
         self.tenancy = quota.tenancy
@@ -62,7 +64,7 @@ class RequestContext:
         self.facts: dict[str, object] | None = None  # for its log line and span, if it has either
         self.is_placed = False
         self.losses = 0  # of workers, by any of its answers
-        self.refuge = ""  # the boot id of the worker on which its lost answers resume
+        self.quarantine_worker = ""  # the boot id of the worker on which its lost answers resume
         self.until_tokenized = ExitStack()  # what it holds only so long
         self._queue = queue
         self._answers = self._places = 0

@@ -12,12 +12,14 @@ _MAX_OUTPUT_TOKENS = 2**24
 _MAX_JOB_BYTES = 64 << 20
 
 
-def truncate(prompt: Tokenized, sampling: Sampling, max_model_len: int) -> Tokenized:
-    if (keep := sampling.truncate_prompt_tokens) is None:
-        return prompt
-    if keep == -1:
-        keep = max(max_model_len - (sampling.max_tokens or 1), 1)
-    return replace(prompt, ids=prompt.ids[-keep:])
+def fit(prompt: Tokenized, sampling: Sampling, max_model_len: int) -> Tokenized:
+    """Truncates the prompt if the request says so. Raises unless its answer then has room."""
+    if (keep := sampling.truncate_prompt_tokens) is not None:
+        if keep == -1:
+            keep = max(max_model_len - (sampling.max_tokens or 1), 1)
+        prompt = replace(prompt, ids=prompt.ids[-keep:])
+    _check_room(prompt, sampling, max_model_len)
+    return prompt
 
 
 def most_output_tokens(sampling: Sampling, prompts: int) -> int:
@@ -40,30 +42,6 @@ def most_output_tokens(sampling: Sampling, prompts: int) -> int:
     return most
 
 
-def max_tokens(prompt: Tokenized, sampling: Sampling, default: int, max_model_len: int) -> int:
-    field, prompt_tokens = prompt.field, len(prompt.ids)
-    room, name = max_model_len - prompt_tokens, sampling.spelling("max_tokens")
-    if prompt_tokens == 0:
-        raise InvalidRequestError(f"{field} is empty; it needs at least 1 token", field)
-    if room < 1:
-        detail = f"{field} has {prompt_tokens:,} tokens; max_model_len is {max_model_len:,}"
-        raise ContextLengthError(
-            max_model_len, f"{detail}, and the answer needs at least 1 of those", field
-        )
-    if (tokens := sampling.max_tokens) is None:
-        tokens = min(max(default, sampling.min_tokens), room)
-    if tokens > room:
-        detail = f"{name} is {tokens:,}, but the prompt's {prompt_tokens:,} tokens leave {room:,}"
-        raise ContextLengthError(
-            max_model_len, f"{detail}; max_model_len is {max_model_len:,}", name
-        )
-    if sampling.min_tokens > tokens:
-        raise InvalidRequestError(
-            f"min_tokens is {sampling.min_tokens:,}; {name} is {tokens:,}", "min_tokens"
-        )
-    return tokens
-
-
 def check_size(sampling: Sampling, prompt_lengths: list[int], grammar_bytes: int) -> None:
     """Each answer has its own copy of its prompt, its grammar and its prompt's logprobs."""
     tokens, answers = sampling.n * sum(prompt_lengths), sampling.n * len(prompt_lengths)
@@ -79,4 +57,26 @@ def check_size(sampling: Sampling, prompt_lengths: list[int], grammar_bytes: int
             f"n: the prompts and grammars of {answers:,} answers come to over "
             f"{_MAX_JOB_BYTES >> 20} MiB; ask for fewer at once",
             "n",
+        )
+
+
+def _check_room(prompt: Tokenized, sampling: Sampling, max_model_len: int) -> None:
+    field, prompt_tokens = prompt.field, len(prompt.ids)
+    room, name = max_model_len - prompt_tokens, sampling.spelling("max_tokens")
+    if prompt_tokens == 0:
+        raise InvalidRequestError(f"{field} is empty; it needs at least 1 token", field)
+    if room < 1:
+        detail = f"{field} has {prompt_tokens:,} tokens; max_model_len is {max_model_len:,}"
+        raise ContextLengthError(
+            max_model_len, f"{detail}, and the answer needs at least 1 of those", field
+        )
+    tokens = room if sampling.max_tokens is None else sampling.max_tokens
+    if tokens > room:
+        detail = f"{name} is {tokens:,}, but the prompt's {prompt_tokens:,} tokens leave {room:,}"
+        raise ContextLengthError(
+            max_model_len, f"{detail}; max_model_len is {max_model_len:,}", name
+        )
+    if sampling.min_tokens > tokens:
+        raise InvalidRequestError(
+            f"min_tokens is {sampling.min_tokens:,}; {name} is {tokens:,}", "min_tokens"
         )

@@ -1,1 +1,1 @@
-"""Chooses the workers for a request."""
+"""Assigns a request to workers, and limits how often it may be resumed on others."""

@@ -1,11 +1,11 @@
-"""Gathers what placement needs, and books the way that it chooses."""
+"""Gathers what placement needs, and assigns a request to the workers that it chooses."""
 
 import asyncio
 import contextlib
 import math
 import random
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from typing import Protocol
 
 from splitserve.config import Config
@@ -14,43 +14,58 @@ from splitserve.core.errors import UnavailableError
 from splitserve.core.holding import Holding
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.quotas import RefusalError
-from splitserve.router.admission.validation import ValidRequest
+from splitserve.router.admission.request import Subrequest
+from splitserve.router.placement.facts import RequestFeatures, Worker
+from splitserve.router.placement.placer import Lateness, Placer
+from splitserve.router.placement.policy import Policy
+from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 from splitserve.router.routing.assignment import Assignment, clock_ms
 from splitserve.router.routing.candidates import Bounds, candidates
-from splitserve.router.routing.placement.facts import RequestFeatures, Worker
-from splitserve.router.routing.placement.output_lengths import OutputLengths
-from splitserve.router.routing.placement.placer import Placer, Prefix
-from splitserve.router.routing.placement.policy import Policy
-from splitserve.router.routing.placement.refusal import Lateness
-from splitserve.router.streams.retries import Suspects
+from splitserve.router.routing.retries import Suspects
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.router.workers.registry import WorkerRegistry
 
 _WORKER_WAIT_S = 60  # for a request that was accepted: long enough to replace a small worker
+_FIRST_GUESS_TOKENS = 256
+_RATE = 0.05
+_MAX_KINDS = 1024
 
 
-class Booker(Protocol):
-    """What a request's answers need of a dispatcher."""
+class OutputLengths:
+    """How long answers turn out to be, since `max_tokens` is often absent or far too high.
+
+    It keeps a running mean for each kind of request and each power of two of `max_tokens`.
+    """
+
+    def __init__(self) -> None:
+        self._means: dict[Hashable, tuple[float, int]] = {}  # and the answers that it has seen
+
+    def expect(self, kind: Hashable, max_tokens: int) -> int:
+        mean, _ = self._means.get((kind, max_tokens.bit_length()), (_FIRST_GUESS_TOKENS, 0))
+        return max(min(round(mean), max_tokens), 1)
+
+    def learn(self, kind: Hashable, max_tokens: int, tokens: int) -> None:
+        key = kind, max_tokens.bit_length()
+        # The first guess counts as one answer, so that a single short one misleads nobody.
+        mean, seen = self._means.pop(key, (min(_FIRST_GUESS_TOKENS, max_tokens), 1))
+        self._means[key] = mean + max(2 / (seen + 2), _RATE) * (tokens - mean), seen + 1
+        if len(self._means) > _MAX_KINDS:
+            del self._means[next(iter(self._means))]
+
+
+class Assigner(Protocol):
+    """Finds workers for a request's answers. It is a dispatcher, or it picks one of two."""
 
     suspects: Suspects
 
-    async def book(
-        self, request: ValidRequest, token_ids: list[int], cacheable: bool, bounds: Bounds
+    async def assign(
+        self, request: Subrequest, token_ids: list[int], cacheable: bool, bounds: Bounds
     ) -> Assignment: ...
 
-    def book_beside(
-        self, first: Assignment, request: ValidRequest, known_tokens: int
-    ) -> Assignment: ...
+    def track_of(self, connection: WorkerConnection) -> "Dispatcher":
+        """The dispatcher that places answers beside that worker, or away from it."""
 
-    def book_move(
-        self,
-        request: ValidRequest,
-        token_ids: list[int],
-        origin: WorkerConnection,
-        target: WorkerConnection | None = None,
-    ) -> Assignment | None: ...
-
-    def learn(self, request: ValidRequest, output_tokens: int) -> None: ...
+    def learn(self, request: Subrequest, output_tokens: int) -> None: ...
 
 
 @contextlib.asynccontextmanager
@@ -63,82 +78,93 @@ async def waiting_for_worker(since_s: float | None = None) -> AsyncIterator[None
 
 
 class Dispatcher:
-    """Books the workers of one track: the stable ones, or the canaries."""
+    """Assigns requests to the workers of one track: the stable ones, or the canaries."""
 
     def __init__(
         self,
         config: Config,
-        fleet: WorkerRegistry,
+        registry: WorkerRegistry,
         directory: Directory | None,
         canary: bool = False,
     ) -> None:
-        self.suspects = Suspects(fleet)
+        self.suspects = Suspects(registry)
         self._canary = canary
-        self._fleet = fleet
+        self._registry = registry
         self._directory = directory
         self._lengths = OutputLengths()
-        self.placer = Placer(Policy.of(config), random.Random())
+        self.placer = Placer(Policy.of(config), random.Random(), PrefixIndex())
 
-    async def book(
-        self, request: ValidRequest, token_ids: list[int], cacheable: bool, bounds: Bounds
+    async def assign(
+        self, request: Subrequest, token_ids: list[int], cacheable: bool, bounds: Bounds
     ) -> Assignment:
         """A prompt to be scored is not `cacheable`. A new request may be refused as too late."""
-        async with waiting_for_worker(None if self._canary else self._fleet.unserved_since_s):
-            while not (booking := await self.try_book(request, token_ids, cacheable, bounds)):
-                if self._fleet.closed:
+        async with waiting_for_worker(None if self._canary else self._registry.unserved_since_s):
+            while not (assignment := await self.try_assign(request, token_ids, cacheable, bounds)):
+                if self._registry.closed:
                     raise UnavailableError("the router is shutting down")
                 if not self.has_room(request, len(token_ids), bounds):
-                    await self._fleet.next_change()
-        return booking
+                    await self._registry.next_change()
+        return assignment
 
-    async def try_book(
-        self, request: ValidRequest, token_ids: list[int], cacheable: bool, bounds: Bounds
+    async def try_assign(
+        self, request: Subrequest, token_ids: list[int], cacheable: bool, bounds: Bounds
     ) -> Assignment | None:
         """None if no worker has room, or if the workers changed during the look-up."""
-        demand = self._demand(request, len(token_ids))
-        if booking := await self._try_booking(demand, token_ids, cacheable, bounds):
-            request.ticket.is_placed = True
-        return booking
+        features = self._features(request, len(token_ids))
+        connections = candidates(self._registry, features, bounds, self._canary)
+        prefixes = {}
+        if len(connections) > 1:
+            prefixes = await self._prefixes(connections, token_ids, request.cache_salt, cacheable)
+        is_current = all(x.alive and x.worker is worker for worker, x in connections.items())
+        if not (connections and is_current):
+            return None
+        assignment = self.choose(connections, features, prefixes, bounds.may_hand_off)
+        request.context.is_placed = True
+        return assignment
 
-    def has_room(self, request: ValidRequest, known_tokens: int, bounds: Bounds) -> bool:
-        demand = self._demand(request, known_tokens)
-        return bool(candidates(self._fleet, demand, bounds, self._canary))
+    def track_of(self, connection: WorkerConnection) -> "Dispatcher":
+        return self
 
-    def book_beside(
-        self, first: Assignment, request: ValidRequest, known_tokens: int
+    def has_room(self, request: Subrequest, known_tokens: int, bounds: Bounds) -> bool:
+        features = self._features(request, known_tokens)
+        return bool(candidates(self._registry, features, bounds, self._canary))
+
+    def assign_beside(
+        self, first: Assignment, request: Subrequest, known_tokens: int
     ) -> Assignment:
         """For another answer to a prompt whose blocks that decode worker already holds."""
         tokens = self.expected_tokens(request, known_tokens)
-        charge = self.placer.beside(first.charge, known_tokens, tokens, clock_ms())
-        return Assignment(charge, {first.way.decode: first.decode})
+        reservation = self.placer.beside(first.reservation, known_tokens, tokens, clock_ms())
+        return Assignment(reservation, {first.route.decode: first.decode})
 
-    def book_move(
+    def assign_move(
         self,
-        request: ValidRequest,
+        request: Subrequest,
         token_ids: list[int],
         origin: WorkerConnection,
         target: WorkerConnection | None = None,
     ) -> Assignment | None:
-        """Away from a draining worker that holds its blocks. None if there is nowhere to go."""
-        demand, source = self._demand(request, len(token_ids)), origin.worker
-        demand.answers, blocks = 1, reusable_blocks(len(token_ids), source.block_size)
-        demand.holdings[source] = Holding(blocks, blocks, 0)
-        links = (
-            {target.worker: target}
-            if target
-            else candidates(self._fleet, demand, Bounds(origin.revision), self._canary)
-        )
-        if not (links := {worker: link for worker, link in links.items() if link.takes_work}):
+        """Moves an answer off the draining worker that holds its blocks, if another can take it."""
+        features, source = self._features(request, len(token_ids)), origin.worker
+        features.answers = 1
+        blocks = reusable_blocks(len(token_ids), source.block_size)
+        features.holdings[source] = Holding(blocks, blocks, 0)
+        if target:
+            options = {target.worker: target}
+        else:
+            options = candidates(self._registry, features, Bounds(origin.revision), self._canary)
+        connections = {worker: each for worker, each in options.items() if each.takes_work}
+        if not connections:
             return None
-        charge = self.placer.move(list(links), demand, source, clock_ms())
-        return Assignment(charge, links | {source: origin})
+        reservation = self.placer.move(list(connections), features, source, clock_ms())
+        return Assignment(reservation, connections | {source: origin})
 
-    def learn(self, request: ValidRequest, output_tokens: int) -> None:
+    def learn(self, request: Subrequest, output_tokens: int) -> None:
         if not request.sampling.ignore_eos:
             self._lengths.learn(_kind(request), request.max_tokens, output_tokens)
 
-    def _demand(self, request: ValidRequest, known_tokens: int) -> RequestFeatures:
-        sampling, deadline_s = request.sampling, request.ticket.deadline_s
+    def _features(self, request: Subrequest, known_tokens: int) -> RequestFeatures:
+        sampling, deadline_s = request.sampling, request.context.deadline_s
         is_endless = sampling.ignore_eos and not (sampling.stop or sampling.stop_token_ids)
         return RequestFeatures(
             shape=request.shape,
@@ -148,57 +174,62 @@ class Dispatcher:
             least_tokens=request.max_tokens if is_endless else sampling.min_tokens,
             timeout_ms=math.inf if deadline_s is None else deadline_s * 1e3 - clock_ms(),
             answers=sampling.n if known_tokens == len(request.prompt_ids) else 1,
-            tenancy=request.ticket.tenancy,
-            cache_salt=request.cache_salt,
-            is_new=not request.ticket.is_placed,
+            tenancy=request.context.tenancy,
+            is_new=not request.context.is_placed,
             prefers_handoff=sampling.prefer_handoff,
         )
 
-    def expected_tokens(self, request: ValidRequest, known_tokens: int) -> int:
+    def expected_tokens(self, request: Subrequest, known_tokens: int) -> int:
         tokens, done = request.max_tokens, known_tokens - len(request.prompt_ids)
         if not request.sampling.ignore_eos:
             expected = self._lengths.expect(_kind(request), tokens)
             tokens = min(tokens, max(expected, request.sampling.min_tokens, 2 * done))
         return max(tokens - done, 1)
 
-    async def _try_booking(
-        self, demand: RequestFeatures, token_ids: list[int], cacheable: bool, bounds: Bounds
-    ) -> Assignment | None:
-        links, prefixes = candidates(self._fleet, demand, bounds, self._canary), {}
-        families = {worker.kin: link for worker, link in links.items()} if len(links) > 1 else {}
-        for kin, link in families.items():
-            size = link.worker.block_size
+    async def _prefixes(
+        self,
+        connections: dict[Worker, WorkerConnection],
+        token_ids: list[int],
+        cache_salt: str,
+        cacheable: bool,
+    ) -> dict[bytes, Prefix]:
+        """Hashes the prompt and looks it up, once for each KV compatibility key."""
+        groups: dict[bytes, list[WorkerConnection]] = {}
+        for worker, connection in connections.items():
+            groups.setdefault(worker.kv_key, []).append(connection)
+        prefixes = {}
+        for kv_key, group in groups.items():
+            size = group[0].worker.block_size
             reusable = token_ids[: reusable_blocks(len(token_ids), size) * size]
-            chain = extend_hashes([], salted(link.root, demand.cache_salt), reusable, size)
-            family = [each for worker, each in links.items() if worker.kin == kin]
-            holdings = await self._holdings(family, chain) if chain and cacheable else {}
-            prefixes[kin] = Prefix(chain, holdings, cacheable)
-        if links and all(link.alive and link.worker is worker for worker, link in links.items()):
-            return self.choose(links, demand, prefixes, bounds.may_hand_off)
-        return None
+            chain = extend_hashes([], salted(group[0].root, cache_salt), reusable, size)
+            holdings = await self._look_up(group, chain) if chain and cacheable else {}
+            prefixes[kv_key] = Prefix(chain, holdings, cacheable)
+        return prefixes
 
     def choose(
         self,
-        links: dict[Worker, WorkerConnection],
-        demand: RequestFeatures,
+        connections: dict[Worker, WorkerConnection],
+        features: RequestFeatures,
         prefixes: dict[bytes, Prefix],
         may_hand_off: bool = True,
     ) -> Assignment:
-        charge = self.placer.choose(links, demand, prefixes, clock_ms(), may_hand_off)
-        if isinstance(charge, Lateness):
-            raise RefusalError(charge.cause, charge.message, charge.late_ms / 1e3)
-        return Assignment(charge, links)
+        reservation = self.placer.choose(connections, features, prefixes, clock_ms(), may_hand_off)
+        if isinstance(reservation, Lateness):
+            raise RefusalError(reservation.cause, reservation.message, reservation.late_ms / 1e3)
+        return Assignment(reservation, connections)
 
-    async def _holdings(
-        self, links: list[WorkerConnection], chain: list[bytes]
-    ) -> dict[Worker, Holding]:
-        if self._directory:
-            workers = {link.peer.boot_id: link.worker for link in links}
-            if (found := await self._directory.holdings(chain, list(workers))) is not None:
-                return {workers[boot_id]: holding for boot_id, holding in found.items()}
-        lengths = ((link.worker, link.memory.longest_prefix(chain)) for link in links)
-        return {worker: Holding(blocks, blocks, 0) for worker, blocks in lengths if blocks}
+    async def _look_up(
+        self, connections: list[WorkerConnection], chain: list[bytes]
+    ) -> dict[Worker, Holding] | None:
+        """Asks the directory. Gives None if there is none, or it does not answer in time."""
+        if not self._directory:
+            return None
+        workers = {each.peer.boot_id: each.worker for each in connections}
+        found = await self._directory.holdings(chain, list(workers))
+        if found is None:
+            return None
+        return {workers[boot_id]: holding for boot_id, holding in found.items()}
 
 
-def _kind(request: ValidRequest) -> tuple[str, ...]:
-    return request.ticket.tenancy.name, request.shape, request.sampling.prompt_version
+def _kind(request: Subrequest) -> tuple[str, ...]:
+    return request.context.tenancy.name, request.shape, request.sampling.prompt_version

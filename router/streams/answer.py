@@ -3,7 +3,7 @@
 import asyncio
 
 from splitserve.core.outputs import Chunk, Logprob, join_calls
-from splitserve.router.admission.validation import ValidRequest
+from splitserve.router.admission.request import Subrequest
 from splitserve.router.streams.generation import Generation
 from splitserve.text.detokenizer import Detokenizer, StopStrings
 from splitserve.text.markup_reader import MarkupReader
@@ -17,7 +17,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 class Answer(Generation):
     def __init__(
-        self, request: ValidRequest, changed: asyncio.Event, choice: int, tokenizer: Tokenizer
+        self, request: Subrequest, changed: asyncio.Event, choice: int, tokenizer: Tokenizer
     ) -> None:
         super().__init__(request, changed, choice)
         self._tokenizer = tokenizer
@@ -109,7 +109,8 @@ class Answer(Generation):
         self._echoed_tokens = len(ids)
         if request.sampling.scores_prompt:
             assert first.first_start
-            scores, count = first.first_start[1].prompt_scores, request.sampling.prompt_top_logprobs
+            scores = first.first_start.start.prompt_scores
+            count = request.sampling.prompt_top_logprobs
             self._echoed_tokens = end = min(start + _SCORED_TOKENS, len(ids))
             chunk.prompt_logprobs = [
                 self._logprob(ids[i], scores[i - 1] if i else None, count)

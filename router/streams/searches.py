@@ -3,12 +3,12 @@
 import asyncio
 from typing import Protocol
 
-from splitserve.router.admission.validation import ValidRequest
-from splitserve.router.routing.dispatch import Booker
+from splitserve.core.tasks import TimeSlice
+from splitserve.router.admission.request import Subrequest
+from splitserve.router.routing.dispatch import Assigner
 from splitserve.router.streams.answer import Answer
 from splitserve.router.streams.beams import Beam, Beams
 from splitserve.router.streams.generation import Generation
-from splitserve.router.streams.time_slice import TimeSlice
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.v1.score_pb2 import Score
 
@@ -24,13 +24,13 @@ class Search(Protocol):
     def last(self) -> Generation:
         """It names the worker that finished, and those lost on the way."""
 
-    async def advance(self, dispatcher: Booker) -> None:
+    async def advance(self, assigner: Assigner) -> None:
         """Start or resume whatever can be, after any change."""
 
     def close(self) -> None: ...
 
 
-def search_of(request: ValidRequest, changed: asyncio.Event, tokenizer: Tokenizer) -> Search:
+def search_of(request: Subrequest, changed: asyncio.Event, tokenizer: Tokenizer) -> Search:
     kind = BeamSearch if request.sampling.use_beam_search else Draws
     return kind(request, changed, tokenizer)
 
@@ -38,17 +38,17 @@ def search_of(request: ValidRequest, changed: asyncio.Event, tokenizer: Tokenize
 class Draws:
     """Answers that are sampled apart from each other."""
 
-    def __init__(self, request: ValidRequest, changed: asyncio.Event, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Subrequest, changed: asyncio.Event, tokenizer: Tokenizer) -> None:
         self.answers = [Answer(request, changed, i, tokenizer) for i in range(request.sampling.n)]
         self.first = self.last = self.answers[0]
         self.first.parks = len(self.answers) > 1
 
-    async def advance(self, dispatcher: Booker) -> None:
+    async def advance(self, assigner: Assigner) -> None:
         turn = TimeSlice()
         # After the first one's first token, the prompt's blocks are there to share.
         for answer in self.answers if self.first.token_ids else self.answers[:1]:
             if not answer.is_far_ahead:
-                await answer.keep_running(dispatcher, None if answer is self.first else self.first)
+                await answer.keep_running(assigner, None if answer is self.first else self.first)
             await turn.pass_if_over()
         if self.first.parks and self.first.finish_reason and all(a.token_ids for a in self.answers):
             self.first.close()
@@ -64,7 +64,7 @@ class BeamSearch:
     A beam inherits its parent's blocks. The answers get their tokens when the search has ended.
     """
 
-    def __init__(self, request: ValidRequest, changed: asyncio.Event, tokenizer: Tokenizer) -> None:
+    def __init__(self, request: Subrequest, changed: asyncio.Event, tokenizer: Tokenizer) -> None:
         sampling = request.sampling
         self.answers = [Answer(request, changed, i, tokenizer) for i in range(sampling.n)]
         self._request, self._changed = request, changed
@@ -80,13 +80,13 @@ class BeamSearch:
         self._parents: list[Generation] = []
         self._scores: list[list[Score]] = []  # of each round, if the client wants logprobs
 
-    async def advance(self, dispatcher: Booker) -> None:
+    async def advance(self, assigner: Assigner) -> None:
         turn = TimeSlice()
         if self._round and all(step.finish_reason for step in self._round):
             await self._next_round(turn)
         for step, beam in zip(self._round, self._beams.live, strict=True):
             parent = self._parents[beam.lineage[-1]] if beam.lineage else None
-            await step.keep_running(dispatcher, parent)
+            await step.keep_running(assigner, parent)
             await turn.pass_if_over()
 
     def close(self) -> None:
@@ -99,10 +99,12 @@ class BeamSearch:
         if self._request.sampling.logprobs:
             self._scores.append(scores)
         notes = (note for step in (self.last, *self._round) for note in step.notes)
-        self.last, self._round[0].notes = self._round[0], list(dict.fromkeys(notes))
+        self._round[0].notes = list(dict.fromkeys(notes))
+        self.last = self._round[0]
         for step in self._parents:
             step.close()
-        self._parents, self._round = self._round, [self._step_after(b) for b in self._beams.live]
+        self._parents = self._round
+        self._round = [self._step_after(beam) for beam in self._beams.live]
         if not self._round:
             self.close()
             for answer, beam in zip(self.answers, self._beams.finished, strict=True):

@@ -13,8 +13,8 @@ from prometheus_client.registry import Collector
 from splitserve.config import Config
 from splitserve.core.outputs import Chunk, Route, Usage
 from splitserve.core.tenancy import DEFAULT_TENANT
-from splitserve.router.admission.validation import ValidRequest
-from splitserve.router.routing.placement.placer import Placer
+from splitserve.router.admission.request import Subrequest
+from splitserve.router.placement.placer import Placer
 from splitserve.router.telemetry.catalog import ADMISSION, REQUESTS, ROUTER, WORKERS
 from splitserve.router.telemetry.revision_metrics import Revision, RevisionMetrics
 from splitserve.router.workers.connection import WorkerConnection
@@ -32,6 +32,7 @@ _STEP_PHASES = ("prepare", "draft", "forward", "sample", "update", "send")
 class Metrics:
     def __init__(self, config: Config, workers: WorkerRegistry, placer: Placer) -> None:
         self.registry = registry = CollectorRegistry()
+        self.placer = placer
         slos_ms = {"ttft": config.ttft_slo_ms, "tpot": config.tpot_slo_ms}
         slos_s = {latency: ms / 1e3 for latency, ms in slos_ms.items() if ms}
         self.totals = _Totals(config.version, slos_s, workers, placer)
@@ -67,14 +68,14 @@ class Metrics:
         self.refusals = ADMISSION.instrument("refusals", registry)
         self._versions = {""}
 
-    def count_hits(self, request: ValidRequest, cached: int, hits: Mapping[str, int]) -> None:
+    def count_hits(self, request: Subrequest, cached: int, hits: Mapping[str, int]) -> None:
         """`hits` are those of the `cached` tokens that were not on the worker's device."""
         version = request.sampling.prompt_version
         if len(self._versions) <= _MAX_PROMPT_VERSIONS:
             self._versions.add(version)
         labels = (
             request.shape,
-            request.ticket.tenancy.name,
+            request.context.tenancy.name,
             version if version in self._versions else "other",
         )
         self._prefix_tokens.labels(*labels, "miss").inc(len(request.prompt_ids) - cached)
@@ -83,16 +84,13 @@ class Metrics:
                 self._prefix_tokens.labels(*labels, tier).inc(tokens)
                 cached -= tokens
 
-    def begin(self, shape: str, arrived_s: float) -> "RequestTimer":
-        return RequestTimer(self, shape, arrived_s)
-
 
 class RequestTimer:
     """Latencies are those of a request's first answer."""
 
     def __init__(self, metrics: Metrics, shape: str, arrived_s: float) -> None:
         self.revision: Revision | None = None  # that it was first placed on
-        self.was_rescued = False  # a canary began it, and a stable worker finished it
+        self._was_rescued = False  # a canary began it, and a stable worker finished it
         self._metrics = metrics
         self._shape = shape
         self._gap = metrics.gap.labels(shape)
@@ -117,10 +115,11 @@ class RequestTimer:
         self._last_s = now_s
         self._tokens += len(chunk.token_ids)
 
-    def finish(self, last: Chunk) -> tuple[float, float]:
-        """Gives its TTFT and TPOT in milliseconds."""
+    def finish(self, last: Chunk, ended_on_stable: bool) -> None:
         metrics, shape = self._metrics, self._shape
         assert last.usage and last.route and last.finish_reason and self.revision
+        on_canary = self.revision.track == "canary"
+        self._was_rescued = on_canary and ended_on_stable
         tpot_s = self._tpot_s
         if self._tokens > 1:
             metrics.tpot.labels(shape).observe(tpot_s)
@@ -132,7 +131,7 @@ class RequestTimer:
         metrics.transferred_tokens.labels(shape).inc(last.route.transferred_tokens)
         self._count_prefill(last.usage, last.route)
         self.end(last.finish_reason)
-        return (self._first_s - self._arrived_s) * 1e3, tpot_s * 1e3
+        metrics.placer.count_finished(self._ttft_ms, tpot_s * 1e3, on_canary)
 
     def end(self, outcome: str) -> None:
         """Only the first outcome counts."""
@@ -142,7 +141,7 @@ class RequestTimer:
             self._metrics.requests.labels(self._shape, outcome).inc()
             if self.revision:
                 self._metrics.revisions.count(
-                    self.revision, "rescued" if self.was_rescued else outcome
+                    self.revision, "rescued" if self._was_rescued else outcome
                 )
 
     def facts(self) -> dict[str, object]:
@@ -151,10 +150,14 @@ class RequestTimer:
         if self.revision:
             facts["worker_config_version"], facts["track"] = self.revision
         if self._tokens:
-            facts["ttft_ms"] = round((self._first_s - self._arrived_s) * 1e3, 3)
+            facts["ttft_ms"] = round(self._ttft_ms, 3)
         if self._tokens > 1:
             facts["tpot_ms"] = round(self._tpot_s * 1e3, 3)
         return facts
+
+    @property
+    def _ttft_ms(self) -> float:
+        return (self._first_s - self._arrived_s) * 1e3
 
     @property
     def _tpot_s(self) -> float:
@@ -163,7 +166,7 @@ class RequestTimer:
     def _count_prefill(self, usage: Usage, route: Route) -> None:
         parts = {"queue": route.queue_ms, "prefill": route.prefill_ms}
         parts["transfer"] = route.transfer_ms
-        parts["other"] = max((self._first_s - self._arrived_s) * 1e3 - sum(parts.values()), 0)
+        parts["other"] = max(self._ttft_ms - sum(parts.values()), 0)
         for part, ms in parts.items():
             self._metrics.ttft_parts.labels(self._shape, part).inc(ms / 1e3)
         if route.prefill_worker != route.decode_worker:
@@ -206,10 +209,10 @@ class _Workers(Collector):
 
     def collect(self) -> Iterator[Metric]:
         metrics = WORKERS.families()
-        connections = {each.info.id: each for each in self._workers.links.values()}
+        connections = {each.info.id: each for each in self._workers.connections.values()}
         for status in self._workers.status():
             _add_status(metrics, status, connections.get(status["id"]))
-        for connection in self._workers.links.values():
+        for connection in self._workers.connections.values():
             _add_report(metrics, connection)
         yield from metrics.values()
 

@@ -146,7 +146,7 @@ def _open(path: str) -> int:
 
 
 def _block_ids(root: bytes, token_ids: Sequence[int]) -> list[int]:
-    """Only 53 bits of each link, which every JSON reader keeps, and which do not give the next."""
+    """Only 53 bits of each hash, which every JSON reader keeps, and which do not give the next."""
     hashes = extend_hashes([], root, token_ids, _BLOCK_TOKENS)
     if tail := token_ids[len(hashes) * _BLOCK_TOKENS :]:
         hashes += extend_hashes([], hashes[-1] if hashes else root, tail, len(tail))

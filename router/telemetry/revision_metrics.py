@@ -56,7 +56,7 @@ class RevisionMetrics(Collector):
         self._used_s[revision] = time.monotonic()
 
     def _forget_gone(self) -> None:
-        present = {each.info.config_version for each in self._workers.links.values()}
+        present = {each.info.config_version for each in self._workers.connections.values()}
         for revision, used_s in list(self._used_s.items()):
             if revision.config_version not in present and time.monotonic() - used_s > _LINGER_S:
                 del self._used_s[revision]

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import grpc
 
@@ -15,9 +15,7 @@ from splitserve.core.errors import InvalidRequestError, WorkerError
 from splitserve.core.holding import TIERS
 from splitserve.core.stall_watchdog import FATAL_TIMEOUTS, watch_for_stall
 from splitserve.core.tasks import first_to_end
-from splitserve.router.routing.placement.facts import Worker
-from splitserve.router.routing.placement.prefix_memory import PrefixMemory
-from splitserve.router.workers.fate import Fate
+from splitserve.router.placement.facts import Worker
 from splitserve.router.workers.load_exchange import LoadExchange
 from splitserve.router.workers.pacer import Pacer
 from splitserve.v1 import decode_pb2 as pb
@@ -29,6 +27,48 @@ from splitserve.v1.score_pb2 import Score
 _HARMLESS = ("protocol", "dtype", "layout", "block_size")
 # How a call ends when its connection does. gRPC gives INTERNAL if a write is the first to notice.
 _CUTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
+REFUSED_S = 10.0  # a cut can look like a closed port, so only so long a refusal shows a death
+
+
+class Fate:
+    """What became of one boot of a worker. A lost connection alone does not show a death.
+
+    Even "dead" is taken back if that boot answers again.
+    """
+
+    def __init__(self, worker_id: str, boot_id: str) -> None:
+        self.worker_id = worker_id
+        self.state: Literal["alive", "missing", "dead"] = "alive"
+        self.lost_s = 0.0  # or when it last said that it was stalled
+        self._boot_id = boot_id
+        self._refused_since_s: float | None = None
+
+    def note_loss(self) -> None:
+        self.state, self.lost_s = "missing", time.monotonic()
+
+    def note_answer(self, boot_id: str, is_stalled: bool) -> None:
+        """Its address has answered. A stalled worker stays missing, as it may yet end itself."""
+        self._refused_since_s = None
+        if self.state == "alive":
+            return
+        self.lost_s = time.monotonic()
+        if boot_id != self._boot_id:
+            self.state = "dead"
+        else:
+            self.state = "missing" if is_stalled else "alive"
+
+    def note_refusal(self) -> None:
+        now_s = time.monotonic()
+        self._refused_since_s = self._refused_since_s or now_s
+        if now_s - self._refused_since_s >= REFUSED_S:
+            self.note_gone()
+
+    def note_silence(self) -> None:
+        self._refused_since_s = None
+
+    def note_gone(self) -> None:
+        if self.state == "missing":
+            self.state = "dead"
 
 
 class Receiver(Protocol):
@@ -40,7 +80,7 @@ class Receiver(Protocol):
 
     def on_token(self, token_id: int) -> None: ...
 
-    def on_lost(self, link: "WorkerConnection", cause: str) -> None: ...
+    def on_lost(self, connection: "WorkerConnection", cause: str) -> None: ...
 
     def on_error(self, error: Exception) -> None:
         """Its job has failed for good, or one of its other methods has raised this."""
@@ -59,7 +99,7 @@ class WorkerConnection:
         self.worker = Worker(
             id=info.id,
             role=info.role,
-            kin=self.root + info.fingerprint.get("protocol", "").encode(),
+            kv_key=self.root + info.fingerprint.get("protocol", "").encode(),
             block_size=int(info.fingerprint["block_size"]),
             max_model_len=info.max_model_len,
             max_num_seqs=info.max_num_seqs,
@@ -71,7 +111,6 @@ class WorkerConnection:
             cost=_step_cost(first.report.cost),
         )
         self._read_report(first.report)
-        self.memory = PrefixMemory(first.report.blocks.total)
         self.alive = True
         self.is_silent = False  # for the liveness timeout, or longer
         self.has_failed = False  # it ended for a stall or an error, and not for the network
@@ -95,7 +134,7 @@ class WorkerConnection:
         return self.alive and not self.report.state
 
     def hold(self, user: Receiver) -> None:
-        """The link to a draining worker stays until `release`, and the user hears of its loss."""
+        """Stays connected to a draining worker until `release`. The user is told of a loss."""
         self._users[user] = None
 
     def release(self, user: Receiver) -> None:
@@ -188,7 +227,7 @@ class WorkerConnection:
                 return
 
     def _read_info(self, info: pb.WorkerInfo) -> None:
-        """New facts on the same account: a way that was chosen keeps the roles of its time."""
+        """Makes new facts on the same account, so a route that was chosen keeps its old roles."""
         self.info = info
         self.worker = dataclasses.replace(
             self.worker,
@@ -199,9 +238,12 @@ class WorkerConnection:
         )
 
     def _read_report(self, report: pb.WorkerReport) -> None:
-        self.report, worker, blocks = report, self.worker, report.blocks
+        self.report = report
+        worker, blocks = self.worker, report.blocks
         worker.cost, worker.pull_block_ms = _step_cost(report.cost), report.pull_block_ms
-        worker.reload_block_ms = {TIERS.index(t): ms for t, ms in report.reload_block_ms.items()}
+        # A newer worker may have a tier that this router does not know.
+        reload_ms = report.reload_block_ms
+        worker.reload_block_ms = {i: reload_ms[t] for i, t in enumerate(TIERS) if t in reload_ms}
         worker.total_blocks, worker.used_blocks = blocks.total, blocks.in_use
         worker.free_blocks, worker.spare_blocks = blocks.free, blocks.spare
 
@@ -235,7 +277,7 @@ class WorkerConnection:
 
 
 def _tell(receiver: Receiver, method: Callable[..., None], *arguments: object) -> None:
-    """An error in one request must not end the link that it shares with the others."""
+    """An error in one request must not end the connection that it shares with the others."""
     try:
         method(*arguments)
     except Exception as error:

@@ -6,7 +6,7 @@ Arrival rates fade with time alone. Each router fades the others' itself, so idl
 import functools
 import math
 
-from splitserve.router.routing.placement.load import RATE_WINDOW_MS, Account, WorkerLoad
+from splitserve.router.placement.load import RATE_WINDOW_MS, Account, WorkerLoad
 from splitserve.v1 import decode_pb2 as pb
 
 

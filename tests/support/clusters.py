@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import random
 import threading
@@ -28,6 +29,7 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 DEFAULTS = {"dtype": "float32", "handoff": "always", "kv_blocks": 64, "max_num_batched_tokens": 48}
 DEFAULTS |= {"grpc_port": 0, "http_port": 0, "served_model_name": "tiny", "device": "cpu"}
 DEFAULTS |= {"liveness_timeout_s": 60}  # or a Brake would count as a stall
+_TLS_CONTEXT = httpx.create_ssl_context()  # or each client would read the authorities anew
 
 
 def random_prompt(length, seed):
@@ -91,7 +93,11 @@ class Cluster:
             id=name, role=role, pool=pool, port=port, neighbours=64, ranks=config.ranks(role)
         )
         start_rank = self.start_rank and functools.partial(self.start_rank, config)
-        loaded = load_engine(config, assignment, lambda _: None, start_rank)
+        gc.freeze()  # loading collects garbage, and a pass over pytest's heap takes 0.4 s
+        try:
+            loaded = load_engine(config, assignment, lambda _: None, start_rank)
+        finally:
+            gc.unfreeze()
         loaded.engine.cost = SteadyCost()
         worker = running_worker(config, assignment, loaded)
         self.workers[name], self.addresses[name] = await stack.enter_async_context(worker)
@@ -108,9 +114,10 @@ class Cluster:
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         router = running_router(config, Tokenizer(Path(config.model)))
         running = await stack.enter_async_context(router)
-        await until(lambda: running.router.fleet.ready)
+        await until(lambda: running.router.registry.ready)
         address = f"127.0.0.1:{running.grpc_port}"
-        http = httpx.AsyncClient(base_url=f"http://127.0.0.1:{running.http_port}", timeout=60)
+        url = f"http://127.0.0.1:{running.http_port}"
+        http = httpx.AsyncClient(base_url=url, timeout=60, verify=_TLS_CONTEXT)
         return Front(
             running.router,
             address,
@@ -135,9 +142,11 @@ class Cluster:
     async def clean(self):
         """Nothing is held, and the longest possible request succeeds."""
         await self.idle()
-        links = self.front.router.fleet.links.values()
-        assert not any(any(link.worker.account.own(clock_ms())[:5]) for link in links)
-        await self.same(random_prompt(self.front.router.fleet.max_model_len - 1, "all"), 1)
+        connections = self.front.router.registry.connections.values()
+        assert not any(
+            any(connection.worker.account.own(clock_ms())[:5]) for connection in connections
+        )
+        await self.same(random_prompt(self.front.router.registry.max_model_len - 1, "all"), 1)
 
 
 @contextlib.asynccontextmanager

@@ -48,10 +48,10 @@ async def settled(cluster):
 
     def is_reported():
         return all(
-            link.report.counters.get("steps", 0) == host.engine.counters["steps"]
-            and not (link.report.running or link.report.waiting)
-            for link in cluster.front.router.fleet.links.values()
-            if (host := cluster.workers.get(link.info.id))
+            connection.report.counters.get("steps", 0) == host.engine.counters["steps"]
+            and not (connection.report.running or connection.report.waiting)
+            for connection in cluster.front.router.registry.connections.values()
+            if (host := cluster.workers.get(connection.info.id))
         )
 
     await cluster.idle()

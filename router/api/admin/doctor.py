@@ -20,41 +20,43 @@ _ROUNDS_S = 60.0  # no round of reads starts later
 
 @dataclass
 class _Worker:
-    link: WorkerConnection
+    connection: WorkerConnection
     stub: Any
+    metadata: Any
     examined: pb.ExamineResponse | None = None
 
 
-async def examine(fleet: WorkerRegistry) -> dict[str, Any]:
+async def examine(registry: WorkerRegistry) -> dict[str, Any]:
     """Its `checks` each have a subject, a name, a status and a detail. It takes at most 80 s."""
-    links = sorted(fleet.links.values(), key=lambda link: link.info.id)
-    linked = {link.info.id for link in links}
-    rows = [_absent(worker) for worker in fleet.status() if worker["id"] not in linked]
-    if not links:
+    connections = sorted(registry.connections.values(), key=lambda each: each.info.id)
+    connected = {each.info.id for each in connections}
+    rows = [_absent(worker) for worker in registry.status() if worker["id"] not in connected]
+    if not connections:
         rows.append(_row("cluster", "workers", "fail", "none is ready: see the controller's log"))
+    channels = registry.channels
     async with AsyncExitStack() as stack:
         workers = []
-        for link in links:
-            channel = await stack.enter_async_context(fleet.wire.channel(link.peer.address))
-            workers.append(_Worker(link, DoctorStub(channel)))
-        for found in await asyncio.gather(*(_examine(fleet, worker) for worker in workers)):
+        for connection in connections:
+            channel = await stack.enter_async_context(channels.channel(connection.peer.address))
+            workers.append(_Worker(connection, DoctorStub(channel), channels.metadata))
+        for found in await asyncio.gather(*map(_examine, workers)):
             rows += found
-        rows += await _pairs(fleet, [worker for worker in workers if worker.examined])
+        rows += await _pairs([worker for worker in workers if worker.examined])
     return {"checks": rows}
 
 
-async def _examine(fleet: WorkerRegistry, worker: _Worker) -> list[Row]:
-    name = worker.link.info.id
+async def _examine(worker: _Worker) -> list[Row]:
+    name = worker.connection.info.id
     try:
         worker.examined = examined = await worker.stub.Examine(
-            pb.ExamineRequest(), timeout=_CALL_S, metadata=fleet.wire.metadata
+            pb.ExamineRequest(), timeout=_CALL_S, metadata=worker.metadata
         )
     except grpc.aio.AioRpcError as error:
         return [_row(name, "worker", "fail", f"{_cause(error)}: see its log")]
     return [_row(name, found.name, found.status, found.detail) for found in examined.findings]
 
 
-async def _pairs(fleet: WorkerRegistry, workers: list[_Worker]) -> list[Row]:
+async def _pairs(workers: list[_Worker]) -> list[Row]:
     """Slowest first. In a round each worker reads once and is read once, so none is swamped."""
     rows: list[Row] = []
     deadline_s = time.monotonic() + _ROUNDS_S
@@ -62,7 +64,7 @@ async def _pairs(fleet: WorkerRegistry, workers: list[_Worker]) -> list[Row]:
         if time.monotonic() > deadline_s:
             break
         pairs = zip(workers, workers[shift:] + workers[:shift], strict=True)
-        rows += await asyncio.gather(*(_pair(fleet, reader, source) for reader, source in pairs))
+        rows += await asyncio.gather(*(_pair(reader, source) for reader, source in pairs))
     rows.sort(key=lambda row: row.get("bytes_per_s", 0))
     if len(rows) < (total := len(workers) * (len(workers) - 1)):
         detail = f"only {len(rows):,} of {total:,} were measured in {_ROUNDS_S:g} s"
@@ -70,8 +72,8 @@ async def _pairs(fleet: WorkerRegistry, workers: list[_Worker]) -> list[Row]:
     return rows
 
 
-async def _pair(fleet: WorkerRegistry, reader: _Worker, source: _Worker) -> Row:
-    ours, theirs = reader.link.info, source.link.info
+async def _pair(reader: _Worker, source: _Worker) -> Row:
+    ours, theirs = reader.connection.info, source.connection.info
 
     def row(status: str, detail: str) -> Row:
         subject = f"{theirs.id} -> {ours.id}"
@@ -81,14 +83,15 @@ async def _pair(fleet: WorkerRegistry, reader: _Worker, source: _Worker) -> Row:
     if differing := sorted(name for name in mine | other if mine.get(name) != other.get(name)):
         detail = f"they cannot share blocks, as their fingerprints differ in {', '.join(differing)}"
         return row("warn", f"{detail}: start them with the same model and settings")
-    if lost := next((w.link.info.id for w in (reader, source) if not w.link.alive), None):
-        return row("fail", f"{lost} was lost: see its log")
+    for connection in (reader.connection, source.connection):
+        if not connection.alive:
+            return row("fail", f"{connection.info.id} was lost: see its log")
     assert source.examined
     request = pb.ProbeRequest(
         source=source.examined.pool, source_blocks=source.examined.pool_blocks
     )
     try:
-        probed = await reader.stub.Probe(request, timeout=_CALL_S, metadata=fleet.wire.metadata)
+        probed = await reader.stub.Probe(request, timeout=_CALL_S, metadata=reader.metadata)
     except grpc.aio.AioRpcError as error:
         return row("fail", f"{_cause(error)}: check both workers, and any firewall between them")
     figures = {"transport": probed.transport, "bytes_per_s": probed.bytes_per_s}

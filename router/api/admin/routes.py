@@ -16,7 +16,7 @@ from splitserve.router.api.admin.scaler import Scaler
 from splitserve.router.api.admin.step_logs import gather_steps
 from splitserve.router.api.http.bodies import read_json
 from splitserve.router.api.http.errors import NotFoundError
-from splitserve.router.core import Router
+from splitserve.router.api.http.front import HttpFront, authorization_of
 
 _Count = Annotated[int, Field(ge=0, le=10_000)]
 
@@ -35,13 +35,14 @@ class _Scale(Strict):
     colocated: _Count | None = None
 
 
-def admin_routes(router: Router) -> list[Route]:
-    config, fleet = router.config, router.fleet
-    scaler = Scaler(config, fleet)
+def admin_routes(front: HttpFront) -> list[Route]:
+    router = front.router
+    config, registry = router.config, router.registry
+    scaler = Scaler(config, registry)
 
     def check(request: Request) -> None:
         only_reads = request.method != "POST"
-        router.keys.check_admin(request.headers.get("authorization", ""), only_reads=only_reads)
+        router.keys.check_admin(authorization_of(request), only_reads=only_reads)
         if "origin" in request.headers and not only_reads:  # any web page can post to loopback
             raise HTTPException(403, "admin calls are not taken from browsers")
 
@@ -49,20 +50,22 @@ def admin_routes(router: Router) -> list[Route]:
         check(request)
         own = {"model": config.model_name, "config_version": config.version}
         directory = {"state": await _directory_state(router.directory)}
-        parts = {"directory": directory, "workers": fleet.status(), "scaling": scaler.status()}
+        parts = {"directory": directory, "workers": registry.status(), "scaling": scaler.status()}
         return JSONResponse(own | parts)
 
     async def drain(request: Request) -> Response:
         check(request)
         name = parse(_Drain, await read_json(request, 1024)).worker
-        links = [link for link in fleet.links.values() if link.info.id == name]
-        if not links:
-            names = ", ".join(sorted(link.info.id for link in fleet.links.values())) or "none"
+        connections = [each for each in registry.connections.values() if each.info.id == name]
+        if not connections:
+            names = (
+                ", ".join(sorted(each.info.id for each in registry.connections.values())) or "none"
+            )
             raise NotFoundError(f"no worker {name!r} is in use; there are: {names:.400}", "worker")
-        if len(links) > 1:
-            raise InvalidRequestError(f"{len(links)} workers are named {name!r}", "worker")
-        links[0].ask_to_drain()
-        return JSONResponse({"worker": name, "pid": links[0].info.pid}, 202)
+        if len(connections) > 1:
+            raise InvalidRequestError(f"{len(connections)} workers are named {name!r}", "worker")
+        connections[0].ask_to_drain()
+        return JSONResponse({"worker": name, "pid": connections[0].info.pid}, 202)
 
     async def scale(request: Request) -> Response:
         check(request)
@@ -73,12 +76,12 @@ def admin_routes(router: Router) -> list[Route]:
 
     async def doctor(request: Request) -> Response:
         check(request)
-        return JSONResponse(await examine(fleet))
+        return JSONResponse(await examine(registry))
 
     async def steps(request: Request) -> Response:
         check(request)
         after_s = parse(_Steps, await read_json(request, 2**20)).after_s
-        workers = await gather_steps(fleet, after_s)
+        workers = await gather_steps(registry, after_s)
         return JSONResponse({"model": config.model_name, "workers": workers})
 
     return [

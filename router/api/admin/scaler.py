@@ -20,15 +20,15 @@ _Roles = Mapping[str, str]  # by worker
 
 
 class Scaler:
-    def __init__(self, config: Config, fleet: WorkerRegistry) -> None:
-        self._config, self._fleet = config, fleet
+    def __init__(self, config: Config, registry: WorkerRegistry) -> None:
+        self._config, self._registry = config, registry
         self._changing = asyncio.Lock()
 
     def status(self) -> dict[str, Any] | None:
         """None until the controller has been heard."""
-        scaling, is_settled = self._fleet.scaling, self._fleet.is_settled
+        scaling, is_settled = self._registry.scaling, self._registry.is_settled
         if self._config.worker_addresses:
-            held = count_roles(link.info.role for link in self._unpooled().values())
+            held = count_roles(each.info.role for each in self._unpooled().values())
             scaling = Scaling(desired=dict[str, int](held.items()), mode="off")
             is_settled = not self._changing.locked()
         if not scaling:
@@ -49,16 +49,16 @@ class Scaler:
         if not self._config.worker_addresses:
             return _reply(*await self._ask_controller(asked), {})
         async with self._changing:
-            links = self._unpooled()
-            names = {address: link.info.id for address, link in links.items()}
-            return _reply(*await self._change_roles(links, asked), names)
+            connections = self._unpooled()
+            names = {address: each.info.id for address, each in connections.items()}
+            return _reply(*await self._change_roles(connections, asked), names)
 
     async def _ask_controller(self, asked: dict[str, int]) -> tuple[_Roles, _Roles]:
-        wire, address = self._fleet.wire, self._config.controller_address
+        channels, address = self._registry.channels, self._config.controller_address
         try:
-            async with wire.channel(address) as channel:
+            async with channels.channel(address) as channel:
                 response = await ControllerStub(channel).Scale(
-                    ScaleRequest(counts=asked), metadata=wire.metadata, timeout=_TIMEOUT_S
+                    ScaleRequest(counts=asked), metadata=channels.metadata, timeout=_TIMEOUT_S
                 )
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
@@ -72,39 +72,49 @@ class Scaler:
         return response.before, response.after
 
     async def _change_roles(
-        self, links: dict[str, WorkerConnection], asked: dict[str, int]
+        self, connections: dict[str, WorkerConnection], asked: dict[str, int]
     ) -> tuple[_Roles, _Roles]:
-        before = {address: cast(Role, link.info.role) for address, link in links.items()}
+        before = {address: cast(Role, each.info.role) for address, each in connections.items()}
         counts = {role: asked.get(role, n) for role, n in count_roles(before.values()).items()}
-        if (total := sum(counts.values())) != len(links):
+        if (total := sum(counts.values())) != len(connections):
             raise InvalidRequestError(
-                f"the counts add up to {total:,}, and {len(links):,} workers outside pools are "
-                "ready: with no controller, only their roles can change"
+                f"the counts add up to {total:,}, and {len(connections):,} workers outside pools "
+                "are ready: with no controller, only their roles can change"
             )
-        pooled = [link.info.role for link in self._stable().values() if link.info.pool]
+        pooled = [each.info.role for each in self._stable().values() if each.info.pool]
         if counts["prefill"] == total and set(pooled) <= {"prefill"}:
             raise InvalidRequestError(NO_GENERATOR)
         after = reassign(before, counts)
         await asyncio.gather(
-            *(self._change(links[at], role) for at, role in after.items() if role != before[at])
+            *(
+                self._change(connections[at], role)
+                for at, role in after.items()
+                if role != before[at]
+            )
         )
         return before, after
 
-    async def _change(self, link: WorkerConnection, role: Role) -> None:
+    async def _change(self, connection: WorkerConnection, role: Role) -> None:
         try:
             async with asyncio.timeout(_TIMEOUT_S):
-                await change_role(self._fleet.wire, link.peer.address, role, _TIMEOUT_S)
-                while link.info.role != role:
-                    await self._fleet.next_change()
+                await change_role(
+                    self._registry.channels, connection.peer.address, role, _TIMEOUT_S
+                )
+                while connection.info.role != role:
+                    await self._registry.next_change()
         except (grpc.aio.AioRpcError, TimeoutError):
-            raise UnavailableError(f"{link.info.id} has not become {role}: ask again") from None
+            raise UnavailableError(
+                f"{connection.info.id} has not become {role}: ask again"
+            ) from None
 
     def _unpooled(self) -> dict[str, WorkerConnection]:
-        return {address: link for address, link in self._stable().items() if not link.info.pool}
+        return {address: each for address, each in self._stable().items() if not each.info.pool}
 
     def _stable(self) -> dict[str, WorkerConnection]:
-        links = sorted(self._fleet.links.items(), key=lambda item: item[1].info.id)
-        return {address: link for address, link in links if link.takes_work and not link.is_canary}
+        connections = sorted(self._registry.connections.items(), key=lambda item: item[1].info.id)
+        return {
+            address: each for address, each in connections if each.takes_work and not each.is_canary
+        }
 
 
 def _reply(before: _Roles, after: _Roles, names: Mapping[str, str]) -> dict[str, Any]:

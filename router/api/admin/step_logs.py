@@ -16,18 +16,24 @@ from splitserve.v1.doctor_pb2_grpc import DoctorStub
 _CALL_S = 10.0
 
 
-async def gather_steps(fleet: WorkerRegistry, after_s: Mapping[str, float]) -> list[dict[str, Any]]:
-    links = [link for link in fleet.links.values() if link.takes_work]
-    return await asyncio.gather(*(_recall(fleet, x, after_s.get(x.info.boot_id, 0)) for x in links))
+async def gather_steps(
+    registry: WorkerRegistry, after_s: Mapping[str, float]
+) -> list[dict[str, Any]]:
+    connections = [each for each in registry.connections.values() if each.takes_work]
+    return await asyncio.gather(
+        *(_recall(registry, x, after_s.get(x.info.boot_id, 0)) for x in connections)
+    )
 
 
-async def _recall(fleet: WorkerRegistry, link: WorkerConnection, after_s: float) -> dict[str, Any]:
-    info, worker = link.info, link.worker
+async def _recall(
+    registry: WorkerRegistry, connection: WorkerConnection, after_s: float
+) -> dict[str, Any]:
+    info, worker = connection.info, connection.worker
     try:
-        async with fleet.wire.channel(link.peer.address) as channel:
+        async with registry.channels.channel(connection.peer.address) as channel:
             stub: Any = DoctorStub(channel)
             recalled = await stub.Recall(
-                RecallRequest(after_s=after_s), timeout=_CALL_S, metadata=fleet.wire.metadata
+                RecallRequest(after_s=after_s), timeout=_CALL_S, metadata=registry.channels.metadata
             )
     except grpc.aio.AioRpcError as error:
         raise UnavailableError(f"{info.id} did not answer ({error.code().name.lower()})") from None
@@ -47,7 +53,7 @@ async def _recall(fleet: WorkerRegistry, link: WorkerConnection, after_s: float)
         "max_num_seqs": worker.max_num_seqs,
         "cost": worker.cost.arguments(),
         "pull_token_ms": worker.pull_block_ms / worker.block_size,
-        "transfer_bytes": link.report.counters.get("transfer_bytes", 0),
-        "transfer_s": link.report.counters.get("transfer_seconds", 0),
+        "transfer_bytes": connection.report.counters.get("transfer_bytes", 0),
+        "transfer_s": connection.report.counters.get("transfer_seconds", 0),
         "steps": [list(step.figures) for step in recalled.steps],
     }

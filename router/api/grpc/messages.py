@@ -35,19 +35,19 @@ _MOST_ENTRIES = {
 }
 
 
-def read_generate(request: bytes, _ignored: set[str]) -> tuple[list[Prompt], Sampling]:
+def read_generate(request: bytes) -> tuple[list[Prompt], Sampling]:
     values = _fields_of(decode(pb.GenerateRequest, request))
     sampling = parse(Sampling, values.pop("sampling", {}))
     return _read_prompts(values), sampling
 
 
-def read_tokenize(request: bytes, _ignored: set[str]) -> tuple[Prompt, bool | None]:
+def read_tokenize(request: bytes) -> tuple[Prompt, bool | None]:
     values = _fields_of(decode(pb.TokenizeRequest, request))
     add_special_tokens = values.pop("add_special_tokens", None)
     return _read_prompts(values)[0], add_special_tokens
 
 
-def read_detokenize(request: bytes, _ignored: set[str]) -> TokenIds:
+def read_detokenize(request: bytes) -> TokenIds:
     values = _fields_of(decode(pb.DetokenizeRequest, request))
     return TokenIds(ids=values.get("token_ids", []), field="token_ids")
 

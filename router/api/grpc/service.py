@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager
 
 import grpc
@@ -17,6 +17,7 @@ from splitserve.core.errors import (
     WorkerError,
 )
 from splitserve.core.tasks import restart_on_error
+from splitserve.router.admission.gate import Parsed
 from splitserve.router.admission.quotas import RequestContext
 from splitserve.router.api.grpc.messages import (
     read_detokenize,
@@ -26,7 +27,7 @@ from splitserve.router.api.grpc.messages import (
 )
 from splitserve.router.api.grpc.methods import Context, add_service
 from splitserve.router.core import Router
-from splitserve.router.telemetry.call import Call, client_request_id
+from splitserve.router.telemetry.reporter import Call, client_request_id
 from splitserve.v1 import inference_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
@@ -48,7 +49,7 @@ class GrpcFront:
         """Keep `grpc.health.v1` equal to `/readyz`."""
         statuses, published = health_pb2.HealthCheckResponse, None
         while True:
-            if (ready := self._router.fleet.ready) != published:
+            if (ready := self._router.registry.ready) != published:
                 for name in ("", SERVICE_NAME):
                     await self._health.set(
                         name, statuses.SERVING if ready else statuses.NOT_SERVING
@@ -57,54 +58,61 @@ class GrpcFront:
             else:
                 with contextlib.suppress(TimeoutError):  # a drain shows only in a report
                     async with asyncio.timeout(0.5):
-                        await self._router.fleet.next_change()
+                        await self._router.registry.next_change()
 
-    async def Generate(self, request: bytes, context: Context) -> None:
-        async with self._admit("Generate", context) as ticket:
-            asked = await self._router.read(ticket, request, read_generate)
-            accepted = await self._router.accept(*asked, ticket)
+    async def Generate(self, request: bytes, rpc: Context) -> None:
+        async with self._admit("Generate", rpc) as context:
+            asked = await self._read(context, request, read_generate)
+            accepted = await self._router.accept(*asked, context)
             del asked  # a chat is many times the size of its tokens
             async with aclosing(accepted.chunks):
                 async for chunk in accepted.chunks:
-                    await context.write(write_chunk(chunk))
+                    await rpc.write(write_chunk(chunk))
 
-    async def Tokenize(self, request: bytes, context: Context) -> pb.TokenizeResponse:
-        async with self._admit("Tokenize", context) as ticket:
-            prompt, special = await self._router.read(ticket, request, read_tokenize)
-            token_ids = await self._router.tokenize(prompt, ticket, special)
+    async def Tokenize(self, request: bytes, rpc: Context) -> pb.TokenizeResponse:
+        async with self._admit("Tokenize", rpc) as context:
+            prompt, special = await self._read(context, request, read_tokenize)
+            token_ids = await self._router.tokenize(prompt, context, special)
             return pb.TokenizeResponse(token_ids=token_ids)
 
-    async def Detokenize(self, request: bytes, context: Context) -> pb.DetokenizeResponse:
-        async with self._admit("Detokenize", context) as ticket:
-            ids = await self._router.read(ticket, request, read_detokenize)
-            return pb.DetokenizeResponse(text=await self._router.detokenize(ids, ticket))
+    async def Detokenize(self, request: bytes, rpc: Context) -> pb.DetokenizeResponse:
+        async with self._admit("Detokenize", rpc) as context:
+            ids = await self._read(context, request, read_detokenize)
+            return pb.DetokenizeResponse(text=await self._router.detokenize(ids, context))
+
+    async def _read(
+        self, context: RequestContext, request: bytes, parse: Callable[[bytes], Parsed]
+    ) -> Parsed:
+        """gRPC refuses an unknown field, so its parsers have none to report as ignored."""
+        return await self._router.read(context, request, lambda body, _: parse(body))
 
     @asynccontextmanager
-    async def _admit(self, method: str, context: Context) -> AsyncIterator[RequestContext]:
-        """And gives each error its status."""
-        codes, metadata = grpc.StatusCode, dict(list(context.invocation_metadata() or ()))
-        authorization, timeout_s = str(metadata.get("authorization", "")), context.time_remaining()
+    async def _admit(self, method: str, rpc: Context) -> AsyncIterator[RequestContext]:
+        """Admits the call, and gives each error its gRPC status."""
+        codes, metadata = grpc.StatusCode, dict(list(rpc.invocation_metadata() or ()))
+        authorization, timeout_s = str(metadata.get("authorization", "")), rpc.time_remaining()
         call = Call.mint("gen", metadata) if method == "Generate" else None
         given_id = client_request_id(metadata)
         # In the trailers: once a client has had headers, gRPC no longer retries its call.
         request_id = given_id or (call.id if call else "")
         trailers = (("x-request-id", request_id),) if request_id else ()
-        context.set_trailing_metadata(trailers)
-        router, ticket = self._router, None
+        rpc.set_trailing_metadata(trailers)
+        router = self._router
+        context = None
         try:
-            with router.admit(authorization, timeout_s, call) as ticket:
-                yield ticket
+            with router.admit(authorization, timeout_s, call) as context:
+                yield context
         except AuthenticationError as error:
             router.client_faults.reject("", 401, method, error, given_id)
-            await context.abort(codes.UNAUTHENTICATED, str(error))
+            await rpc.abort(codes.UNAUTHENTICATED, str(error))
         except InvalidRequestError as error:
-            if ticket and not ticket.is_placed:
-                router.client_faults.reject(ticket.tenancy.name, 400, method, error, given_id)
+            if context and not context.is_placed:
+                router.client_faults.reject(context.tenancy.name, 400, method, error, given_id)
             raise
         except OverloadedError as error:
             hint = ("grpc-retry-pushback-ms", str(round(error.retry_after_s * 1e3)))
-            await context.abort(codes.RESOURCE_EXHAUSTED, str(error), (*trailers, hint))
+            await rpc.abort(codes.RESOURCE_EXHAUSTED, str(error), (*trailers, hint))
         except UnavailableError as error:
-            await context.abort(codes.UNAVAILABLE, str(error))
+            await rpc.abort(codes.UNAVAILABLE, str(error))
         except WorkerError as error:
-            await context.abort(codes.INTERNAL, str(error))
+            await rpc.abort(codes.INTERNAL, str(error))

@@ -1,1 +1,1 @@
-"""What every HTTP protocol shares: connections, bodies, errors and request ids."""
+"""What every HTTP protocol shares: connections, bodies, errors, the probes and the metrics."""

@@ -4,10 +4,13 @@ import asyncio
 from collections import Counter, defaultdict
 from typing import Any
 
+import orjson
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from splitserve.router.api.openai.requests import read_body
+from splitserve.core.errors import InvalidRequestError
+from splitserve.core.requests.json_limits import load_json
+from splitserve.core.requests.sampling import MAX_KEYS
 
 _BODY_TIMEOUT_S = 60
 UPLOAD_BYTES = 256 << 20
@@ -64,6 +67,21 @@ class Uploads:
         self._held[tenant] -= self._sizes[tenant].pop(upload, 0)
 
 
+def load_object(body: bytes) -> dict[str, Any]:
+    """Parses a JSON object, and leaves out its nulls."""
+    try:
+        content = load_json(body)
+    except orjson.JSONDecodeError as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    except ValueError as error:
+        raise InvalidRequestError(f"the body: {error}") from None
+    if not isinstance(content, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    if len(content) > MAX_KEYS:
+        raise InvalidRequestError(f"the body has {len(content):,} keys; the limit is {MAX_KEYS:,}")
+    return {name: value for name, value in content.items() if value is not None}
+
+
 async def read_json(request: Request, limit: int) -> dict[str, Any]:
     """For a small body from a caller who is trusted."""
-    return read_body(await Uploads(limit).read(request))
+    return load_object(await Uploads(limit).read(request))

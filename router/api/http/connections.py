@@ -1,15 +1,18 @@
-"""Bounds the HTTP connections that have no request under way: their number, time and bytes."""
+"""Bounds HTTP connections: their number, their age, and the time and bytes of a request's head."""
 
 import asyncio
 import re
 import resource
+import time
 from typing import Any
 
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 IDLE_S = 75  # longer than clients and load balancers keep theirs
 MAX_HEAD_BYTES = 64 * 1024
 _UPGRADE = re.compile(rb"\r\nupgrade:", re.IGNORECASE)
+MAX_AGE_S = 300.0
 
 
 def connection_limit(max_connections: int) -> int:
@@ -87,3 +90,33 @@ def _without_upgrade(data: bytes) -> bytes:
     """
     head, gap, rest = data.partition(b"\r\n\r\n")
     return _UPGRADE.sub(b"\r\nignored:", head) + gap + rest
+
+
+class CloseOldConnections:
+    """Ends old connections, so that a load balancer can spread their clients over new routers.
+
+    A connection that was in use in one period gets its last reply in the next.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._period_ends_s = 0.0
+        self._young: set[object] = set()
+        self._old: set[object] = set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_last(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], (b"connection", b"close")]}
+            await send(message)
+
+        if (now_s := time.monotonic()) >= self._period_ends_s:
+            self._old, self._young = self._young, set()
+            self._period_ends_s = now_s + MAX_AGE_S
+        client = scope.get("client")
+        if client in self._old:
+            self._old.remove(client)
+            await self._app(scope, receive, send_last)
+        else:
+            self._young.add(client)
+            await self._app(scope, receive, send)

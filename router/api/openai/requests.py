@@ -1,17 +1,13 @@
 """Reads the body of an OpenAI request into prompts and their options."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import orjson
 from pydantic import Field
 
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.chat import Chat
-from splitserve.core.requests.json_limits import load_json
 from splitserve.core.requests.sampling import (
     MAX_ANSWERS,
-    MAX_KEYS,
     MAX_TOKEN_IDS,
     Integer,
     Strict,
@@ -21,6 +17,7 @@ from splitserve.core.requests.sampling import (
     parse,
 )
 from splitserve.router.admission.prompts import Prompt
+from splitserve.router.api.http.bodies import load_object
 from splitserve.router.api.openai.options import (
     GUIDED,
     OFF_VALUES,
@@ -38,34 +35,20 @@ class _CompletionLogprobs(Strict):
     logprobs: Integer = Field(ge=0, le=20)
 
 
-@dataclass(frozen=True, slots=True)
-class OpenAIRequest:
+class OpenAIRequest(NamedTuple):
     prompts: list[Prompt]
     options: OpenAIOptions
 
 
-def read_body(body: bytes) -> dict[str, Any]:
+def _read_parameters(body: bytes) -> dict[str, Any]:
     """The parameters that ask for anything."""
-    try:
-        content = load_json(body)
-    except orjson.JSONDecodeError as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    except ValueError as error:
-        raise InvalidRequestError(f"the body: {error}") from None
-    if not isinstance(content, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    if len(content) > MAX_KEYS:
-        raise InvalidRequestError(f"the body has {len(content):,} keys; the limit is {MAX_KEYS:,}")
-    return {
-        name: value
-        for name, value in content.items()
-        if value is not None and value not in OFF_VALUES.get(name, ())
-    }
+    values = load_object(body).items()
+    return {name: value for name, value in values if value not in OFF_VALUES.get(name, ())}
 
 
 def read_request(body: bytes, ignored: set[str], *, chat: bool) -> OpenAIRequest:
     """Like the other readers, it adds to `ignored` the unknown fields that it passes over."""
-    values = read_body(body)
+    values = _read_parameters(body)
     prompts = take_prompts(values, chat, ignored)
     if not chat and not isinstance(values.get("logprobs", False), bool):  # here it is a count
         count = parse(_CompletionLogprobs, {"logprobs": values["logprobs"]}).logprobs
@@ -86,7 +69,7 @@ def read_request(body: bytes, ignored: set[str], *, chat: bool) -> OpenAIRequest
 
 
 def read_tokenize(body: bytes, ignored: set[str]) -> tuple[Prompt, TokenizeBody]:
-    values = read_body(body)
+    values = _read_parameters(body)
     prompt, *others = take_prompts(values, "messages" in values, ignored)
     if others or isinstance(prompt, TokenIds):
         raise InvalidRequestError("prompt must be one text", "prompt")
@@ -94,7 +77,7 @@ def read_tokenize(body: bytes, ignored: set[str]) -> tuple[Prompt, TokenizeBody]
 
 
 def read_detokenize(body: bytes, ignored: set[str]) -> DetokenizeRequest:
-    return parse(DetokenizeRequest, read_body(body), ignored)
+    return parse(DetokenizeRequest, _read_parameters(body), ignored)
 
 
 def _structured_outputs(options: OpenAIOptions) -> StructuredOutputs | None:

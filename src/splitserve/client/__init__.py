@@ -30,6 +30,7 @@ from splitserve.core.outputs import (
     Usage,
     join_chunks,
 )
+from splitserve.core.sampling_params import SamplingParams
 from splitserve.rpc.tls import open_channel
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 
@@ -71,12 +72,9 @@ class TokenizeOptions(_TemplateOptions, total=False):
     add_special_tokens: bool
 
 
-class Sampling(_TemplateOptions, total=False):
+class Sampling(SamplingParams, _TemplateOptions, total=False):
     max_tokens: int | None
     min_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
     seed: int | None
     stop: str | Sequence[str]
     stop_token_ids: Sequence[int]
@@ -90,10 +88,6 @@ class Sampling(_TemplateOptions, total=False):
     cache_salt: str
     prefer_handoff: bool
     n: int
-    min_p: float
-    repetition_penalty: float
-    frequency_penalty: float
-    presence_penalty: float
     logit_bias: Mapping[int, float]
     logprobs: bool
     top_logprobs: int

@@ -64,7 +64,7 @@ def _fill(
             if name == "prompt":
                 fields = _prompt_fields(value)
             else:
-                fields = {name: None if value is None else _wire_value(name, value)}
+                fields = {name: None if value is None else _proto_value(name, value)}
                 fields = fields if name in outside_sampling else {"sampling": fields}
             request.MergeFrom(type(request)(**fields))
         except (TypeError, ValueError, KeyError, AttributeError) as error:
@@ -99,7 +99,7 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
     return fields | {"tool_calls": calls}
 
 
-def _wire_value(name: str, value: Any) -> Any:
+def _proto_value(name: str, value: Any) -> Any:
     if name == "stop" and isinstance(value, str):
         return [value]
     if name == "structured_outputs" and "json" in value:

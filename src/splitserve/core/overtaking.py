@@ -11,7 +11,7 @@ def is_short_prompt(uncached_tokens: int, chunk_tokens: int) -> bool:
     return 2 * uncached_tokens <= chunk_tokens
 
 
-def open_seats(max_num_seqs: int, chunk_tokens: int) -> int:
+def open_slots(max_num_seqs: int, chunk_tokens: int) -> int:
     """The running slots that any tenant may take. The rest are kept for those below their share.
 
     No stream is paused to make room, so a flood that took every slot would shut the others out.
@@ -20,7 +20,7 @@ def open_seats(max_num_seqs: int, chunk_tokens: int) -> int:
     return streams - min(math.ceil(streams * _KEPT_SHARE), streams // 4)
 
 
-def may_take_kept_seat(held: int, free: int) -> bool:
+def may_take_kept_slot(held: int, free: int) -> bool:
     """For a tenant that has slots, `held` of them kept ones. It leaves as many as it then holds.
 
     So the last one is always left for a tenant that has no slot at all.

@@ -1,14 +1,18 @@
-"""Runs jobs that stand and fall together, and background jobs that must not end."""
+"""Runs jobs together, in the background, in threads, and in slices that share the event loop."""
 
 import asyncio
 import functools
 import logging
+import time
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, ParamSpec
+from typing import Any, ParamSpec, TypeVar
 
 logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 5.0
+Result = TypeVar("Result")
+# Another stream's token needs a few rounds of the loop, and waits this long in each.
+_TURN_S = 0.002
 
 
 async def first_to_end(*jobs: Awaitable[object]) -> None:
@@ -45,3 +49,28 @@ def restart_on_error(
             await asyncio.sleep(pause_s)
 
     return run
+
+
+async def in_thread(work: Callable[[], Result]) -> Result:
+    """A thread cannot be cancelled, so a cancelled caller keeps its limits until it ends."""
+    thread = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(thread)
+    except asyncio.CancelledError:
+        await asyncio.gather(thread, return_exceptions=True)
+        raise
+
+
+class TimeSlice:
+    """Keeps one request's long stretch of work from holding the event loop."""
+
+    def __init__(self) -> None:
+        self.begin()
+
+    def begin(self) -> None:
+        self._ends_s = time.monotonic() + _TURN_S
+
+    async def pass_if_over(self) -> None:
+        if time.monotonic() > self._ends_s:
+            await asyncio.sleep(0)
+            self.begin()

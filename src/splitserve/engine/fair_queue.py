@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from operator import attrgetter
 
-from splitserve.core.overtaking import may_take_kept_seat, open_seats
+from splitserve.core.overtaking import may_take_kept_slot, open_slots
 from splitserve.core.tenancy import DEFAULT_TENANT, WEIGHTS, Tenancy, fair_share
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import SchedulerLimits
@@ -72,7 +72,7 @@ class FairQueue:
     def open_slots(self) -> int:
         """Those that a tenant may take however many it has."""
         slots, step_tokens = self.limits.max_num_seqs, self.limits.max_num_batched_tokens
-        return open_seats(slots, step_tokens) if self._has_tenants else slots
+        return open_slots(slots, step_tokens) if self._has_tenants else slots
 
     def has_others(self, tenancy: Tenancy) -> bool:
         return bool(self._queues.keys() - {tenancy})
@@ -153,7 +153,7 @@ class FairQueue:
     def _may_have_more(self, tenancy: Tenancy, taken: int) -> bool:
         free = min(self.limits.max_num_seqs, self.limits.max_num_batched_tokens) - taken
         is_lasting = _will_stream(self._queues[tenancy][0])  # or it is gone when its prompt is done
-        if is_lasting and not may_take_kept_seat(self._kept.count(tenancy), free):
+        if is_lasting and not may_take_kept_slot(self._kept.count(tenancy), free):
             return False
         share = fair_share(tenancy, {*self.slots, *self._queues}, self.open_slots)
         return self.slots[tenancy] < int(share)

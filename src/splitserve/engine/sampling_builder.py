@@ -8,15 +8,11 @@ import numpy as np
 
 from splitserve.engine.batch import Batch, Edits, SamplingBatch
 from splitserve.engine.processors import Entries, ProcessorError, Row, StateLostError
-from splitserve.engine.sequence import Failed, GenerationParams, Sequence, State
+from splitserve.engine.sequence import DRAW_FIELDS, Failed, GenerationParams, Sequence, State
 from splitserve.engine.step import SchedulerOutput
 
 logger = logging.getLogger(__name__)
-_PACKED_PARAMS = np.dtype(
-    [(name, "i8") for name in ("seed", "choice")]
-    + [("top_k", "i4")]
-    + [(name, "f4") for name in ("temperature", "top_p", "min_p")]
-)
+_PACKED_PARAMS = np.dtype(list(DRAW_FIELDS.items()))
 _GAMMA, _FIRST_FACTOR, _SECOND_FACTOR = map(
     np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 )

@@ -1,12 +1,14 @@
 """A request inside the engine, and what the engine reports about it."""
 
+import copy
 import enum
 import struct
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Unpack, cast
 
+from splitserve.core.sampling_params import SPECS, TYPES, SamplingParams
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.processors import (
     CountPenalty,
@@ -17,36 +19,52 @@ from splitserve.engine.processors import (
 )
 
 FinishReason = Literal["stop", "length"]
+# What the sampler gets for each draw, as names with their `struct` codes.
+DRAW_FIELDS = {"seed": "q", "choice": "q"}
+DRAW_FIELDS |= {name: "i" if kind is int else "f" for name, kind in TYPES.items()}
+_DRAW = struct.Struct("=" + "".join(DRAW_FIELDS.values()))
+# The engine is greedy unless it is told otherwise.
+_DEFAULTS = {name: spec.default for name, spec in SPECS.items()} | {"temperature": 0.0}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
 class GenerationParams:
-    max_tokens: int
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int = 0
-    choice: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
-    num_top_logprobs: int | None = None  # score each token, and so many of the likeliest
-    packed: bytes = field(init=False, repr=False)  # what the sampler needs
+    """How a sequence generates. It does not change once it is made."""
 
-    def __post_init__(self) -> None:
-        draw = (self.seed, self.choice, self.top_k, self.temperature, self.top_p, self.min_p)
-        object.__setattr__(self, "packed", struct.pack("qqifff", *draw))
+    def __init__(
+        self,
+        *,
+        max_tokens: int,
+        min_tokens: int = 0,
+        logit_bias: Mapping[int, float] | None = None,
+        seed: int = 0,
+        choice: int = 0,
+        stop_token_ids: frozenset[int] = frozenset(),
+        num_top_logprobs: int | None = None,
+        **sampling: Unpack[SamplingParams],
+    ) -> None:
+        if unknown := sampling.keys() - SPECS.keys():
+            raise TypeError(f"SamplingParams does not declare {', '.join(sorted(unknown))}")
+        self.max_tokens = max_tokens
+        self.min_tokens = min_tokens
+        self.logit_bias = logit_bias
+        self.stop_token_ids = stop_token_ids
+        self.num_top_logprobs = num_top_logprobs  # score each token, and so many of the likeliest
+        self.sampling = cast(SamplingParams, {**_DEFAULTS, **sampling})
+        self.packed = _DRAW.pack(seed, choice, *self.sampling.values())
+
+    def without_scores(self) -> "GenerationParams":
+        params = copy.copy(self)
+        params.num_top_logprobs = None
+        return params
 
     def new_processors(self, prompt_tokens: int) -> list[Processor]:
         made: list[Processor] = []
-        if self.repetition_penalty != 1:
-            made.append(RepetitionPenalty(self.repetition_penalty))
-        if self.frequency_penalty or self.presence_penalty:
-            made.append(CountPenalty(self.frequency_penalty, self.presence_penalty, prompt_tokens))
+        repetition = self.sampling["repetition_penalty"]
+        if repetition != 1:
+            made.append(RepetitionPenalty(repetition))
+        frequency, presence = self.sampling["frequency_penalty"], self.sampling["presence_penalty"]
+        if frequency or presence:
+            made.append(CountPenalty(frequency, presence, prompt_tokens))
         if self.logit_bias:
             made.append(LogitBias(self.logit_bias))
         if self.min_tokens and self.stop_token_ids:

@@ -6,15 +6,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from splitserve.core.errors import InvalidRequestError, StartupError
+from splitserve.core.model_files import read_optional_json
+from splitserve.core.requests.sampling import Sampling, parse
+from splitserve.core.sampling_params import SPECS
 from splitserve.text.chat_template import ChatTemplate
 from splitserve.text.control_tokens import MARK
 from splitserve.text.markup import MARKERS
-from splitserve.text.model_defaults import read_defaults
 from splitserve.text.vocabulary import end_token_ids, load_tokenizer, tokenizer_digest
 
 # A byte-level vocabulary spells these bytes as themselves, and the rest from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = dict(enumerate(sorted({*range(256)} - {*_PRINTABLE}), 0x100))
+# The settings that generation_config.json may give, each with the name of its request parameter.
+_NAMES = {name: name for name, spec in SPECS.items() if spec.from_model}
+_NAMES["max_new_tokens"] = "max_tokens"
 
 
 class TooManyTokensError(ValueError):
@@ -81,3 +87,17 @@ def _encode(backend: Any, text: str, add_special_tokens: bool, limit: int) -> li
         raise TooManyTokensError(len(encoding))
     ids: list[int] = encoding.ids
     return ids
+
+
+def read_defaults(folder: Path) -> dict[str, Any]:
+    """The sampling that the model's makers recommend."""
+    file = folder / "generation_config.json"
+    given = read_optional_json(file)
+    values = {ours: given[name] for name, ours in _NAMES.items() if given.get(name) is not None}
+    if given.get("do_sample") is False:
+        values["temperature"] = 0
+    try:
+        return parse(Sampling, values).model_dump(exclude_unset=True)
+    except InvalidRequestError as error:
+        name = next(name for name, ours in _NAMES.items() if ours == error.field)
+        raise StartupError(f"{file}: {name}:{str(error).partition(':')[2]}") from None

@@ -90,7 +90,7 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """The fields, but for the last, are those of the router's placement.load.Load."""
+    """The fields, but for the last, are those of the router's placement.load.WorkerLoad."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -142,6 +142,8 @@ Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class Job(_message.Message):
+    """It has a field for each of SamplingParams. Make a new one optional, as older routers omit it."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final

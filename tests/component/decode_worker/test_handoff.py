@@ -115,4 +115,4 @@ async def test_pools_of_different_sizes_are_all_used(tiny):
         assert {route.decode_worker for route in routes} == {"decode-0", "decode-1"}
         assert {route.prefill_worker for route in routes} == {"prefill-0"}
         await cluster.stop_worker("decode-0")
-        await until(lambda: front.router.fleet.max_model_len == 256)
+        await until(lambda: front.router.registry.max_model_len == 256)

@@ -61,7 +61,7 @@ async def test_a_stream_whose_worker_stops_goes_on_elsewhere(tiny):
         stream = cluster.front.client.stream(prompt, max_tokens=60, **GREEDY)
         chunks = [await anext(stream)]
         stopping = asyncio.create_task(cluster.stop_worker("decode-0"))
-        await until(lambda: len(cluster.front.router.fleet.links) == 1)
+        await until(lambda: len(cluster.front.router.registry.connections) == 1)
         brake.release()
         await stopping
         chunks += [chunk async for chunk in stream]

@@ -53,12 +53,15 @@ async def test_a_peer_borrows_from_a_tier_that_the_directory_lists(tiered, redis
     settings = {"redis_url": redis_server.url, "handoff": "auto"}
     async with tiered("host", ["prefill-0", "decode-0"], **settings) as cluster:
         await push_out(cluster, "prefill-0", await cluster.add_router("prefill-0"))
-        link = cluster.front.router.fleet.links[cluster.addresses["prefill-0"]]
-        chain, directory = extend_hashes([], link.root, PROMPT, 16), cluster.front.router.dispatcher
+        connection = cluster.front.router.registry.connections[cluster.addresses["prefill-0"]]
+        chain, directory = (
+            extend_hashes([], connection.root, PROMPT, 16),
+            cluster.front.router.dispatcher,
+        )
 
         async def only_on_the_host():
-            found = await directory._directory.holdings(chain, [link.info.boot_id])
-            return found == {link.info.boot_id: (6, 0, 1)}
+            found = await directory._directory.holdings(chain, [connection.info.boot_id])
+            return found == {connection.info.boot_id: (6, 0, 1)}
 
         await until(only_on_the_host)
         reply = await cluster.same(PROMPT, 20)

@@ -15,8 +15,7 @@ from splitserve.kv_transfer.directory.store import key_of
 from splitserve.router.streams.answer import Answer
 from splitserve.router.streams.shadow import Shadow
 from splitserve.router.workers.connection import WorkerConnection
-from splitserve.router.workers.registry import WorkerRegistry
-from splitserve.router.workers.traffic_feed import feed_traffic
+from splitserve.router.workers.registry import WorkerRegistry, feed_traffic
 from splitserve.rpc.channels import Channels
 from splitserve.v1 import controller_pb2 as pb
 from splitserve.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
@@ -48,27 +47,27 @@ def fail(monkeypatch):
 @pytest.mark.parametrize("method", ["_deliver", "_read_report"])
 async def test_a_worker_is_used_again_after_an_error_in_its_connection(tiny, fail, caplog, method):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        fleet, brake = cluster.front.router.fleet, Brake(cluster.workers["colocated-0"], 2)
-        (link,) = fleet.links.values()
+        registry, brake = cluster.front.router.registry, Brake(cluster.workers["colocated-0"], 2)
+        (connection,) = registry.connections.values()
         request = asyncio.create_task(cluster.same(random_prompt(9, 0)))
-        await until(lambda: link._receivers)
+        await until(lambda: connection._receivers)
         fail(WorkerConnection, method, lambda calls: len(calls) <= 2)
-        await until(lambda: not link.alive)
+        await until(lambda: not connection.alive)
         brake.release()
-        await until(lambda: fleet.links, 20)
+        await until(lambda: registry.connections, 20)
         await request
         assert "unforeseen" in caplog.text
 
 
 async def test_an_error_in_one_answer_fails_only_that_one(tiny, fail):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        (link,) = cluster.front.router.fleet.links.values()
+        (connection,) = cluster.front.router.registry.connections.values()
         fail(Answer, "on_token", lambda calls: calls[-1][0].request.prompt_ids == [1, 2])
         healthy = asyncio.create_task(cluster.same(random_prompt(9, 0), 200))
-        await until(lambda: link._receivers)
+        await until(lambda: connection._receivers)
         broken = cluster.front.http.post("/v1/completions", json={"prompt": [1, 2]}, timeout=20)
         assert (await broken).status_code == 500
-        assert "resumed" not in (await healthy).route.reason and link.alive
+        assert "resumed" not in (await healthy).route.reason and connection.alive
         await cluster.clean()
 
 
@@ -79,14 +78,14 @@ async def test_a_job_that_meets_an_error_on_its_worker_is_tried_a_few_times(
     tiny, fail, owner, name
 ):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        (link,) = cluster.front.router.fleet.links.values()
+        (connection,) = cluster.front.router.registry.connections.values()
         ask = {"structured_outputs": {"choice": ["yes"]}, "timeout_s": 20}
         calls = fail(owner, name, lambda calls: len(calls) <= 11)
         with pytest.raises(UnavailableError, match=r"given up.*internal ZeroDivisionError"):
             await cluster.front.client.generate("Go", **ask)
         assert len(calls) == 10
         assert (await cluster.front.client.generate("Go", **ask)).text == "yes"
-        assert link.alive
+        assert connection.alive
         await cluster.clean()
 
 
@@ -97,7 +96,7 @@ async def test_a_job_that_breaks_its_workers_connection_is_tried_a_few_times(tin
         with pytest.raises(UnavailableError, match="given up: colocated-0 was lost"):
             await cluster.front.client.generate([1, 2], timeout_s=20)
         assert len(calls) == 10
-        await until(lambda: cluster.front.router.fleet.links)
+        await until(lambda: cluster.front.router.registry.connections)
         await cluster.clean()
 
 
@@ -157,14 +156,14 @@ async def test_a_router_follows_and_feeds_its_controller_after_errors(tiny, fail
     address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
     await server.start()
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
-        fleet, placer = (
+        registry, placer = (
             WorkerRegistry("", Channels(Config()), 60),
             cluster.front.router.dispatcher.placer,
         )
-        fail(fleet.wire, "channel", lambda calls: len(calls) <= 2)
-        jobs = asyncio.gather(fleet.follow(address), feed_traffic(address, fleet, placer))
+        fail(registry.channels, "channel", lambda calls: len(calls) <= 2)
+        jobs = asyncio.gather(registry.follow(address), feed_traffic(address, registry, placer))
         try:
-            await until(lambda: fleet.status() and controller.observed, 20)
+            await until(lambda: registry.status() and controller.observed, 20)
         finally:
             jobs.cancel()
             await asyncio.wait([jobs])

@@ -81,9 +81,9 @@ async def lose_mid_stream(cluster, prompt, **sampling):
     await until(lambda: steps(cluster, "new") >= 4)
     await until(lambda: samples(cluster.front, "revision_ttft_seconds_count"))
     (lost,) = (name for name, host in canaries.items() if host.engine._listeners)
-    links = len(cluster.front.router.fleet.links)
+    connections = len(cluster.front.router.registry.connections)
     stopping = asyncio.create_task(cluster.stop_worker(lost))
-    await until(lambda: len(cluster.front.router.fleet.links) < links)
+    await until(lambda: len(cluster.front.router.registry.connections) < connections)
     for brake in brakes:
         brake.release()
     await stopping
@@ -130,7 +130,7 @@ async def test_with_only_canaries_alive_they_still_get_their_share_and_no_more(t
         shadow = await cluster.add_router(canary_mode="shadow")
         await cluster.stop_worker("colocated-old")
         for front, status in ((few, 200), (none, 503), (shadow, 503)):
-            await until(lambda front=front: len(front.router.fleet.links) == 1)
+            await until(lambda front=front: len(front.router.registry.connections) == 1)
             assert (await front.http.get("/readyz")).status_code == status
             with pytest.raises(UnavailableError, match="worker is ready"):
                 await cluster.same(random_prompt(20, 0), front=front)

@@ -113,6 +113,6 @@ async def test_a_worker_that_freezes_and_then_dies(tiny, monkeypatch):
                 assert rows["far", "worker"]["status"] == "fail" and ("decode-0", "shm") in rows
             finally:
                 far.process.kill()
-            await until(lambda: not prober._running and len(front.router.fleet.links) == 1)
+            await until(lambda: not prober._running and len(front.router.registry.connections) == 1)
             row = (await examine(front))[cluster.addresses["far"], "worker"]
             assert row["status"] == "fail" and "unreachable" in row["detail"]

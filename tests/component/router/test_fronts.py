@@ -315,10 +315,10 @@ async def test_readiness_health_and_errors_follow_the_workers(tiny):
             return health.status == health.SERVING, *codes
 
         await cluster.stop_worker("prefill-0")
-        await until(lambda: len(front.router.fleet.links) == 1)
+        await until(lambda: len(front.router.registry.connections) == 1)
         assert await probes() == (True, 200, 200)
         await cluster.stop_worker("decode-0")
-        await until(lambda: not front.router.fleet.links)
+        await until(lambda: not front.router.registry.connections)
         assert await probes() == (False, 200, 503)
         assert (await post(cluster, prompt="x", stream=True)).status_code == 503
         with pytest.raises(UnavailableError, match="no worker is ready"):

@@ -35,12 +35,12 @@ async def plant(cluster, name, prompt):
 
 async def listed(cluster, name, prompt):
     dispatcher = cluster.front.router.dispatcher
-    link = cluster.front.router.fleet.links[cluster.addresses[name]]
-    chain = extend_hashes([], link.root, prompt, 16)
+    connection = cluster.front.router.registry.connections[cluster.addresses[name]]
+    chain = extend_hashes([], connection.root, prompt, 16)
 
     async def is_listed():
-        found = await dispatcher._directory.holdings(chain, [link.info.boot_id])
-        return found and found[link.info.boot_id].blocks == len(chain)
+        found = await dispatcher._directory.holdings(chain, [connection.info.boot_id])
+        return found and found[connection.info.boot_id].blocks == len(chain)
 
     await until(is_listed)
 
@@ -107,17 +107,20 @@ async def test_workers_whose_slots_all_await_each_others_prefixes_need_no_timeou
     assert not any("failed" in reply.route.reason for reply in replies)
 
 
-async def test_every_answer_is_charged_from_the_start_and_only_until_the_end(shared):
+async def test_every_answers_load_is_reserved_from_the_start_and_only_until_the_end(shared):
     async with shared(DECODERS[:1]) as cluster:
-        (link,), (host,) = cluster.front.router.fleet.links.values(), cluster.workers.values()
+        (connection,), (host,) = (
+            cluster.front.router.registry.connections.values(),
+            cluster.workers.values(),
+        )
         brake = Brake(host, after_steps=0)
         asking = asyncio.create_task(cluster.front.client.generate([1] * 300, n=5, max_tokens=9))
-        await until(lambda: link.worker.account.own(clock_ms()).streams == 5)
-        assert link.worker.account.own(clock_ms()).late_streams == 5
+        await until(lambda: connection.worker.account.own(clock_ms()).streams == 5)
+        assert connection.worker.account.own(clock_ms()).late_streams == 5
         brake.release()
         await asking
-        await until(lambda: link.worker.account.own(clock_ms())[:4] == (0, 0, 0, 0))
-        assert link.worker.account.own(clock_ms()).late_streams == 0
+        await until(lambda: connection.worker.account.own(clock_ms())[:4] == (0, 0, 0, 0))
+        assert connection.worker.account.own(clock_ms()).late_streams == 0
 
 
 async def test_routers_see_each_others_load_and_forget_it_when_one_leaves(shared):
@@ -126,7 +129,10 @@ async def test_routers_see_each_others_load_and_forget_it_when_one_leaves(shared
         brakes = [Brake(host, after_steps=0) for host in cluster.workers.values()]
 
         def streams_seen(front):
-            accounts = [link.worker.account for link in front.router.fleet.links.values()]
+            accounts = [
+                connection.worker.account
+                for connection in front.router.registry.connections.values()
+            ]
             return [account.load(clock_ms()).streams for account in accounts]
 
         calls = []
@@ -220,9 +226,9 @@ async def test_answers_that_prove_tiny_come_to_be_served_by_the_prefill_worker(s
         ask = {"logit_bias": {7: 100}, "stop_token_ids": [7], "prompt_version": "label"}
         client = cluster.front.client
         routes = [(await client.generate(random_prompt(129, i), **ask)).route for i in range(32)]
-    ways = [(r.prefill_worker, r.decode_worker, r.transferred_tokens) for r in routes]
-    assert ways[0] == ("prefill-0", "decode-0", 128)
-    assert ("prefill-0", "prefill-0", 0) in ways[-8:]
+    routes = [(r.prefill_worker, r.decode_worker, r.transferred_tokens) for r in routes]
+    assert routes[0] == ("prefill-0", "decode-0", 128)
+    assert ("prefill-0", "prefill-0", 0) in routes[-8:]
 
 
 async def test_hits_are_counted_by_tier_under_a_bounded_number_of_versions(shared):
@@ -244,7 +250,7 @@ async def test_hits_are_counted_by_tier_under_a_bounded_number_of_versions(share
 
 
 async def test_old_client_connections_are_closed_but_no_stream_is_cut(tiny, monkeypatch):
-    for module in ("server", "api.http.connection_age"):
+    for module in ("server", "api.http.connections"):
         monkeypatch.setattr(f"splitserve.router.{module}.MAX_AGE_S", 0.2)
     async with cluster_of(tiny, ["decode-0"]) as cluster:
         brake, front = Brake(cluster.workers["decode-0"], after_steps=1), cluster.front

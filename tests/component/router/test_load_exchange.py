@@ -15,9 +15,9 @@ async def test_idle_routers_get_only_reports_and_still_know_each_others_fading_r
 ):
     heard, deliver = collections.Counter(), WorkerConnection._deliver
 
-    def counted(link, response):
+    def counted(connection, response):
         heard.update(field.name for field, _ in response.ListFields())
-        deliver(link, response)
+        deliver(connection, response)
 
     async def reports(each):
         heard.clear()
@@ -34,9 +34,16 @@ async def test_idle_routers_get_only_reports_and_still_know_each_others_fading_r
         await reports(4)
         assert heard.keys() == {"report"}
 
-        links = [link for front in fronts for link in front.router.fleet.links.values()]
-        for link in links:
-            others = [each.worker.account.own(link.heard_s * 1e3) for each in {*links} - {link}]
+        connections = [
+            connection
+            for front in fronts
+            for connection in front.router.registry.connections.values()
+        ]
+        for connection in connections:
+            others = [
+                each.worker.account.own(connection.heard_s * 1e3)
+                for each in {*connections} - {connection}
+            ]
             rate = sum(load.prompts_per_ms for load in others)
-            assert link.worker.account.others.prompts_per_ms == pytest.approx(rate, rel=0.04)
-            assert rate and not any(link.worker.account.load(clock_ms())[:5])
+            assert connection.worker.account.others.prompts_per_ms == pytest.approx(rate, rel=0.04)
+            assert rate and not any(connection.worker.account.load(clock_ms())[:5])

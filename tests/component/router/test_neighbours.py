@@ -9,7 +9,7 @@ import tracemalloc
 import pytest
 
 from splitserve.client import OverloadedError
-from splitserve.router.admission.threads import in_thread
+from splitserve.core.tasks import in_thread
 from splitserve.router.api.http import bodies as http_bodies
 from splitserve.router.api.http import connections as http_connections
 from support.clusters import cluster_of

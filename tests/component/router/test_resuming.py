@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from splitserve.router.placement.facts import RequestFeatures
 from splitserve.router.routing.candidates import Bounds, candidates
-from splitserve.router.routing.placement.facts import RequestFeatures
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.v1.decode_pb2 import AttachResponse, WorkerInfo
 from support.checkpoints import assert_greedy
@@ -55,10 +55,10 @@ async def test_an_answer_resumes_only_where_it_would_be_the_same_but_for_roundin
     async with cluster_of(tiny, []) as cluster:
         await cluster.add_worker("colocated-0")
         await cluster.add_worker("colocated-1", **other)
-        fleet = (await cluster.add_router()).router.fleet
-        first, _ = fleet.links.values()
-        demand = RequestFeatures(shape="short", prompt_tokens=1, output_tokens=1)
-        assert len(candidates(fleet, demand, Bounds(first.revision))) == 1 + is_same
+        registry = (await cluster.add_router()).router.registry
+        first, _ = registry.connections.values()
+        features = RequestFeatures(shape="short", prompt_tokens=1, output_tokens=1)
+        assert len(candidates(registry, features, Bounds(first.revision))) == 1 + is_same
 
 
 def test_a_key_of_the_fingerprint_that_a_router_does_not_know_makes_another_revision():
@@ -72,17 +72,17 @@ def test_a_key_of_the_fingerprint_that_a_router_does_not_know_makes_another_revi
 
 async def test_a_worker_that_has_fallen_silent_gets_nothing_while_there_are_others(tiny):
     async with cluster_of(tiny, WORKERS[:2]) as cluster:
-        fleet, demand = (
-            cluster.front.router.fleet,
+        registry, features = (
+            cluster.front.router.registry,
             RequestFeatures(shape="short", prompt_tokens=1, output_tokens=1),
         )
-        first, second = fleet.links.values()
-        first.heard_s -= fleet.timeout_s / 2
-        assert list(candidates(fleet, demand, Bounds()).values()) == [second]
-        second.worker.max_model_len, demand.longest_tokens = 4, 5
-        assert list(candidates(fleet, demand, Bounds(refuge=second.info.boot_id)).values()) == [
-            first
-        ]
-        demand.longest_tokens = 2
-        second.heard_s -= fleet.timeout_s / 2
-        assert len(candidates(fleet, demand, Bounds())) == 2
+        first, second = registry.connections.values()
+        first.heard_s -= registry.timeout_s / 2
+        assert list(candidates(registry, features, Bounds()).values()) == [second]
+        second.worker.max_model_len, features.longest_tokens = 4, 5
+        assert list(
+            candidates(registry, features, Bounds(quarantine_worker=second.info.boot_id)).values()
+        ) == [first]
+        features.longest_tokens = 2
+        second.heard_s -= registry.timeout_s / 2
+        assert len(candidates(registry, features, Bounds())) == 2

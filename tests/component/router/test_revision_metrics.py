@@ -21,7 +21,7 @@ async def test_requests_count_by_version_and_a_gone_versions_series_end(tiny, mo
 
         names = "requests_total", "ttft_seconds_count", "tpot_seconds_count"
         await cluster.stop_worker("colocated-old")
-        await until(lambda: len(front.router.fleet.links) == 1)
+        await until(lambda: len(front.router.registry.connections) == 1)
         for name in names:
             assert await versions(name) == {("old",): 2, ("new",): 2}
         monkeypatch.setattr("splitserve.router.telemetry.revision_metrics._LINGER_S", 0)

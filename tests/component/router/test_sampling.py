@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from splitserve.core.errors import StartupError
-from splitserve.text.model_defaults import read_defaults
+from splitserve.text.tokenizer import read_defaults
 from support.checkpoints import EOS, assert_logprobs, reference_model
 from support.clusters import GREEDY, cluster_of, random_prompt
 

@@ -40,9 +40,13 @@ async def test_two_workers_become_colocated_and_split_again_with_their_caches(ti
         assert await scale(front, decode=1) == []
         assert (await cluster.same(prompt)).usage.cached_tokens == 96
         for each in (front, other):
-            links = each.router.fleet.links.values()
-            await until(lambda links=links: {x.worker.max_num_seqs for x in links} == {16, 64})
-            by_role = {link.worker.role: link.info.id for link in links}
+            connections = each.router.registry.connections.values()
+            await until(
+                lambda connections=connections: (
+                    {x.worker.max_num_seqs for x in connections} == {16, 64}
+                )
+            )
+            by_role = {connection.worker.role: connection.info.id for connection in connections}
             route = (await cluster.same(random_prompt(100, id(each)), front=each)).route
             assert (route.prefill_worker, route.decode_worker) == (
                 by_role["prefill"],
@@ -54,19 +58,24 @@ async def test_two_workers_become_colocated_and_split_again_with_their_caches(ti
 async def test_a_stream_ends_where_it_is_and_its_route_has_the_roles_of_its_start(tiny):
     async with cluster_of(tiny) as cluster:
         front, prompt, host = cluster.front, random_prompt(100, 0), cluster.workers["decode-0"]
-        link, brake = front.router.fleet.links[cluster.addresses["decode-0"]], Brake(host, 4)
+        connection, brake = (
+            front.router.registry.connections[cluster.addresses["decode-0"]],
+            Brake(host, 4),
+        )
         stream = front.client.stream(prompt, max_tokens=40, **GREEDY)
         chunks = [await anext(stream)]
         await scale(front, prefill=0, decode=2)
-        await change_role(host.transfers.channels, link.peer.address, "prefill", 60)
-        await until(lambda: link.worker.role == link.info.role == "prefill")  # within one step
-        assert link.worker.max_num_seqs == 64
+        await change_role(host.transfers.channels, connection.peer.address, "prefill", 60)
+        await until(
+            lambda: connection.worker.role == connection.info.role == "prefill"
+        )  # within one step
+        assert connection.worker.max_num_seqs == 64
         brake.release()
         chunks += [chunk async for chunk in stream]
         route = chunks[-1].route
         assert (route.prefill_worker, route.decode_worker) == ("prefill-0", "decode-0")
         assert_greedy(tiny, prompt, [token for chunk in chunks for token in chunk.token_ids])
-        await until(lambda: link.worker.max_num_seqs == link.info.max_num_seqs == 16)
+        await until(lambda: connection.worker.max_num_seqs == connection.info.max_num_seqs == 16)
         assert (await cluster.same(random_prompt(100, 1))).route.prefill_worker == "decode-0"
         await cluster.clean()
 

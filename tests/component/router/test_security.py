@@ -56,15 +56,15 @@ async def test_workers_take_only_callers_with_the_secret(tiny, transport, caplog
     async with cluster_of(tiny, cluster_secret="hunter2", transport=transport) as cluster:
         assert (await cluster.same(random_prompt(70, 0))).route.transferred_tokens == 64
         address = cluster.addresses["decode-0"]
-        for wire in (Channels(Config()), Channels(Config(cluster_secret="hunter3"))):
+        for channels in (Channels(Config()), Channels(Config(cluster_secret="hunter3"))):
             for method in INTERNAL_CALLS:
-                code = await status_of(wire.channel(address), method, wire.metadata)
+                code = await status_of(channels.channel(address), method, channels.metadata)
                 assert code == grpc.StatusCode.UNAUTHENTICATED
-        fleet = WorkerRegistry("", wire, 60)
+        registry = WorkerRegistry("", channels, 60)
         with caplog.at_level(logging.ERROR):
-            fleet.set_members([Member(id="decode-0", address=address)])
-            await until(lambda: fleet.status()[0]["state"] == "mismatched")
-        await fleet.close()
+            registry.set_members([Member(id="decode-0", address=address)])
+            await until(lambda: registry.status()[0]["state"] == "mismatched")
+        await registry.close()
         assert "cluster_secret" in caplog.text and "hunter" not in caplog.text
 
 

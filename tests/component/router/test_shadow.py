@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.router.placement.shedding import MAX_ANSWERS, Pressure, may_start, to_drop
 from splitserve.router.routing.assignment import clock_ms
-from splitserve.router.routing.placement.shedding import MAX_ANSWERS, Pressure, may_start, to_drop
 from support.canaries import PAIRS, SINGLES, outcomes, steps, with_canaries
 from support.clusters import GREEDY, Brake, random_prompt, samples
 from support.waiting import until
@@ -22,7 +22,7 @@ PRESSURES = st.builds(Pressure, SHARES, SHARES, st.floats(0, 5))
 @pytest.fixture(autouse=True)
 def never_busy(monkeypatch):
     """Here the workers and the reference model run on the router's thread."""
-    monkeypatch.setattr("splitserve.router.routing.placement.shedding._LOOP_SHARE", math.inf)
+    monkeypatch.setattr("splitserve.router.placement.shedding._LOOP_SHARE", math.inf)
 
 
 @contextlib.asynccontextmanager
@@ -60,8 +60,8 @@ async def nothing_is_held(cluster):
     await until(lambda: not cluster.canary.engine._listeners)
     cluster.brake.release()
     await cluster.idle()
-    for link in cluster.front.router.fleet.links.values():
-        assert not any(link.worker.account.own(clock_ms())[:5])
+    for connection in cluster.front.router.registry.connections.values():
+        assert not any(connection.worker.account.own(clock_ms())[:5])
 
 
 @given(PRESSURES, st.integers(1, 300), st.integers(0, 300), st.integers(0, 1000))
@@ -154,7 +154,7 @@ async def test_copies_are_dropped_before_the_routers_queue_refuses_anything(tiny
 
 async def test_a_busy_router_drops_its_copies(tiny, monkeypatch):
     async with with_held_copies(tiny) as cluster:
-        monkeypatch.setattr("splitserve.router.routing.placement.shedding._LOOP_SHARE", 0)
+        monkeypatch.setattr("splitserve.router.placement.shedding._LOOP_SHARE", 0)
         await copies_end(cluster.front, dropped=1)
         await nothing_is_held(cluster)
 

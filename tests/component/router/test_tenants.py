@@ -140,8 +140,8 @@ async def test_a_flood_is_refused_at_once_and_another_tenant_is_not(tiny, quota,
 async def test_a_deadline_that_cannot_be_met_is_refused_with_a_hint_before_any_work(tiny):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
         cluster.workers["colocated-0"].engine.cost._slowness = 1e5
-        (link,) = cluster.front.router.fleet.links.values()
-        await until(lambda: link.worker.cost.predict_ms(1, 0) > 1e6)
+        (connection,) = cluster.front.router.registry.connections.values()
+        await until(lambda: connection.worker.cost.predict_ms(1, 0) > 1e6)
         async with grpc.aio.insecure_channel(cluster.front.address) as channel:
             call = InferenceStub(channel).Generate(GenerateRequest(prompt="Go"), timeout=60)
             assert await call.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
@@ -186,8 +186,12 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
     async with cluster_of(tiny) as cluster:
         router, prompt = cluster.front.router, random_prompt(20, 0)
         sampling = Sampling(max_tokens=400, n=2, logprobs=True, top_logprobs=1, **GREEDY)
-        (link,) = (link for link in router.fleet.links.values() if link.info.role == "decode")
-        read_one = link._call.read
+        (connection,) = (
+            connection
+            for connection in router.registry.connections.values()
+            if connection.info.role == "decode"
+        )
+        read_one = connection._call.read
 
         async def read_several():
             """As a busy router finds them: many steps in one message."""
@@ -196,13 +200,13 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
                 response.MergeFrom(await read_one())
             return response
 
-        link._call = SimpleNamespace(read=read_several, write=link._call.write)
-        with router.admit("") as ticket:
+        connection._call = SimpleNamespace(read=read_several, write=connection._call.write)
+        with router.admit("") as context:
             chunks, _ = await router.accept(
-                [TokenIds(ids=prompt, field="prompt")], sampling, ticket
+                [TokenIds(ids=prompt, field="prompt")], sampling, context
             )
             read = [await anext(chunks)]
-            await until(lambda: ticket.quota.spent_tokens >= 60)
+            await until(lambda: context.quota.spent_tokens >= 60)
             await cluster.same(random_prompt(40, "healthy"), 20)
             await cluster.idle()
             assert cluster.workers["decode-0"].engine.counters["steps"] < 400

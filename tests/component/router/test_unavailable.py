@@ -11,7 +11,7 @@ async def test_each_request_to_generate_that_finds_no_worker_is_counted_once(tin
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
         front = cluster.front
         await cluster.stop_worker("colocated-0")
-        await until(lambda: not front.router.fleet.links)
+        await until(lambda: not front.router.registry.connections)
         for path in ("/v1/completions", "/tokenize"):
             assert (await front.http.post(path, json={"prompt": "a"})).status_code == 503
         with pytest.raises(UnavailableError, match="no worker is ready"):

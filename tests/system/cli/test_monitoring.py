@@ -57,7 +57,7 @@ async def test_diagnose_says_by_its_status_whether_it_found_anything(tiny):
         assert "the SLO is 5 ms" in text.stdout and "Next: " in text.stdout
 
         await cluster.stop_worker("colocated-0")
-        await until(lambda: not cluster.front.router.fleet.links)
+        await until(lambda: not cluster.front.router.registry.connections)
         gone = await asyncio.to_thread(invoke, *command, 0.1)
         assert gone.exit_code == 1 and "No worker is ready" in gone.stdout
 
@@ -111,8 +111,8 @@ async def test_a_frame_names_the_bottleneck_and_fits_its_terminal(tiny):
 
         brake = Brake(cluster.workers["prefill-0"], after_steps=0)
         asking = asyncio.ensure_future(ask(cluster, 2, 100, 1))
-        link = cluster.front.router.fleet.links[cluster.addresses["prefill-0"]]
-        await until(lambda: link.report.running == link.report.waiting == 1)
+        connection = cluster.front.router.registry.connections[cluster.addresses["prefill-0"]]
+        await until(lambda: connection.report.running == connection.report.waiting == 1)
         flags = ["--url", url_of(cluster), "--once", "--interval-s", 0.1]
         result = await asyncio.to_thread(invoke, "top", *flags)
         brake.release()

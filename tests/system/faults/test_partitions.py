@@ -29,16 +29,20 @@ async def behind_proxies(model, workers, **settings):
         cluster.release = lambda: [brake.release() for brake in brakes]
         cluster.front = await cluster.add_router()
         cluster.stack.callback(cluster.release)
-        cluster.fleet = cluster.front.router.fleet
+        cluster.registry = cluster.front.router.registry
         yield cluster
 
 
 async def holder(cluster, request):
-    """The link on which the only request runs."""
+    """The connection on which the only request runs."""
 
     def found():
         assert not request.done(), request.result()
-        return [link for link in cluster.fleet.links.values() if link._receivers]
+        return [
+            connection
+            for connection in cluster.registry.connections.values()
+            if connection._receivers
+        ]
 
     return (await until(found))[0]
 
@@ -49,10 +53,10 @@ async def test_no_number_of_cuts_fails_a_prompt_or_bans_it(tiny, kind, cuts):
         prompt = random_prompt(40, 0)
         request = asyncio.create_task(cluster.same(prompt))
         for _ in range(cuts):
-            await until(lambda: len(cluster.fleet.links) == 2)
-            link = await holder(cluster, request)
-            with getattr(cluster.proxies[link.info.id], kind)():
-                await until(lambda link=link: not link.alive)
+            await until(lambda: len(cluster.registry.connections) == 2)
+            connection = await holder(cluster, request)
+            with getattr(cluster.proxies[connection.info.id], kind)():
+                await until(lambda connection=connection: not connection.alive)
         cluster.release()
         assert (await request).route.reason.count("resumed after") >= cuts
         await cluster.same(prompt)
@@ -66,10 +70,10 @@ async def test_a_prompt_that_three_missing_workers_had_goes_on_once_one_answers(
         request = asyncio.create_task(cluster.same(prompt))
         with contextlib.ExitStack() as cuts:
             for _ in range(3):
-                link = await holder(cluster, request)
-                cuts.enter_context(getattr(cluster.proxies[link.info.id], kind)())
-                await until(lambda link=link: not link.alive)
-            (spare,) = await until(lambda: list(cluster.fleet.links.values()))
+                connection = await holder(cluster, request)
+                cuts.enter_context(getattr(cluster.proxies[connection.info.id], kind)())
+                await until(lambda connection=connection: not connection.alive)
+            (spare,) = await until(lambda: list(cluster.registry.connections.values()))
             heard_s = spare.heard_s
             await until(lambda: spare.heard_s > heard_s + 0.2)
             assert not spare._receivers and not request.done()
@@ -80,44 +84,44 @@ async def test_a_prompt_that_three_missing_workers_had_goes_on_once_one_answers(
 
 async def test_a_router_that_hears_none_of_eight_workers_is_unready_and_keeps_its_streams(tiny):
     async with behind_proxies(tiny, 8, liveness_timeout_s=2) as cluster:
-        fleet, prompts = cluster.fleet, [random_prompt(20, i) for i in range(32)]
-        links = list(fleet.links.values())
+        registry, prompts = cluster.registry, [random_prompt(20, i) for i in range(32)]
+        connections = list(registry.connections.values())
         requests = [asyncio.create_task(cluster.same(prompt)) for prompt in prompts]
         await until(lambda: sum(host.engine.waiting for host in cluster.workers.values()) >= 16)
         with contextlib.ExitStack() as cuts:
             for proxy in cluster.proxies.values():
                 cuts.enter_context(proxy.holding())
-            await until(lambda: not fleet.ready)
-            assert {worker["state"] for worker in fleet.status()} == {"unreachable"}
+            await until(lambda: not registry.ready)
+            assert {worker["state"] for worker in registry.status()} == {"unreachable"}
             requests.append(asyncio.create_task(cluster.same(prompts[0])))
-            await until(lambda: sum(len(link._receivers) for link in links) == 33)
+            await until(lambda: sum(len(connection._receivers) for connection in connections) == 33)
         cluster.release()
         assert not any("resumed" in reply.route.reason for reply in await asyncio.gather(*requests))
-        assert fleet.ready and list(fleet.links.values()) == links
+        assert registry.ready and list(registry.connections.values()) == connections
 
 
 async def test_the_silence_of_every_worker_has_a_deadline_too(tiny):
     async with behind_proxies(tiny, 1, liveness_timeout_s=1) as cluster:
         with cluster.proxies["colocated-0"].holding():
-            await until(lambda: not cluster.fleet.links)
+            await until(lambda: not cluster.registry.connections)
 
 
 async def test_a_ban_ends_when_a_worker_that_was_taken_for_dead_answers(tiny, monkeypatch):
-    monkeypatch.setattr("splitserve.router.workers.fate.REFUSED_S", 0.3)
+    monkeypatch.setattr("splitserve.router.workers.connection.REFUSED_S", 0.3)
     async with behind_proxies(tiny, 4) as cluster:
         prompt = random_prompt(40, 0)
         request = asyncio.create_task(cluster.same(prompt))
         with contextlib.ExitStack() as cuts:
             for _ in range(3):
-                link = await holder(cluster, request)
-                cuts.enter_context(cluster.proxies[link.info.id].resetting())
-                await until(lambda link=link: not link.alive)
+                connection = await holder(cluster, request)
+                cuts.enter_context(cluster.proxies[connection.info.id].resetting())
+                await until(lambda connection=connection: not connection.alive)
             with pytest.raises(UnavailableError, match="given up"):
                 await request
             with pytest.raises(UnavailableError, match="lost 3 workers"):
                 await cluster.same(prompt)
         cluster.release()
-        await until(lambda: len(cluster.fleet.links) == 4)
+        await until(lambda: len(cluster.registry.connections) == 4)
         await cluster.same(prompt)
 
 

@@ -142,7 +142,7 @@ def test_without_an_endpoint_no_tracing_code_is_imported():
     """redis-py imports OpenTelemetry's metrics of its own accord."""
     program = (
         "import sys, splitserve.router.server as s, splitserve.router.telemetry.reporter as r;"
-        "r.Reporter(s.Config());"
+        "r.Reporter(s.Config(), None, None);"
         "assert not {'opentelemetry.sdk.trace', 'opentelemetry.exporter'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)

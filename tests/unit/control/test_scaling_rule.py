@@ -10,7 +10,7 @@ from splitserve.control.scaling import Autoscaler, Move, ScalingLimits, Split
 from splitserve.core.traffic import Traffic
 from splitserve.loadtest.summary import Slo, summarize
 from splitserve.tools.planner.cluster import VirtualCluster
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.requests import requests_of
 from support.planning import A100, workload
@@ -93,7 +93,7 @@ def test_it_adds_simulated_workers_until_the_slos_hold():
     slo = Slo(CONFIG.ttft_slo_ms, CONFIG.tpot_slo_ms)
     assert summarize([r for r in records if r.sent_s < 30], slo).attainment < 0.5
     assert summarize(records, slo, warmup_s=60).attainment > 0.9
-    assert sum(cluster.fleet.split) < 10
+    assert sum(cluster.deployment.split) < 10
 
 
 def test_it_follows_simulated_swings_without_turning_back():

@@ -9,20 +9,20 @@ from splitserve.router.admission.quotas import BURST_S, Queue, Quota, RefusalErr
 
 
 def admit(quota, queue, now_s=0, answers=1):
-    ticket = RequestContext(quota, queue, None)
+    context = RequestContext(quota, queue, None)
     try:
-        ticket.claim(answers, answers, now_s)
+        context.claim(answers, answers, now_s)
     except RefusalError:
         return None
-    return ticket
+    return context
 
 
 def test_a_tenant_gets_its_rate_and_one_burst_and_the_hint_says_when_to_return():
     quota, queue, spent = Quota(Tenancy(), 10, tokens_per_s=100), Queue(10), 0
     for tick in range(10_000):
-        if ticket := admit(quota, queue, now_s=1000 + tick / 100):
+        if context := admit(quota, queue, now_s=1000 + tick / 100):
             quota.spent_tokens, spent = quota.spent_tokens + 70, spent + 70
-            ticket.close()
+            context.close()
     assert spent == pytest.approx(100 * (100 + BURST_S), abs=70)
 
     quota.spent_tokens += 3000
@@ -46,11 +46,11 @@ def test_each_answer_counts_as_a_request_until_it_is_closed():
 
 def test_a_flood_that_fills_the_queue_leaves_others_their_share():
     queue, (flood, quiet) = Queue(8), (Quota(Tenancy(name), 100) for name in "ab")
-    tickets = [admit(flood, queue) for _ in range(20)]
-    assert sum(map(bool, tickets)) == 8
+    contexts = [admit(flood, queue) for _ in range(20)]
+    assert sum(map(bool, contexts)) == 8
     assert sum(bool(admit(quiet, queue)) for _ in range(20)) == 4
-    for ticket in tickets[:5]:
-        ticket.leave_queue()
+    for context in contexts[:5]:
+        context.leave_queue()
     assert admit(flood, queue) and not admit(flood, queue)
 
 
@@ -64,8 +64,8 @@ def test_large_requests_take_no_more_than_the_queue():
 @given(st.lists(st.integers(0, 40), min_size=50, max_size=300))
 def test_the_queue_never_holds_more_than_twice_its_limit(tenants):
     queue, quotas = Queue(8), [Quota(Tenancy(str(i)), 100) for i in range(41)]
-    tickets = [ticket for i in tenants if (ticket := admit(quotas[i], queue))]
-    assert 8 <= len(tickets) <= 16
-    for ticket in tickets:
-        ticket.close()
+    contexts = [context for i in tenants if (context := admit(quotas[i], queue))]
+    assert 8 <= len(contexts) <= 16
+    for context in contexts:
+        context.close()
     assert queue.places.total() == sum(quota.open_answers for quota in quotas) == 0

@@ -11,14 +11,12 @@ from hypothesis import strategies as st
 from splitserve.core.costs import StepCost
 from splitserve.core.holding import Holding
 from splitserve.core.tenancy import Tenancy
-from splitserve.router.routing.placement.facts import RequestFeatures, Worker
-from splitserve.router.routing.placement.load import Account, WorkerLoad
-from splitserve.router.routing.placement.output_lengths import OutputLengths
-from splitserve.router.routing.placement.placer import Placer, Prefix
-from splitserve.router.routing.placement.policy import Policy, place
-from splitserve.router.routing.placement.prefix_memory import PrefixMemory
-from splitserve.router.routing.placement.promises import Promises
-from splitserve.router.routing.placement.refusal import judge
+from splitserve.router.placement.facts import RequestFeatures, Worker
+from splitserve.router.placement.load import Account, WorkerLoad
+from splitserve.router.placement.placer import Placer, judge
+from splitserve.router.placement.policy import Policy, place
+from splitserve.router.placement.prefixes import Prefix, PrefixIndex
+from splitserve.router.routing.dispatch import OutputLengths
 from support.costs import SteadyCost
 
 ROLES = {"prefill": (16, 512, 512), "decode": (64, 256, 8), "colocated": (64, 512, 256)}
@@ -27,7 +25,7 @@ ROLES = {"prefill": (16, 512, 512), "decode": (64, 256, 8), "colocated": (64, 51
 def worker(name, streams=0, backlog_ms=0, **facts):
     role = name.partition("-")[0]
     limits = ("max_num_seqs", "chunk_tokens", "chunk_tokens_beside_decode")
-    usual = dict(zip(limits, ROLES[role], strict=True), kin=b"a", max_model_len=10**5)
+    usual = dict(zip(limits, ROLES[role], strict=True), kv_key=b"a", max_model_len=10**5)
     usual |= dict.fromkeys(("total_blocks", "free_blocks", "spare_blocks"), 10**4)
     usual |= {"block_size": 16, "pull_block_ms": 0.1, "cost": SteadyCost()}
     made = Worker(id=name, role=role, **usual | facts)
@@ -39,28 +37,28 @@ def worker(name, streams=0, backlog_ms=0, **facts):
 
 def decide(workers, prompt=1000, output=64, held=(), promised=(), shape="short", key=b"", **policy):
     by_id = {each.id: each for each in workers}
-    demand = RequestFeatures(shape=shape, prompt_tokens=prompt, output_tokens=output, key=key)
-    demand.longest_tokens = prompt + output
-    demand.promises = {by_id[name]: blocks for name, blocks in dict(promised).items()}
-    demand.holdings = {
+    features = RequestFeatures(shape=shape, prompt_tokens=prompt, output_tokens=output, key=key)
+    features.longest_tokens = prompt + output
+    features.promises = {by_id[name]: blocks for name, blocks in dict(promised).items()}
+    features.holdings = {
         by_id[name]: Holding(*each) if isinstance(each, tuple) else Holding(each, each, 0)
         for name, each in dict(held).items()
     }
-    return place(workers, demand, Policy(**policy), 0, random.Random(0))
+    return place(workers, features, Policy(**policy), 0, random.Random(0))
 
 
 def chosen(*workers, **request):
-    way, _ = decide(workers, **request)
-    return tuple(each and each.id for each in (way.decode, way.prefill, way.holder))
+    route, _ = decide(workers, **request)
+    return tuple(each and each.id for each in (route.decode, route.prefill, route.holder))
 
 
-def book(workers, turn, **request):
-    way, _ = decide(workers, **request)
-    computer = way.prefill or way.decode
-    way.decode.account.add_stream(way.stream)
-    computer.account.add_prompt(object(), way.work_ms, 0)
-    way.decode.account.turn = computer.account.turn = turn + 1
-    return way
+def assign(workers, turn, **request):
+    route, _ = decide(workers, **request)
+    computer = route.prefill or route.decode
+    route.decode.account.add_stream(route.stream)
+    computer.account.add_prompt(object(), route.work_ms, 0)
+    route.decode.account.turn = computer.account.turn = turn + 1
+    return route
 
 
 LOCAL, HANDOFF = ("decode", None, None), ("decode", "prefill", None)
@@ -121,11 +119,11 @@ def test_a_lower_tier_counts_only_where_reloading_beats_computing():
 
 def test_a_prefix_under_way_is_waited_for_rather_than_computed_again():
     workers = [worker("prefill-0", backlog_ms=2000), worker("prefill-1"), worker("decode")]
-    way, _ = decide(workers, prompt=1400, promised={"prefill-0": 62}, handoff="always")
-    assert "prefill-0" in (way.prefill.id, way.awaited_blocks and way.holder.id)
+    route, _ = decide(workers, prompt=1400, promised={"prefill-0": 62}, handoff="always")
+    assert "prefill-0" in (route.prefill.id, route.awaited_blocks and route.holder.id)
     workers = [worker("decode-0", 60, backlog_ms=1000), worker("decode-1")]
-    way, _ = decide(workers, promised={"decode-0": 62})
-    assert (way.decode.id, way.holder.id, way.awaited_blocks) == ("decode-1", "decode-0", 62)
+    route, _ = decide(workers, promised={"decode-0": 62})
+    assert (route.decode.id, route.holder.id, route.awaited_blocks) == ("decode-1", "decode-0", 62)
 
 
 @pytest.mark.parametrize(
@@ -139,7 +137,7 @@ def test_pool_pressure_outweighs_one_more_stream(tight):
     assert chosen(*workers, handoff="always")[0] == "decode-1"
 
 
-def test_a_dearer_way_wins_if_it_alone_keeps_an_slo():
+def test_a_dearer_route_wins_if_it_alone_keeps_an_slo():
     workers = worker("prefill", backlog_ms=4000), worker("colocated", 20)
     assert chosen(*workers)[1] == "prefill"
     assert chosen(*workers, ttft_slo_ms=4000)[1] is None
@@ -153,8 +151,8 @@ def test_a_dearer_way_wins_if_it_alone_keeps_an_slo():
 def test_a_pool_gets_its_requests_and_no_others_until_one_side_is_overloaded():
     def go(pooled_streams, other_streams, **request):
         pooled = worker("decode-p", pooled_streams, pool="p", shapes=frozenset(["long_output"]))
-        way, reason = decide([pooled, worker("decode", other_streams)], prompt=30, **request)
-        return way.decode.id, "spills over" in reason
+        route, reason = decide([pooled, worker("decode", other_streams)], prompt=30, **request)
+        return route.decode.id, "spills over" in reason
 
     assert go(3, 0, shape="long_output") == ("decode-p", False)
     assert go(0, 3) == ("decode", False)
@@ -171,7 +169,7 @@ def test_a_prefill_worker_takes_a_long_answer_only_as_a_last_resort():
 
 
 def test_only_workers_with_one_fingerprint_share_blocks():
-    assert chosen(worker("prefill", kin=b"b"), worker("decode"), held={"prefill": 60}) == LOCAL
+    assert chosen(worker("prefill", kv_key=b"b"), worker("decode"), held={"prefill": 60}) == LOCAL
 
 
 def test_the_baselines():
@@ -181,22 +179,22 @@ def test_the_baselines():
     assert chosen(*workers, held=held, name="threshold") == ("decode-2", None, None)
     assert chosen(*workers, prompt=255, name="threshold") == ("decode-1", None, None)
     assert chosen(*workers, prompt=256, name="threshold") == ("decode-1", "prefill", None)
-    turns = [book(workers, turn, held=held, name="round_robin").decode for turn in range(6)]
+    turns = [assign(workers, turn, held=held, name="round_robin").decode for turn in range(6)]
     assert turns == workers[1:] * 2
 
 
-def test_in_a_large_fleet_the_one_holder_is_found_and_a_burst_still_spreads():
+def test_in_a_large_cluster_the_one_holder_is_found_and_a_burst_still_spreads():
     workers = [worker(f"{role}-{i}") for role in ("prefill", "decode") for i in range(100)]
     assert chosen(*workers, held={"decode-77": 60}) == ("decode-77", None, None)
-    rng, demand = (
+    rng, features = (
         random.Random(0),
         RequestFeatures(shape="short", prompt_tokens=30, output_tokens=64),
     )
     used = collections.Counter()
     for _ in range(400):
-        way, _ = place(workers, demand, Policy(), 0, rng)
-        way.decode.account.add_stream(way.stream)
-        used[way.decode] += 1
+        route, _ = place(workers, features, Policy(), 0, rng)
+        route.decode.account.add_stream(route.stream)
+        used[route.decode] += 1
     assert len(used) == 100 and max(used.values()) <= 6
 
 
@@ -223,21 +221,25 @@ def test_what_other_routers_have_placed_counts():
     st.sampled_from(["auto", "always", "never"]),
     st.randoms(),
 )
-def test_any_fleet_gives_a_way_that_can_be_carried_out(roles, name, handoff, rng):
+def test_any_cluster_gives_a_route_that_can_be_carried_out(roles, name, handoff, rng):
     prompt = rng.choice([1, 16, 17, 5000])
     workers = [
-        worker(f"{role}-{i}", rng.choice([0, 1, 99]), rng.choice([0, 999]), kin=rng.choice(b"ab"))
+        worker(
+            f"{role}-{i}", rng.choice([0, 1, 99]), rng.choice([0, 999]), kv_key=rng.choice(b"ab")
+        )
         for i, role in enumerate(roles)
     ]
     held, promised = (
         {w.id: rng.randint(0, (prompt - 1) // 16) for w in workers if rng.random() < 0.3}
         for _ in range(2)
     )
-    way, _ = decide(workers, prompt, rng.choice([1, 9]), held, promised, name=name, handoff=handoff)
-    assert 0 < way.ttft_ms <= way.cost_ms + 1e-6 < 1e9
-    assert all(each.kin == way.decode.kin for each in (way.prefill, way.holder) if each)
-    assert way.holder is not (way.prefill or way.decode)
-    assert not (way.prefill and handoff == "never")
+    route, _ = decide(
+        workers, prompt, rng.choice([1, 9]), held, promised, name=name, handoff=handoff
+    )
+    assert 0 < route.ttft_ms <= route.cost_ms + 1e-6 < 1e9
+    assert all(each.kv_key == route.decode.kv_key for each in (route.prefill, route.holder) if each)
+    assert route.holder is not (route.prefill or route.decode)
+    assert not (route.prefill and handoff == "never")
 
 
 def test_a_brief_prompt_is_expected_to_overtake_long_ones_but_not_its_like():
@@ -267,7 +269,7 @@ def test_short_answers_to_long_prompts_take_turns_and_long_ones_run_together():
     assert tpot_ms(5000, late=8) == pytest.approx(tpot_ms(5000, late=0), rel=0.05)
 
 
-def test_time_outside_steps_is_learnt_for_each_kind_of_way_and_one_stall_hardly_moves_it():
+def test_time_outside_steps_is_learnt_for_each_kind_of_route_and_one_stall_hardly_moves_it():
     workers = worker("prefill"), worker("decode")
 
     def ttft_ms(handoff):
@@ -281,8 +283,8 @@ def test_time_outside_steps_is_learnt_for_each_kind_of_way_and_one_stall_hardly_
 
 
 def test_a_prompt_cannot_overtake_the_one_that_computes_its_prefix():
-    way, _ = decide([worker("decode", 2, backlog_ms=5000)], promised={"decode": 62})
-    assert way.ttft_ms > 5000
+    route, _ = decide([worker("decode", 2, backlog_ms=5000)], promised={"decode": 62})
+    assert route.ttft_ms > 5000
 
 
 @pytest.mark.parametrize("slo", [{}, {"tpot_slo_ms": 30}, {"ttft_slo_ms": 150}])
@@ -293,9 +295,9 @@ def test_a_worker_whose_fit_is_slow_is_tried_again_now_and_then(slo):
     workers = worker("decode-0"), worker("decode-1", cost=stalled)
     chosen_ids = []
     for turn in range(1, 41):
-        way, _ = decide(workers, prompt=30, **slo)
-        way.decode.account.turn = turn
-        chosen_ids.append(way.decode.id)
+        route, _ = decide(workers, prompt=30, **slo)
+        route.decode.account.turn = turn
+        chosen_ids.append(route.decode.id)
     assert 3 <= chosen_ids.count("decode-1") <= 5
 
 
@@ -322,31 +324,45 @@ def test_output_length_is_learnt_for_each_kind_and_never_passes_max_tokens():
     assert lengths.expect("label", 500) == 256
 
 
+def located(index, chain, workers, listed=None, now_ms=0):
+    """The blocks that each worker holds, and those that each is computing."""
+    features = RequestFeatures(shape="short", prompt_tokens=1, output_tokens=1)
+    index.locate(b"a", Prefix(chain, listed, cacheable=True), workers, features, now_ms)
+    return {w: holding.blocks for w, holding in features.holdings.items()}, features.promises
+
+
 def test_a_promise_lasts_until_the_directory_can_know_or_it_is_withdrawn():
-    promises, chain = Promises(), [bytes([i]) for i in range(9)]
-    first, second = promises.make("a", chain[2:5]), promises.make("b", chain[5:7])
-    assert promises.longest(chain, 2, now_ms=10**6) == (second, 7)
-    promises.withdraw(second)
-    promises.keep(first, now_ms=0)
-    assert promises.longest(chain, 2, now_ms=400) == (first, 5)
-    assert promises.longest(chain, 2, now_ms=600) is None
+    index, chain = PrefixIndex(), [bytes([i]) for i in range(9)]
+    a, b = workers = worker("decode-0"), worker("decode-1")
+    listed = {b: Holding(2, 2, 0)}
+    first, second = index.promise(a, chain[:5], 2), index.promise(b, chain[:7], 5)
+    assert located(index, chain, workers, listed, now_ms=10**6) == ({b: 2}, {b: 7})
+    index.withdraw(second)
+    index.keep(first, now_ms=0)
+    assert located(index, chain, workers, listed, now_ms=400) == ({a: 5, b: 2}, {})
+    assert located(index, chain, workers, listed, now_ms=600) == ({b: 2}, {})
+    assert located(index, chain, workers, None, now_ms=600) == ({a: 5}, {})
 
 
 def test_memory_is_bounded_by_the_pool_and_forgets_tails_first():
-    memory = PrefixMemory(4)
-    memory.remember([b"a", b"b", b"c"])
-    memory.remember([b"x", b"y"])
-    assert memory.longest_prefix([b"a", b"b", b"c"]) == 2
-    assert memory.longest_prefix([b"x", b"y", b"z"]) == 2
+    index, small = PrefixIndex(), worker("decode-0", total_blocks=4)
+    for chain in ([b"a", b"b", b"c"], [b"x", b"y"]):
+        index.keep(index.promise(small, chain, 0), now_ms=0)
+    for chain in ([b"a", b"b", b"c"], [b"x", b"y", b"z"]):
+        assert located(index, chain, [small], now_ms=600) == ({small: 2}, {})
 
 
 def lateness(workers, tenant="default", prompt=1000, timeout_ms=math.inf, least=1, **slos):
-    demand = RequestFeatures(
+    features = RequestFeatures(
         shape="short", prompt_tokens=prompt, output_tokens=64, longest_tokens=prompt + 64
     )
-    demand.tenancy, demand.timeout_ms, demand.least_tokens = Tenancy(tenant), timeout_ms, least
-    way, _ = place(workers, demand, policy := Policy(**slos), 0, random.Random(0))
-    return (late := judge(way, demand, policy, 0)) and late.cause
+    features.tenancy, features.timeout_ms, features.least_tokens = (
+        Tenancy(tenant),
+        timeout_ms,
+        least,
+    )
+    route, _ = place(workers, features, policy := Policy(**slos), 0, random.Random(0))
+    return (late := judge(route, features, policy, 0)) and late.cause
 
 
 def test_only_a_promise_that_load_would_break_is_a_reason_to_refuse():
@@ -370,36 +386,44 @@ def test_a_flood_is_no_reason_to_refuse_another_tenant_but_a_crowd_is():
         assert not lateness(flooded, "quiet", **slo)
 
 
-def charge_for(placer, workers, chain, now_ms=0, holdings=()):
-    demand = RequestFeatures(shape="short", prompt_tokens=16 * len(chain) + 1, output_tokens=10)
-    return placer.choose(workers, demand, {b"a": Prefix(chain, dict(holdings), True)}, now_ms)
+def reserve(placer, workers, chain, now_ms=0, holdings=()):
+    features = RequestFeatures(shape="short", prompt_tokens=16 * len(chain) + 1, output_tokens=10)
+    return placer.choose(workers, features, {b"a": Prefix(chain, dict(holdings), True)}, now_ms)
 
 
 @pytest.mark.parametrize("gap_ms", [0, 20, 100])
 def test_a_burst_with_one_cold_prefix_spreads_evenly_over_small_pools_at_any_pace(gap_ms):
     pool = dict.fromkeys(("total_blocks", "free_blocks", "spare_blocks"), 256)
     workers = [worker(f"decode-{i}", **pool) for i in range(4)]
-    placer, chain = Placer(Policy(), random.Random(0)), [bytes([i]) for i in range(20)]
-    charges = [charge_for(placer, workers, chain, i * gap_ms) for i in range(200)]
-    assert max(collections.Counter(each.way.decode for each in charges).values()) <= 53
+    placer, chain = (
+        Placer(Policy(), random.Random(0), PrefixIndex()),
+        [bytes([i]) for i in range(20)],
+    )
+    reservations = [reserve(placer, workers, chain, i * gap_ms) for i in range(200)]
+    assert max(collections.Counter(each.route.decode for each in reservations).values()) <= 53
 
 
 def test_a_pulled_prefix_takes_room_once_for_as_long_as_a_stream_there_has_it():
     holder, puller = worker("decode-0", streams=60), worker("decode-1")
-    placer, chain = Placer(Policy(), random.Random(0)), [bytes([i]) for i in range(20)]
+    placer, chain = (
+        Placer(Policy(), random.Random(0), PrefixIndex()),
+        [bytes([i]) for i in range(20)],
+    )
 
     def pull(chain):
-        charge = charge_for(placer, [holder, puller], chain, holdings={holder: Holding(20, 20, 0)})
-        assert (charge.way.decode, charge.way.holder) == (puller, holder)
-        return charge
+        reservation = reserve(
+            placer, [holder, puller], chain, holdings={holder: Holding(20, 20, 0)}
+        )
+        assert (reservation.route.decode, reservation.route.holder) == (puller, holder)
+        return reservation
 
     first, second, other = pull(chain), pull(chain), pull(chain[::-1])
     first.end(0)
     third = pull(chain)
     second.end(0)
     third.end(0)
-    charges = first, second, other, third, pull(chain)
-    assert [each.way.stream.blocks for each in charges] == [21, 1, 21, 1, 21]
+    reservations = first, second, other, third, pull(chain)
+    assert [each.route.stream.blocks for each in reservations] == [21, 1, 21, 1, 21]
 
 
 def test_a_prompt_gets_only_the_budget_that_streams_leave():
@@ -413,28 +437,28 @@ def test_a_prompt_gets_only_the_budget_that_streams_leave():
 
 
 @pytest.mark.parametrize(
-    ("limits", "tenancy", "seats"),
+    ("limits", "tenancy", "slots"),
     [({}, Tenancy(), 64), ({"chunk_tokens": 32}, Tenancy(), 32), ({}, Tenancy("flood"), 60)],
 )
-def test_a_request_waits_once_streams_have_the_seats_or_the_budget(limits, tenancy, seats):
+def test_a_request_waits_once_streams_have_the_slots_or_the_budget(limits, tenancy, slots):
     def ttft_ms(streams):
-        demand = RequestFeatures(shape="short", prompt_tokens=1, output_tokens=8, tenancy=tenancy)
+        features = RequestFeatures(shape="short", prompt_tokens=1, output_tokens=8, tenancy=tenancy)
         busy = worker("decode", **limits)
         busy.account.add_stream(
             WorkerLoad(streams, 100 * streams, 200 * streams, 10 * streams), tenancy
         )
-        return place([busy], demand, Policy(), 0, random.Random(0))[0].ttft_ms
+        return place([busy], features, Policy(), 0, random.Random(0))[0].ttft_ms
 
-    assert ttft_ms(seats) > 1.5 * ttft_ms(seats - 1)
+    assert ttft_ms(slots) > 1.5 * ttft_ms(slots - 1)
 
 
-def test_a_tenant_waits_beside_a_flood_once_it_has_its_part_of_the_kept_seats():
+def test_a_tenant_waits_beside_a_flood_once_it_has_its_part_of_the_kept_slots():
     def ttft_ms(own):
         busy, quiet = worker("decode"), Tenancy("quiet", "high")
         for tenancy, streams in [(Tenancy("flood", "low"), 62 - own), (quiet, own)]:
             load = WorkerLoad(streams, 100 * streams, 2000 * streams, 10 * streams)
             busy.account.add_stream(load, tenancy)
-        demand = RequestFeatures(shape="short", prompt_tokens=1, output_tokens=8, tenancy=quiet)
-        return place([busy], demand, Policy(), 0, random.Random(0))[0].ttft_ms
+        features = RequestFeatures(shape="short", prompt_tokens=1, output_tokens=8, tenancy=quiet)
+        return place([busy], features, Policy(), 0, random.Random(0))[0].ttft_ms
 
     assert ttft_ms(2) > 1.5 * ttft_ms(1)

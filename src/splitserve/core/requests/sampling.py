@@ -1,7 +1,7 @@
-"""What a client may ask for. Both fronts parse into these, so they refuse the same things."""
+"""What a client may ask for. Every protocol parses into these, so all refuse the same things."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
 
 import orjson
 from pydantic import (
@@ -12,6 +12,7 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
@@ -19,6 +20,7 @@ from pydantic import (
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.json_limits import check_depth, load_json
 from splitserve.core.requests.unknown_fields import UnknownFieldError, check_ignorable
+from splitserve.core.sampling_params import SPECS, TYPES
 
 Model = TypeVar("Model", bound=BaseModel)
 Value = TypeVar("Value")
@@ -108,16 +110,30 @@ class StructuredOutputs(Tolerant):
         return self
 
 
-class Sampling(Strict):
+class _Lengths(Strict):
     max_tokens: Integer | None = Field(None, ge=0)
     min_tokens: Integer = Field(0, ge=0)
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: Integer = Field(0, ge=-1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
+
+
+def _declared_fields() -> dict[str, Any]:
+    return {
+        name: (
+            Integer if TYPES[name] is int else float,
+            Field(spec.default, ge=spec.minimum, le=spec.maximum),
+        )
+        for name, spec in SPECS.items()
+    }
+
+
+if TYPE_CHECKING:  # a type checker cannot follow create_model
+    _WithParams = _Lengths
+else:
+    _WithParams = create_model("_WithParams", __base__=_Lengths, **_declared_fields())
+
+
+class Sampling(_WithParams):
+    """Beside these fields, it has one for each of `SamplingParams`."""
+
     logit_bias: Annotated[_Bias, BeforeValidator(_bounded)] = Field(default_factory=dict)
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[StopString] = Field(default_factory=list, max_length=32)

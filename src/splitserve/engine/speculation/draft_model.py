@@ -1,6 +1,5 @@
 """Drafts with a smaller model, which draws with the target's own noise."""
 
-import dataclasses
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -120,7 +119,7 @@ class ModelDrafter:
         shadow = self._shadows.get(sequence)
         if shadow is None or shadow.sequence.blocks is not sequence.blocks:  # or it was preempted
             assert sequence.params
-            params = dataclasses.replace(sequence.params, num_top_logprobs=None)
+            params = sequence.params.without_scores()
             copy = Sequence([], sequence.prompt_tokens, params, blocks=sequence.blocks)
             copy.state = State.RUNNING
             copy.committed = self._blocks_held(sequence)

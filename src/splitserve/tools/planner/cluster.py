@@ -11,13 +11,12 @@ from splitserve.core.block_hash import reusable_blocks
 from splitserve.core.holding import Holding
 from splitserve.engine.sequence import GenerationParams, Reserved, Sequence
 from splitserve.loadtest.record import Record
-from splitserve.router.routing.placement.facts import RequestFeatures, RouteCandidate, Worker
-from splitserve.router.routing.placement.placer import Placer, Prefix
-from splitserve.router.routing.placement.policy import Policy
-from splitserve.router.routing.placement.refusal import Lateness
-from splitserve.router.routing.placement.reservation import LoadReservation
+from splitserve.router.placement.facts import RequestFeatures, RouteCandidate, Worker
+from splitserve.router.placement.placer import Lateness, LoadReservation, Placer
+from splitserve.router.placement.policy import Policy
+from splitserve.router.placement.prefixes import Prefix, PrefixIndex
+from splitserve.tools.planner.deployment import Setting, VirtualDeployment
 from splitserve.tools.planner.fills import VirtualFills, VirtualSource
-from splitserve.tools.planner.fleet import Setting, VirtualFleet
 from splitserve.tools.planner.requests import SimulatedRequest, SimulatedTurn
 from splitserve.tools.planner.worker import Process, VirtualWorker
 
@@ -28,8 +27,8 @@ class VirtualCluster:
     def __init__(self, setting: Setting) -> None:
         config, hardware = setting.config, setting.of(setting.generator)
         self.env = simpy.Environment()
-        self.fleet = VirtualFleet(self.env, setting)
-        self.placer = Placer(Policy.of(config), random.Random(0))
+        self.deployment = VirtualDeployment(self.env, setting)
+        self.placer = Placer(Policy.of(config), random.Random(0), PrefixIndex(remembers=False))
         self.records: list[Record] = []
         self.moves: list[tuple[float, Move]] = []  # each with its time in seconds
         self._setting, self._request_ms = setting, hardware.request_ms
@@ -56,9 +55,9 @@ class VirtualCluster:
             told = self.placer.split_traffic
             yield self.env.timeout(1000)
             autoscaler.observe(self.placer.split_traffic.minus(told), self.env.now)
-            if move := autoscaler.decide(self.fleet.split, self.env.now):
+            if move := autoscaler.decide(self.deployment.split, self.env.now):
                 self.moves.append((self.env.now / 1e3, move))
-                self.fleet.resize(move.split)
+                self.deployment.resize(move.split)
 
     def _send_all(
         self, requests: Iterable[SimulatedRequest], stretch: float, duration_s: float
@@ -82,13 +81,13 @@ class VirtualCluster:
                 return
 
     def _serve(self, request: SimulatedRequest, turn: SimulatedTurn, record: Record) -> Process:
-        env, workers = self.env, self.fleet.workers
+        env, workers = self.env, self.deployment.workers
         reservation = self._place(request, turn)
         if isinstance(reservation, Lateness):
             record.error = "refused, since it would miss the SLOs"
             yield env.timeout(self._request_ms + 1e-6)
             return
-        worker, source = workers[reservation.way.decode], self._source(reservation.way)
+        worker, source = workers[reservation.route.decode], self._source(reservation.route)
         yield env.timeout(self._request_ms)
         first = self._sequence(request, turn)
         first.wants_fill = source is not None
@@ -125,18 +124,18 @@ class VirtualCluster:
         )
         chain = request.chain[: reusable_blocks(prompt_tokens, self._setting.block_tokens)]
         prefixes = {b"": Prefix(chain, self._holdings(chain), cacheable=True)}
-        return self.placer.choose(self.fleet.workers, features, prefixes, self.env.now)
+        return self.placer.choose(self.deployment.workers, features, prefixes, self.env.now)
 
     def _holdings(self, chain: list[bytes]) -> dict[Worker, Holding]:
         """As from a directory that is never behind."""
         found = {}
-        for facts, worker in self.fleet.workers.items():
+        for facts, worker in self.deployment.workers.items():
             if blocks := worker.count_cached(chain):
                 found[facts] = Holding(blocks, blocks, 0)
         return found
 
     def _source(self, route: RouteCandidate) -> VirtualSource | None:
-        workers, awaited = self.fleet.workers, route.awaited_blocks
+        workers, awaited = self.deployment.workers, route.awaited_blocks
         source = (
             VirtualSource(workers[route.holder], not awaited, awaited) if route.holder else None
         )

@@ -14,7 +14,7 @@ from splitserve.loadtest.report.page import Chart, page
 from splitserve.loadtest.report.tables import describe_requests, describe_slos
 from splitserve.loadtest.summary import Slo
 from splitserve.models.spec import ModelSpec
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.goodput import Setup, Simulator
 from splitserve.tools.planner.hardware import Costs, Hardware
 from splitserve.tools.planner.helm_values import helm_values

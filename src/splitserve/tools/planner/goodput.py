@@ -19,7 +19,7 @@ from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.summary import ATTAINMENT, Slo, Summary, summarize_window
 from splitserve.tools.planner.cluster import VirtualCluster
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.hardware import Costs
 from splitserve.tools.planner.requests import Sample
 from splitserve.tools.planner.worker import Process
@@ -140,7 +140,7 @@ class Simulator:
         summary = summarize_window(measured, slo, (1 - _WARMUP_SHARE) * duration_s)
         prompt_tokens = sum(record.prompt_tokens or 0 for record in records if not record.error)
         output_tokens = sum(record.output_tokens for record in records)
-        largest = max(worker.most_running for worker in cluster.fleet.started)
+        largest = max(worker.most_running for worker in cluster.deployment.started)
         return Trial(rate_per_s, summary, prompt_tokens / count, output_tokens / count, largest)
 
     def find_goodput(

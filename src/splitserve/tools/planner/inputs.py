@@ -9,7 +9,7 @@ from splitserve.core.output_files import check_outputs
 from splitserve.loadtest.options import RANGES, check_ranges, refuse_first
 from splitserve.models.checkpoint import fetch_config
 from splitserve.models.spec import ModelSpec, load_spec
-from splitserve.tools.planner.fleet import MAX_WORKERS
+from splitserve.tools.planner.deployment import MAX_WORKERS
 from splitserve.tools.planner.hardware import Hardware, read_profile
 from splitserve.tools.planner.options import PlanOptions
 from splitserve.tools.planner.roofline import estimate

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from splitserve.config import Role
 from splitserve.loadtest.report.display import Table, number
 from splitserve.models.spec import KV_SCALE_BYTES, ModelSpec
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.hardware import VALUE_BYTES, Hardware
 from splitserve.tools.planner.roofline import Footprint, windowed_layers, within_windows
 from splitserve.worker.profiles import role_profiles

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from splitserve.core.traffic import Traffic
 from splitserve.loadtest.load.outline import Outline, Piece
 from splitserve.loadtest.load.workload import Workload
-from splitserve.router.routing.placement.facts import RequestFeatures, Worker
-from splitserve.router.routing.placement.need import largest_batch, need_of
+from splitserve.router.placement.facts import RequestFeatures, Worker
+from splitserve.router.placement.placer import largest_batch, need_of
 
 _FEW_BLOCKS = 300_000  # a load with no more keeps the real block size
 _BLOCKS_PER_PROMPT, _MAX_BLOCK_TOKENS = 24, 256

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from splitserve.config import Config
 from splitserve.loadtest.load.workload import Workload
-from splitserve.tools.planner.fleet import MAX_WORKERS, Setting
+from splitserve.tools.planner.deployment import MAX_WORKERS, Setting
 from splitserve.tools.planner.goodput import (
     FindGoodputs,
     GoodputQuery,

@@ -13,7 +13,7 @@ from splitserve.engine.port import Arguments, EnginePort
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Token
 from splitserve.engine.step import SchedulerLimits, SchedulerOutput
-from splitserve.router.routing.placement.facts import Worker
+from splitserve.router.placement.facts import Worker
 
 Process = Generator[simpy.Event, Any, None]
 _REPORT_INTERVAL_MS = 250

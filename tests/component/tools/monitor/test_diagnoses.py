@@ -108,8 +108,8 @@ async def test_high_ttft_while_no_first_token_comes(tiny):
     async with cluster_of(tiny, ALONE, max_num_seqs=1) as cluster:
         brake = Brake(cluster.workers["colocated-0"], after_steps=0)
         asking = asyncio.ensure_future(ask(cluster, 3))
-        (link,) = cluster.front.router.fleet.links.values()
-        await until(lambda: link.report.waiting == 2)
+        (connection,) = cluster.front.router.registry.connections.values()
+        await until(lambda: connection.report.waiting == 2)
         window = Window([await read(cluster), await read(cluster)])
         brake.release()
         await asking
@@ -231,9 +231,9 @@ async def test_a_hit_rate_that_fell(tiny, cause):
     async def restart_and_send():
         port = int(cluster.addresses["colocated-0"].rpartition(":")[2])
         await cluster.stop_worker("colocated-0")
-        await until(lambda: not cluster.front.router.fleet.links)
+        await until(lambda: not cluster.front.router.registry.connections)
         await cluster.add_worker("colocated-0", port)
-        await until(lambda: cluster.front.router.fleet.ready)
+        await until(lambda: cluster.front.router.registry.ready)
         readings.append(await read(cluster))
         await send(prompts)
 
@@ -336,9 +336,9 @@ async def test_workers_that_differ_harmlessly_and_not(tiny):
 async def test_a_worker_that_the_router_cannot_use(tiny):
     async with cluster_of(tiny, ALONE, cluster_secret="ours") as cluster:
         await cluster.add_worker("colocated-1", cluster_secret="theirs")
-        fleet = cluster.front.router.fleet
-        fleet.set_members([Member(id=n, address=a) for n, a in cluster.addresses.items()])
-        await until(lambda: "mismatched" in [worker["state"] for worker in fleet.status()])
+        registry = cluster.front.router.registry
+        registry.set_members([Member(id=n, address=a) for n, a in cluster.addresses.items()])
+        await until(lambda: "mismatched" in [worker["state"] for worker in registry.status()])
         finding = only("workers_differ", Window([await read(cluster)]))
         assert finding.cause == "mismatched" and "colocated-1" in finding.evidence[0]
 
@@ -350,8 +350,8 @@ async def test_a_workers_counters_follow_it_into_another_role(tiny):
         await ask(cluster, 2, 10, 3)
         await settled(cluster)
         await change_role(Channels(Config()), cluster.addresses["decode-1"], "prefill", 60)
-        fleet = cluster.front.router.fleet
-        await until(lambda: "prefill" in [worker["role"] for worker in fleet.status()])
+        registry = cluster.front.router.registry
+        await until(lambda: "prefill" in [worker["role"] for worker in registry.status()])
         window = Window([first, await read(cluster)])
         assert [(w.id, w.grown.total("step_tokens_total")) for w in window.prefills] == [
             ("decode-1", 12)

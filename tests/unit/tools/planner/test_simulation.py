@@ -7,7 +7,7 @@ from splitserve.loadtest.load.outline import Outline, Piece
 from splitserve.loadtest.summary import summarize
 from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.cluster import VirtualCluster
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.requests import coarse_block_tokens, requests_of
 from splitserve.tools.planner.roofline import estimate
 from support.planning import A100, workload
@@ -18,7 +18,7 @@ COLOCATED = {"prefill": 0, "decode": 0}
 def simulate(outlines, hardware=A100, block_tokens=16, jumps=True, **settings):
     cluster = VirtualCluster(Setting(Config(**settings), hardware, block_tokens, jumps))
     records = cluster.run(requests_of(outlines, block_tokens))
-    for worker in cluster.fleet.started:
+    for worker in cluster.deployment.started:
         assert not (worker._cache.pool.ledger().in_use or worker._scheduler.waiting)
         assert not worker.facts.account.own(cluster.env.now).streams
     return records, cluster
@@ -55,7 +55,7 @@ def test_roles_have_their_own_costs_and_pools_and_hand_off_rank_to_rank(prefill,
     steps_ms = first.prompt_ms(0, 1536, 8192) + second.predict_ms(1, 1537)
     transfer_ms = 1536 * 131_072 / 25e6 / min(prefill, decode, LLAMA_8B.kv_heads)
     assert record.ttft_ms == pytest.approx(A100.request_ms + A100.lease_ms + transfer_ms + steps_ms)
-    pools = [256 * worker.facts.total_blocks for worker in cluster.fleet.started]
+    pools = [256 * worker.facts.total_blocks for worker in cluster.deployment.started]
     assert pools == pytest.approx([costs[n].pool_tokens for n in (prefill, decode)], abs=256)
 
 
@@ -96,7 +96,7 @@ def test_busy_neighbours_slow_each_other_by_the_profiles_contention():
 def test_pools_too_small_for_their_streams_preempt_and_still_end_every_request(roles):
     outlines = list(workload("long_output,shared_prefix", 20, 5).outlines())
     records, cluster = simulate(outlines, kv_blocks=96, **roles)
-    assert sum(worker.preemptions.total() for worker in cluster.fleet.started)
+    assert sum(worker.preemptions.total() for worker in cluster.deployment.started)
     assert [record.output_tokens for record in records] == [o.output_tokens for o in outlines]
 
 

@@ -31,7 +31,7 @@ class WorkerLoad(NamedTuple):
 
 
 class Account:
-    """One router's charges to one worker, made when it is chosen so that a burst spreads."""
+    """The load that one router has reserved on a worker. It is added at once, so bursts spread."""
 
     def __init__(self) -> None:
         self.others: WorkerLoad | None = None  # the other routers' together, if there are any

@@ -14,9 +14,9 @@ class Pressure(NamedTuple):
     canary_queue_s: float = 0  # for which every canary that generates has had requests waiting
 
 
-def may_start(pressure: Pressure, answers: int, open_answers: int, seats: float) -> bool:
-    """`seats` are those on the canaries that no other router has taken."""
-    return not to_drop(pressure, 1) and open_answers + answers <= min(seats, MAX_ANSWERS)
+def may_start(pressure: Pressure, answers: int, open_answers: int, slots: float) -> bool:
+    """`slots` are those on the canaries that no other router has taken."""
+    return not to_drop(pressure, 1) and open_answers + answers <= min(slots, MAX_ANSWERS)
 
 
 def to_drop(pressure: Pressure, copies: int) -> int:

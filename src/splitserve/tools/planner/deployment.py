@@ -7,7 +7,7 @@ import simpy
 from splitserve.config import Config, Role
 from splitserve.control.scaling import Split
 from splitserve.engine.step import SchedulerLimits
-from splitserve.router.routing.placement.facts import Worker
+from splitserve.router.placement.facts import Worker
 from splitserve.tools.planner.hardware import Costs, Hardware
 from splitserve.tools.planner.worker import VirtualWorker, WorkClock
 from splitserve.worker.profiles import role_profiles
@@ -53,7 +53,7 @@ class Setting:
         return Worker(
             id=name,
             role=role,
-            kin=b"",
+            kv_key=b"",
             block_size=self.block_tokens,
             max_model_len=self.pool_tokens(role),
             max_num_seqs=profile.max_num_seqs,
@@ -67,7 +67,7 @@ class Setting:
         )
 
 
-class VirtualFleet:
+class VirtualDeployment:
     def __init__(self, env: simpy.Environment, setting: Setting) -> None:
         self.workers: dict[Worker, VirtualWorker] = {}  # that take requests
         self.started: list[VirtualWorker] = []

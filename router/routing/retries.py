@@ -13,10 +13,9 @@ from collections.abc import Iterable
 
 from splitserve.core.errors import UnavailableError
 from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
-from splitserve.router.admission.validation import ValidRequest
+from splitserve.router.admission.request import Subrequest
 from splitserve.router.routing.assignment import Assignment
-from splitserve.router.workers.connection import WorkerConnection
-from splitserve.router.workers.fate import REFUSED_S, Fate
+from splitserve.router.workers.connection import REFUSED_S, Fate, WorkerConnection
 from splitserve.router.workers.registry import WorkerRegistry
 
 _MAX_STRIKES, _MAX_LOSSES = 3, 10
@@ -27,24 +26,25 @@ _BAN_S, _MAX_BANS = 600, 1024
 
 
 class Suspects:
-    """Prompts that may have ended workers. Or each retry by a client would have a new budget."""
+    """Prompts that may have ended workers, kept so that a client's retry gets no new budget."""
 
-    def __init__(self, fleet: WorkerRegistry) -> None:
+    def __init__(self, registry: WorkerRegistry) -> None:
         # A crash takes the innocent along, so those on their last try take it one at a time.
         self.last_try = asyncio.Lock()
-        self._fleet = fleet
+        self._registry = registry
         self._records: dict[bytes, tuple[float, list[Fate]]] = {}  # until when; oldest first
 
-    def add(self, request: ValidRequest, lost: list[Fate]) -> None:
-        self._records.pop(key := _key(request), None)
+    def add(self, request: Subrequest, lost: list[Fate]) -> None:
+        key = _key(request)
+        self._records.pop(key, None)
         self._records[key] = time.monotonic() + _BAN_S, lost
         if len(self._records) > _MAX_BANS:
             del self._records[next(iter(self._records))]
 
-    def remove(self, request: ValidRequest) -> None:
+    def remove(self, request: Subrequest) -> None:
         self._records.pop(_key(request), None)
 
-    def lost_to(self, request: ValidRequest) -> list[Fate]:
+    def lost_to(self, request: Subrequest) -> list[Fate]:
         """The dead and missing workers of its prompt, if they are enough to spend a budget."""
         if not self._records:
             return []
@@ -52,28 +52,29 @@ class Suspects:
         lost = _lost(fates)
         return lost if len(lost) >= _MAX_STRIKES and until_s > time.monotonic() else []
 
-    def check(self, request: ValidRequest) -> None:
+    def check(self, request: Subrequest) -> None:
         if _deaths(self.lost_to(request)) >= _MAX_STRIKES:
             raise UnavailableError(f"this prompt lost {_MAX_STRIKES} workers a short while ago")
 
     def patience_s(self, fates: list[Fate]) -> float:
         """For how long news is still due. After that, a worker that hung would have been ended."""
-        longest_s, now_s = FATAL_TIMEOUTS * self._fleet.timeout_s + 2 * REFUSED_S, time.monotonic()
+        longest_s = FATAL_TIMEOUTS * self._registry.timeout_s + 2 * REFUSED_S
+        now_s = time.monotonic()
         left_s = [fate.lost_s + longest_s - now_s for fate in fates if fate.state == "missing"]
         return max([0, *left_s])
 
     async def await_news(self, timeout_s: float) -> None:
-        if self._fleet.closed:
+        if self._registry.closed:
             raise UnavailableError("the router is shutting down")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                await self._fleet.next_change()
+                await self._registry.next_change()
 
 
 class Retries:
-    """Those of one answer. A strike is a dead or missing worker that no progress has followed."""
+    """One answer's tries. A strike is a dead or missing worker that no progress has followed."""
 
-    def __init__(self, request: ValidRequest) -> None:
+    def __init__(self, request: Subrequest) -> None:
         self.may_hand_off = True
         self._request = request
         self._fates: list[Fate] = []  # of the workers that it has lost
@@ -91,21 +92,24 @@ class Retries:
     def is_suspect(self) -> bool:
         return bool(_lost(self._recent))
 
-    def note_loss(self, booking: Assignment, link: WorkerConnection, cause: str) -> None:
+    def note_loss(self, assignment: Assignment, connection: WorkerConnection, cause: str) -> None:
         """A decode worker computes what its source does not, so one prompt can crash both."""
-        self._tokens, self._fruitless = 0, self._fruitless + 1
-        if link.alive or link.has_failed:
-            self._errors.append(f"{link.info.id} {cause}")
-        if not booking.started:
+        self._tokens = 0
+        self._fruitless += 1
+        if connection.alive or connection.has_failed:
+            self._errors.append(f"{connection.info.id} {cause}")
+        if not assignment.started:
             self.may_hand_off = False
-            self._exposed += self._reached(booking.decode, booking.computer)
-        self._strike(self._reached(link))
+            self._exposed += self._reached(assignment.decode, assignment.computer)
+        self._strike(self._reached(connection))
         self._list_if_spent()  # before `end_try` lets the next one with this prompt go
 
     def note_token(self, is_last: bool) -> None:
         self._tokens += 1
         if self._tokens == 1:
-            self.may_hand_off, self._exposed, self._fruitless = True, [], 0
+            self.may_hand_off = True
+            self._exposed = []
+            self._fruitless = 0
         if self._tokens == _CLEARING_TOKENS or is_last:
             self._recent, self._errors = [], []
             self.end_try()
@@ -136,9 +140,10 @@ class Retries:
                 self.end_try()
                 await suspects.await_news(patience_s)
             elif len(_lost(self._recent)) < _MAX_STRIKES - 1:
-                return self.end_try()
+                self.end_try()
+                return
             elif self._turn:
-                return None
+                return
             else:
                 await suspects.last_try.acquire()
                 self._turn = suspects.last_try
@@ -166,8 +171,8 @@ class Retries:
             return strikes
         return losses if len(losses) >= _MAX_LOSSES else []
 
-    def _reached(self, *links: WorkerConnection) -> list[Fate]:
-        return [link.fate for link in links if link.heard_s > self._began_s - _QUIET_S]
+    def _reached(self, *connections: WorkerConnection) -> list[Fate]:
+        return [each.fate for each in connections if each.heard_s > self._began_s - _QUIET_S]
 
     def _strike(self, fates: list[Fate]) -> None:
         self._recent = _lost([*self._recent, *fates])
@@ -186,6 +191,6 @@ def _given_up(causes: Iterable[str]) -> UnavailableError:
     return UnavailableError(f"the request was given up: {'; '.join(causes)}")
 
 
-def _key(request: ValidRequest) -> bytes:
-    tenant = request.ticket.tenancy.name.encode()
+def _key(request: Subrequest) -> bytes:
+    tenant = request.context.tenancy.name.encode()
     return hashlib.sha256(tenant + b" " + array("i", request.prompt_ids).tobytes()).digest()

@@ -1,4 +1,4 @@
-"""Prices each way to serve one request, in milliseconds, from the workers' fitted costs."""
+"""Prices each route for one request, in milliseconds, from the workers' fitted costs."""
 
 import math
 from itertools import islice
@@ -10,12 +10,12 @@ from splitserve.core.overtaking import (
     LONG_SHARE,
     SHARED_STEP,
     is_short_prompt,
-    may_take_kept_seat,
-    open_seats,
+    may_take_kept_slot,
+    open_slots,
 )
 from splitserve.core.tenancy import DEFAULT_TENANT
-from splitserve.router.routing.placement.facts import RequestFeatures, RouteCandidate, Worker
-from splitserve.router.routing.placement.load import WorkerLoad
+from splitserve.router.placement.facts import KnownPrefix, RequestFeatures, RouteCandidate, Worker
+from splitserve.router.placement.load import WorkerLoad
 
 _LEASE_MS = 3.0  # the round trips to a peer
 _QUIET_STEPS = 64  # a worker that generates is assumed to get a request at least this often
@@ -36,41 +36,59 @@ class PrefillEstimate(NamedTuple):
     is_short_prompt: bool
 
 
+class _Start(NamedTuple):
+    """The blocks that a worker could begin a prompt from."""
+
+    holder: Worker | None  # that it pulls them from, unless they are its own
+    blocks: int
+    ready_ms: float
+    awaited_blocks: int = 0
+
+
+class _Decoding(NamedTuple):
+    """An answer's generating on one worker."""
+
+    stream: WorkerLoad
+    room_ms: float  # its wait for a running slot and for blocks
+    tpot_ms: float
+    cost_ms: float
+
+
 class Estimates:
-    def __init__(self, demand: RequestFeatures, now_ms: float) -> None:
-        self.holders = sorted(demand.holdings, key=demand.holdings.__getitem__, reverse=True)
-        self._demand = demand
+    def __init__(self, features: RequestFeatures, now_ms: float) -> None:
+        self.holders = sorted(features.holdings, key=features.holdings.__getitem__, reverse=True)
+        self._features = features
         self._now_ms = now_ms
         self._sides: dict[Worker, _Side] = {}
-        self._lenders: dict[bytes, list[tuple[Worker, int, float]]] = {}
+        self._sources: dict[bytes, list[_Start]] = {}
 
     def load(self, worker: Worker) -> WorkerLoad:
         return self._side(worker).load
 
     def uncached_tokens(self, worker: Worker) -> int:
-        return self._demand.prompt_tokens - self._side(worker).blocks * worker.block_size
+        return self._features.prompt_tokens - self._side(worker).blocks * worker.block_size
 
     def prefills(self, worker: Worker, *, for_peer: bool, may_pull: bool) -> list[PrefillEstimate]:
         """First from what the worker has itself, then after a pull from each useful holder."""
         side, size = self._side(worker), worker.block_size
-        end = side.whole_blocks * size if for_peer else self._demand.prompt_tokens
-        own_ms = side.load.backlog_ms if worker in self._demand.promises else 0
-        starts: list[tuple[Worker | None, int, int, float]] = [(None, 0, side.blocks, own_ms)]
+        end = side.whole_blocks * size if for_peer else self._features.prompt_tokens
+        own_ms = side.load.backlog_ms if worker in self._features.promises else 0
+        starts = [_Start(None, side.blocks, own_ms)]
         if may_pull:
-            lenders = (each for each in self._best_lenders(worker) if each[0] is not worker)
-            if lender := next(lenders, None):
-                starts.append((lender[0], 0, *lender[1:]))
-            for computer, blocks in self._demand.promises.items():
-                if computer.kin == worker.kin:
-                    starts.append((computer, blocks, blocks, self.load(computer).backlog_ms))
-        prefills, known_blocks = [], max([blocks for _, _, blocks, _ in starts])
-        for holder, awaited, blocks, ready_ms in starts:
+            starts += [each for each in self._best_sources(worker) if each.holder is not worker][:1]
+            for computer, blocks in self._features.promises.items():
+                if computer.kv_key == worker.kv_key:
+                    starts.append(_Start(computer, blocks, self.load(computer).backlog_ms, blocks))
+        known_blocks = max([start.blocks for start in starts])
+        prefills = []
+        for holder, blocks, ready_ms, awaited in starts:
             if holder and blocks <= side.blocks:
                 continue
             if holder:
                 ready_ms += _LEASE_MS + (blocks - side.blocks) * worker.pull_block_ms
             tokens = end - blocks * size
-            queue_ms, brief = side.queue_ms(tokens), is_short_prompt(tokens, worker.chunk_tokens)
+            queue_ms = side.queue_ms(tokens)
+            is_short = is_short_prompt(tokens, worker.chunk_tokens)
             wait_ms = max(side.reload_ms + ready_ms, queue_ms) + side.step_ms / 2
             work_ms, inflicted_ms = side.compute_ms(blocks * size, end)
             later_ms = side.prompts_per_ms * work_ms * (queue_ms + work_ms / 2)
@@ -79,23 +97,23 @@ class Estimates:
             cost_ms = wait_ms + work_ms + inflicted_ms + later_ms + wasted_ms
             prefills.append(
                 PrefillEstimate(
-                    worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms, brief
+                    worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms, is_short
                 )
             )
         return prefills
 
     def local(self, prefill: PrefillEstimate) -> RouteCandidate:
-        worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms, brief = prefill
+        worker, holder, awaited, wait_ms, work_ms, inflicted_ms, cost_ms, is_short = prefill
         stream, room_ms, tpot_ms, stream_ms = self._side(worker).generating()
         tpot_ms += inflicted_ms / max(self.load(worker).output_tokens, 1)
         ttft_ms, cost_ms = room_ms + wait_ms + work_ms, room_ms + cost_ms + stream_ms
         ttft_ms += worker.account.overhead_ms[False]
         return RouteCandidate(
-            worker, None, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms, brief
+            worker, None, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms, is_short
         )
 
     def handoff(self, prefill: PrefillEstimate, decode: Worker) -> RouteCandidate:
-        source, holder, awaited, wait_ms, work_ms, _, cost_ms, brief = prefill
+        source, holder, awaited, wait_ms, work_ms, _, cost_ms, is_short = prefill
         side = self._side(decode)
         if side.blocks >= side.whole_blocks:  # so it will not ask
             (here,) = self.prefills(decode, for_peer=False, may_pull=False)
@@ -112,37 +130,41 @@ class Estimates:
         cost_ms += ttft_ms - wait_ms - work_ms + inflicted_ms + stream_ms
         ttft_ms += decode.account.overhead_ms[True]
         return RouteCandidate(
-            decode, source, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms, brief
+            decode, source, holder, awaited, work_ms, stream, ttft_ms, tpot_ms, cost_ms, is_short
         )
 
     def _side(self, worker: Worker) -> "_Side":
         if not (side := self._sides.get(worker)):
-            side = self._sides[worker] = _Side(worker, self._demand, self._now_ms)
+            side = self._sides[worker] = _Side(worker, self._features, self._now_ms)
         return side
 
-    def _best_lenders(self, borrower: Worker) -> list[tuple[Worker, int, float]]:
-        """Holders with their blocks and the time until they lend them, the most useful first."""
-        if borrower.kin not in self._lenders:
-            holdings, block_ms = self._demand.holdings, self._side(borrower).block_ms
-            longest = islice((w for w in self.holders if w.kin == borrower.kin), 2)
-            lenders = [(w, holdings[w].blocks, self._side(w).lend_ms()) for w in longest]
-            self._lenders[borrower.kin] = sorted(lenders, key=lambda x: x[2] - x[1] * block_ms)
-        return self._lenders[borrower.kin]
+    def _best_sources(self, reader: Worker) -> list[_Start]:
+        """The holders that are worth pulling from, the most useful first."""
+        if reader.kv_key not in self._sources:
+            holdings, block_ms = self._features.holdings, self._side(reader).block_ms
+            longest = islice((w for w in self.holders if w.kv_key == reader.kv_key), 2)
+            sources = [_Start(w, holdings[w].blocks, self._side(w).pin_ms()) for w in longest]
+            self._sources[reader.kv_key] = sorted(
+                sources, key=lambda x: x.ready_ms - x.blocks * block_ms
+            )
+        return self._sources[reader.kv_key]
 
 
 class _Side:
     """One worker, as this request finds it."""
 
-    def __init__(self, worker: Worker, demand: RequestFeatures, now_ms: float) -> None:
-        self._worker, self._demand, cost = worker, demand, worker.cost
-        self.prompt_tokens = demand.prompt_tokens
-        self.whole_blocks = reusable_blocks(demand.prompt_tokens, worker.block_size)
-        blocks, on_device, tier = demand.holdings.get(worker, _NOTHING)
+    def __init__(self, worker: Worker, features: RequestFeatures, now_ms: float) -> None:
+        self._worker = worker
+        self._features = features
+        cost = worker.cost
+        self.prompt_tokens = features.prompt_tokens
+        self.whole_blocks = reusable_blocks(features.prompt_tokens, worker.block_size)
+        blocks, on_device, tier = features.holdings.get(worker, _NOTHING)
         chunk_ms = cost.predict_ms(0, 0, worker.chunk_tokens)
-        chunk_ms += cost.pairs_ms(worker.chunk_tokens * demand.prompt_tokens / 2)
+        chunk_ms += cost.pairs_ms(worker.chunk_tokens * features.prompt_tokens / 2)
         load = worker.account.load(now_ms)
-        work_ms = chunk_ms * demand.prompt_tokens / worker.chunk_tokens
-        if (ahead := worker.account.backlog_ahead(demand.tenancy, work_ms)) < 1:
+        work_ms = chunk_ms * features.prompt_tokens / worker.chunk_tokens
+        if (ahead := worker.account.backlog_ahead(features.tenancy, work_ms)) < 1:
             backlog_ms = min(ahead * load.backlog_ms + SHARED_STEP * chunk_ms / 2, load.backlog_ms)
             load = load._replace(
                 backlog_ms=backlog_ms, short_prompt_ms=ahead * load.short_prompt_ms
@@ -152,11 +174,11 @@ class _Side:
         reload_block_ms = worker.reload_block_ms.get(tier, 0)
         blocks = blocks if reload_block_ms < self.block_ms else on_device
         self.reload_ms = (blocks - on_device) * reload_block_ms
-        promised = demand.promises.get(worker, 0)
+        promised = features.promises.get(worker, 0)
         self.blocks, self._on_device = max(blocks, promised), max(on_device, promised)
         # The streams that run beside the prompt, and later beside the answer.
         now = self._later = self._batch(load.streams, load.context_tokens)
-        uncached_tokens = demand.prompt_tokens - self.blocks * worker.block_size
+        uncached_tokens = features.prompt_tokens - self.blocks * worker.block_size
         if load.late_streams and is_short_prompt(uncached_tokens, worker.chunk_tokens):
             context = load.context_tokens - load.late_context_tokens
             now = self._batch(load.streams - load.late_streams, context)
@@ -167,7 +189,7 @@ class _Side:
         self.prompts_per_ms = load.prompts_per_ms
         if worker.role != "prefill":
             self.prompts_per_ms += 1 / (_QUIET_STEPS * cost.predict_ms(1, 0))
-        self._generating: tuple[WorkerLoad, float, float, float] | None = None
+        self._generating: _Decoding | None = None
 
     def queue_ms(self, tokens: int) -> float:
         """What the prompts that are there already add to the time for so many tokens."""
@@ -195,28 +217,30 @@ class _Side:
         inflicted_ms = max(step_ms - self.step_ms, 0) * min(steps * self._streams, left)
         return steps * step_ms + cost.prompt_ms(middle, end, worker.chunk_tokens), inflicted_ms
 
-    def lend_ms(self) -> float:
-        """A reload begins between two steps, and ends between two others."""
+    def pin_ms(self) -> float:
+        """The time until a peer can read its blocks. A reload begins and ends between steps."""
         if self.blocks == self._on_device:
             return 0
         return self.reload_ms + 1.5 * max(min(self.load.backlog_ms, self._mixed_ms()), self.step_ms)
 
-    def generating(self) -> tuple[WorkerLoad, float, float, float]:
-        """The stream's load, its wait for a seat and blocks, its TPOT, and all that it costs."""
+    def generating(self) -> _Decoding:
         if self._generating:
             return self._generating
-        worker, load, demand = self._worker, self.load, self._demand
-        steps, context = demand.output_tokens - 1, demand.prompt_tokens + demand.output_tokens // 2
+        worker, load, features = self._worker, self.load, self._features
+        steps, context = (
+            features.output_tokens - 1,
+            features.prompt_tokens + features.output_tokens // 2,
+        )
         # A prefix takes room once, even while the stream that brings it here still waits for it.
-        last, known = demand.known.get(worker.kin, (b"", 0))
+        last, known = features.known.get(worker.kv_key, KnownPrefix())
         shared = max(self._on_device, known if last in worker.account.prefixes else 0)
-        blocks = -(-(demand.prompt_tokens + steps) // worker.block_size) - shared
+        blocks = -(-(features.prompt_tokens + steps) // worker.block_size) - shared
         streams, their_context, their_step_ms = self._later
-        seated = min(streams + demand.answers, worker.max_streams)
-        step_ms = worker.cost.predict_ms(seated, their_context + demand.answers * context)
+        running = min(streams + features.answers, worker.max_streams)
+        step_ms = worker.cost.predict_ms(running, their_context + features.answers * context)
         tpot_ms = self._tpot_ms(step_ms)
         slowed_ms = max(step_ms - their_step_ms, 0) * min(steps * streams, load.output_tokens)
-        cost_ms = demand.answers * steps * tpot_ms + slowed_ms + self._eviction_ms(blocks)
+        cost_ms = features.answers * steps * tpot_ms + slowed_ms + self._eviction_ms(blocks)
         stream = WorkerLoad(1, context, steps, blocks)
         room_ms = self._room_ms(blocks, tpot_ms)
         if load.late_streams:  # short answers to long prompts take turns, and few run together
@@ -226,10 +250,10 @@ class _Side:
                 load.streams - apart * load.late_streams,
                 load.context_tokens - apart * load.late_context_tokens,
             )
-            seated = min(beside + demand.answers, worker.max_streams)
-            step_ms = worker.cost.predict_ms(seated, their_context + demand.answers * context)
+            running = min(beside + features.answers, worker.max_streams)
+            step_ms = worker.cost.predict_ms(running, their_context + features.answers * context)
             tpot_ms = self._tpot_ms(step_ms)
-        self._generating = stream, room_ms, tpot_ms, cost_ms
+        self._generating = _Decoding(stream, room_ms, tpot_ms, cost_ms)
         return self._generating
 
     def _tpot_ms(self, step_ms: float) -> float:
@@ -237,38 +261,38 @@ class _Side:
         return 1 / ((1 - share) / step_ms + share / max(self._mixed_ms(), step_ms))
 
     def _batch(self, streams: float, context_tokens: float) -> tuple[int, float, float]:
-        """Those of them that have seats, their context, and their step's time if they take any."""
-        seated = min(round(streams), self._worker.max_streams)
-        context = context_tokens * seated / max(streams, 1)
-        decodes = seated and self.load.output_tokens >= 1
-        return seated, context, self._worker.cost.predict_ms(seated, context) if decodes else 0.0
+        """The streams that have running slots, their context, and their step's time, if any."""
+        running = min(round(streams), self._worker.max_streams)
+        context = context_tokens * running / max(streams, 1)
+        decodes = running and self.load.output_tokens >= 1
+        return running, context, self._worker.cost.predict_ms(running, context) if decodes else 0.0
 
     def _mixed_ms(self) -> float:
         """A step with as much of a prompt as streams ever wait for."""
         return self._worker.cost.predict_ms(self._streams, self._context, self._mixed_tokens)
 
     def _room_ms(self, blocks: int, tpot_ms: float) -> float:
-        """Until enough streams have ended, if the seats or the pool are full."""
+        """Until enough streams have ended, if the running slots or the pool are full."""
         worker, load = self._worker, self.load
-        ahead = worker.account.streams_ahead(self._demand.tenancy)
+        ahead = worker.account.streams_ahead(self._features.tenancy)
         most_streams = worker.max_streams
-        if self._demand.tenancy.name != DEFAULT_TENANT:
-            most_streams = open_seats(worker.max_num_seqs, worker.chunk_tokens)
-        seats = (ahead * load.streams + 1) / most_streams
+        if self._features.tenancy.name != DEFAULT_TENANT:
+            most_streams = open_slots(worker.max_num_seqs, worker.chunk_tokens)
+        slots = (ahead * load.streams + 1) / most_streams
         pool = (ahead * max(worker.used_blocks, load.blocks) + blocks) / max(worker.total_blocks, 1)
-        if not load.streams or (max(seats, pool) <= 1 and self._finds_seat(most_streams)):
+        if not load.streams or (max(slots, pool) <= 1 and self._finds_slot(most_streams)):
             return 0
         lifetime_ms = (1 + load.output_tokens / load.streams) * tpot_ms
-        return lifetime_ms * max(seats - 1, pool - 1, 0.5 / load.streams)
+        return lifetime_ms * max(slots - 1, pool - 1, 0.5 / load.streams)
 
-    def _finds_seat(self, open_streams: int) -> bool:
-        """Without a wait. Beside a flood, its tenant's streams are taken to be in kept seats."""
+    def _finds_slot(self, open_streams: int) -> bool:
+        """Whether it runs at once. Beside a flood, its tenant is taken to hold kept slots."""
         beyond = round(self.load.streams) - open_streams
-        own = round(self._worker.account.streams_of(self._demand.tenancy))
-        if beyond < 0 or not own or self._demand.output_tokens <= 1:
+        own = round(self._worker.account.streams_of(self._features.tenancy))
+        if beyond < 0 or not own or self._features.output_tokens <= 1:
             return True
         held = min(own, beyond)
-        return may_take_kept_seat(held, self._worker.max_streams - open_streams - held)
+        return may_take_kept_slot(held, self._worker.max_streams - open_streams - held)
 
     def _eviction_ms(self, blocks: int) -> float:
         """What it will take to get back the cached blocks that these push out."""

@@ -1,4 +1,4 @@
-"""Picks the cheapest way that keeps the SLOs, or does as a baseline says."""
+"""Picks the cheapest route that keeps the SLOs, or does as a baseline says."""
 
 import math
 import random
@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from splitserve.config import Config
-from splitserve.router.routing.placement.estimates import Estimates, PrefillEstimate
-from splitserve.router.routing.placement.facts import RequestFeatures, RouteCandidate, Worker
+from splitserve.router.placement.estimates import Estimates, PrefillEstimate
+from splitserve.router.placement.facts import RequestFeatures, RouteCandidate, Worker
 
 TINY_OUTPUT_TOKENS = 8
 _SPILL_FACTOR = 2  # a request leaves its pool where staying costs so many times as much
@@ -39,12 +39,12 @@ class Policy:
 
 def place(
     workers: Sequence[Worker],
-    demand: RequestFeatures,
+    features: RequestFeatures,
     policy: Policy,
     now_ms: float,
     rng: random.Random,
 ) -> tuple[RouteCandidate, str]:
-    """The way and the reason for it. Each of `workers` has room for the prompt."""
+    """Gives the route and the reason for it. Each of `workers` has room for the prompt."""
     sources = [worker for worker in workers if worker.role == "prefill"]
     generators = [worker for worker in workers if worker.role != "prefill"]
     notes = []
@@ -54,47 +54,51 @@ def place(
     elif policy.handoff != "auto":
         sources = [] if policy.handoff == "never" else sources
         notes.append(f"handoff is {policy.handoff}")
-    elif demand.prefers_handoff:
+    elif features.prefers_handoff:
         policy = replace(policy, handoff="always")
         lack = "" if sources else ", but no prefill worker is ready"
         notes.append(f"the request prefers a hand-off{lack}")
-    choice = _Choice(demand, policy, Estimates(demand, now_ms), rng)
+    choice = _Choice(features, policy, Estimates(features, now_ms), rng)
     choose = choice.predict if policy.name == "predictive" else choice.follow_baseline
-    way, reason = choose(generators, sources)
-    if sources and all(source.kin != way.decode.kin for source in sources):
+    route, reason = choose(generators, sources)
+    if sources and all(source.kv_key != route.decode.kv_key for source in sources):
         notes.append("no prefill worker with the same fingerprint is ready")
-    return way, "; ".join([*notes, reason])
+    return route, "; ".join([*notes, reason])
 
 
 class _Choice:
     def __init__(
-        self, demand: RequestFeatures, policy: Policy, estimates: Estimates, rng: random.Random
+        self, features: RequestFeatures, policy: Policy, estimates: Estimates, rng: random.Random
     ) -> None:
-        self._demand, self._policy, self._estimates, self._rng = demand, policy, estimates, rng
+        self._features, self._policy, self._estimates, self._rng = features, policy, estimates, rng
         self._away: set[Worker] = set()  # outside the request's pool
         self._discounts: dict[Worker, float] = {}
-        self._seed = zlib.crc32(demand.key) if demand.key else rng.getrandbits(32)
+        self._seed = zlib.crc32(features.key) if features.key else rng.getrandbits(32)
 
     def predict(
         self, generators: list[Worker], sources: list[Worker]
     ) -> tuple[RouteCandidate, str]:
-        demand, estimates, handoff = self._demand, self._estimates, self._policy.handoff
-        sources, ways = self._shortlist(sources), list[RouteCandidate]()
-        offers = {kin: self._offers(sources, kin) for kin in {worker.kin for worker in sources}}
+        features, estimates, handoff = self._features, self._estimates, self._policy.handoff
+        sources = self._shortlist(sources)
+        routes: list[RouteCandidate] = []
+        offers = {
+            kv_key: self._offers(sources, kv_key)
+            for kv_key in {worker.kv_key for worker in sources}
+        }
         for worker in self._shortlist(generators):
-            own = offers.get(worker.kin, [])
+            own = offers.get(worker.kv_key, [])
             if handoff == "always" or estimates.uncached_tokens(worker) > worker.block_size:
-                ways += [estimates.handoff(offer, worker) for offer in own]
+                routes += [estimates.handoff(offer, worker) for offer in own]
             if not own or handoff == "auto":
-                ways += self._local_ways(worker)
-        if handoff == "auto" and demand.output_tokens * demand.answers <= TINY_OUTPUT_TOKENS:
+                routes += self._local_routes(worker)
+        if handoff == "auto" and features.output_tokens * features.answers <= TINY_OUTPUT_TOKENS:
             for worker in sources:
-                if worker.max_model_len >= demand.longest_tokens:
-                    ways += self._local_ways(worker)
-        best, *others = sorted(ways, key=self._rank)
+                if worker.max_model_len >= features.longest_tokens:
+                    routes += self._local_routes(worker)
+        best, *others = sorted(routes, key=self._rank)
         reason = f"{_describe(best)} {self._verdict(best)}"
-        if rival := next((way for way in others if _kind(way) != _kind(best)), None):
-            reason += f", and {_describe(rival)} {self._verdict(rival)}"
+        if runner_up := next((route for route in others if _kind(route) != _kind(best)), None):
+            reason += f", and {_describe(runner_up)} {self._verdict(runner_up)}"
         if away := self._away & {best.decode, best.prefill}:
             reason += f"; it spills over to {' and '.join(sorted(worker.id for worker in away))}"
         return best, reason
@@ -124,26 +128,26 @@ class _Choice:
             )
 
         decode = pick(generators)
-        tokens, what = self._demand.prompt_tokens, "prompt tokens"
+        tokens, what = self._features.prompt_tokens, "prompt tokens"
         if policy.name == "threshold":
             tokens, what = estimates.uncached_tokens(decode), "uncached prompt tokens"
         is_long = tokens >= policy.handoff_min_tokens and decode.role == "decode"
         reason = f"{policy.name}: {tokens:,} {what}"
         if policy.handoff == "auto":
             reason += f", and a hand-off starts at {policy.handoff_min_tokens:,}"
-        kin = [source for source in sources if source.kin == decode.kin]
-        if kin and (is_long or policy.handoff == "always"):
-            return estimates.handoff(own(pick(kin), True), decode), reason
+        compatible = [source for source in sources if source.kv_key == decode.kv_key]
+        if compatible and (is_long or policy.handoff == "always"):
+            return estimates.handoff(own(pick(compatible), True), decode), reason
         return estimates.local(own(decode, False)), reason
 
-    def _offers(self, sources: list[Worker], kin: bytes) -> list[PrefillEstimate]:
-        """The cheapest and the soonest way for a prefill worker to have the prompt's blocks."""
+    def _offers(self, sources: list[Worker], kv_key: bytes) -> list[PrefillEstimate]:
+        """The cheapest and the soonest plan for a prefill worker to have the prompt's blocks."""
         offers = [
             offer
             for worker in sources
-            if worker.kin == kin
+            if worker.kv_key == kv_key
             for offer in self._estimates.prefills(worker, for_peer=True, may_pull=True)
-            if offer.work_ms or self._policy.handoff == "always"  # or else a loan is sooner
+            if offer.work_ms or self._policy.handoff == "always"  # or else a pull is sooner
         ]
         if not offers:
             return []
@@ -155,12 +159,12 @@ class _Choice:
             return [cheapest]
         return [cheapest, soonest]
 
-    def _local_ways(self, worker: Worker) -> list[RouteCandidate]:
+    def _local_routes(self, worker: Worker) -> list[RouteCandidate]:
         prefills = self._estimates.prefills(worker, for_peer=False, may_pull=True)
         return [self._estimates.local(prefill) for prefill in prefills]
 
     def _home(self, workers: list[Worker]) -> list[Worker]:
-        dedicated = [w for w in workers if w.pool and w.is_dedicated_to(self._demand)]
+        dedicated = [w for w in workers if w.pool and w.is_dedicated_to(self._features)]
         return dedicated or [worker for worker in workers if not worker.pool] or workers
 
     def _shortlist(self, workers: list[Worker]) -> list[Worker]:
@@ -186,7 +190,7 @@ class _Choice:
             return workers
         among = set(workers).__contains__
         chosen = [*islice(filter(among, self._estimates.holders), _HOLDERS)]
-        chosen += filter(among, self._demand.promises)
+        chosen += filter(among, self._features.promises)
         return list(dict.fromkeys(chosen + self._rng.sample(workers, _SAMPLED)))
 
     def _bias(self, worker: Worker) -> float:
@@ -196,34 +200,37 @@ class _Choice:
         mixed = zlib.crc32(worker.id.encode(), self._seed) * 0x9E3779B1 % 2**32
         return bias * (1 + _NOISE * mixed / 2**32)
 
-    def _rank(self, way: RouteCandidate) -> tuple[bool, bool, float, int, int]:
-        """TPOT comes first, because a way that breaks it does so for every stream there."""
-        cost_ms = way.cost_ms * self._bias(way.decode)
-        if way.prefill:
-            cost_ms += way.ttft_ms * (self._bias(way.prefill) - 1)
-        turns = way.decode.account.turn, way.prefill.account.turn if way.prefill else 0
-        ttft_ms = way.ttft_ms * self._discounts.get(way.prefill or way.decode, 1)
-        return self._breaks_tpot(way), ttft_ms > self._policy.ttft_slo_ms, cost_ms, *turns
+    def _rank(self, route: RouteCandidate) -> tuple[bool, bool, float, int, int]:
+        """TPOT comes first, because a route that breaks it does so for every stream there."""
+        cost_ms = route.cost_ms * self._bias(route.decode)
+        if route.prefill:
+            cost_ms += route.ttft_ms * (self._bias(route.prefill) - 1)
+        turns = route.decode.account.turn, route.prefill.account.turn if route.prefill else 0
+        ttft_ms = route.ttft_ms * self._discounts.get(route.prefill or route.decode, 1)
+        return self._breaks_tpot(route), ttft_ms > self._policy.ttft_slo_ms, cost_ms, *turns
 
-    def _breaks_tpot(self, way: RouteCandidate) -> bool:
-        has_streams = way.stream.output_tokens or self._estimates.load(way.decode).output_tokens
-        tpot_ms = way.tpot_ms * self._discounts.get(way.decode, 1)
+    def _breaks_tpot(self, route: RouteCandidate) -> bool:
+        has_streams = route.stream.output_tokens or self._estimates.load(route.decode).output_tokens
+        tpot_ms = route.tpot_ms * self._discounts.get(route.decode, 1)
         return tpot_ms > self._policy.tpot_slo_ms and bool(has_streams)
 
-    def _verdict(self, way: RouteCandidate) -> str:
-        breaks_tpot, misses_ttft, *_ = self._rank(way)
-        missed = " and ".join(["TTFT"] * misses_ttft + ["TPOT"] * breaks_tpot)
-        return f"costs {way.cost_ms:,.0f} ms" + f" and misses the {missed} SLO" * bool(missed)
+    def _verdict(self, route: RouteCandidate) -> str:
+        breaks_tpot, misses_ttft, *_ = self._rank(route)
+        verdict = f"costs {route.cost_ms:,.0f} ms"
+        slos = {"TTFT": misses_ttft, "TPOT": breaks_tpot}
+        if missed := [name for name, is_missed in slos.items() if is_missed]:
+            verdict += f" and misses the {' and '.join(missed)} SLO"
+        return verdict
 
 
-def _kind(way: RouteCandidate) -> tuple[bool, bool, bool]:
-    return bool(way.prefill), bool(way.holder), way.decode.role == "prefill"
+def _kind(route: RouteCandidate) -> tuple[bool, bool, bool]:
+    return bool(route.prefill), bool(route.holder), route.decode.role == "prefill"
 
 
-def _describe(way: RouteCandidate) -> str:
-    where = f"prefill on {way.decode.id}"
-    if way.prefill:
-        where = f"a hand-off from {way.prefill.id}"
-    elif way.decode.role == "prefill":
-        where = f"all of it on {way.decode.id}"
-    return f"{where} after a pull from {way.holder.id}" if way.holder else where
+def _describe(route: RouteCandidate) -> str:
+    where = f"prefill on {route.decode.id}"
+    if route.prefill:
+        where = f"a hand-off from {route.prefill.id}"
+    elif route.decode.role == "prefill":
+        where = f"all of it on {route.decode.id}"
+    return f"{where} after a pull from {route.holder.id}" if route.holder else where

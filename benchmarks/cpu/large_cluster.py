@@ -12,7 +12,7 @@ from splitserve.config import Config
 from splitserve.loadtest.load.workload import Load, Workload
 from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.cluster import VirtualCluster
-from splitserve.tools.planner.fleet import Setting
+from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.requests import Sample
 from splitserve.tools.planner.roofline import estimate
 from splitserve.tools.planner.worker import Process
@@ -88,7 +88,7 @@ def _simulate() -> Rates:
     def count() -> Process:
         for time_s in (_FROM_S, _TO_S):
             yield cluster.env.timeout(1e3 * time_s - cluster.env.now)
-            tallies.append(sum((worker.tally for worker in cluster.fleet.started), Counter()))
+            tallies.append(sum((worker.tally for worker in cluster.deployment.started), Counter()))
 
     cluster.env.process(count())
     sent = [record for record in cluster.run(sample.requests) if record.sent_s >= _FROM_S]

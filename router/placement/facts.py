@@ -8,14 +8,14 @@ from typing import NamedTuple
 from splitserve.core.costs import StepCost
 from splitserve.core.holding import Holding
 from splitserve.core.tenancy import Tenancy
-from splitserve.router.routing.placement.load import Account, WorkerLoad
+from splitserve.router.placement.load import Account, WorkerLoad
 
 
 @dataclass(slots=True, kw_only=True, eq=False)
 class Worker:
     id: str
     role: str
-    kin: bytes  # workers can share blocks only if theirs are equal
+    kv_key: bytes  # the KV compatibility key: workers can share blocks only if theirs are equal
     block_size: int
     max_model_len: int
     max_num_seqs: int
@@ -39,9 +39,16 @@ class Worker:
         """Each has a token in every step."""
         return min(self.max_num_seqs, self.chunk_tokens)
 
-    def is_dedicated_to(self, demand: "RequestFeatures") -> bool:
-        suits_shape = not self.shapes or demand.shape in self.shapes
-        return bool(self.pool) and suits_shape and demand.prompt_tokens >= self.min_prompt_tokens
+    def is_dedicated_to(self, features: "RequestFeatures") -> bool:
+        suits_shape = not self.shapes or features.shape in self.shapes
+        return bool(self.pool) and suits_shape and features.prompt_tokens >= self.min_prompt_tokens
+
+
+class KnownPrefix(NamedTuple):
+    """The leading blocks of a prompt that some worker has or is computing."""
+
+    last_hash: bytes = b""
+    blocks: int = 0
 
 
 @dataclass(slots=True, kw_only=True)
@@ -54,13 +61,11 @@ class RequestFeatures:
     timeout_ms: float = math.inf
     answers: int = 1
     tenancy: Tenancy = field(default_factory=Tenancy)
-    cache_salt: str = ""
     is_new: bool = False  # nothing of its request has been placed, so it may still be refused
     prefers_handoff: bool = False
     holdings: dict[Worker, Holding] = field(default_factory=dict)
     promises: dict[Worker, int] = field(default_factory=dict)  # leading blocks under way there
-    # By fingerprint: the last of its blocks that the cluster has or is computing, and their number.
-    known: dict[bytes, tuple[bytes, int]] = field(default_factory=dict)
+    known: dict[bytes, KnownPrefix] = field(default_factory=dict)  # by KV compatibility key
     key: bytes = b""  # equal for requests that begin with the same uncached block
 
 

@@ -1,0 +1,179 @@
+"""Lets requests in, and bounds the memory and the threads that reading them takes."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from splitserve.config import Config
+from splitserve.core.errors import InvalidRequestError, UnavailableError
+from splitserve.core.requests.chat import Chat
+from splitserve.core.requests.sampling import Sampling
+from splitserve.core.tasks import in_thread
+from splitserve.core.tenancy import Tenancy
+from splitserve.router.admission import size_limits
+from splitserve.router.admission.grammar_trial import GrammarTrial
+from splitserve.router.admission.keys import Keys
+from splitserve.router.admission.prompts import ModelLimits, Prompt, Tokenized, tokenize
+from splitserve.router.admission.quotas import Queue, RequestContext
+from splitserve.router.admission.request import Subrequest, ValidRequest, shared_job
+from splitserve.router.admission.shape import classify
+from splitserve.router.admission.validation import check_sampling, with_model_defaults
+from splitserve.router.workers.registry import WorkerRegistry
+from splitserve.text.grammar import constrains_calls, write_grammar
+from splitserve.text.markup import Markup
+from splitserve.text.tokenizer import Tokenizer
+
+Parsed = TypeVar("Parsed")
+# A protocol's parser. It adds to the set the unknown fields that it ignores.
+Parser = Callable[[bytes, set[str]], Parsed]
+
+_INLINE_BYTES = 8192  # a larger request is parsed in a thread
+_PLACE_BYTES = 256 * 1024  # a large request counts as several in the queue, which so bounds memory
+# Larger requests are parsed and tokenised one at a time, since that takes many times their size.
+_LARGE_BYTES = 1 << 20
+_TENANT_THREADS = 4  # so that one tenant's long prompts leave threads for the others'
+
+
+class Gate:
+    def __init__(
+        self, config: Config, keys: Keys, tokenizer: Tokenizer, registry: WorkerRegistry
+    ) -> None:
+        self.queue = Queue(config.max_queued_requests)
+        self._long_input_tokens = config.handoff_min_tokens
+        self._keys = keys
+        self._tokenizer = tokenizer
+        self._registry = registry
+        self._trial = GrammarTrial(tokenizer)
+        self._large_request = asyncio.Lock()
+        self._threads = defaultdict[Tenancy, asyncio.Semaphore](
+            lambda: asyncio.Semaphore(_TENANT_THREADS)
+        )
+
+    def open(self, authorization: str, timeout_s: float | None) -> RequestContext:
+        deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
+        return RequestContext(self._keys.quota(authorization), self.queue, deadline_s)
+
+    async def parse(
+        self, context: RequestContext, body: bytes, parse: Parser[Parsed], ignored: set[str]
+    ) -> Parsed:
+        context.claim(1, 1 + len(body) // _PLACE_BYTES, time.monotonic())
+        if len(body) <= _INLINE_BYTES:
+            return parse(body, ignored)
+        if len(body) > _LARGE_BYTES:
+            await self._large_request.acquire()
+            context.until_tokenized.callback(self._large_request.release)
+        async with self._threads[context.tenancy]:
+            return await in_thread(lambda: parse(body, ignored))
+
+    async def tokenize(
+        self, prompt: Prompt, context: RequestContext, add_special_tokens: bool | None
+    ) -> list[int]:
+        """For a request that generates nothing. The tokens count against its tenant's rate."""
+        tokenized = await self._tokenize(prompt, self._limits(), context, add_special_tokens)
+        context.quota.spent_tokens += len(tokenized.ids)
+        return tokenized.ids
+
+    async def validate(
+        self, prompts: Sequence[Prompt], sampling: Sampling, context: RequestContext
+    ) -> ValidRequest:
+        """Checks a request against the model, once. Nothing behind this checks again."""
+        arrived_s = time.monotonic()
+        tokenizer, limits = self._tokenizer, self._limits()
+        chat = prompts[0] if isinstance(prompts[0], Chat) else None
+        check_sampling(sampling, len(prompts), chat, limits)
+        sampling = with_model_defaults(sampling, tokenizer.defaults)
+        tokenized = await self._tokenize_all(prompts, sampling, limits, context)
+        most_tokens = size_limits.most_output_tokens(sampling, len(prompts))
+        default_tokens = min(tokenizer.defaults.get("max_tokens", most_tokens), most_tokens)
+        grammar = await self._grammar(sampling, chat, tokenized[0].markup, context)
+        size_limits.check_size(sampling, [len(each.ids) for each in tokenized], len(grammar))
+        stop_ids = frozenset(sampling.stop_token_ids)
+        if not sampling.ignore_eos:
+            stop_ids |= {token for token in tokenizer.eos_ids if token < limits.vocab_size}
+
+        subrequests = []
+        for prompt, each in zip(prompts, tokenized, strict=True):
+            max_tokens = sampling.max_tokens
+            if max_tokens is None:
+                room = limits.max_model_len - len(each.ids)
+                max_tokens = min(max(default_tokens, sampling.min_tokens), room)
+            shape = classify(
+                prompt_tokens=len(each.ids),
+                max_tokens=sampling.max_tokens,
+                past_replies=sum(m.role == "assistant" for m in chat.messages) if chat else 0,
+                structured_or_parallel=bool(grammar) or sampling.n > 1,
+                long_input_tokens=limits.long_input_tokens,
+            )
+            subrequest = Subrequest(
+                prompt_ids=each.ids,
+                shape=shape,
+                sampling=sampling,
+                max_tokens=max_tokens,
+                stop_token_ids=stop_ids,
+                echo=await self._echo(prompt, each.ids, sampling) if sampling.echo else None,
+                markup=each.markup,
+                job=shared_job(sampling, stop_ids, grammar, limits.vocab_size, context),
+                context=context,
+            )
+            subrequests.append(subrequest)
+        return ValidRequest(subrequests, context, arrived_s)
+
+    async def close(self) -> None:
+        await self._trial.close()
+
+    def _limits(self) -> ModelLimits:
+        if not self._registry.takes_work:
+            raise UnavailableError("no worker is ready")
+        return ModelLimits(
+            vocab_size=self._registry.vocab_size,
+            max_model_len=self._registry.max_model_len,
+            long_input_tokens=self._long_input_tokens,
+        )
+
+    async def _tokenize_all(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        limits: ModelLimits,
+        context: RequestContext,
+    ) -> list[Tokenized]:
+        """A prompt that does not fit is refused before the next is tokenised."""
+        if sampling.truncate_prompt_tokens is not None:
+            limits = replace(limits, truncates=True)
+        tokenized: list[Tokenized] = []
+        for prompt in prompts:
+            if tokenized:
+                await asyncio.sleep(0)  # short ones are tokenised on the loop, and add up
+            whole = await self._tokenize(prompt, limits, context, sampling.add_special_tokens)
+            tokenized.append(size_limits.fit(whole, sampling, limits.max_model_len))
+        context.until_tokenized.close()
+        return tokenized
+
+    async def _tokenize(
+        self, prompt: Prompt, limits: ModelLimits, context: RequestContext, special: bool | None
+    ) -> Tokenized:
+        async with self._threads[context.tenancy]:
+            return await tokenize(prompt, self._tokenizer, limits, special)
+
+    async def _echo(self, prompt: Prompt, ids: list[int], sampling: Sampling) -> str:
+        if isinstance(prompt, str) and sampling.truncate_prompt_tokens is None:
+            return prompt
+        return await in_thread(lambda: self._tokenizer.decode(ids))
+
+    async def _grammar(
+        self, sampling: Sampling, chat: Chat | None, markup: Markup | None, context: RequestContext
+    ) -> str:
+        """The grammar that the answers must follow. It is empty if they are free."""
+        structured, markers = sampling.structured_outputs, self._tokenizer.markers
+        if not (structured or constrains_calls(chat, None)):
+            return ""
+        try:
+            grammar = await asyncio.to_thread(write_grammar, structured, chat, markup, markers)
+            return await self._trial.approve(grammar, context.tenancy.name)
+        except (ValueError, RecursionError) as error:
+            fields = [sampling.spelling("structured_outputs")] if structured else []
+            fields += ["tools"] if constrains_calls(chat, structured) else []
+            raise InvalidRequestError(f"{' or '.join(fields)}: {error!s:.300}", fields[0]) from None

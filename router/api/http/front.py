@@ -1,0 +1,139 @@
+"""The HTTP application around the protocols' routes, and what those routes call."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from contextlib import AbstractContextManager, AsyncExitStack
+
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from splitserve.core.errors import SplitserveError
+from splitserve.router.admission.gate import Parsed, Parser
+from splitserve.router.admission.quotas import RequestContext
+from splitserve.router.api.http.bodies import Uploads
+from splitserve.router.api.http.errors import REFUSALS, UnknownModelError, error_response
+from splitserve.router.core import Router
+from splitserve.router.telemetry.reporter import Call, client_request_id
+
+
+def authorization_of(request: Request) -> str:
+    return request.headers.get("authorization", "")
+
+
+class HttpFront:
+    def __init__(self, router: Router) -> None:
+        self.router = router
+        self._uploads = Uploads(router.config.max_request_bytes)
+
+    def admit(
+        self, request: Request, id_prefix: str = ""
+    ) -> AbstractContextManager[RequestContext]:
+        """A request that generates gives an `id_prefix`, and gets an id, a log line and a span."""
+        call = None
+        if id_prefix:
+            call = Call.mint(id_prefix, request.headers)
+            request.state.request_id = call.id
+        return self.router.admit(authorization_of(request), call=call)
+
+    async def read(
+        self, request: Request, context: RequestContext, parse: Parser[Parsed]
+    ) -> Parsed:
+        body = await self._uploads.read(request, context.tenancy.name)
+        return await self.router.read(context, body, parse)
+
+    def check_model(self, name: str | None) -> None:
+        served = self.router.config.model_name
+        if name not in (None, served):
+            message = f"model {name!r:.80} is not served here; use {served!r}"
+            raise UnknownModelError(message, "model")
+
+    def app(self, routes: list[Route]) -> ASGIApp:
+        """Serves the routes, the probes and the metrics."""
+        own_routes = [
+            Route("/healthz", self._healthz),
+            Route("/readyz", self._readyz),
+            Route("/health", self._readyz),  # vLLM's name, which load generators probe
+            Route("/metrics", self._metrics),
+        ]
+        handlers = dict.fromkeys((*REFUSALS, SplitserveError, Exception), self._answer_error)
+        app: ASGIApp = Starlette(routes=routes + own_routes, exception_handlers=handlers)
+        if origins := self.router.config.allowed_origins:
+            app = CORSMiddleware(
+                app,
+                allow_origins=origins,
+                allow_methods=["GET", "POST"],
+                allow_headers=["*"],
+                expose_headers=["x-request-id", "retry-after", "retry-after-ms"],
+            )
+        return _EchoRequestId(app)
+
+    async def _healthz(self, _: Request) -> Response:
+        return PlainTextResponse("ok")
+
+    async def _readyz(self, _: Request) -> Response:
+        if self.router.registry.ready:
+            return PlainTextResponse("ready")
+        return PlainTextResponse("not ready", 503)
+
+    async def _metrics(self, _: Request) -> Response:
+        text = generate_latest(self.router.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _answer_error(self, request: Request, error: Exception) -> Response:
+        router, response = self.router, error_response(error)
+        if request_id := getattr(request.state, "request_id", None):
+            response.headers["x-request-id"] = request_id
+        status = response.status_code
+        if status < 500 and status != 429 and not isinstance(error, ClientDisconnect):
+            # With no keys every caller is one tenant, and so would a scanner of paths be.
+            is_stray = "endpoint" not in request.scope and not router.config.keyed_tenants
+            tenant = "" if is_stray else router.keys.tenant(authorization_of(request))
+            given_id = client_request_id(request.headers)
+            router.client_faults.reject(tenant, status, request.scope["path"], error, given_id)
+        return response
+
+
+class GenerationResponse(Response):
+    """Runs `write` until it ends or the client leaves, and then closes what the request `holds`."""
+
+    def __init__(
+        self, write: Callable[[Send], Coroutine[None, None, None]], holds: AsyncExitStack
+    ) -> None:
+        self._write = write
+        self._holds = holds
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with self._holds:
+            work = asyncio.create_task(self._write(send))
+            # With the body read, the next message is the client's leaving or the reply's end.
+            left = asyncio.ensure_future(receive())
+            try:
+                await asyncio.wait([work, left], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                left.cancel()
+                work.cancel()
+                await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
+
+
+class _EchoRequestId:
+    """Gives a caller's `X-Request-Id` back on every reply."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["x-request-id"] = given
+            await send(message)
+
+        given = client_request_id(Headers(scope=scope))
+        await self._app(scope, receive, send_with_id if given else send)

@@ -1,1 +1,0 @@
-"""Chooses the way to serve a request. Pure: plain data and a clock value go in."""
