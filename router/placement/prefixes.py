@@ -83,7 +83,7 @@ class PrefixIndex:
         self._expire(now_ms)
         promise.is_computed = True
         self._expiries.append((now_ms + _PUBLISHED_MS, promise))
-        if self._remembers:
+        if self._remembers and promise.chain:
             for worker in {promise.worker, reader or promise.worker}:
                 self._remember(worker, promise.chain)
 

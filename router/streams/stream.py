@@ -63,8 +63,9 @@ class Stream(ABC):
                 turn.begin()
                 self._on_wake()
                 for search in searches:
-                    await turn.pass_if_over()
                     await search.advance(self._assigner)
+                    if len(searches) > 1:
+                        await turn.pass_if_over()
                 for index, (answer, first) in enumerate(answers):
                     if chunk := answer.take_chunk(first):
                         chunk.index = index
