@@ -1,7 +1,7 @@
 """Everything between text and tokens.
 
 Tokens: `vocabulary` loads a model's tokenizer, `tokenizer` encodes with it, and `detokenizer`
-    turns an answer back into text. `model_defaults` reads the model's sampling defaults.
+    turns an answer back into text. `tokenizer` also reads the model's sampling defaults.
 Chat templates: `chat_template` writes the prompt, and `control_tokens` keeps a client's text from
     becoming control tokens.
 Tool calls and reasoning: `markup` has the formats, and `markup_reader` finds them in an answer.
