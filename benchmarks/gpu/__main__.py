@@ -13,46 +13,26 @@ from splitserve.core.errors import SplitserveError
 def main() -> int | str:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.gpu",
-        description="Check the GPU path, then time it on random weights.",
+        description="Time the GPU path on random weights.",
     )
-    parser.add_argument("--only", choices=["checks", "benchmarks"])
     model = parser.add_argument_group("the model whose whole steps are timed")
     model.add_argument("--shape", choices=["llama-8b", "qwen3-30b-a3b"], default="llama-8b")
     model.add_argument("--weights", choices=["int8", "fp8", "int4"], help="default: bfloat16")
     model.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
     arguments = parser.parse_args()
-    only = arguments.only
     if not torch.cuda.is_available():
         return f"no CUDA GPU is visible to torch {torch.__version__}; this command needs one"
     warnings.filterwarnings("ignore", "Synchronization debug mode")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
-    if only != "benchmarks" and (failures := _check()):
-        return f"{failures} of the checks failed"
-    if only != "checks":
-        try:
-            _benchmark(arguments.shape, arguments.weights, arguments.kv_cache_dtype == "fp8")
-        except (SplitserveError, torch.OutOfMemoryError) as error:
-            return f"the benchmarks stopped: {error}"
+    try:
+        _benchmark(arguments.shape, arguments.weights, arguments.kv_cache_dtype == "fp8")
+    except (SplitserveError, torch.OutOfMemoryError) as error:
+        return f"the benchmarks stopped: {error}"
     return 0
 
 
-# These import Triton, which a machine without a GPU may lack.
-
-
-def _check() -> int:
-    from splitserve.backends.cuda.card import Card
-    from splitserve.tools.doctor.checks import run_checks, skipped_checks
-
-    failures = 0
-    for name, error in run_checks(Card.current()):
-        print(f"FAILED  {name}: {error!r}" if error else f"ok      {name}", flush=True)
-        failures += error is not None
-    for name, reason in skipped_checks().items():
-        print(f"skipped {name}: {reason}")
-    return failures
-
-
 def _benchmark(shape: str, weights: str | None, has_8_bit_kv: bool) -> None:
+    # These import Triton, which a machine without a GPU may lack.
     from benchmarks.gpu.attention import attention_figures
     from benchmarks.gpu.engine import EngineSetup, engine_figures
     from benchmarks.gpu.layers import layer_figures

@@ -27,8 +27,16 @@ def doctor(
         bool, typer.Option("--require-rdma", help="Fail if this machine cannot use RDMA.")
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print every check as JSON.")] = False,
+    device: Annotated[
+        bool, typer.Option("--device", help="Check this machine's kernels, and nothing else.")
+    ] = False,
 ) -> None:
     """Check this machine, Redis, every worker, and each pair's transport and bandwidth."""
+    if device:
+        from splitserve.tools.doctor.device import check_device
+
+        raise typer.Exit(0 if check_device(as_json) else 1)
+
     from splitserve.kv_transfer.directory.check import check_redis
     from splitserve.worker.machine_checks import check_machine
 

@@ -40,7 +40,8 @@ class CpuRunner:
         spec = recorder.spec
         pair = pairing(recorder.kv_form)
         self.layout = f"K[dim/{pair}][token][{pair}] V[token/{pair}][dim][{pair}]"
-        self.layout += ", each in int8 and then scale[token]" * options.has_8_bit_kv
+        if options.has_8_bit_kv:
+            self.layout += ", each in int8 and then scale[token]"
         self._model = Model(
             hidden_size=spec.hidden_size,
             vocab_size=spec.vocab_size,

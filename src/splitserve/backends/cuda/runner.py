@@ -38,7 +38,7 @@ class CudaRunner:
             raise StartupError(f"the GPU is sm_{self._card.capability}; sm_80 or newer is needed")
         torch.set_float32_matmul_precision("highest")  # no TF32
         self._options = options
-        plane = "[token][dim]" + ":e4m3,[token]:float32" * options.has_8_bit_kv
+        plane = "[token][dim]:e4m3,[token]:float32" if options.has_8_bit_kv else "[token][dim]"
         self.layout = f"K{plane} V{plane}"
         self._vocab_size = spec.vocab_size
         self._stream = torch.cuda.Stream(self._card.device)

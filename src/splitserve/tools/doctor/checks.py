@@ -1,4 +1,4 @@
-"""Every check that the command runs on the GPU."""
+"""The checks for a GPU."""
 
 import dataclasses
 import importlib.util
@@ -112,7 +112,8 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
         check = checks[name] = partial(check_attention, card, dtype, BATCHES, block_size, **shape)
         checks[f"{name}, FP8 KV"] = partial(check, has_8_bit_kv=True)
     for dtype, window, has_8_bit_kv in itertools.product(TOLERANCES, (5, 1000), (False, True)):
-        checks[f"attention in a window of {window}, {dtype}{', FP8 KV' * has_8_bit_kv}"] = partial(
+        name = f"attention in a window of {window}, {dtype}"
+        checks[f"{name}, FP8 KV" if has_8_bit_kv else name] = partial(
             check_attention, card, dtype, BATCHES, has_8_bit_kv=has_8_bit_kv, sliding_window=window
         )
     for dtype, form in itertools.product(TOLERANCES, FORMS):

@@ -12,7 +12,7 @@ FP8 = torch.float8_e4m3fn
 
 
 class CheckError(SplitserveError):
-    """The GPU path gave a wrong result."""
+    """A kernel gave a wrong result."""
 
 
 def expect_close(what: str, got: Tensor, wanted: Tensor, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """Runs tiny checkpoints through the engine, and compares their tokens with transformers'."""
 
 import contextlib
+import importlib.util
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import triton
 
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KVCache
@@ -119,8 +119,11 @@ def warmed_up() -> Iterator[None]:
         raise CheckError(f"{fn.name} was compiled after the warm-up")
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(triton.knobs.runtime.scope())
-        triton.knobs.runtime.jit_cache_hook = refuse
+        if importlib.util.find_spec("triton"):  # a machine without a GPU may lack it
+            import triton
+
+            stack.enter_context(triton.knobs.runtime.scope())
+            triton.knobs.runtime.jit_cache_hook = refuse
         if torch.cuda.is_initialized():
             torch.cuda.set_sync_debug_mode("error")
             stack.callback(torch.cuda.set_sync_debug_mode, "default")

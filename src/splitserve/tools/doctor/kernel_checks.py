@@ -1,4 +1,4 @@
-"""Compares the kernels with the plain torch reference. A failed check raises `CheckError`."""
+"""Compares the GPU kernels with the plain torch reference. A failed check raises `CheckError`."""
 
 import dataclasses
 import itertools
@@ -20,11 +20,9 @@ from splitserve.backends.cuda.padding import Padding
 from splitserve.backends.cuda.tiling import Tiling
 from splitserve.backends.cuda.upload import Arrays
 from splitserve.backends.pool_layout import block_shape
-from splitserve.engine.batch import Batch, SamplingBatch
+from splitserve.engine.batch import SamplingBatch
 from splitserve.engine.runner import faults_by_sample, scores_by_sample
 from splitserve.models.decoder import Decoder
-from splitserve.models.rope import rope_table
-from splitserve.models.spec import ModelSpec
 from splitserve.tools.doctor.comparisons import (
     FP8,
     CheckError,
@@ -37,6 +35,7 @@ from splitserve.tools.doctor.synthetic import (
     RandomWeights,
     edited_sampling,
     faulty_rows,
+    reference_step,
     scattered_batch,
     server_options,
     small_spec,
@@ -163,19 +162,3 @@ def device_step(inputs: Arrays, pool: Tensor) -> CudaStep:
     staged = {name: torch.tensor(array, device=pool.device) for name, array in inputs.items()}
     samples = pool.new_zeros(1, dtype=torch.int32)
     return CudaStep(**staged, pool=pool, last_samples=samples, logits=torch.empty(0))
-
-
-def reference_step(
-    spec: ModelSpec, batch: Batch, block_size: int, dtype: torch.dtype, device: torch.device
-) -> reference.ReferenceStep:
-    """Its pool holds random KV for the earlier tokens of each sequence, and NaN elsewhere."""
-    blocks = len(batch.block_tables) + 1
-    written = np.zeros((blocks, block_size), bool)
-    for s, earlier in enumerate(batch.positions[batch.query_starts[:-1]]):
-        index, offset = np.divmod(np.arange(earlier), block_size)
-        written[batch.block_tables[batch.table_starts[s] + index], offset] = True
-    shape = (blocks, spec.kv_heads, spec.layers, 2, block_size, spec.head_dim)
-    pool = torch.randn(shape, dtype=dtype, device=device)
-    pool.masked_fill_(torch.tensor(~written, device=device)[:, None, None, None, :, None], math.nan)
-    rope = rope_table(spec, int(batch.context_lens.max())).to(device)
-    return reference.ReferenceStep(batch, pool, rope)

@@ -16,10 +16,10 @@ from splitserve.engine.ranks import ALONE, Ranks
 from splitserve.models.decoder import Decoder
 from splitserve.tools.doctor.comparisons import FP8, expect_close, from_fp8_pool, to_fp8_pool
 from splitserve.tools.doctor.engine_checks import RunnerType, warmed_up
-from splitserve.tools.doctor.kernel_checks import reference_step
 from splitserve.tools.doctor.synthetic import (
     Form,
     RandomWeights,
+    reference_step,
     scattered_batch,
     server_options,
     small_spec,
@@ -36,9 +36,14 @@ def check_runner(
     form: Form | None = None,
     ranks: Ranks = ALONE,
     has_8_bit_kv: bool = False,
+    has_reference_layout: bool = True,
     **shape: Any,
 ) -> None:
-    """Weights are made in host memory, as a checkpoint's are, and are the same on each rank."""
+    """Weights are made in host memory, as a checkpoint's are, and are the same on each rank.
+
+    A runner that orders a block otherwise than the reference can be given only whole prompts,
+    and only its logits are compared.
+    """
     spec, host = small_spec(**shape), torch.device("cpu")
     limits = {"max_model_len": 4096, "max_num_batched_tokens": 2048}
     options = server_options(dtype, 16, ranks=ranks, has_8_bit_kv=has_8_bit_kv, **limits)
@@ -66,7 +71,7 @@ def check_runner(
         precision = torch.bfloat16 if has_8_bit_kv else dtype
         if samples:
             expect_close(f"the logits of {what}", runner.logits(samples), wanted, precision)
-        if not has_8_bit_kv:
+        if has_reference_layout and not has_8_bit_kv:
             stored = pool[: len(written)].cpu()
             expect_close(f"rank {ranks.index}'s KV of {what}", stored, step.pool[:, heads], dtype)
     runner.close()

@@ -1,6 +1,7 @@
 """Made-up models and batches, so that nothing has to be downloaded."""
 
 import dataclasses
+import math
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,12 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from splitserve.backends.reference import ReferenceStep
 from splitserve.engine.batch import Batch, Edits, SamplingBatch
 from splitserve.engine.runner import RunnerOptions
 from splitserve.engine.sequence import SampleFault
 from splitserve.models.kernels import Expert
 from splitserve.models.quantisation import Quantisation
 from splitserve.models.quantised import Quantised, Weight
+from splitserve.models.rope import rope_table
 from splitserve.models.spec import ModelSpec, MoeConfig
 
 LLAMA_8B = ModelSpec(
@@ -69,7 +72,9 @@ class Form(NamedTuple):
 
     def __str__(self) -> str:
         groups = f"groups of {self.group}" if self.group else "whole rows"
-        return f"{self.format} in {'reordered ' * self.is_reordered}{groups}"
+        if self.is_reordered:
+            groups = f"reordered {groups}"
+        return f"{self.format} in {groups}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,3 +194,19 @@ def scattered_batch(
         block_tables=tables.astype(np.int32),
         sample_rows=query_starts[1:] - 1,
     )
+
+
+def reference_step(
+    spec: ModelSpec, batch: Batch, block_size: int, dtype: torch.dtype, device: torch.device
+) -> ReferenceStep:
+    """Its pool holds random KV for the earlier tokens of each sequence, and NaN elsewhere."""
+    blocks = len(batch.block_tables) + 1
+    written = np.zeros((blocks, block_size), bool)
+    for s, earlier in enumerate(batch.positions[batch.query_starts[:-1]]):
+        index, offset = np.divmod(np.arange(earlier), block_size)
+        written[batch.block_tables[batch.table_starts[s] + index], offset] = True
+    shape = (blocks, spec.kv_heads, spec.layers, 2, block_size, spec.head_dim)
+    pool = torch.randn(shape, dtype=dtype, device=device)
+    pool.masked_fill_(torch.tensor(~written, device=device)[:, None, None, None, :, None], math.nan)
+    rope = rope_table(spec, int(batch.context_lens.max())).to(device)
+    return ReferenceStep(batch, pool, rope)

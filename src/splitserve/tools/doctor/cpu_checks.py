@@ -1,0 +1,39 @@
+"""The checks for a CPU."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from splitserve.backends.cpu.runner import CpuRunner
+from splitserve.tools.doctor.engine_checks import FAMILIES, check_family
+from splitserve.tools.doctor.runner_checks import check_runner
+from splitserve.tools.doctor.synthetic import Form
+
+_PROMPT_LENGTHS = [300, 1, 15, 16, 17, 33]
+_WHOLE_PROMPTS = [(1, 1), (17, 17), (70, 70)]  # as (new tokens, context length)
+
+
+def run_checks() -> Iterator[tuple[str, BaseException | None]]:
+    """Each check's name and failure."""
+    for name, check in _list_checks().items():
+        try:
+            check()
+        except Exception as error:
+            yield name, error
+        else:
+            yield name, None
+
+
+def _list_checks() -> dict[str, Callable[[], None]]:
+    runner = partial(check_runner, CpuRunner, [_WHOLE_PROMPTS], has_reference_layout=False)
+    checks: dict[str, Callable[[], None]] = {}
+    for dtype in (torch.float32, torch.bfloat16):
+        checks[f"runner, {dtype}"] = partial(runner, dtype)
+    for form in (Form("int8"), Form("fp8"), Form("int4")):
+        checks[f"runner, {form}"] = partial(runner, torch.bfloat16, form)
+    for family in FAMILIES:
+        checks[f"{family} against transformers"] = partial(
+            check_family, CpuRunner, family, _PROMPT_LENGTHS, max_tokens=40, budget=100
+        )
+    return checks
