@@ -58,7 +58,7 @@ def place(
         policy = replace(policy, handoff="always")
         lack = "" if sources else ", but no prefill worker is ready"
         notes.append(f"the request prefers a hand-off{lack}")
-    choice = _Choice(features, policy, Estimates(features, now_ms), rng)
+    choice = _RouteChooser(features, policy, Estimates(features, now_ms), rng)
     choose = choice.predict if policy.name == "predictive" else choice.follow_baseline
     route, reason = choose(generators, sources)
     if sources and all(source.kv_key != route.decode.kv_key for source in sources):
@@ -66,7 +66,7 @@ def place(
     return route, "; ".join([*notes, reason])
 
 
-class _Choice:
+class _RouteChooser:
     def __init__(
         self, features: RequestFeatures, policy: Policy, estimates: Estimates, rng: random.Random
     ) -> None:

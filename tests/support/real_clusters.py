@@ -29,9 +29,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import splitserve.cli
 import splitserve.decode_worker.service
-import splitserve.worker.follower
 import splitserve.worker.grammars
 import splitserve.worker.loading
+import splitserve.worker.ranks.follower
 import splitserve.worker.server
 from splitserve.client import AsyncClient
 from splitserve.core.costs import StepCost
@@ -84,7 +84,7 @@ def fork_rank(config, slot):
 def _rank(config, slot):
     gc.freeze()
     try:
-        splitserve.worker.follower.serve_rank(config, slot)
+        splitserve.worker.ranks.follower.serve_rank(config, slot)
     except Exception:
         traceback.print_exc()
     os._exit(0)

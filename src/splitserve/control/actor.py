@@ -131,7 +131,9 @@ class RankActor:
             os.environ.update(env)
             config = config or load_config({})
             configure_logging(config)
-            from splitserve.worker.follower import serve_rank  # keeps torch out of the controller
+            from splitserve.worker.ranks.follower import (
+                serve_rank,  # keeps torch out of the controller
+            )
 
             serve_rank(config, slot)
         except Exception:

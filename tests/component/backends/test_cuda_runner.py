@@ -151,9 +151,9 @@ others = importlib.metadata.packages_distributions().keys() - sys.modules.keys()
 sys.modules.update(dict.fromkeys(others))
 from splitserve.models.rope import rope_table
 from benchmarks.gpu import attention, engine
-from splitserve.tools.doctor import checks, synthetic
+from splitserve.tools.doctor import device, gpu_checks, synthetic
 rope_table(synthetic.small_spec(), 1)
-print(*checks.list_checks(None), sep="\\n")
+print(*gpu_checks.list_checks(None), sep="\\n")
 """
     names = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert "runner, int4 experts" in names

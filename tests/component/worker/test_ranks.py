@@ -94,7 +94,7 @@ async def test_8_bit_blocks_cross_sizes_with_their_scales_and_doctor_reads_them(
         checks = (await split.http.post("/admin/doctor")).json()["checks"]
         pairs = [row for row in checks if row["name"] == "pair"]
         assert [row["transport"].partition("/")[0] for row in pairs] == [transport] * 2
-        described = await gather_steps(split.router.fleet, {})
+        described = await gather_steps(split.router.registry, {})
         assert {(w["ranks"], w["kv_cache_dtype"], 16 * w["token_bytes"]) for w in described} == {
             (ranks, "int8", block_bytes) for ranks in (2, 4)
         }

@@ -33,7 +33,7 @@ def check_device(as_json: bool = False) -> bool:
 
 def _gpu_checks() -> Iterator[Check]:
     from splitserve.backends.cuda.card import Card
-    from splitserve.tools.doctor.checks import run_checks, skipped_checks
+    from splitserve.tools.doctor.gpu_checks import run_checks, skipped_checks
 
     for name, error in run_checks(Card.current()):
         yield _outcome(name, error)

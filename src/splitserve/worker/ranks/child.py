@@ -40,7 +40,7 @@ def _main() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     config, slot = pickle.load(sys.stdin.buffer)
     configure_logging(config)
-    from splitserve.worker.follower import serve_rank  # only now may gRPC be imported
+    from splitserve.worker.ranks.follower import serve_rank  # only now may gRPC be imported
 
     try:
         serve_rank(config, slot)
