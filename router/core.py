@@ -8,7 +8,7 @@ from typing import NamedTuple
 from splitserve.config import Config
 from splitserve.core.errors import UnavailableError
 from splitserve.core.outputs import Chunk
-from splitserve.core.requests.sampling import Sampling, TokenIds
+from splitserve.core.requests.sampling import RequestOptions, TokenIds
 from splitserve.core.tasks import in_thread
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.gate import Gate, Parsed, Parser
@@ -81,7 +81,7 @@ class Router:
         return parsed
 
     async def accept(
-        self, prompts: Sequence[Prompt], sampling: Sampling, context: RequestContext
+        self, prompts: Sequence[Prompt], sampling: RequestOptions, context: RequestContext
     ) -> Accepted:
         """Validates and places the request. Any error that needs no worker is raised here."""
         try:

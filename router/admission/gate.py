@@ -10,7 +10,7 @@ from typing import TypeVar
 from splitserve.config import Config
 from splitserve.core.errors import InvalidRequestError, UnavailableError
 from splitserve.core.requests.chat import Chat
-from splitserve.core.requests.sampling import Sampling
+from splitserve.core.requests.sampling import RequestOptions
 from splitserve.core.tasks import in_thread
 from splitserve.core.tenancy import Tenancy
 from splitserve.router.admission import size_limits
@@ -77,7 +77,7 @@ class Gate:
         return tokenized.ids
 
     async def validate(
-        self, prompts: Sequence[Prompt], sampling: Sampling, context: RequestContext
+        self, prompts: Sequence[Prompt], sampling: RequestOptions, context: RequestContext
     ) -> ValidRequest:
         """Checks a request against the model, once. Nothing behind this checks again."""
         arrived_s = time.monotonic()
@@ -136,7 +136,7 @@ class Gate:
     async def _tokenize_all(
         self,
         prompts: Sequence[Prompt],
-        sampling: Sampling,
+        sampling: RequestOptions,
         limits: ModelLimits,
         context: RequestContext,
     ) -> list[Tokenized]:
@@ -158,13 +158,17 @@ class Gate:
         async with self._threads[context.tenancy]:
             return await tokenize(prompt, self._tokenizer, limits, special)
 
-    async def _echo(self, prompt: Prompt, ids: list[int], sampling: Sampling) -> str:
+    async def _echo(self, prompt: Prompt, ids: list[int], sampling: RequestOptions) -> str:
         if isinstance(prompt, str) and sampling.truncate_prompt_tokens is None:
             return prompt
         return await in_thread(lambda: self._tokenizer.decode(ids))
 
     async def _grammar(
-        self, sampling: Sampling, chat: Chat | None, markup: Markup | None, context: RequestContext
+        self,
+        sampling: RequestOptions,
+        chat: Chat | None,
+        markup: Markup | None,
+        context: RequestContext,
     ) -> str:
         """The grammar that the answers must follow. It is empty if they are free."""
         structured, markers = sampling.structured_outputs, self._tokenizer.markers

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from splitserve.config import Shape
 from splitserve.core.errors import InvalidRequestError
-from splitserve.core.requests.sampling import Sampling
+from splitserve.core.requests.sampling import RequestOptions
 from splitserve.core.sampling_params import SPECS
 from splitserve.router.admission.quotas import RequestContext
 from splitserve.text.markup import Markup
@@ -20,7 +20,7 @@ class Subrequest:
 
     prompt_ids: list[int]
     shape: Shape
-    sampling: Sampling
+    sampling: RequestOptions
     max_tokens: int  # 0 only scores the prompt
     stop_token_ids: frozenset[int]
     echo: str | None
@@ -57,7 +57,7 @@ class ValidRequest:
 
 
 def shared_job(
-    sampling: Sampling,
+    sampling: RequestOptions,
     stop_ids: frozenset[int],
     grammar: str,
     vocab_size: int,
@@ -73,7 +73,7 @@ def shared_job(
     return job
 
 
-def _sampled_job(sampling: Sampling, stop_ids: frozenset[int], vocab_size: int) -> Job:
+def _sampled_job(sampling: RequestOptions, stop_ids: frozenset[int], vocab_size: int) -> Job:
     params = {name: getattr(sampling, name) for name in SPECS}
     if params["temperature"] < _GREEDY_BELOW:
         params["temperature"] = 0
@@ -90,7 +90,7 @@ def _sampled_job(sampling: Sampling, stop_ids: frozenset[int], vocab_size: int) 
     )
 
 
-def _beam_job(sampling: Sampling, stop_ids: frozenset[int], vocab_size: int) -> Job:
+def _beam_job(sampling: RequestOptions, stop_ids: frozenset[int], vocab_size: int) -> Job:
     # A beam has n continuations even if its likeliest tokens all end it.
     num_top_logprobs = max(sampling.n + len(stop_ids), sampling.most_top_logprobs)
     if num_top_logprobs > vocab_size:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from splitserve.core.errors import ContextLengthError, InvalidRequestError
-from splitserve.core.requests.sampling import Sampling
+from splitserve.core.requests.sampling import RequestOptions
 from splitserve.router.admission.prompts import Tokenized
 
 _MAX_PROMPT_LOGPROBS = 2_000_000
@@ -12,7 +12,7 @@ _MAX_OUTPUT_TOKENS = 2**24
 _MAX_JOB_BYTES = 64 << 20
 
 
-def fit(prompt: Tokenized, sampling: Sampling, max_model_len: int) -> Tokenized:
+def fit(prompt: Tokenized, sampling: RequestOptions, max_model_len: int) -> Tokenized:
     """Truncates the prompt if the request says so. Raises unless its answer then has room."""
     if (keep := sampling.truncate_prompt_tokens) is not None:
         if keep == -1:
@@ -22,7 +22,7 @@ def fit(prompt: Tokenized, sampling: Sampling, max_model_len: int) -> Tokenized:
     return prompt
 
 
-def most_output_tokens(sampling: Sampling, prompts: int) -> int:
+def most_output_tokens(sampling: RequestOptions, prompts: int) -> int:
     """For each answer. Raises if the request asks for more."""
     answers = prompts * sampling.n
     most, bound = _MAX_OUTPUT_TOKENS // answers, f"{_MAX_OUTPUT_TOKENS:,} tokens in a reply"
@@ -42,7 +42,7 @@ def most_output_tokens(sampling: Sampling, prompts: int) -> int:
     return most
 
 
-def check_size(sampling: Sampling, prompt_lengths: list[int], grammar_bytes: int) -> None:
+def check_size(sampling: RequestOptions, prompt_lengths: list[int], grammar_bytes: int) -> None:
     """Each answer has its own copy of its prompt, its grammar and its prompt's logprobs."""
     tokens, answers = sampling.n * sum(prompt_lengths), sampling.n * len(prompt_lengths)
     logprobs = tokens * (1 + sampling.most_top_logprobs) if sampling.scores_prompt else 0
@@ -60,7 +60,7 @@ def check_size(sampling: Sampling, prompt_lengths: list[int], grammar_bytes: int
         )
 
 
-def _check_room(prompt: Tokenized, sampling: Sampling, max_model_len: int) -> None:
+def _check_room(prompt: Tokenized, sampling: RequestOptions, max_model_len: int) -> None:
     field, prompt_tokens = prompt.field, len(prompt.ids)
     room, name = max_model_len - prompt_tokens, sampling.spelling("max_tokens")
     if prompt_tokens == 0:

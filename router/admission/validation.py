@@ -5,14 +5,14 @@ from typing import Any, NoReturn
 
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.chat import Chat
-from splitserve.core.requests.sampling import MAX_ANSWERS, Sampling
+from splitserve.core.requests.sampling import MAX_ANSWERS, RequestOptions
 from splitserve.core.sampling_params import SPECS
 from splitserve.router.admission.prompts import ModelLimits, check_ids
 from splitserve.text.grammar import constrains_calls
 
 
 def check_sampling(
-    sampling: Sampling, prompts: int, chat: Chat | None, limits: ModelLimits
+    sampling: RequestOptions, prompts: int, chat: Chat | None, limits: ModelLimits
 ) -> None:
     if prompts * sampling.n > MAX_ANSWERS:
         raise InvalidRequestError(
@@ -25,14 +25,14 @@ def check_sampling(
     check_ids("logit_bias", list(sampling.logit_bias), limits)
 
 
-def with_model_defaults(sampling: Sampling, defaults: Mapping[str, Any]) -> Sampling:
+def with_model_defaults(sampling: RequestOptions, defaults: Mapping[str, Any]) -> RequestOptions:
     unset = defaults.keys() - sampling.model_fields_set - {"max_tokens"}
     if sampling.use_beam_search or not unset:
         return sampling
     return sampling.model_copy(update={name: defaults[name] for name in unset})
 
 
-def _check_conflicts(sampling: Sampling, chat: Chat | None) -> None:
+def _check_conflicts(sampling: RequestOptions, chat: Chat | None) -> None:
     """Refuses parameters that are each fine, but cannot be honoured together."""
 
     def refuse(name: str, problem: str) -> NoReturn:
@@ -60,7 +60,7 @@ def _check_conflicts(sampling: Sampling, chat: Chat | None) -> None:
                 refuse(name, problem)
 
 
-def _that_shape_draws(sampling: Sampling, constrains_tools: bool) -> list[str]:
+def _that_shape_draws(sampling: RequestOptions, constrains_tools: bool) -> list[str]:
     names = [
         name
         for name, spec in SPECS.items()

@@ -14,7 +14,7 @@ from splitserve.core.requests.sampling import (
     MAX_CHOICES,
     MAX_KEYS,
     MAX_TOKEN_IDS,
-    Sampling,
+    RequestOptions,
     TokenIds,
     check_count,
     parse,
@@ -35,9 +35,9 @@ _MOST_ENTRIES = {
 }
 
 
-def read_generate(request: bytes) -> tuple[list[Prompt], Sampling]:
+def read_generate(request: bytes) -> tuple[list[Prompt], RequestOptions]:
     values = _fields_of(decode(pb.GenerateRequest, request))
-    sampling = parse(Sampling, values.pop("sampling", {}))
+    sampling = parse(RequestOptions, values.pop("sampling", {}))
     return _read_prompts(values), sampling
 
 

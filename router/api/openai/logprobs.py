@@ -4,13 +4,13 @@ import codecs
 from typing import Any
 
 from splitserve.core.outputs import Chunk, Logprob
-from splitserve.core.requests.sampling import Sampling
+from splitserve.core.requests.sampling import RequestOptions
 
 
 class LogprobWriter:
     """It is given each of a reply's chunks once, in order."""
 
-    def __init__(self, chat: bool, sampling: Sampling, special_ids: frozenset[int]) -> None:
+    def __init__(self, chat: bool, sampling: RequestOptions, special_ids: frozenset[int]) -> None:
         self._chat = chat
         self._sampling = sampling
         self._skipped_ids = special_ids if sampling.skip_special_tokens else frozenset()

@@ -10,7 +10,7 @@ from splitserve.core.requests.sampling import (
     MAX_TOKEN_IDS,
     Integer,
     JsonObject,
-    Sampling,
+    RequestOptions,
     Schema,
     Tolerant,
 )
@@ -81,7 +81,7 @@ class Addressed(Tolerant):
     model: str | None = None
 
 
-class OpenAIOptions(Addressed, Sampling):
+class OpenAIOptions(Addressed, RequestOptions):
     model_config = ConfigDict(extra="ignore")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

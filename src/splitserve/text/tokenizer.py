@@ -8,7 +8,7 @@ from typing import Any
 
 from splitserve.core.errors import InvalidRequestError, StartupError
 from splitserve.core.model_files import read_optional_json
-from splitserve.core.requests.sampling import Sampling, parse
+from splitserve.core.requests.sampling import RequestOptions, parse
 from splitserve.core.sampling_params import SPECS
 from splitserve.text.chat_template import ChatTemplate
 from splitserve.text.control_tokens import MARK
@@ -97,7 +97,7 @@ def read_defaults(folder: Path) -> dict[str, Any]:
     if given.get("do_sample") is False:
         values["temperature"] = 0
     try:
-        return parse(Sampling, values).model_dump(exclude_unset=True)
+        return parse(RequestOptions, values).model_dump(exclude_unset=True)
     except InvalidRequestError as error:
         name = next(name for name, ours in _NAMES.items() if ours == error.field)
         raise StartupError(f"{file}: {name}:{str(error).partition(':')[2]}") from None

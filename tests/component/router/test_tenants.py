@@ -10,7 +10,7 @@ import pytest
 
 from splitserve.client import AsyncClient, AuthenticationError, OverloadedError
 from splitserve.core.outputs import join_chunks
-from splitserve.core.requests.sampling import Sampling, TokenIds
+from splitserve.core.requests.sampling import RequestOptions, TokenIds
 from splitserve.router.routing.assignment import clock_ms
 from splitserve.v1.decode_pb2 import AttachRequest, Job
 from splitserve.v1.decode_pb2_grpc import DecodeStub
@@ -185,7 +185,7 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
     monkeypatch.setattr("splitserve.router.streams.answer._UNREAD_TOKENS", 40)
     async with cluster_of(tiny) as cluster:
         router, prompt = cluster.front.router, random_prompt(20, 0)
-        sampling = Sampling(max_tokens=400, n=2, logprobs=True, top_logprobs=1, **GREEDY)
+        sampling = RequestOptions(max_tokens=400, n=2, logprobs=True, top_logprobs=1, **GREEDY)
         (connection,) = (
             connection
             for connection in router.registry.connections.values()

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from splitserve.core.outputs import Route, Usage, join_chunks
-from splitserve.core.requests.sampling import Sampling
+from splitserve.core.requests.sampling import RequestOptions
 from splitserve.router.streams.answer import Answer
 from splitserve.text.markup import HERMES, Markup
 from splitserve.text.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ async def test_only_content_is_searched(tiny, reasoning, written, stop, expected
     ids = tokenizer.encode(written, False)
     request = SimpleNamespace(
         prompt_ids=[1],
-        sampling=Sampling(stop=stop),
+        sampling=RequestOptions(stop=stop),
         markup=Markup(reasoning, HERMES, frozenset("f")),
         max_tokens=len(ids),
         stop_token_ids=(),

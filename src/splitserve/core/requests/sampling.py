@@ -131,7 +131,7 @@ else:
     _WithParams = create_model("_WithParams", __base__=_Lengths, **_declared_fields())
 
 
-class Sampling(_WithParams):
+class RequestOptions(_WithParams):
     """Beside these fields, it has one for each of `SamplingParams`."""
 
     logit_bias: Annotated[_Bias, BeforeValidator(_bounded)] = Field(default_factory=dict)
