@@ -29,6 +29,8 @@ from splitserve.v1.prefill_pb2_grpc import PrefillServicer
 
 logger = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext[LeaseRequest, LeaseResponse]
+_INLINE_TOKENS = 4096  # hashing more on the event loop would delay this worker's streams
+_EVICTED = "the blocks were evicted"
 
 
 class PrefillService(PrefillServicer):
@@ -70,8 +72,8 @@ class PrefillService(PrefillServicer):
         return token_problem(info, token_ids, len(token_ids), [request.next_token_id])
 
 
-class _ComputeError(Exception):
-    """The engine has ended the lease's sequence, and no longer holds its blocks."""
+class _LeaseError(Exception):
+    """The engine does not hold the blocks that the lease was for."""
 
 
 class _LeaseCall:
@@ -91,7 +93,7 @@ class _LeaseCall:
         self._context = context
         self._span = span
         self._tokens = list(request.token_ids)
-        self._hashes = engine.hash_prefix(self._tokens, request.claim.salt)
+        self._hashes: list[bytes] = []
         self._lease = Lease(engine, request.first_block)
         self._writes = BlockWrites(transfers)
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -100,19 +102,26 @@ class _LeaseCall:
     async def run(self) -> str | None:
         """Gives the reason, if the lease did not hold throughout."""
         try:
+            self._hashes = await self._hash_prompt()
             if self._request.lends_only or not await self._compute():
                 await self._lend()
             async with asyncio.timeout(self._transfers.peer_timeout_s):
                 await self._context.read()  # the reader closes its side once it has everything
-            return None if self._lease.is_intact() else "the blocks were evicted"
+            return None if self._lease.is_intact() else _EVICTED
         except TimeoutError:
             return "the lease expired"
-        except _ComputeError as error:
+        except _LeaseError as error:
             return str(error)
         finally:
             if self._fill:
                 self._fill.cancel()
             self._writes.when_quiet(self._lease.release)
+
+    async def _hash_prompt(self) -> list[bytes]:
+        tokens, salt = self._tokens, self._request.claim.salt
+        if len(tokens) <= _INLINE_TOKENS:
+            return self._engine.hash_prefix(tokens, salt)
+        return await asyncio.to_thread(self._engine.hash_prefix, tokens, salt)
 
     async def _lend(self) -> None:
         """Announce what is cached. Only a reload from a tier waits for the running step."""
@@ -127,7 +136,11 @@ class _LeaseCall:
             await engine.wait_for_orders()
         else:
             self._lease.pin(hashes)
-        await self._context.write(self._response(self._lease.announce_pinned()))
+        announcement = self._lease.announce_pinned()
+        wanted_blocks = len(hashes) - self._request.first_block
+        if not self._request.lends_only and len(announcement.blocks) < wanted_blocks:
+            raise _LeaseError(_EVICTED)  # or the reader would wait for the rest until its timeout
+        await self._context.write(self._response(announcement))
 
     async def _compute(self) -> bool:
         """False, with nothing announced, if all the blocks are cached before it gets a slot.
@@ -146,7 +159,7 @@ class _LeaseCall:
             if isinstance(event, Cached):
                 return False
             if isinstance(event, Failed):
-                raise _ComputeError(event.cause)
+                raise _LeaseError(event.cause)
             assert isinstance(event, Computed) and sequence.admitted_ms is not None
             response = self._response(self._lease.announce_computed(event))
             response.queue_ms = max(sequence.admitted_ms - arrived_ms, 0)

@@ -16,10 +16,10 @@ _BATCH_S = 0.05  # changes within this time share a round trip
 _REFRESH_S = 2.0
 _CLOSE_S = 1.0
 _SLICE_BLOCKS = 512  # under a millisecond of Redis, which look-ups queue behind, or of this loop
-# For each set of tiers, as bits, the number of the fastest.
+# For each set of tiers, with a bit for each tier's number, the number of the fastest.
 _FASTEST = [
-    b"-",
-    *(b"%d" % ((bits & -bits).bit_length() - 1) for bits in range(1, 1 << len(TIERS))),
+    next((b"%d" % number for number in TIERS.values() if bits & (1 << number)), b"-")
+    for bits in range(1 << len(TIERS))
 ]
 # The empty field counts writes. A flush, an expiry or an older snapshot shows as a wrong count.
 _WRITE = f"""

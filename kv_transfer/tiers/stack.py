@@ -29,7 +29,7 @@ class TierStack:
         self._cost = cost
         cache, block_bytes = scheduler.cache, open_memory().block_bytes
         capacities = []
-        for name in TIERS[1:]:
+        for name in list(TIERS)[1:]:
             module = importlib.import_module(f"{__package__}.{name}_store")
             store: Store | None = module.open_store(config, cache.root, block_bytes)
             if not store:

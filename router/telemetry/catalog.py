@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, core
 
+from splitserve.core.holding import TIERS
+
 _FAMILIES: dict[type, type] = {
     Counter: core.CounterMetricFamily,
     Gauge: core.GaugeMetricFamily,
@@ -69,8 +71,9 @@ REQUESTS = MetricGroup(
         ),
         "prefix_tokens": _spec(
             Counter,
-            "Prompt tokens by the tier that had them: `device`, `host`, `disk`, `peer` or `miss`. "
-            "After 32 prompt versions, new ones count as `other`.",
+            "Prompt tokens by the tier that had them: "
+            + "".join(f"`{name}`, " for name in TIERS)
+            + "`peer` or `miss`. After 32 prompt versions, new ones count as `other`.",
             "tenant",
             "prompt_version",
             "tier",
@@ -188,7 +191,7 @@ WORKERS = MetricGroup(
         "worker_kv_blocks": _spec(
             Gauge, "KV blocks that are `free`, `cached` or `in_use`.", "state"
         ),
-        "worker_tier_blocks": _spec(Gauge, "KV blocks in the `host` or `disk` tier.", "tier"),
+        "worker_tier_blocks": _spec(Gauge, "KV blocks in each tier below the device.", "tier"),
         "worker_tier_write_failures": _spec(
             Counter, "Times that a tier failed a write and paused."
         ),

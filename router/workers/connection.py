@@ -243,7 +243,9 @@ class WorkerConnection:
         worker.cost, worker.pull_block_ms = _step_cost(report.cost), report.pull_block_ms
         # A newer worker may have a tier that this router does not know.
         reload_ms = report.reload_block_ms
-        worker.reload_block_ms = {i: reload_ms[t] for i, t in enumerate(TIERS) if t in reload_ms}
+        worker.reload_block_ms = {
+            TIERS[name]: ms for name, ms in reload_ms.items() if name in TIERS
+        }
         worker.total_blocks, worker.used_blocks = blocks.total, blocks.in_use
         worker.free_blocks, worker.spare_blocks = blocks.free, blocks.spare
 

@@ -107,20 +107,28 @@ async def _send(
             ) as response,
         ):
             return _HttpReply(response.status, await response.text(errors="replace"))
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise _tls_error(url, error.certificate_error) from None
     except aiohttp.ClientConnectorError as error:
         cause = error.os_error
         if isinstance(cause, ssl.SSLError):
-            raise UnavailableError(f"TLS to {url} failed ({cause}): check --ca-certs") from None
+            raise _tls_error(url, cause) from None
         if isinstance(cause, ConnectionError) and cause.errno:  # asyncio's text omits the reason
             cause = OSError(cause.errno, os.strerror(cause.errno))
         raise NoRouterError(f"no router answers HTTP at {url}: {cause}") from None
     except aiohttp.ConnectionTimeoutError:
         raise NoRouterError(f"no router answers HTTP at {url}: timed out") from None
+    except aiohttp.ClientResponseError as error:  # its text has the proxy's URL and password
+        raise UnavailableError(f"no reply from {url}: {error.status} {error.message}") from None
     except ValueError as error:
         raise NoRouterError(f"no router answers HTTP at {url}: {error}") from None
     except aiohttp.ClientError as error:
         problem = "timed out" if isinstance(error, TimeoutError) else error
         raise UnavailableError(f"no reply from {url}: {problem}") from None
+
+
+def _tls_error(url: str, cause: Exception) -> UnavailableError:
+    return UnavailableError(f"TLS to {url} failed ({cause}): check --ca-certs")
 
 
 def _proxy(url: str) -> str | None:
@@ -132,6 +140,9 @@ def _proxy(url: str) -> str | None:
     host = parts.netloc.rpartition("@")[2]
     if not proxy or proxy_bypass(host) or proxy_bypass(parts.hostname or ""):
         return None
+    exempt = {entry.strip() for entry in proxies.get("no", "").split(",")}
+    if exempt & {"*", f"{parts.scheme}://{host}", f"{parts.scheme}://{parts.hostname}"}:
+        return None  # these forms are common, and `proxy_bypass` does not know them
     return proxy if "://" in proxy else f"http://{proxy}"
 
 

@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-# Fastest first. A tier's number in the directory is its place here, and each but the first has
-# its store in kv_transfer/tiers/NAME_store.py.
-TIERS = ("device", "host", "disk")
+# Each tier's number in the directory, fastest tier first. Workers of different releases share the
+# directory, so a number never changes: a new tier takes the next digit, wherever it is listed.
+# Each but the device has its store in kv_transfer/tiers/NAME_store.py.
+TIERS = {"device": 0, "host": 1, "disk": 2}
 
 
 class Holding(NamedTuple):

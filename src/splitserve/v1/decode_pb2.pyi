@@ -841,7 +841,7 @@ class JobStart(_message.Message):
 
     @_builtins.property
     def hit_tokens(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Those of cached_tokens that came from "host", "disk" or a "peer"."""
+        """Those of cached_tokens that came from a lower tier, by its name, or from a "peer"."""
 
     def __init__(
         self,

@@ -183,6 +183,6 @@ def _start_tiers(
     if stack.tiers:
         engine.scheduler.cache.tiers = stack
     for tier in stack.tiers:
-        on_change = functools.partial(publish, TIERS.index(tier.name))
+        on_change = functools.partial(publish, TIERS[tier.name])
         tier.start(functools.partial(loop.call_soon_threadsafe, on_change))
     return stack

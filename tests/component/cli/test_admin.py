@@ -43,8 +43,17 @@ def test_a_proxy_is_used_except_for_loopback_and_no_proxy(port, monkeypatch, var
         "path": f"{url}/a",
         "authorization": "Bearer key",
     }
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    assert ask_router(url, "", "GET", "/a")["path"] == "/a"
+    for exempt in ("127.0.0.1", "other, *", "http://127.0.0.1", url):
+        monkeypatch.setenv("no_proxy", exempt)
+        assert ask_router(url, "", "GET", "/a")["path"] == "/a"
+
+
+def test_a_proxy_that_refuses_does_not_get_its_password_printed(port, monkeypatch):
+    monkeypatch.setenv("https_proxy", f"http://me:sesame@127.0.0.1:{port}")
+    monkeypatch.setattr("splitserve.cli.admin.is_loopback", lambda host: False)
+    with pytest.raises(UnavailableError, match="501") as raised:
+        ask_router(f"https://127.0.0.1:{port}", "", "GET", "/")
+    assert "sesame" not in str(raised.value)
 
 
 def test_a_redirect_is_not_followed(port):

@@ -54,6 +54,21 @@ async def test_a_read_after_the_lease_expired_is_thrown_away(tiny):
         await cluster.clean()
 
 
+async def test_a_lease_whose_cached_blocks_have_just_gone_fails_at_once(tiny, monkeypatch):
+    async with cluster_of(tiny) as cluster:
+        monkeypatch.setattr(cluster.workers["prefill-0"].engine, "is_cached", lambda _: True)
+        assert "the blocks were evicted" in (await cluster.same(random_prompt(49, 0))).route.reason
+        monkeypatch.undo()
+        await cluster.clean()
+
+
+async def test_a_long_prompt_is_hashed_beside_the_loop_to_the_same_blocks(tiny, monkeypatch):
+    monkeypatch.setattr("splitserve.prefill_worker.service._INLINE_TOKENS", 16)
+    async with cluster_of(tiny) as cluster:
+        assert (await cluster.same(random_prompt(49, 0))).route.transferred_tokens == 48
+        await cluster.clean()
+
+
 async def test_a_stream_whose_worker_stops_goes_on_elsewhere(tiny):
     async with cluster_of(tiny) as cluster:
         prompt, decode = random_prompt(40, 0), cluster.workers["decode-0"]

@@ -83,7 +83,8 @@ def test_ctrl_c_stops_a_worker_that_is_loading(tiny, tmp_path):
         assert "ready" not in worker.output
 
 
-async def test_more_ranks_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
+async def test_more_ranks_than_cores_no_redis_and_an_ended_launcher(tiny, tmp_path, ending):
     cores = os.sched_getaffinity(0)
     os.sched_setaffinity(0, sorted(cores)[:2])  # for three ranks
     try:
@@ -102,7 +103,7 @@ async def test_more_ranks_than_cores_no_redis_and_a_killed_launcher(tiny, tmp_pa
         family = up.family()
         ranks = [list(map(psutil.Process, w["rank_pids"])) for w in up.workers().values()]
         assert [len(each) for each in ranks] == [2, 1] and set(ranks[0]) <= set(family)
-        up.process.kill()
+        up.process.send_signal(ending)
         await until(lambda: not still_running(family), 120)
 
 

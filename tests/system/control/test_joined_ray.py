@@ -116,6 +116,8 @@ async def test_a_replaced_worker_has_its_desired_role_and_an_added_one_may_fail_
 
 async def test_counts_configured_since_win_and_a_dry_run_only_logs(cluster):
     workers = await cluster.has("colocated", "decode", "prefill")
+    cluster.controller.process.terminate()  # which leaves the workers to the next one
+    assert await asyncio.to_thread(cluster.controller.process.wait, 60) == 0
     cluster.start_controller(*AUTOSCALE, "--autoscale-dry-run")
     assert await cluster.has("decode", "decode", "prefill") == workers
     async with long_prompts(cluster):
@@ -164,6 +166,17 @@ async def test_frozen_workers_are_killed_and_replaced_even_if_they_were_found_so
         assert (await cluster.has(*THREE, without=[found, followed]))[2] == kept
     assert cluster.controller.output.count(": it does not answer") == 2
     await router.until(lambda: not still_running([found, followed]))
+
+
+async def test_a_terminated_worker_moves_its_streams_and_is_replaced(cluster):
+    router, (victim, *kept) = cluster.router, await cluster.has(*THREE)
+    async with router.steady():
+        async with router.streams(3) as streams:
+            victim.terminate()
+        assert "moved from worker-0" in reasons(streams)
+        assert (await cluster.has(*THREE, without=[victim]))[1:] == kept
+    assert "replacing worker-0: it was drained" in cluster.controller.output
+    assert not still_running([victim])
 
 
 async def test_a_worker_that_is_scaled_away_drains_and_its_streams_move(cluster):

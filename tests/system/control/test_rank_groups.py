@@ -67,13 +67,14 @@ async def test_each_rank_has_a_gpu_of_its_own_and_a_hand_off_changes_size(cluste
     assert (await cluster.router.same(300)).transferred_tokens == 288
 
 
-async def test_killing_one_rank_loses_no_stream_and_its_worker_comes_back_whole(cluster):
+@pytest.mark.parametrize("rank", [1, 0])
+async def test_killing_one_rank_loses_no_stream_and_its_worker_comes_back_whole(cluster, rank):
     router, (prefill, victim, peer) = (
         cluster.router,
         await cluster.has_ranks("prefill", *["decode"] * 2),
     )
     async with router.streams(2, tokens=600) as streams:
-        victim[1].kill()
+        victim[rank].kill()
     assert "resumed after worker-1 was lost" in reasons(streams)
     await router.until(lambda: not still_running(victim))
     after = await cluster.has_ranks("prefill", "decode", "decode", without=victim)

@@ -45,7 +45,7 @@ def test_goodput_is_the_rate_at_which_attainment_crosses_nine_in_ten():
 
 
 def test_the_pruned_search_finds_what_the_whole_one_does_with_fewer_splits():
-    pruning = planner("4000/50", requests=200, **FIXED)
+    pruning = planner("4000/50", requests=300, **FIXED)
     pruned, whole = pruning.rank(10), replace(pruning, every_split=True).rank(10)
     assert len(pruned.screened) < len(whole.screened) == 10
     assert pruned.best.goodput_per_s == pytest.approx(whole.best.goodput_per_s, rel=0.05)
