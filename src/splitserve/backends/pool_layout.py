@@ -1,7 +1,8 @@
 """How every back end shapes a block of the pool."""
 
 from splitserve.engine.runner import RunnerOptions
-from splitserve.models.spec import KV_SCALE_BYTES, ModelSpec
+from splitserve.models.cache_plan import KV_SCALE_BYTES
+from splitserve.models.spec import ModelSpec
 
 
 def block_shape(spec: ModelSpec, options: RunnerOptions) -> tuple[int, ...]:

@@ -8,6 +8,27 @@ from numpy.typing import NDArray
 
 # Beyond one for each sequence, a step may draw this many samples: for drafts and scored prompts.
 SPARE_SAMPLES = 128
+NO_BLOCK = -1  # in a window's table, before the blocks that the step's tokens can see
+
+
+class BlockTables(NamedTuple):
+    """Where one cache group keeps the batch's tokens. See the fields of `Batch`."""
+
+    slots: NDArray[np.int64]
+    table_starts: NDArray[np.int32]
+    block_tables: NDArray[np.int32]
+
+
+class StateMoves(NamedTuple):
+    """Where each sequence's recurrent state is read and written. A state spans several blocks.
+
+    Every sequence has a write after its last token. Snapshots and drafts add more, and several may
+    follow one token. A target may be its own sequence's source, but only after its last token.
+    """
+
+    sources: NDArray[np.int32]  # [sequences, state blocks]; NO_BLOCK at position 0, for zeros
+    rows: NDArray[np.int32]  # [writes], ascending: the token of the batch that each follows
+    targets: NDArray[np.int32]  # [writes, state blocks]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +48,14 @@ class Batch:
     block_tables: NDArray[np.int32]  # all tables end to end; one may run past its context
     sample_rows: NDArray[np.int32]  # [samples]: the tokens whose logits are drawn from; may be none
     copies: tuple[tuple[int, int], ...] = ()  # blocks to copy first: (source, target)
+    # The fields above are for the first cache group, and these for the others.
+    windows: tuple[BlockTables, ...] = ()
+    states: StateMoves | None = None
+
+    def tables(self, group: int) -> BlockTables:
+        if group:
+            return self.windows[group - 1]
+        return BlockTables(self.slots, self.table_starts, self.block_tables)
 
 
 class Edits(NamedTuple):

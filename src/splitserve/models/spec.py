@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.errors import StartupError, unsupported
 from splitserve.core.model_files import is_listed, read_json
+from splitserve.models.cache_plan import KV_SCALE_BYTES, AttentionCache, plan_cache
 from splitserve.models.config_keys import refuse_other_arithmetic, require_positive, softmax_routing
 from splitserve.models.families import FAMILIES, ExpertLayout, find_family
 from splitserve.models.quantisation import GROUP_STEP, Quantisation, read_quantisation
@@ -20,7 +22,6 @@ _POSITIVE = (
 )
 WEIGHT_INDEX = "model.safetensors.index.json"
 WHOLE_WEIGHTS = "model.safetensors"
-KV_SCALE_BYTES = 4  # in 8 bits, each token's key or value in each head has a float32 scale
 _REORDERED = (
     "it was quantised in activation order (desc_act, actorder), which scatters each group's "
     "inputs; use one that was quantised without it"
@@ -68,6 +69,14 @@ class ModelSpec:
     def kv_token_bytes(self, value_bytes: int) -> int:
         row_bytes = self.head_dim * value_bytes + (KV_SCALE_BYTES if value_bytes == 1 else 0)
         return self.layers * 2 * self.kv_heads * row_bytes
+
+    def cache_layout(self, block_size: int, value_bytes: int, ranks: int = 1) -> CacheLayout:
+        """The tuned kernels take one table, so only a window that all layers have frees blocks."""
+        window = 0 if self.full_layers else self.sliding_window or 0
+        dim = self.head_dim
+        cache = AttentionCache(heads=self.kv_heads, key_dim=dim, value_dim=dim, window=window)
+        layers = {str(layer): cache for layer in range(self.layers)}
+        return plan_cache(layers, block_size, value_bytes, ranks).layout
 
     @property
     def body_weights(self) -> int:

@@ -18,8 +18,9 @@ from splitserve.backends.pool_layout import block_shape
 from splitserve.core.errors import StartupError
 from splitserve.engine.batch import SamplingBatch
 from splitserve.engine.runner import RunnerOptions
+from splitserve.models.cache_plan import KV_SCALE_BYTES
 from splitserve.models.decoder import Decoder
-from splitserve.models.spec import KV_SCALE_BYTES, ModelSpec
+from splitserve.models.spec import ModelSpec
 from splitserve.models.weights import Weights
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from splitserve.config import Role
 from splitserve.loadtest.report.display import Table, number
-from splitserve.models.spec import KV_SCALE_BYTES, ModelSpec
+from splitserve.models.cache_plan import KV_SCALE_BYTES
+from splitserve.models.spec import ModelSpec
 from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.hardware import VALUE_BYTES, Hardware
 from splitserve.tools.planner.roofline import Footprint, windowed_layers, within_windows
