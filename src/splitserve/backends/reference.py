@@ -107,10 +107,13 @@ class ReferenceKernels:
         for s, length in enumerate(batch.context_lens.tolist()):
             queries = q[batch.query_starts[s] : batch.query_starts[s + 1]].transpose(0, 1)
             table = batch.block_tables[batch.table_starts[s] : batch.table_starts[s + 1]].tolist()
+            count, window = queries.shape[1], spec.window(layer)
+            if window:  # the blocks before the first token's window may have been freed
+                freed = max(length - count - window + 1, 0) // block_size
+                table, length = table[freed:], length - freed * block_size
             keys, values = cache[:, table].flatten(1, 2)[:, :length].transpose(1, 2).float()
-            count = queries.shape[1]
             visible = torch.ones(count, length, device=q.device).tril(length - count).bool()
-            if window := spec.window(layer):
+            if window:
                 visible = visible.triu(length - count - window + 1)
             context = F.scaled_dot_product_attention(
                 queries, keys, values, visible, enable_gqa=True

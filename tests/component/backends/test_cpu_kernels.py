@@ -14,13 +14,14 @@ import torch
 
 from splitserve.backends.cpu.runner import CpuRunner
 from splitserve.backends.reference import ReferenceKernels, ReferenceStep
-from splitserve.engine.batch import Batch, greedy_sampling
+from splitserve.engine.batch import NO_BLOCK, Batch, greedy_sampling
 from splitserve.engine.ranks import Ranks
 from splitserve.engine.runner import RunnerOptions
 from splitserve.models.decoder import Decoder
 from splitserve.models.quantised import Quantised, to_int8
 from splitserve.models.rope import rope_table
 from splitserve.models.spec import ModelSpec, MoeConfig
+from splitserve.tools.doctor.synthetic import without_freed_blocks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.08, torch.float16: 5e-3}
@@ -106,6 +107,7 @@ def cpu_logits(
     threads=1,
     first_block=0,
     weights=random_weights,
+    frees_blocks=False,
     **options,
 ):
     """Every token's logits, with each step taking the next chunk size from each sequence."""
@@ -129,6 +131,12 @@ def cpu_logits(
             end = start + next(sizes)
             chunks = [(s, start, min(end, n)) for s, n in enumerate(LENGTHS) if start < n]
             batch = make_batch(chunks, tables, block_size, spec.vocab_size)
+            if frees_blocks:
+                held = batch.block_tables
+                batch = without_freed_blocks(batch, block_size, spec.sliding_window)
+                freed = batch.block_tables == NO_BLOCK
+                pool.view(torch.uint8)[held[freed].tolist()] = 255
+                batch.block_tables[freed] = -(2**31)  # so far from the pool that a read faults
             runner.launch(batch)
             samples = 0 if options.ranks.index else len(batch.sample_rows)
             runner.sample(greedy_sampling(samples))()
@@ -181,6 +189,24 @@ def test_any_block_size_matches_the_reference(block_size, dtype):
 @pytest.mark.parametrize("shape", ["odd-sizes", "uneven-heads", "deep-matrices", "window"])
 def test_logits_do_not_depend_on_batch_chunks_or_threads(shape, dtype):
     assert_invariant(make_spec(**SHAPES[shape]), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "block_size", "window", "has_8_bit_kv"),
+    [
+        (torch.float32, 16, 3, False),
+        (torch.float32, 1, 270, False),
+        (torch.bfloat16, 2, 37, False),
+        (torch.bfloat16, 64, 20, False),
+        (torch.float16, 4, 1, True),
+        (torch.float32, 32, 5, True),
+    ],
+    ids=str,
+)
+def test_freeing_the_blocks_before_a_window_changes_no_bit(dtype, block_size, window, has_8_bit_kv):
+    spec = make_spec(head_dim=24, sliding_window=window)
+    logits = functools.partial(cpu_logits, spec, dtype, block_size, has_8_bit_kv=has_8_bit_kv)
+    assert torch.equal(logits(), logits((1, 1, 97, 2, 31), frees_blocks=True))
 
 
 def assert_invariant(spec, dtype, **options):

@@ -3,6 +3,7 @@
 The context is cut into spans at fixed positions, and a hidden key's weight is exactly 0, so a
 query gets the same bits in a prefill chunk as in a decode step. Lanes past the end of the
 context or of a head may be computed from any bytes, and are dropped before they meet another.
+The blocks before a window may have been freed, so their table entries are never read.
 """
 
 import numpy as np
@@ -82,9 +83,12 @@ def attend(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
         for i in range(_TOTAL, state_bytes // 4, LANES):
             store(states + row * state_bytes, i, splat(0.0))
 
-    for start in range(max(0, position + 1 - op.window) // SPAN * SPAN, position + tokens, SPAN):
+    first_key = max(0, position + 1 - op.window)
+    for start in range(first_key // SPAN * SPAN, position + tokens, SPAN):
         blocks = step.block_tables[table + start // model.block_size :]
-        _locate(model, blocks, head, op.layer, min(SPAN, position + tokens - start), scratch)
+        hidden = max(0, first_key - start) // model.block_size
+        span_keys = min(SPAN, position + tokens - start)
+        _locate(model, blocks, hidden, head, op.layer, span_keys, scratch)
         for first in range(max(0, start - position) * group, rows, TILE_ROWS):
             count = min(TILE_ROWS, rows - first)
             keys = min(SPAN, position + (first + count - 1) // group + 1 - start)
@@ -96,7 +100,7 @@ def attend(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
                 scores = scratch + _SCORES + row * _SCORE_ROW_BYTES
                 _mask(model, scores, visible - op.window, visible, keys, scratch)
                 _soften(model, scores, keys, scale, state, scratch)
-            _mix(model, count, keys, states + first * state_bytes, scratch)
+            _mix(model, count, hidden, keys, states + first * state_bytes, scratch)
 
     for row in range(rows):
         state = states + row * state_bytes
@@ -110,14 +114,17 @@ def attend(op: Op, model: Model, step: Step, task: int, scratch: int) -> None:
 
 @kernel
 def _locate(
-    model: Model, blocks: np.ndarray, head: int, layer: int, keys: int, scratch: int
+    model: Model, blocks: np.ndarray, hidden: int, head: int, layer: int, keys: int, scratch: int
 ) -> None:
-    """List where the span's vectors are, and bring them into the cache."""
+    """List where the span's vectors are, and bring them into the cache.
+
+    The block after the `hidden` ones stands in for them: their scores are masked.
+    """
     key_starts, value_starts = int64s(scratch + _KEYS), int64s(scratch + _VALUES)
     unit_bytes = pairing(model.kv_form) * value_bytes(model.kv_form)
     vectors = 0
     for block in range(ceil_div(keys, model.block_size)):
-        plane = key_plane(model, blocks[block], head, layer)
+        plane = key_plane(model, blocks[max(block, hidden)], head, layer)
         for offset in range(0, model.block_size, LANES):
             key_starts[vectors] = plane + offset * unit_bytes
             vectors += 1
@@ -131,7 +138,7 @@ def _locate(
     if model.kv_form == I8:
         for first in range(0, keys, min(LANES, model.block_size)):
             block, offset = divmod(first, model.block_size)
-            scales = plane_scales(model, key_plane(model, blocks[block], head, layer))
+            scales = plane_scales(model, key_plane(model, blocks[max(block, hidden)], head, layer))
             store(scratch + _KEY_SCALES, first, load(scales, offset))
             store(scratch + _VALUE_SCALES, first, load(scales + plane_bytes(model), offset))
         store(scratch + _VALUE_SCALES, keys, splat(0.0))
@@ -185,12 +192,16 @@ def _soften(model: Model, scores: int, keys: int, scale: float, state: int, scra
 
 
 @kernel
-def _mix(model: Model, rows: int, keys: int, states: int, scratch: int) -> None:
-    form, pair = model.kv_form, pairing(model.kv_form)
-    unit_bytes, steps = pair * value_bytes(form), ceil_div(keys, pair)
+def _mix(model: Model, rows: int, hidden: int, keys: int, states: int, scratch: int) -> None:
+    """The `hidden` blocks are left out, since a weight of 0 would not cancel a NaN."""
+    form, pair, first = model.kv_form, pairing(model.kv_form), hidden * model.block_size
+    unit_bytes, steps = pair * value_bytes(form), ceil_div(keys - first, pair)
     step_bytes, block_steps = model.head_dim * unit_bytes, model.block_size // pair
-    weights = Left(scratch + _WEIGHTS, _SCORE_ROW_BYTES, rows)
+    weights = Left(
+        scratch + _WEIGHTS + first * value_bytes(input_format(form)), _SCORE_ROW_BYTES, rows
+    )
+    values = scratch + _VALUES + hidden * TILE_VECTORS * 8
     for i in range(0, model.head_dim, TILE_COLUMNS):
-        right = Right(form, i * unit_bytes, scratch + _VALUES, step_bytes, block_steps, steps)
+        right = Right(form, i * unit_bytes, values, step_bytes, block_steps, steps)
         product = Product(states + (_OUTPUT + i) * 4, _state_bytes(model.head_dim), LANES * 4, 1)
         multiply(product, weights, right, Ahead(scratch, 0, 0))

@@ -116,7 +116,8 @@ def _attend(
     begin = first_key
     if WINDOW:
         # The items were cut for a whole context. Here their splits share the window's turns.
-        skipped = tl.maximum(first_position - WINDOW + 1, 0) // KEYS
+        first_seen = tl.maximum(first_position - WINDOW + 1, 0)
+        skipped = first_seen // KEYS
         turns = last_position // KEYS + 1 - skipped
         first_key = (skipped + turns * split // splits) * KEYS
         end_key = tl.minimum((skipped + turns * (split + 1) // splits) * KEYS, last_position + 1)
@@ -129,15 +130,19 @@ def _attend(
     top, total = tl.full([ROWS], NO_SCORE, tl.float32), tl.zeros([ROWS], tl.float32)
     for start in tl.range(begin, edge, KEYS):
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+        is_key = tl.full([KEYS], True, tl.int1)
         scores, v, v_scales = _score(
-            q, cache, table, keys, None, DIM, BLOCK_SIZE, BLOCK_STRIDE, PLANE_STRIDE, HAS_FP8
+            q, cache, table, keys, is_key, DIM, BLOCK_SIZE, BLOCK_STRIDE, PLANE_STRIDE, HAS_FP8
         )
         context, top, total = absorb(context, top, total, scores, v, v_scales, SCALE)
     for turn in tl.range(edge - (begin - first_key), end_key, KEYS, num_stages=1):
         start = tl.where(turn < edge, turn - (edge - begin), turn) if WINDOW else turn
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+        is_key = keys < end_key
+        if WINDOW:
+            is_key &= keys >= first_seen
         scores, v, v_scales = _score(
-            q, cache, table, keys, end_key, DIM, BLOCK_SIZE, BLOCK_STRIDE, PLANE_STRIDE, HAS_FP8
+            q, cache, table, keys, is_key, DIM, BLOCK_SIZE, BLOCK_STRIDE, PLANE_STRIDE, HAS_FP8
         )
         is_seen = keys <= positions[:, None]
         if WINDOW:
@@ -171,7 +176,7 @@ def _score(
     cache: tl.tensor,
     table: tl.tensor,
     keys: tl.tensor,
-    end_key: tl.tensor,
+    is_key: tl.tensor,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
@@ -180,10 +185,9 @@ def _score(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The scores [rows, keys], V [keys, padded dim], and what V's rows are to be scaled by.
 
-    Slots from `end_key` on may hold NaN: they read as 0.
+    Slots past the context may hold NaN, and those before a window have no block: both read as 0.
     """
     dims = tl.arange(0, q.shape[1])
-    is_key = tl.full(keys.shape, True, tl.int1) if end_key is None else keys < end_key
     planes = cache + tl.load(table + keys // BLOCK_SIZE, is_key, 0).to(tl.int64) * BLOCK_STRIDE
     source = (planes + keys % BLOCK_SIZE * DIM)[:, None] + dims
     wanted = is_key[:, None] & (dims < DIM)

@@ -20,7 +20,7 @@ from splitserve.backends.cuda.padding import Padding
 from splitserve.backends.cuda.tiling import Tiling
 from splitserve.backends.cuda.upload import Arrays
 from splitserve.backends.pool_layout import block_shape
-from splitserve.engine.batch import SamplingBatch
+from splitserve.engine.batch import NO_BLOCK, SamplingBatch
 from splitserve.engine.runner import faults_by_sample, scores_by_sample
 from splitserve.models.decoder import Decoder
 from splitserve.tools.doctor.comparisons import (
@@ -39,6 +39,7 @@ from splitserve.tools.doctor.synthetic import (
     scattered_batch,
     server_options,
     small_spec,
+    without_freed_blocks,
 )
 
 
@@ -58,18 +59,22 @@ def check_attention(
     kernels = CudaKernels(spec, options, tiling, card)
     attend = reference.ReferenceKernels(spec, kv_dtype=FP8 if has_8_bit_kv else None).attend
     one_block = block_shape(spec, options)
-    skipped = pool_offset // math.prod(one_block)
+    skipped, window = pool_offset // math.prod(one_block) + 1, spec.window(1)
     torch.manual_seed(0)
     for sequences in batches:
-        batch = scattered_batch(sequences, block_size)
+        batch, shifted = (
+            without_freed_blocks(scattered_batch(sequences, block_size, first), block_size, window)
+            for first in (0, skipped - 1)
+        )
         expected = reference_step(spec, batch, block_size, dtype, card.device)
         written = to_fp8_pool(expected.pool) if has_8_bit_kv else expected.pool
         pool = written.new_empty(skipped + len(written), *one_block)
         pool[skipped:] = written
+        pool[0] = written[NO_BLOCK]  # NaN, for a kernel that reads before the pool
         if has_8_bit_kv:
             expected = dataclasses.replace(expected, pool=from_fp8_pool(written))
-        _, inputs = Padding(tiling, options).pad(scattered_batch(sequences, block_size, skipped))
-        step = device_step(inputs, pool)
+        _, inputs = Padding(tiling, options).pad(shifted)
+        step = device_step(inputs, pool[1:])
         width, tokens = (spec.heads + 2 * spec.kv_heads) * spec.head_dim, len(batch.token_ids)
         qkv = pool.new_empty(len(step.token_ids), width, dtype=dtype).normal_()
         given = qkv[:tokens].clone()

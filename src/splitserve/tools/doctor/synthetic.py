@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from splitserve.backends.reference import ReferenceStep
-from splitserve.engine.batch import Batch, Edits, SamplingBatch
+from splitserve.engine.batch import NO_BLOCK, Batch, Edits, SamplingBatch
 from splitserve.engine.runner import RunnerOptions
 from splitserve.engine.sequence import SampleFault
 from splitserve.models.kernels import Expert
@@ -196,6 +196,17 @@ def scattered_batch(
     )
 
 
+def without_freed_blocks(batch: Batch, block_size: int, window: int | None) -> Batch:
+    """With NO_BLOCK for each block that lies before the window of its sequence's first token."""
+    if not window:
+        return batch
+    tables = batch.block_tables.copy()
+    freed = np.maximum(batch.positions[batch.query_starts[:-1]] - window + 1, 0) // block_size
+    for start, count in zip(batch.table_starts, freed, strict=False):
+        tables[start : start + count] = NO_BLOCK
+    return dataclasses.replace(batch, block_tables=tables)
+
+
 def reference_step(
     spec: ModelSpec, batch: Batch, block_size: int, dtype: torch.dtype, device: torch.device
 ) -> ReferenceStep:
@@ -205,6 +216,7 @@ def reference_step(
     for s, earlier in enumerate(batch.positions[batch.query_starts[:-1]]):
         index, offset = np.divmod(np.arange(earlier), block_size)
         written[batch.block_tables[batch.table_starts[s] + index], offset] = True
+    written[NO_BLOCK] = False
     shape = (blocks, spec.kv_heads, spec.layers, 2, block_size, spec.head_dim)
     pool = torch.randn(shape, dtype=dtype, device=device)
     pool.masked_fill_(torch.tensor(~written, device=device)[:, None, None, None, :, None], math.nan)
