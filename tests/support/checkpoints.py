@@ -78,7 +78,14 @@ def byte_tokenizer():
 @functools.lru_cache(maxsize=8)
 def reference_model(model):
     torch.ones(1).cos().sin()  # MKL's first call must be on one thread: see `rope_table`
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+    stored, _ = transformers.PreTrainedConfig.get_config_dict(model)
+    loader, options = transformers.AutoModelForCausalLM, {}
+    if "text_config" in stored:
+        loader = transformers.AutoModelForImageTextToText
+    elif stored["model_type"] == "kimi_k2":  # transformers has no entry for this name
+        stored["model_type"] = "deepseek_v3"
+        options["config"] = transformers.DeepseekV3Config.from_dict(stored)
+    return loader.from_pretrained(model, dtype=torch.float32, **options).eval()
 
 
 @torch.inference_mode()
