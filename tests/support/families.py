@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from tests.support.checkpoints import SHAPE, YARN, byte_tokenizer
+from support.checkpoints import SHAPE, YARN, byte_tokenizer
 
 PAD = 258
 WINDOW = 24
