@@ -1,14 +1,19 @@
-"""The one form in which every kind of quantised matrix reaches the kernels."""
+"""The forms in which quantised matrices leave a checkpoint. The tuned kernels take the first."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from splitserve.core.errors import StartupError
+
+_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+E2M1 = (*_MAGNITUDES, *(-magnitude for magnitude in _MAGNITUDES))  # FP4's value for each code
 _CHUNK_WEIGHTS = 1 << 20  # quantised at a time: a whole table in float32 would take gigabytes
 
 
@@ -34,7 +39,31 @@ class Quantised:
         return weight if self.order is None else weight[:, self.order.argsort()]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Fp4(Quantised):
+    """weight[o, i] = E2M1[values[o, i]] * scales[o, i // group] * row_scales[o]
+
+    `values` is uint8 [outputs, inputs / 2], with the even input in the low four bits. `scales`
+    keeps the checkpoint's dtype: float8_e4m3fn for NVFP4, and float8_e8m0fnu for MXFP4.
+    """
+
+    row_scales: Tensor  # float32 [outputs, 1], so that matrices with different ones can be joined
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size((self.values.shape[0], 2 * self.values.shape[1]))
+
+    def widened(self) -> Tensor:
+        groups = torch.arange(self.shape[1], device=self.values.device) // self.group
+        values = torch.tensor(E2M1, device=groups.device)[unpack_nibbles(self.values).long()]
+        return values * (self.scales.float() * self.row_scales)[:, groups]
+
+
 Weight = Tensor | Quantised
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    return torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
 
 
 def to_int8(weight: Tensor, group: int) -> Quantised:
@@ -52,10 +81,8 @@ def to_int8(weight: Tensor, group: int) -> Quantised:
 def take_rows(weight: Weight, rows: slice) -> Weight:
     if isinstance(weight, Tensor):
         return weight[rows]
-    zeros = None if weight.zeros is None else weight.zeros[rows]
-    return dataclasses.replace(
-        weight, values=weight.values[rows], scales=weight.scales[rows], zeros=zeros
-    )
+    taken: dict[str, Any] = {name: tensor[rows] for name, tensor in _by_row(weight).items()}
+    return dataclasses.replace(weight, **taken)
 
 
 def take_columns(weight: Weight, columns: slice) -> Weight:
@@ -68,6 +95,12 @@ def take_columns(weight: Weight, columns: slice) -> Weight:
     assert weight.order is None
     group = stop - start if weight.scales.shape[1] == 1 else math.gcd(weight.group, start)
     groups = torch.arange(start, stop, group) // weight.group
+    if isinstance(weight, Fp4):
+        if start % 2 or stop % 2:
+            raise StartupError(f"FP4 inputs are stored in pairs, which {start} to {stop} would cut")
+        values = weight.values[:, start // 2 : stop // 2]
+        scales = weight.scales.view(torch.uint8)[:, groups].view(weight.scales.dtype)
+        return dataclasses.replace(weight, values=values, scales=scales, group=group)
     zeros = None if weight.zeros is None else weight.zeros[:, groups]
     return Quantised(weight.values[:, columns], weight.scales[:, groups], group, zeros)
 
@@ -77,10 +110,13 @@ def join_rows(weights: Sequence[Weight]) -> Weight:
     if not (parts := [weight for weight in weights if isinstance(weight, Quantised)]):
         return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
     assert len(parts) == len(weights)
-    zeros = [part.zeros for part in parts if part.zeros is not None]
-    return dataclasses.replace(
-        parts[0],
-        values=torch.cat([part.values for part in parts]),
-        scales=torch.cat([part.scales for part in parts]),
-        zeros=torch.cat(zeros) if zeros else None,
-    )
+    joined: dict[str, Any] = {
+        name: torch.cat([getattr(part, name) for part in parts]) for name in _by_row(parts[0])
+    }
+    return dataclasses.replace(parts[0], **joined)
+
+
+def _by_row(weight: Quantised) -> dict[str, Tensor]:
+    """The fields that have a row for each output."""
+    fields = vars(weight).items()
+    return {name: value for name, value in fields if isinstance(value, Tensor) and name != "order"}

@@ -13,7 +13,8 @@ from splitserve.core.model_files import is_listed, read_json
 from splitserve.models.cache_plan import KV_SCALE_BYTES, AttentionCache, plan_cache
 from splitserve.models.config_keys import refuse_other_arithmetic, require_positive, softmax_routing
 from splitserve.models.families import FAMILIES, ExpertLayout, find_family
-from splitserve.models.quantisation import GROUP_STEP, Quantisation, read_quantisation
+from splitserve.models.quantisation import GROUP_STEP, Quantisation
+from splitserve.models.quantisation_config import read_quantisation
 from splitserve.models.rope_config import dual_chunk_limit, read_rope
 
 _POSITIVE = (
@@ -181,7 +182,9 @@ def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
     stored = read_json(folder / "config.json")
     model_type = find_family(stored)
     family = FAMILIES[model_type]
-    quantisation = read_quantisation(stored, quantization)
+    quantisation = read_quantisation(stored, quantization, folder)
+    if quantisation and not quantisation.has_tuned_kernels:
+        raise StartupError("the tuned kernels do not run FP4 weights")
     config = _with_defaults(model_type, stored, folder)
     heads = config["num_attention_heads"]
     head_dim = config.get("head_dim") or config["hidden_size"] // heads

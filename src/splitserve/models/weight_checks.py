@@ -8,8 +8,8 @@ from splitserve.core.errors import StartupError
 from splitserve.core.model_files import read_json, require_content
 from splitserve.models.spec import WEIGHT_INDEX, WHOLE_WEIGHTS, weight_files, weight_map
 
-_QUANTISED = ("qweight", "weight_packed", "weight_scale", "weight_scale_inv")
-_QUANTISER_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_QUANTISED = ("qweight", "weight_packed", "weight_scale", "_scale_inv", "_proj_blocks")
+_QUANTISER_FILES = ("quantize_config.json", "quant_config.json")
 _OTHER_FORMATS = {
     r"adapter_config\.json": "it is a LoRA adapter, so merge it into its base model and serve that",
     r".*\.gguf": "GGUF is not supported, and weights must be safetensors",
@@ -91,11 +91,6 @@ def tensor_names(path: Path) -> list[str]:
 
 def check_tensor_names(names: Iterable[str], is_quantised: bool) -> None:
     for name in names:
-        if name.endswith(".experts.gate_up_proj"):
-            raise StartupError(
-                f"{name} holds all the experts, which is not supported; "
-                "save the model again with save_pretrained's default, save_original_format"
-            )
         if name.endswith(_QUANTISED) and not is_quantised:
             raise StartupError(
                 f"{name} is of quantised weights, but config.json has no quantization_config"

@@ -1,23 +1,32 @@
 """Gives the model its weights from a checkpoint, plain or quantised."""
 
+import copy
 import hashlib
 import re
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
 import torch
+from torch import Tensor
 
 from splitserve.core.errors import StartupError
-from splitserve.models.formats import FLOATS, StoredMatrix, TensorFiles
-from splitserve.models.quantisation import Quantisation
+from splitserve.models.formats import StoredMatrix
+from splitserve.models.quantisation import Quantisation, is_router
 from splitserve.models.quantised import Quantised, Weight, take_columns, take_rows, to_int8
+from splitserve.models.stored_experts import STACKED, FusedLayout, find_expert
+from splitserve.models.tensor_files import FLOATS, ModuleTensors, TensorFiles
 from splitserve.models.weight_checks import check_tensor_names
 
 ALL = slice(None)
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # What is quantised as it is computed, activations and KV, gets its scales then.
-_UNUSED = re.compile(r"\.(inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point))$")
+_UNUSED = re.compile(
+    r"\.(inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_global_scale"
+    r"|\w+_proj_(input|activation)_scale)$"
+)
+_INTEGERS = (torch.int64, torch.int32, torch.bool)
 
 
 class Weights(Protocol):
@@ -41,23 +50,80 @@ class SafetensorsWeights:
         self._stored = None if is_at_load else quantisation
         self._at_load = quantisation if is_at_load else None
         # For matrices that the kernels join: the first one's module, dtype and order of inputs.
-        self._joined: dict[str, tuple[str, torch.dtype | None, bytes]] = {}
-        check_tensor_names(self._files.paths, self._stored is not None)
+        self._joined: dict[str, tuple[str, torch.dtype | None, bytes]] | None = {}
+        check_tensor_names(self._files.names, self._stored is not None)
+
+    def renamed(self, mapping: Callable[[str], str | None]) -> "SafetensorsWeights":
+        """A view with each tensor under `mapping`'s name for it, or left out if that is None.
+
+        It is for the general path, which joins no matrices, so they need not be quantised alike.
+        """
+        view = copy.copy(self)
+        view._files, view._joined = self._files.renamed(mapping), None
+        return view
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._files.names
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
 
     def __call__(self, name: str, *shape: int) -> Weight:
         if len(shape) == 2:
             return self.matrix(name, (shape[0], shape[1]), ALL, ALL)
         return self._files.take(name, FLOATS, shape)
 
-    def matrix(self, name: str, shape: tuple[int, int], rows: slice, columns: slice) -> Weight:
-        module = name.removesuffix(".weight")
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """One that is never quantised, of floats or integers. It maps the file, so copy it."""
+        return self._files.take(name, (*FLOATS, *_INTEGERS), shape)
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], rows: slice = ALL, columns: slice = ALL
+    ) -> Weight:
+        if not name.endswith(".weight"):  # a parameter that is not a linear module's
+            return self._files.take(name, FLOATS, shape)[rows, columns]
+        tensors = ModuleTensors(self._files, name.removesuffix(".weight"))
+        return self._read(tensors, shape, rows, columns)
+
+    def expert(
+        self,
+        module: str,
+        index: int,
+        projection: str,
+        shape: tuple[int, int],
+        rows: slice = ALL,
+        columns: slice = ALL,
+        layout: FusedLayout = STACKED,
+    ) -> Weight:
+        """The "gate", "up" or "down" matrix of one of the experts in `module`, however stored."""
+        found = find_expert(self._files, module, index, projection, shape, layout)
+        return self._read(found.tensors, found.shape, found.rows(rows), columns)
+
+    def expert_bias(
+        self,
+        module: str,
+        index: int,
+        projection: str,
+        shape: tuple[int, int],
+        layout: FusedLayout = STACKED,
+    ) -> Tensor | None:
+        """For the matrix of that shape, if the checkpoint has one."""
+        found = find_expert(self._files, module, index, projection, shape, layout)
+        if not found.tensors.has("bias"):
+            return None
+        return found.tensors.take("bias", FLOATS, found.shape[:1])[found.rows(ALL)]
+
+    def _read(
+        self, tensors: ModuleTensors, shape: tuple[int, int], rows: slice, columns: slice
+    ) -> Weight:
         if self._stored:
-            weight = StoredMatrix(self._files, self._stored, module, *shape).read(rows, columns)
-            self._refuse_unlike(module, weight)
+            weight = StoredMatrix(tensors, self._stored, *shape).read(rows, columns)
+            self._refuse_unlike(tensors.module, weight)
             if weight:
                 return weight
-        plain = self._files.take(name, FLOATS, shape)[rows]
-        if not self._at_load or module.endswith(".gate"):  # a router's rounding changes its picks
+        plain = tensors.take("weight", FLOATS, shape)[rows]
+        if not self._at_load or is_router(tensors.module):
             return plain[:, columns]
         # Whole groups, so that every number of ranks has the same weights.
         group = self._at_load.group or shape[1]
@@ -99,10 +165,12 @@ class SafetensorsWeights:
                 return not self._files.mapped(name).any()
             return bool(_UNUSED.search(name))
 
-        return [name for name in sorted(self._files.paths) if not is_unused(name)]
+        return [name for name in sorted(self._files.names) if not is_unused(name)]
 
     def _refuse_unlike(self, module: str, weight: Quantised | None) -> None:
         """The kernels store q, k and v as one matrix, and so gate and up, and all the experts."""
+        if self._joined is None:
+            return
         joined = re.sub(r"\b[kv]_proj", "q_proj", _any_expert(module))
         joined = joined.replace("up_proj", "gate_proj").replace(".w3", ".w1")
         kind = weight.values.dtype if weight else None
