@@ -184,7 +184,7 @@ def _architecture(spec: ModelSpec) -> dict[str, str]:
         "norm_eps": str(spec.norm_eps),
         "heads": f"{spec.heads}/{spec.kv_heads}x{spec.head_dim}",
         "attention": attention,
-        "quantization": json.dumps(dataclasses.asdict(quantisation)) if quantisation else "none",
+        "quantization": quantisation.fingerprint if quantisation else "none",
     }
 
 
