@@ -1,6 +1,5 @@
 """Times paged attention beside torch's flash attention, which reads contiguous keys."""
 
-import dataclasses
 from collections.abc import Iterator
 
 import torch
@@ -8,9 +7,9 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.timing import Figure, replay_ms
-from splitserve.backends.cuda.attention import PagedAttention
+from splitserve.backends.cuda.attention import PagedAttention, Scoring
 from splitserve.backends.cuda.card import Card
-from splitserve.backends.cuda.tiling import Tiling
+from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.tools.doctor.comparisons import to_fp8_pool
 from splitserve.tools.doctor.synthetic import LLAMA_8B as SPEC
 from splitserve.tools.doctor.synthetic import scattered_batch
@@ -51,7 +50,7 @@ def paged_ms(
     window: int | None = None,
 ) -> float:
     """For one layer. All layers run in turn, so that none finds its keys in the L2 cache."""
-    tiling = Tiling.choose(SPEC, 2, card)
+    tiling = Tiling.choose(HeadShape.of(SPEC), 2, card)
     batch = scattered_batch([(tokens, context)] * sequences, BLOCK_SIZE)
     narrow, wide = tiling.plan(batch)
     tile, planned = (tiling.wide, wide) if len(wide) else (tiling.narrow, narrow)
@@ -61,11 +60,12 @@ def paged_ms(
         pool = torch.cat([to_fp8_pool(blocks) for blocks in pool.split(64)])
     qkv = _random(sequences * tokens, SPEC.heads + 2 * SPEC.kv_heads, SPEC.head_dim)
     out = _random(sequences * tokens, SPEC.heads, SPEC.head_dim)
-    attention = PagedAttention(dataclasses.replace(SPEC, sliding_window=window), tile, card)
+    attention = PagedAttention(HeadShape.of(SPEC), BLOCK_SIZE, tile, card)
+    scoring = Scoring(SPEC.head_dim**-0.5, window or 0)
 
     def every_layer() -> None:
         for layer in range(SPEC.layers):
-            attention(out, qkv, pool, layer, items, tables)
+            attention(out, qkv, pool[:, :, layer], items, tables, scoring)
 
     return replay_ms(every_layer) / SPEC.layers
 

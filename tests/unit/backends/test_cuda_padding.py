@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.padding import Padding, blank_inputs, token_buckets
-from splitserve.backends.cuda.tiling import SPLITS, Tiling
+from splitserve.backends.cuda.tiling import SPLITS, HeadShape, Tiling
 from splitserve.backends.cuda.upload import upload, views
 from splitserve.tools.doctor.synthetic import scattered_batch, server_options, small_spec
 
@@ -25,13 +25,15 @@ batches = st.lists(st.tuples(new_tokens, earlier_tokens), min_size=1, max_size=2
     lambda pairs: scattered_batch([(new, new + earlier) for new, earlier in pairs], 16)
 )
 tilings = st.sampled_from([(32, 8), (9, 3), (4, 4), (71, 1)]).map(
-    lambda heads: Tiling.choose(small_spec(heads=heads[0], kv_heads=heads[1]), 2, H100)
+    lambda heads: Tiling.choose(HeadShape(*heads, 128, 128), 2, H100)
 )
 seeded = settings(derandomize=True, deadline=None, max_examples=60)
 
 
 def llama_padding(**changes):
-    return Padding(Tiling.choose(small_spec(), 2, H100), dataclasses.replace(OPTIONS, **changes))
+    return Padding(
+        Tiling.choose(HeadShape.of(small_spec()), 2, H100), dataclasses.replace(OPTIONS, **changes)
+    )
 
 
 @seeded
@@ -55,7 +57,7 @@ def test_split_items_stay_within_the_scratch_space(tiling, batch):
 
 
 def test_one_long_context_is_spread_over_the_card_and_many_are_not_split():
-    tiling = Tiling.choose(small_spec(), 2, H100)
+    tiling = Tiling.choose(HeadShape.of(small_spec()), 2, H100)
     alone, _ = tiling.plan(scattered_batch([(1, 131_072)], 16))
     many, _ = tiling.plan(scattered_batch([(1, 1024)] * 256, 16))
     assert len(alone) == tiling.narrow.full_items

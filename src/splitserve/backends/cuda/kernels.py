@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from splitserve.backends.cuda import rowwise
-from splitserve.backends.cuda.attention import PagedAttention
+from splitserve.backends.cuda.attention import PagedAttention, Scoring
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.decoding import reorder, widen
 from splitserve.backends.cuda.experts import ExpertLayer, Experts
@@ -18,7 +18,7 @@ from splitserve.backends.cuda.padding import graph_tokens
 from splitserve.backends.cuda.panels import Panels, stack, to_panels
 from splitserve.backends.cuda.products import Products
 from splitserve.backends.cuda.thin_linear import suits, thin_linear
-from splitserve.backends.cuda.tiling import Tiling
+from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.engine.runner import RunnerOptions
 from splitserve.models.kernels import Expert
 from splitserve.models.quantised import Weight, join_rows
@@ -53,8 +53,8 @@ class CudaKernels:
     def __init__(self, spec: ModelSpec, options: RunnerOptions, tiling: Tiling, card: Card) -> None:
         self._spec, self._dtype, self._ranks, self._card = spec, options.dtype, options.ranks, card
         self._rope = rope_table(spec, options.max_model_len).to(card.device)
-        self._narrow = PagedAttention(spec, tiling.narrow, card)
-        self._wide = PagedAttention(spec, tiling.wide, card)
+        self._narrow = PagedAttention(HeadShape.of(spec), options.block_size, tiling.narrow, card)
+        self._wide = PagedAttention(HeadShape.of(spec), options.block_size, tiling.wide, card)
         self._products = Products(card)
         self._fused_tokens = graph_tokens(options)
         self._experts = spec.mixture and ExpertLayer(spec.mixture, self._products, card)
@@ -106,8 +106,12 @@ class CudaKernels:
             self._card,
         )
         context = qkv.new_empty(len(qkv), spec.heads * spec.head_dim)
-        self._narrow(context, qkv, step.pool, layer, step.narrow_items, step.block_tables)
-        self._wide(context, qkv, step.pool, layer, step.wide_items, step.block_tables)
+        cache, scoring = (
+            step.pool[:, :, layer],
+            Scoring(spec.head_dim**-0.5, spec.window(layer) or 0),
+        )
+        self._narrow(context, qkv, cache, step.narrow_items, step.block_tables, scoring)
+        self._wide(context, qkv, cache, step.wide_items, step.block_tables, scoring)
         return context
 
     def add_linear(self, hidden: Tensor, x: Tensor, matrix: Linear) -> Tensor:

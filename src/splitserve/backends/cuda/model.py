@@ -12,7 +12,7 @@ from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.kernels import CudaKernels, CudaStep
 from splitserve.backends.cuda.logits import edited, peaks, score
 from splitserve.backends.cuda.padding import Padding, blank_inputs
-from splitserve.backends.cuda.tiling import Tiling
+from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.cuda.upload import Arrays, packed_bytes, upload, views
 from splitserve.backends.pool_layout import block_shape
 from splitserve.core.errors import StartupError
@@ -34,7 +34,7 @@ class DeviceModel:
                 f"and the model's is {spec.head_dim}; leave --kv-cache-dtype at auto"
             )
         ranks, share = options.ranks, spec.per_rank(options.ranks.count)
-        tiling = Tiling.choose(share, options.dtype.itemsize, card)
+        tiling = Tiling.choose(HeadShape.of(share), options.dtype.itemsize, card)
         self.padding = Padding(tiling, options)
         self._decoder = Decoder(spec, weights, CudaKernels(share, options, tiling, card), ranks)
         self._block_shape = block_shape(spec, options)

@@ -39,7 +39,8 @@ def merge(
     dims = tl.arange(0, PADDED_DIM)
     context = tl.zeros([ROWS, PADDED_DIM], tl.float32)
     top, total = tl.full([ROWS, 1], NO_SCORE, tl.float32), tl.zeros([ROWS, 1], tl.float32)
-    AT_ONCE: tl.constexpr = 8 if ROWS == 16 else 1  # loads in flight, as registers allow
+    # Loads in flight, as registers allow.
+    AT_ONCE: tl.constexpr = 1 if ROWS > 16 else 8 if PADDED_DIM <= 128 else 4
     for start in tl.range(0, splits, AT_ONCE, num_stages=1):
         for offset in tl.static_range(AT_ONCE):
             rows = (first + (start + offset) * KV_HEADS) * ROWS + tl.arange(0, ROWS)[:, None]

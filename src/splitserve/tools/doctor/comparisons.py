@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from splitserve.core.errors import SplitserveError
-from splitserve.models.spec import KV_SCALE_BYTES
+from splitserve.models.cache_plan import KV_SCALE_BYTES
 
 # Of a row's error relative to its norm. TF32 would miss the first by a factor of ten.
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -17,7 +17,7 @@ from splitserve.backends.cuda.kernels import CudaKernels, CudaStep
 from splitserve.backends.cuda.logits import edited, peaks, score
 from splitserve.backends.cuda.model import DeviceModel
 from splitserve.backends.cuda.padding import Padding
-from splitserve.backends.cuda.tiling import Tiling
+from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.cuda.upload import Arrays
 from splitserve.backends.pool_layout import block_shape
 from splitserve.engine.batch import NO_BLOCK, SamplingBatch
@@ -55,7 +55,7 @@ def check_attention(
     """`attend` on batches of (new tokens, context length), `pool_offset` values into a pool."""
     spec = small_spec(**shape)
     options = server_options(dtype, block_size, has_8_bit_kv=has_8_bit_kv)
-    tiling = Tiling.choose(spec, dtype.itemsize, card)
+    tiling = Tiling.choose(HeadShape.of(spec), dtype.itemsize, card)
     kernels = CudaKernels(spec, options, tiling, card)
     attend = reference.ReferenceKernels(spec, kv_dtype=FP8 if has_8_bit_kv else None).attend
     one_block = block_shape(spec, options)

@@ -9,7 +9,7 @@ import torch
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.kernels import CudaKernels
 from splitserve.backends.cuda.padding import Shape, blank_inputs
-from splitserve.backends.cuda.tiling import Tiling
+from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.reference import ReferenceKernels
 from splitserve.models.spec import ModelSpec, MoeConfig
 from splitserve.tools.doctor.comparisons import TOLERANCES, CheckError, expect_close
@@ -97,7 +97,7 @@ def check_experts(
 def layer_kernels(card: Card, dtype: torch.dtype, spec: ModelSpec) -> CudaKernels:
     """For all operations but attention."""
     options = server_options(dtype, max_model_len=16)
-    return CudaKernels(spec, options, Tiling.choose(spec, dtype.itemsize, card), card)
+    return CudaKernels(spec, options, Tiling.choose(HeadShape.of(spec), dtype.itemsize, card), card)
 
 
 def _both(card: Card, dtype: torch.dtype, spec: ModelSpec) -> tuple[CudaKernels, ReferenceKernels]:
