@@ -1,14 +1,12 @@
 """Times made-up steps at start, so that the first real step has a cost to go by."""
 
 import time
-from array import array
 
+from splitserve.backends.torch.made_up import blank_chunk, made_up_batch
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.engine.batch import greedy_sampling
-from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.runner import Runner, RunnerOptions
-from splitserve.engine.sequence import Sequence
-from splitserve.engine.step import SchedulerOutput
 from splitserve.models.spec import ModelSpec
 
 _TRIES = 3
@@ -16,18 +14,22 @@ _LONG_CONTEXT_TOKENS, _DRAFTED_TOKENS = 1024, 16  # so that attention stands out
 _COMPUTE_BOUND = 4  # past this many times the shortest step, the time grows in a straight line
 
 
-def measure_step_cost(runner: Runner, options: RunnerOptions, spec: ModelSpec) -> StepCost:
-    """Writes to the pool's first block, so no sequence may hold it yet."""
+def measure_step_cost(
+    runner: Runner, options: RunnerOptions, spec: ModelSpec, layout: CacheLayout | None = None
+) -> StepCost:
+    """Writes to the pool's first blocks, so no sequence may hold them yet.
+
+    Without a `layout`, the model has one cache group, which keeps every token.
+    """
+    layout = layout or CacheLayout(options.block_size)
     share = spec.body_weights / (spec.body_weights + spec.vocab_size * spec.hidden_size)
     best_ms: dict[tuple[int, int], float] = {}
 
     def step_ms(tokens: int, context: int) -> float:
-        blocks = array("i", [0]) * -(-context // options.block_size)
-        sequence = Sequence([0] * context, context, None, blocks=blocks)
         samples = min(tokens, options.max_samples)
-        scheduled = SchedulerOutput([(sequence, context - tokens, context, samples)])
+        batch = made_up_batch(layout, [blank_chunk(layout, tokens, context, samples)])
         began_s = time.perf_counter()
-        runner.launch(build_batch(scheduled, options.block_size))
+        runner.launch(batch)
         runner.sample(greedy_sampling(samples))()
         took_ms = (time.perf_counter() - began_s) * 1e3
         best_ms[tokens, context] = min(took_ms, best_ms.get((tokens, context), took_ms))
