@@ -1,6 +1,7 @@
 """Attention for the general path's pool, whose layers lie where a `CachePlan` puts them."""
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,7 +23,8 @@ class _Work(NamedTuple):
 
     group: int
     shape: HeadShape
-    selected_count: int | None
+    selected_count: int | None = None
+    most_tokens: float = math.inf
 
 
 class StepAttention:
@@ -44,13 +46,13 @@ class StepAttention:
         softcap: float | None = None,
     ) -> Tensor:
         """As `CacheStep.attend`: [tokens, heads, value_dim]."""
-        cache, layout = self._plan.places[layer].cache, self._plan.layout
+        (cache, group, _), layout = self._plan.places[layer], self._plan.layout
         assert isinstance(cache, AttentionCache)
         kv_heads = max(cache.heads // layout.ranks, 1)
         shape = HeadShape(query.shape[1], kv_heads, cache.key_dim, cache.value_dim)
         sinks = None if sinks is None else sinks.contiguous()
         scoring = Scoring(scale, cache.window, cache.is_chunked, sinks, softcap)
-        return self._attend(layer, query, shape, scoring)
+        return self._attend(layer, query, _Work(group, shape), scoring)
 
     def attend_latent(
         self,
@@ -58,13 +60,18 @@ class StepAttention:
         query: Tensor,  # [tokens, heads, latent_dim + rope_dim], with the key weights absorbed
         scale: float,
         selected: Tensor | None = None,  # int32 [tokens, count], padded with -1
+        most_tokens: float = math.inf,
     ) -> Tensor:
-        """The weighted sums of latents: [tokens, heads, latent_dim]."""
-        cache = self._plan.places[layer].cache
+        """The weighted sums of latents: [tokens, heads, latent_dim].
+
+        Without `selected`, the rows of a sequence that brings over `most_tokens` are not written.
+        """
+        cache, group, _ = self._plan.places[layer]
         assert isinstance(cache, LatentCache)
         shape = HeadShape(query.shape[1], 1, query.shape[2], cache.latent_dim, is_latent=True)
         selected = None if selected is None else selected.contiguous()
-        return self._attend(layer, query, shape, Scoring(scale, selected=selected))
+        work = _Work(group, shape, None if selected is None else selected.shape[1], most_tokens)
+        return self._attend(layer, query, work, Scoring(scale, selected=selected))
 
     def index_scores(
         self, layer: str, query: Tensor, head_weights: Tensor, tokens: slice
@@ -90,9 +97,8 @@ class StepAttention:
         )
         return scores
 
-    def _attend(self, layer: str, query: Tensor, shape: HeadShape, scoring: Scoring) -> Tensor:
-        group = self._plan.places[layer].group
-        work = _Work(group, shape, None if scoring.selected is None else scoring.selected.shape[1])
+    def _attend(self, layer: str, query: Tensor, work: _Work, scoring: Scoring) -> Tensor:
+        group, shape = work.group, work.shape
         if work not in self._launches:
             self._launches[work] = self._plan_launches(work)
         query = query.to(self._options.dtype).contiguous()
@@ -106,7 +112,8 @@ class StepAttention:
         batch, layout, card = self._batch, self._plan.layout, self._card
         tiling = Tiling.choose(work.shape, self._options.dtype.itemsize, card)
         if work.selected_count is None:
-            narrow, wide = tiling.plan(batch, work.group, layout.groups[work.group].window)
+            window = layout.groups[work.group].window
+            narrow, wide = tiling.plan(batch, work.group, window, work.most_tokens)
         else:
             narrow, wide = tiling.plan_selected(batch, work.selected_count)
         staged = stage({"narrow": narrow, "wide": wide}, card.device)

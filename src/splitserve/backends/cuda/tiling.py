@@ -4,6 +4,7 @@ A row is one query head of one token. The heads that share a KV head are adjacen
 tile of rows reads each key once for all of them. An item is a tile against a range of keys.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -104,12 +105,18 @@ class Tiling:
         """The most tokens that a sequence may bring and still take narrow tiles."""
         return max(1, self.narrow.rows // self.group)
 
-    def plan(self, batch: Batch, cache_group: int = 0, window: int = 0) -> tuple[Items, Items]:
-        """The narrow items and the wide ones. They suit any window, and `window` best."""
+    def plan(
+        self, batch: Batch, cache_group: int = 0, window: int = 0, most_tokens: float = math.inf
+    ) -> tuple[Items, Items]:
+        """The narrow items and the wide ones. They suit any window, and `window` best.
+
+        A sequence that brings more than `most_tokens` gets none.
+        """
         starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
         table_starts = batch.tables(cache_group).table_starts[:-1]
         runs = np.stack([starts, ends, batch.context_lens, table_starts])
-        is_wide = ends - starts > self.narrow_tokens
+        runs = runs[:, ends - starts <= most_tokens]
+        is_wide = runs[1] - runs[0] > self.narrow_tokens
         return (
             self._items(runs[:, ~is_wide], self.narrow, window),
             self._items(runs[:, is_wide], self.wide, window),
