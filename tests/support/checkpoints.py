@@ -89,11 +89,13 @@ def reference_model(model):
 
 
 @torch.inference_mode()
-def assert_greedy(model, prompt, tokens):
-    """Every token is the fp32 argmax of transformers, or was within 1e-4 of it."""
+def assert_greedy(model, prompt, tokens, allowed=None):
+    """Every token is the fp32 argmax of transformers, among any `allowed`, or within 1e-4 of it."""
     assert tokens
     logits = reference_model(str(model))(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0]
     logits = logits[len(prompt) - 1 :]
+    if allowed:
+        logits[:, [token for token in range(logits.shape[1]) if token not in allowed]] = -torch.inf
     shortfall = logits.max(dim=1).values - logits[range(len(tokens)), list(tokens)]
     assert shortfall.max() < 1e-4, f"got {tokens}; transformers gives {logits.argmax(1).tolist()}"
 
