@@ -33,6 +33,17 @@ class LatentCache:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CompressedCache:
+    """One part: [row][width], with a row for each run of `ratio` tokens that ends in the block."""
+
+    width: int
+    ratio: int
+
+    def block_rows(self, block_size: int) -> int:
+        return -(-block_size // self.ratio)
+
+
+@dataclass(frozen=True, kw_only=True)
 class StateCache:
     """A part, in float32: a convolution's last inputs, and then the state of its heads."""
 
@@ -41,7 +52,7 @@ class StateCache:
     state_values: int
 
 
-LayerCache = AttentionCache | LatentCache | StateCache
+LayerCache = AttentionCache | LatentCache | CompressedCache | StateCache
 
 
 class LayerPlace(NamedTuple):
@@ -96,6 +107,8 @@ def _part_bytes(cache: LayerCache, block_size: int, value_bytes: int) -> int:
     if isinstance(cache, StateCache):
         size = 4 * (cache.conv_values + cache.state_values)
         return size + -size % _STATE_ALIGNMENT
+    if isinstance(cache, CompressedCache):
+        return cache.block_rows(block_size) * row_bytes(cache.width, value_bytes)
     if isinstance(cache, LatentCache):
         rows = cache.latent_dim + cache.rope_dim, cache.index_dim
     else:
@@ -106,7 +119,7 @@ def _part_bytes(cache: LayerCache, block_size: int, value_bytes: int) -> int:
 def _empty_group(cache: LayerCache) -> CacheGroup:
     if isinstance(cache, StateCache):
         return CacheGroup("state", parts=cache.parts)
-    if isinstance(cache, LatentCache):
+    if isinstance(cache, LatentCache | CompressedCache):
         return CacheGroup("latent")
     kind: Kind = "window" if cache.window else "full"
     return CacheGroup(kind, parts=cache.heads, window=cache.window)

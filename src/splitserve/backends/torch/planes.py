@@ -87,4 +87,4 @@ def to_8_bits(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def _gathered(rows: Tensor, slots: Slots) -> Tensor:
     starts = slots.row_starts(rows.shape[1])
-    return rows.index_select(0, starts.view(-1)).view(*starts.shape, -1)
+    return rows.index_select(0, starts.view(-1)).view(*starts.shape, rows.shape[1])

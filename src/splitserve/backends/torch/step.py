@@ -1,11 +1,12 @@
 """The `CacheStep` of the torch back end: finds what each layer keeps, and computes on it."""
 
+import dataclasses
 import functools
 
 import torch
 from torch import Tensor
 
-from splitserve.backends.torch import attention, recurrences
+from splitserve.backends.torch import attention, compressed, recurrences
 from splitserve.backends.torch.latent import attend_latent, select
 from splitserve.backends.torch.planes import Plane, Slots, Strides, indices
 from splitserve.backends.torch.states import Segments, StatePiece, advance, cut_into_rounds
@@ -15,6 +16,7 @@ from splitserve.engine.runner import RunnerOptions
 from splitserve.models.cache_plan import (
     AttentionCache,
     CachePlan,
+    CompressedCache,
     LatentCache,
     StateCache,
     row_bytes,
@@ -93,6 +95,49 @@ class TorchStep:
             output[rows] = attend_latent(bucket, latents, query[rows], key_up, value_up, scale, own)
         return output
 
+    def recall(
+        self, layer: str, key: Tensor, value: Tensor, ratio: int
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        cache, group, offset = self._plan.places[layer]
+        assert isinstance(cache, AttentionCache)
+        keys = self._plane(offset, cache.key_dim)
+        values = self._plane(offset + self._plane_bytes(cache.key_dim), cache.value_dim)
+        keys.write(self._slots(group), key[:, None])
+        values.write(self._slots(group), value[:, None])
+        ends = compressed.run_ends(self._batch, ratio)
+        slots = compressed.window_slots(self._batch, self._plan.layout, group, ends)
+        windows = Slots(indices(slots, self._pool.device), self._strides(group))
+        positions = indices(self._batch.positions[ends], self._pool.device)
+        return positions, keys.read(windows)[:, 0], values.read(windows)[:, 0]
+
+    def select_compressed(
+        self, layer: str, query: Tensor, rows: Tensor, head_weights: Tensor, count: int
+    ) -> Tensor:
+        kept, buckets = self._keep_compressed(layer, rows), self._bucketed(0)
+        return compressed.select_rows(buckets, self.positions, kept, query, head_weights, count)
+
+    def attend_compressed(
+        self,
+        layer: str,
+        query: Tensor,
+        key: Tensor,
+        scale: float,
+        sinks: Tensor,
+        earlier: tuple[str, Tensor] | None = None,
+        selected: Tensor | None = None,
+    ) -> Tensor:
+        _, group, offset = self._plan.places[layer]
+        keys, scaled = self._plane(offset, key.shape[1]), query.float() * scale
+        keys.write(self._slots(group), key[:, None])
+        partials = [compressed.attend_window(self._bucketed(group), keys, scaled)]
+        if earlier is not None:
+            kept, buckets = self._keep_compressed(*earlier), self._bucketed(0)
+            if selected is None:
+                partials.append(compressed.attend_all_rows(buckets, self.positions, kept, scaled))
+            else:
+                partials.append(compressed.attend_selected_rows(buckets, selected, kept, scaled))
+        return compressed.merge(partials, sinks).to(query.dtype)
+
     def convolve(self, layer: str, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         taps = weight.permute(2, 0, 1).float().contiguous()
         recurrence = functools.partial(recurrences.convolve, taps=taps, bias=bias)
@@ -119,6 +164,18 @@ class TorchStep:
         stepped = [inputs * time_step[..., None], time_step * decay_rate, b, c]
         output = time_step.new_empty(inputs.shape)
         return advance(self._rounds, self._state_piece(layer), recurrences.scan, stepped, output)
+
+    def _keep_compressed(self, layer: str, rows: Tensor) -> compressed.CompressedRows:
+        cache, group, offset = self._plan.places[layer]
+        assert isinstance(cache, CompressedCache)
+        size = self._plan.layout.block_size
+        options = dataclasses.replace(self._options, block_size=cache.block_rows(size))
+        strides = dataclasses.replace(self._strides(group), block_size=options.block_size)
+        plane = Plane(self._pool, offset, cache.width, options)
+        kept = compressed.CompressedRows(plane, strides, size, cache.ratio)
+        slots = self._batch.slots[compressed.run_ends(self._batch, cache.ratio)]
+        kept.write(indices(slots, self._pool.device), rows)
+        return kept
 
     def _plane(self, offset_bytes: int, width: int) -> Plane:
         return Plane(self._pool, offset_bytes, width, self._options)

@@ -1,5 +1,6 @@
 """How a module of ours takes over from one of transformers', whose weights it goes on using."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from splitserve.engine.ranks import Ranks
@@ -39,6 +40,7 @@ class Mixer:
     """
 
     cache: LayerCache | None = None  # of the whole model, not of one rank
+    inner_caches: Mapping[str, LayerCache] = {}  # any others, under names that begin with its own
     plain: tuple[str, ...] = ()  # linear layers inside it that stay `nn.Linear`, unquantised
 
     def __init__(self, module: Any, name: str) -> None:

@@ -53,6 +53,40 @@ class CacheStep(Protocol):
     ) -> Tensor:
         """Multi-head latent attention: [tokens, heads, value_dim]."""
 
+    def recall(
+        self,
+        layer: str,
+        key: Tensor,  # [tokens, key_dim], of a windowed layer with one head
+        value: Tensor,  # [tokens, value_dim]
+        ratio: int,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """For each token that ends a run of `ratio`: its position, and its window's keys and values.
+
+        [ends], and twice [ends, window, dim]. Position 0 stands in for those before it.
+        """
+
+    def select_compressed(
+        self,
+        layer: str,
+        query: Tensor,  # [tokens, index_heads, width]
+        rows: Tensor,  # [ends, width], as `recall` orders them
+        head_weights: Tensor,  # float32 [tokens, index_heads]
+        count: int,
+    ) -> Tensor:
+        """Like `select`, among the rows of the runs that have ended."""
+
+    def attend_compressed(
+        self,
+        layer: str,
+        query: Tensor,  # [tokens, heads, dim]
+        key: Tensor,  # [tokens, dim], which is also the value
+        scale: float,
+        sinks: Tensor,
+        earlier: tuple[str, Tensor] | None = None,  # a compressed layer, and its new rows
+        selected: Tensor | None = None,  # from `select_compressed`
+    ) -> Tensor:
+        """One softmax over the layer's window and the compressed rows. Shaped like `query`."""
+
     def convolve(
         self,
         layer: str,
