@@ -43,6 +43,12 @@ MLA_YARN = _rope(**YARN, mscale=1.0, mscale_all_dim=1.0)
 # With few heads the ReLU makes scores tie at 0, and transformers breaks ties in no fixed order.
 INDEXER = {"index_topk": WINDOW, "index_n_heads": 32, "index_head_dim": 16}
 SHARED_INDEXERS = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
+SPARSE, HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+COMPRESSED = _layers(SLIDING, SPARSE, HEAVY, SPARSE) | INDEXER | EXPERTS | {"num_hash_layers": 1}
+COMPRESSED |= {"compress_rates": {SPARSE: 4, HEAVY: 32}, "sliding_window": WINDOW}
+COMPRESSED |= {"num_key_value_heads": 1, "head_dim": 32, "qk_rope_head_dim": 8, "q_lora_rank": 48}
+COMPRESSED |= {"o_groups": 2, "o_lora_rank": 32, "n_routed_experts": 8, "intermediate_size": 32}
+COMPRESSED |= {"hc_mult": 2, "hc_sinkhorn_iters": 3, "swiglu_limit": 2.0} | _rope(**YARN)
 
 DELTA = _layers(LINEAR, FULL, LINEAR) | {"head_dim": 32}
 DELTA |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
@@ -96,6 +102,7 @@ FAMILIES = {
     "glm4_moe_lite": Family("glm4_moe_lite", MLA | ROUTED),
     "deepseek_v32": Family("deepseek_v32", MLA | GROUPED | MLA_YARN | INDEXER),
     "glm_moe_dsa": Family("glm_moe_dsa", MLA | ROUTED | INDEXER | SHARED_INDEXERS),
+    "deepseek_v4": Family("deepseek_v4", COMPRESSED),
     "qwen3_5": Family("qwen3_5", DELTA | QWEN_ROPE, QWEN_WRAPPER),
     "qwen3_5_moe": Family("qwen3_5_moe", DELTA | QWEN_ROPE | QWEN_EXPERTS, QWEN_WRAPPER),
     "qwen3_next": Family("qwen3_next", DELTA | QWEN_EXPERTS),
@@ -160,6 +167,9 @@ def randomise(model, seed=0):
     """Gives every stored tensor values that show if it is dropped, or split wrongly."""
     generator = torch.Generator().manual_seed(seed)
     for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):  # the experts of each token id
+            ranked = torch.rand(len(tensor), model.config.n_routed_experts, generator=generator)
+            tensor.copy_(ranked.topk(tensor.shape[1]).indices)
         if not tensor.is_floating_point():
             continue
         noise = torch.randn(tensor.shape, generator=generator)

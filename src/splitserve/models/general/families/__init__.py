@@ -1,6 +1,12 @@
 """Modules of our own, for the layers that transformers' attention function does not cover."""
 
-from splitserve.models.general.families import gated_delta, latent_attention, llama4, mamba
+from splitserve.models.general.families import (
+    compressed_attention,
+    gated_delta,
+    latent_attention,
+    llama4,
+    mamba,
+)
 from splitserve.models.general.mixer import Mixer
 
 # By the name of the transformers class that each takes over from.
@@ -12,6 +18,7 @@ MIXERS: dict[str, type[Mixer]] = {
     "YoutuAttention": latent_attention.DeepseekV3Attention,
     "DeepseekV32Attention": latent_attention.SparseAttention,
     "GlmMoeDsaAttention": latent_attention.SharedSparseAttention,
+    "DeepseekV4Attention": compressed_attention.CompressedAttention,
     "Qwen3_5GatedDeltaNet": gated_delta.QwenDelta,
     "Qwen3_5MoeGatedDeltaNet": gated_delta.QwenDelta,
     "Qwen3NextGatedDeltaNet": gated_delta.QwenNextDelta,
