@@ -154,7 +154,7 @@ def merge(partials: list[Partial], sinks: Tensor) -> Tensor:
 
 
 def _attend(query: Tensor, keys: Tensor, is_seen: Tensor) -> Partial:
-    """Of [sequences, queries, heads, dim], [sequences, keys, dim] and [sequences, queries, keys]."""
+    """`keys` is [sequences, keys, dim], and `is_seen` is [sequences, queries, keys]."""
     scores = torch.einsum("sqhd,skd->sqhk", query, keys)
     log_sum = scores.masked_fill_(~is_seen[:, :, None], -math.inf).logsumexp(-1)
     weights = scores.sub_(log_sum.nan_to_num(neginf=0)[..., None]).exp_()

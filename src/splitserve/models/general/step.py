@@ -60,7 +60,7 @@ class CacheStep(Protocol):
         value: Tensor,  # [tokens, value_dim]
         ratio: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """For each token that ends a run of `ratio`: its position, and its window's keys and values.
+        """Of each token that ends a run of `ratio`: its position, and its window's contents.
 
         [ends], and twice [ends, window, dim]. Position 0 stands in for those before it.
         """
