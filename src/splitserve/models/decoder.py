@@ -1,5 +1,6 @@
 """The one model definition, for every family, on one rank or several."""
 
+import functools
 from dataclasses import dataclass
 from typing import Generic
 
@@ -8,8 +9,8 @@ import torch
 from splitserve.engine.ranks import ALONE, Ranks
 from splitserve.models.kernels import Array, Expert, Experts, Kernels, Matrix, Step
 from splitserve.models.quantised import Weight, join_rows
-from splitserve.models.spec import ModelSpec
-from splitserve.models.weights import ALL, Weights, read_part
+from splitserve.models.spec import ModelSpec, MoeConfig
+from splitserve.models.weights import ALL, SafetensorsWeights, Weights, read_part
 
 
 @dataclass(frozen=True)
@@ -122,11 +123,16 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
         assert mixture
         router = self._read(f"{mixture.module}.gate.weight", mixture.experts, self.spec.hidden_size)
         own = range(mixture.experts)[self.ranks.share(mixture.experts)]
-        experts = (
-            self._swiglu(f"{mixture.module}.experts.{i}", mixture.projections, mixture.width, ALL)
-            for i in own
-        )
+        experts = (self._expert(mixture, index) for index in own)
         return self.kernels.experts(_plain(router), own, experts)
+
+    def _expert(self, mixture: MoeConfig, index: int) -> Expert:
+        module = f"{mixture.module}.experts"
+        if not isinstance(self.weights, SafetensorsWeights):
+            return self._swiglu(f"{module}.{index}", mixture.projections, mixture.width, ALL)
+        read = functools.partial(self.weights.expert, f"model.layers.{self.index}.{module}", index)
+        shape = mixture.width, self.spec.hidden_size
+        return Expert(read("gate", shape), read("up", shape), read("down", shape[::-1]))
 
     def _swiglu(self, module: str, names: tuple[str, str, str], width: int, own: slice) -> Expert:
         gate, up, down = (f"{module}.{name}" for name in names)

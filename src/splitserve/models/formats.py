@@ -10,7 +10,7 @@ from torch import Tensor
 from splitserve.core.errors import StartupError
 from splitserve.models.fp4_formats import SCALE_SUFFIXES, read_fp4
 from splitserve.models.quantisation import Quantisation
-from splitserve.models.quantised import Quantised, take_columns
+from splitserve.models.quantised import Quantised, take_columns, unpack_nibbles
 from splitserve.models.tensor_files import FLOATS, ModuleTensors
 
 _WORDS = (torch.int32,)
@@ -24,7 +24,7 @@ class _Parts:
     scales: Tensor  # [blocks of outputs, groups]
     zeros: Tensor | None = None  # uint8 [outputs, groups], if the values are packed
     order: Tensor | None = None
-    block_rows: int = 1
+    blocks: Tensor | None = None  # [outputs]: each one's row of `scales`, if rows are shared
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class StoredMatrix:
             zeros = None
         if parts.order is not None:
             values = values[:, parts.order]
-        blocks = torch.arange(self.outputs)[rows] // parts.block_rows
+        blocks = (torch.arange(self.outputs) if parts.blocks is None else parts.blocks)[rows]
         scales = parts.scales.index_select(0, blocks).float()
         outline = torch.empty(len(blocks), self.inputs, device="meta")
         zeros = None if zeros is None else zeros[rows]
@@ -77,6 +77,8 @@ class StoredMatrix:
         if self._has("weight_packed"):
             return self._packed()
         suffix = self.tensors.first_of(*SCALE_SUFFIXES)
+        if suffix == "scale" and self.tensors.take_any("weight").dtype in FLOATS:
+            return None  # the name is also that of some modules' own parameter
         return self._bytes(suffix) if suffix else None
 
     def _awq(self) -> _Parts:
@@ -107,7 +109,7 @@ class StoredMatrix:
         words = self._take("weight_packed", _WORDS, (self.outputs, self._words(self.inputs)))
         if self._has("weight_shape"):
             self._take("weight_shape", (torch.int64, torch.int32), (2,))
-        scales, block_rows = self._scales("weight_scale")
+        scales, blocks = self._scales("weight_scale")
         middle = 1 << (self.form.bits - 1)
         zeros = torch.full((self.outputs, self._groups), middle, dtype=torch.uint8)
         if self.form.has_zeros or self._has("weight_zero_point"):
@@ -120,7 +122,7 @@ class StoredMatrix:
             scales,
             zeros,
             self._order("weight_g_idx"),
-            block_rows,
+            blocks,
         )
 
     def _bytes(self, scale_suffix: str) -> _Parts:
@@ -128,27 +130,41 @@ class StoredMatrix:
         values = self._take("weight", _BYTES, (self.outputs, self.inputs))
         if self._has("weight_zero_point"):
             self._require_symmetry(self.tensors.take_any("weight_zero_point").float() == 0)
-        scales, block_rows = self._scales(scale_suffix)
+        scales, blocks = self._scales(scale_suffix)
         return _Parts(
             lambda rows, columns: values[rows, columns],
             scales,
             order=self._order("weight_g_idx"),
-            block_rows=block_rows,
+            blocks=blocks,
         )
 
-    def _scales(self, suffix: str) -> tuple[Tensor, int]:
-        """Of blocks, groups, rows or the whole matrix, and the outputs that share a row of them."""
+    def _scales(self, suffix: str) -> tuple[Tensor, Tensor]:
+        """Of blocks, groups, rows or the whole matrix, and each output's row of them."""
         dtypes = (*FLOATS, torch.float8_e8m0fnu, torch.uint8)
+        outputs, half = torch.arange(self.outputs), self.outputs // 2
+        shapes: list[tuple[int, ...]]
         if self.form.group:
             rows = self.form.block_rows
-            scales = self._take(suffix, dtypes, (-(-self.outputs // rows), self._groups))
+            shapes, blocks = [(-(-self.outputs // rows), self._groups)], outputs // rows
+            # Gate and up may have been quantised before they were fused, or after.
+            if self.tensors.has_halves and half % rows:
+                shapes.append((2 * -(-half // rows), self._groups))
+            scales = self._take(suffix, dtypes, *shapes)
+            if shapes[1:] == shapes[:1]:
+                raise StartupError(
+                    f"{self.tensors.name(suffix)} does not tell whether a block of {rows} outputs "
+                    "spans gate and up; use a checkpoint that stores the experts apart"
+                )
+            if scales.shape != shapes[0]:
+                blocks = outputs % half // rows + outputs // half * (len(scales) // 2)
         else:
-            shapes = (self.outputs, 1), (self.outputs,), (1, 1), (1,), ()
+            shapes = [(self.outputs, 1), (self.outputs,), (1, 1), (1,), ()]
+            shapes += [(2, 1)] if self.tensors.has_halves else []
             scales = self._take(suffix, dtypes, *shapes).reshape(-1, 1)
-            rows = self.outputs // len(scales)
+            blocks = outputs // (self.outputs // len(scales))
         if scales.dtype == torch.uint8:  # exponents, from before safetensors had their dtype
             scales = scales.view(torch.float8_e8m0fnu)
-        return scales, rows
+        return scales, blocks
 
     def _order(self, suffix: str) -> Tensor | None:
         """The permutation that puts each group's inputs side by side, or None if they are."""
@@ -173,6 +189,8 @@ class StoredMatrix:
         start, stop, _ = part.indices((self.outputs, self.inputs)[dim])
         words = words.narrow(dim, start // per_word, self._words(stop) - start // per_word)
         words = words.contiguous()
+        if bits == 4 and dim == 1 and not places:  # the commonest, in a quarter of the passes
+            return unpack_nibbles(words.view(torch.uint8)).narrow(1, start % per_word, stop - start)
         fields = [(words >> bits * place).to(torch.uint8) for place in places or range(per_word)]
         unpacked = torch.stack(fields, dim + 1).flatten(dim, dim + 1).bitwise_and_((1 << bits) - 1)
         return unpacked.narrow(dim, start % per_word, stop - start)

@@ -13,7 +13,7 @@ from splitserve.models.tensor_files import FLOATS, ModuleTensors
 
 SCALE_SUFFIXES = ("weight_scale_inv", "weight_scale", "scale")  # the last is DeepSeek's own
 _PAIRS = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
-_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)
+_POWERS_OF_TWO = (torch.uint8, torch.float8_e8m0fnu, torch.float32)
 _NV_GROUP, _MX_GROUP = 16, 32
 
 
@@ -34,7 +34,7 @@ def read_fp4(
     if tensors.take_any(scale_suffix).dtype == torch.float8_e4m3fn:
         group, dtypes, matrix_scale = _NV_GROUP, [torch.float8_e4m3fn], _matrix_scale(tensors)
     else:
-        group, dtypes, matrix_scale = _MX_GROUP, list(_EXPONENTS), torch.ones(1, 1)
+        group, dtypes, matrix_scale = _MX_GROUP, list(_POWERS_OF_TWO), torch.ones(1, 1)
     if 2 * values.shape[1] != inputs:
         raise StartupError(f"{tensors.module} has {inputs} inputs, which FP4 does not pack")
     scales = tensors.take(scale_suffix, dtypes, (outputs, -(-inputs // group)))

@@ -11,6 +11,7 @@ from splitserve.models.quantised import E2M1, Fp4, Quantised, Weight
 # Widened at a time. A CPU's slice stays in its cache, and a GPU's is worth the kernel launches.
 _SLICE_WEIGHTS = {"cpu": 1 << 19}
 _DEVICE_SLICE_WEIGHTS = 1 << 25
+_FEWEST_SLICE_ROWS = 64  # a product with fewer is slow for a long prompt
 _INT4_MIDDLE = 8
 
 
@@ -57,7 +58,7 @@ class StoredLinear(nn.Module):
         if self.packed.order is not None:
             inputs = inputs[..., self.packed.order]
         weights = _SLICE_WEIGHTS.get(inputs.device.type, _DEVICE_SLICE_WEIGHTS)
-        step = max(weights // self.in_features, 1)
+        step = max(weights // self.in_features, _FEWEST_SLICE_ROWS)
         outputs = inputs.new_empty(*inputs.shape[:-1], self.out_features)
         for rows in (slice(start, start + step) for start in range(0, self.out_features, step)):
             bias = None if self.bias is None else self.bias[rows]
@@ -97,7 +98,7 @@ class _Packed(nn.Module):
     def widened(self, rows: slice) -> Tensor:
         """In float32, with the columns in the stored order."""
         scales = self.scales[rows] if self.blocks is None else self.scales[self.blocks[rows]]
-        scales = scales.float()
+        scales = _to_float32(scales)
         if self.row_scales is not None:
             scales = scales * self.row_scales[rows]
         values = self._values(rows)
@@ -111,9 +112,18 @@ class _Packed(nn.Module):
     def _values(self, rows: slice) -> Tensor:
         stored = self.values[rows]
         if self.kind in ("int8", "fp8"):
-            return stored.float()
+            return _to_float32(stored)
         pairs = _pair_table(self.kind, stored.device).index_select(0, stored.flatten().int())
         return pairs.view(torch.float32).view(len(stored), 2 * stored.shape[1])
+
+
+def _to_float32(stored: Tensor) -> Tensor:
+    """On a CPU torch converts FP8 one value at a time, and float16 ten times as fast."""
+    if stored.dtype != torch.float8_e4m3fn or not stored.is_cpu:
+        return stored.float()
+    # Sign, exponent and mantissa in float16's places, where the exponent's bias is 8 more.
+    halves = stored.view(torch.int8).short().bitwise_left_shift_(7).bitwise_and_(~0x4000)
+    return halves.view(torch.float16).float().mul_(256)
 
 
 @functools.cache

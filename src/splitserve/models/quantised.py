@@ -44,7 +44,7 @@ class Fp4(Quantised):
     """weight[o, i] = E2M1[values[o, i]] * scales[o, i // group] * row_scales[o]
 
     `values` is uint8 [outputs, inputs / 2], with the even input in the low four bits. `scales`
-    keeps the checkpoint's dtype: float8_e4m3fn for NVFP4, and float8_e8m0fnu for MXFP4.
+    keeps the checkpoint's dtype: float8_e4m3fn for NVFP4, and mostly float8_e8m0fnu for MXFP4.
     """
 
     row_scales: Tensor  # float32 [outputs, 1], so that matrices with different ones can be joined
@@ -99,7 +99,7 @@ def take_columns(weight: Weight, columns: slice) -> Weight:
         if start % 2 or stop % 2:
             raise StartupError(f"FP4 inputs are stored in pairs, which {start} to {stop} would cut")
         values = weight.values[:, start // 2 : stop // 2]
-        scales = weight.scales.view(torch.uint8)[:, groups].view(weight.scales.dtype)
+        scales = weight.scales.index_select(1, groups)
         return dataclasses.replace(weight, values=values, scales=scales, group=group)
     zeros = None if weight.zeros is None else weight.zeros[:, groups]
     return Quantised(weight.values[:, columns], weight.scales[:, groups], group, zeros)

@@ -49,7 +49,7 @@ class _FusedTensors(ModuleTensors):
         return next((name for name in names if name in self.files), names[-1])
 
     def take_any(self, suffix: str) -> Tensor:
-        fused = super().take_any(suffix)
+        fused = self.files.take_any(self.name(suffix), is_stack=True)
         if "scale" in suffix and fused.numel() == 1:  # all the experts share it
             return fused.reshape(fused.shape[1:])
         if fused.dim() == 0 or len(fused) <= self._index:
@@ -97,6 +97,7 @@ def find_expert(
                 return ExpertMatrix(fused, shape, range(outputs))
             half = int(projection == "up")
             own = range(half * outputs, (half + 1) * outputs)
+            fused.has_halves = not layout.is_interleaved
             if layout.is_interleaved:
                 own = range(half, 2 * outputs, 2)
             return ExpertMatrix(fused, (2 * outputs, inputs), own)

@@ -1,7 +1,6 @@
 """The tensors in a checkpoint's safetensors files, mapped so that only what is touched is read."""
 
 import copy
-import threading
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,6 @@ class TensorFiles:
         self.taken: set[str] = set()
         self._open: dict[Path, Any] = {}
         self._mapped_bytes = 0
-        self._lock = threading.Lock()
         for path in (folder / shard for shard in weight_files(folder)):
             self.places.update({name: (path, name) for name in tensor_names(path)})
 
@@ -53,29 +51,33 @@ class TensorFiles:
         """A tensor that the model needs, which must have one of these dtypes and shapes."""
         return _checked(name, self.take_any(name), dtypes, shapes)
 
-    def take_any(self, name: str) -> Tensor:
+    def take_any(self, name: str, is_stack: bool = False) -> Tensor:
         if name not in self.places:
             raise StartupError(f"the checkpoint has no tensor {name}")
         self.taken.add(name)
-        return self.mapped(name)
+        return self.mapped(name, is_stack)
 
-    def mapped(self, name: str) -> Tensor:
-        """Only the pages that are touched are read. It must not be written to."""
+    def mapped(self, name: str, is_stack: bool = False) -> Tensor:
+        """Only the pages that are touched are read. It must not be written to.
+
+        Of a stack of experts, the caller touches only one.
+        """
         from safetensors import safe_open  # the GPU check runs without it
 
         path, stored = self.places[name]
-        with self._lock:
-            if path not in self._open:
-                self._open[path] = safe_open(path, "pt")
-            tensor: Tensor = self._open[path].get_tensor(stored)
-            self._mapped_bytes += tensor.nbytes
-            if self._mapped_bytes > _BYTES_BEFORE_REOPENING:
-                self._open, self._mapped_bytes = {}, 0
+        if path not in self._open:
+            self._open[path] = safe_open(path, "pt")
+        tensor: Tensor = self._open[path].get_tensor(stored)
+        self._mapped_bytes += tensor[:1].nbytes if is_stack and tensor.dim() else tensor.nbytes
+        if self._mapped_bytes > _BYTES_BEFORE_REOPENING:
+            self._open, self._mapped_bytes = {}, 0
         return tensor
 
 
 class ModuleTensors:
     """One linear module's tensors, by the last part of their names: weight, weight_scale, bias."""
+
+    has_halves = False  # its outputs are gate's and then up's
 
     def __init__(self, files: TensorFiles, module: str) -> None:
         self.files = files

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import re
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +16,7 @@ from splitserve.models.quantisation import Quantisation, is_router
 from splitserve.models.quantised import Quantised, Weight, take_columns, take_rows, to_int8
 from splitserve.models.stored_experts import STACKED, FusedLayout, find_expert
 from splitserve.models.tensor_files import FLOATS, ModuleTensors, TensorFiles
+from splitserve.models.tensor_hashes import hash_tensors
 from splitserve.models.weight_checks import check_tensor_names
 
 ALL = slice(None)
@@ -24,7 +24,7 @@ _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 # What is quantised as it is computed, activations and KV, gets its scales then.
 _UNUSED = re.compile(
     r"\.(inv_freq|(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|input_global_scale"
-    r"|\w+_proj_(input|activation)_scale)$"
+    r"|\w+_proj_(input|output|activation)_scale)$"
 )
 _INTEGERS = (torch.int64, torch.int32, torch.bool)
 
@@ -147,14 +147,13 @@ class SafetensorsWeights:
 
     def digest(self) -> str:
         """A hash of every tensor that counts, the same on any rank and however they are sharded."""
-
-        def of_tensor(name: str) -> bytes:
-            content = self._files.mapped(name).flatten().view(torch.uint8)
-            return hashlib.sha256(content.numpy().data).digest()
-
-        with ThreadPoolExecutor(8) as threads:
-            hashes = b"".join(threads.map(of_tensor, self._significant()))
-        return hashlib.sha256(hashes).hexdigest()
+        places = [self._files.places[name] for name in self._significant()]
+        wanted: dict[Path, list[str]] = {}
+        for path, stored_name in places:
+            wanted.setdefault(path, []).append(stored_name)
+        hashes = hash_tensors(wanted)
+        joined = "".join(hashes[path][stored_name] for path, stored_name in places)
+        return hashlib.sha256(bytes.fromhex(joined)).hexdigest()
 
     def _significant(self) -> list[str]:
         def is_unused(name: str) -> bool:
@@ -163,7 +162,7 @@ class SafetensorsWeights:
                 return head.dtype in FLOATS and torch.equal(head, embedding)
             if name.endswith(".bias"):  # AutoGPTQ gave one of zeros to every layer
                 return not self._files.mapped(name).any()
-            return bool(_UNUSED.search(name))
+            return bool(_UNUSED.search(name)) and name not in self._files.taken
 
         return [name for name in sorted(self._files.names) if not is_unused(name)]
 
