@@ -29,7 +29,9 @@ class PagedSequences:
         has_8_bit_kv: bool = False,
         ranks: int = 1,
         spare_blocks: int = 0,
+        card=None,
     ) -> None:
+        self.card = card
         self.steps, self.lengths = steps, [sum(counts) for counts in zip(*steps, strict=True)]
         self.options = RunnerOptions(
             dtype=dtype,
@@ -51,7 +53,7 @@ class PagedSequences:
         return [torch.randn(length, *shape).to(self.options.dtype) for length in self.lengths]
 
     def step(self, batch: Batch) -> TorchStep:
-        return TorchStep(batch, self.plan, self.pool, self.options)
+        return TorchStep(batch, self.plan, self.pool, self.options, self.card)
 
     def run(self, operation: Callable[..., Tensor], *inputs: list[Tensor]) -> list[Tensor]:
         """Calls `operation(step, *inputs)` for each step, and joins each sequence's outputs."""

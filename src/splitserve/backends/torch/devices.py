@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,11 +15,15 @@ from splitserve.core.errors import StartupError
 from splitserve.engine.batch import SamplingBatch
 from splitserve.engine.runner import RunnerOptions
 
+if TYPE_CHECKING:
+    from splitserve.backends.cuda.card import Card
+
 _TILE_BYTES = 3 * 4 * TILE_VALUES  # scores, their softmax and a mask, in float32
 
 
 class Device(Protocol):
     byte_format: str  # of 8-bit KV
+    card: "Card | None" = None
     sample: Callable[[Tensor, Tensor, SamplingBatch], None]
     score: Callable[[Tensor, SamplingBatch, Tensor], tuple[Tensor, Tensor]]
 
@@ -67,12 +71,16 @@ class Gpu(Device):
     byte_format = "e4m3"
 
     def __init__(self, options: RunnerOptions, device: torch.device) -> None:
-        from splitserve.backends.cuda import logits, sampler  # only a GPU's machine has Triton
+        from splitserve.backends.cuda import card, logits, sampler  # these import Triton
 
         torch.set_float32_matmul_precision("highest")  # no TF32
         self._options = options
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self.sample, self.score = sampler.sample, logits.score
+        self.enter()
+        self.card = card.Card.current()
+        if self.card.capability < 80:
+            raise StartupError(f"the GPU is sm_{self.card.capability}; sm_80 or newer is needed")
 
     def enter(self) -> None:
         """A new thread is on device 0."""

@@ -32,7 +32,7 @@ def select(bucket: Bucket, plane: Plane, query: Tensor, head_weights: Tensor, co
     return selected
 
 
-def attend_latent(
+def attend(
     bucket: Bucket,
     plane: Plane,
     query: Tensor,  # [sequences, queries, heads, nope_dim + rope_dim]

@@ -46,9 +46,11 @@ class Slots:
 class Plane:
     """A layer's keys, values or latents: [token][width] in each part of each block."""
 
-    def __init__(self, pool: Tensor, offset_bytes: int, width: int, options: RunnerOptions) -> None:
-        self._dtype = options.dtype
-        self._byte_dtype = torch.float8_e4m3fn if pool.is_cuda else torch.int8
+    def __init__(
+        self, pool: Tensor, offset_bytes: int, width: int, options: RunnerOptions, is_fp8: bool
+    ) -> None:
+        self.width, self._dtype = width, options.dtype
+        self._byte_dtype = torch.float8_e4m3fn if is_fp8 else torch.int8
         # A row begins at every value of these views, so one index names any token of any part.
         tail = pool.view(-1)[offset_bytes:]
         self._scales: Tensor | None = None
@@ -60,7 +62,7 @@ class Plane:
 
     def write(self, slots: Slots, vectors: Tensor) -> None:
         """`slots` is [1, tokens], and `vectors` is [tokens, parts, width]."""
-        starts = slots.row_starts(vectors.shape[-1])[0].T
+        starts = slots.row_starts(self.width)[0].T
         if self._scales is None:
             self._rows[starts] = vectors.to(self._dtype)
         else:

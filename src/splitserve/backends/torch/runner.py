@@ -52,7 +52,8 @@ class TorchRunner:
     def launch(self, batch: Batch) -> None:
         self._device.enter()
         self._logits, self._began = self._no_logits, self._device.mark()
-        logits = self._model(TorchStep(batch, self._plan, self._pool, self._options))
+        step = TorchStep(batch, self._plan, self._pool, self._options, self._device.card)
+        logits = self._model(step)
         if logits is not None:
             self._logits = logits[:, : self._no_logits.shape[1]].contiguous()
         self._forwarded = self._device.mark()

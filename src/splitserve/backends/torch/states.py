@@ -1,5 +1,6 @@
 """Moves recurrent states between the pool and the operations that advance them."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -26,6 +27,11 @@ class Segments(NamedTuple):
     targets: Tensor  # [writes, state blocks]
     writers: Tensor | None  # [writes]: the segment that each follows, if any has several
 
+    def take(self, tensor: Tensor) -> Tensor:
+        """[segments, tokens, ...], with no copy if these are the whole batch, as in decoding."""
+        is_whole = self.rows.numel() == len(tensor)
+        return tensor.unflatten(0, self.rows.shape) if is_whole else tensor[self.rows]
+
 
 class StatePiece:
     """The same run of float32 values in each of a rank's parts of a state.
@@ -40,17 +46,14 @@ class StatePiece:
         cell_bytes = math.gcd(pool.shape[1], part_bytes, offset_bytes, 4 * values)
         self._cells = pool.view(-1, cell_bytes).view(_WORDS[math.gcd(cell_bytes, 8)])
         self._block_cells = pool.shape[1] // cell_bytes
-        starts = np.arange(parts)[:, None] * part_bytes + offset_bytes
-        cells = (starts + np.arange(0, 4 * values, cell_bytes)).ravel() // cell_bytes
-        self._blocks, self._places = indices(
-            np.stack(divmod(cells, self._block_cells)), pool.device
-        )
+        sizes = (size // cell_bytes for size in (part_bytes, offset_bytes, 4 * values))
+        self._blocks, self._places = _cell_places(parts, *sizes, self._block_cells, pool.device)
 
     def read(self, segments: Segments) -> Tensor:
         count = len(segments.rows)
         if segments.sources is None:
             return self._cells.new_zeros(count, self.values, dtype=torch.float32)
-        cells = self._cells.index_select(0, self._numbers(segments.sources))
+        cells: Tensor = self._cells.index_select(0, self._numbers(segments.sources))
         return cells.view(count, -1).view(torch.float32)
 
     def write(self, segments: Segments, states: Tensor) -> None:
@@ -61,6 +64,15 @@ class StatePiece:
 
     def _numbers(self, tables: Tensor) -> Tensor:
         return (tables[:, self._blocks] * self._block_cells + self._places).view(-1)
+
+
+@functools.lru_cache(maxsize=1024)  # every step asks for the same two of each layer
+def _cell_places(
+    parts: int, part_cells: int, first: int, count: int, block_cells: int, device: torch.device
+) -> tuple[Tensor, ...]:
+    """For each cell, the index of its block among a state's, and its own in that block."""
+    cells = np.arange(parts)[:, None] * part_cells + np.arange(first, first + count)
+    return indices(np.stack(divmod(cells.ravel(), block_cells)), device).unbind()
 
 
 def cut_into_rounds(batch: Batch, device: torch.device) -> list[list[Segments]]:
@@ -101,12 +113,19 @@ def advance(
     piece: StatePiece,
     recurrence: Recurrence,
     inputs: Sequence[Tensor],  # each [tokens, ...]
-    output: Tensor,
+    dtype: torch.dtype,
 ) -> Tensor:
+    """The outputs of all the batch's tokens, in `dtype`."""
+    output = None
     for segments in rounds:
         # All are read first: a fork may start from the state that its parent is about to replace.
         for some, states in [(some, piece.read(some)) for some in segments]:
-            outputs, states = recurrence(states, *(tensor[some.rows] for tensor in inputs))
-            output[some.rows] = outputs.to(output.dtype)
+            outputs, states = recurrence(states, *(some.take(tensor) for tensor in inputs))
             piece.write(some, states)
+            if some.rows.numel() == len(inputs[0]):
+                return outputs.flatten(0, 1).to(dtype)
+            if output is None:
+                output = outputs.new_empty(len(inputs[0]), *outputs.shape[2:], dtype=dtype)
+            output[some.rows] = outputs.to(dtype)
+    assert output is not None
     return output

@@ -1,38 +1,52 @@
-"""The `CacheStep` of the torch back end: finds what each layer keeps, and computes on it."""
+"""The `CacheStep` of the torch back end: stores a batch's tokens, and hands on the arithmetic."""
 
-import dataclasses
 import functools
+import importlib.util
+from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
-from splitserve.backends.torch import attention, compressed, recurrences
-from splitserve.backends.torch.latent import attend_latent, select
-from splitserve.backends.torch.planes import Plane, Slots, Strides, indices
-from splitserve.backends.torch.states import Segments, StatePiece, advance, cut_into_rounds
-from splitserve.backends.torch.tiles import Bucket, first_seen, make_buckets
+from splitserve.backends.torch import compressed, recurrences
+from splitserve.backends.torch.planes import indices
+from splitserve.backends.torch.readers import KernelReader, Reader
+from splitserve.backends.torch.states import Recurrence, advance
+from splitserve.backends.torch.step_pool import StepPool
 from splitserve.engine.batch import Batch
 from splitserve.engine.runner import RunnerOptions
-from splitserve.models.cache_plan import (
-    AttentionCache,
-    CachePlan,
-    CompressedCache,
-    LatentCache,
-    StateCache,
-    row_bytes,
-)
+from splitserve.models.cache_plan import CachePlan
+
+if TYPE_CHECKING:
+    from splitserve.backends.cuda.card import Card
 
 
 class TorchStep:
-    """Making one carries out the batch's copies. `pool` is uint8 [blocks, block_bytes]."""
+    """Making one carries out the batch's copies. `pool` is uint8 [blocks, block_bytes].
 
-    def __init__(self, batch: Batch, plan: CachePlan, pool: Tensor, options: RunnerOptions) -> None:
-        self._batch, self._plan, self._pool, self._options = batch, plan, pool, options
+    With a `card`, Triton kernels do the attention, and 8 bits mean FP8.
+    """
+
+    def __init__(
+        self,
+        batch: Batch,
+        plan: CachePlan,
+        pool: Tensor,
+        options: RunnerOptions,
+        card: "Card | None" = None,
+    ) -> None:
         self.token_ids = indices(batch.token_ids, pool.device)
         self.positions = indices(batch.positions, pool.device)
         self.sample_rows = indices(batch.sample_rows, pool.device)
-        self._new_slots: dict[int, Slots] = {}
-        self._buckets: dict[tuple[int, bool], list[Bucket]] = {}
+        self._batch = batch
+        self._pool = StepPool(batch, plan, pool, options, is_fp8=pool.is_cuda or card is not None)
+        self._reader = Reader(self._pool)
+        if card:
+            from splitserve.backends.cuda.step_attention import StepAttention  # imports Triton
+
+            kernels = StepAttention(batch, plan, pool, options, card)
+            self._reader = KernelReader(self._pool, kernels, batch, self.positions)
+        # The library multiplies float32 as TF32, which would break the promise of that dtype.
+        uses_library = card is not None and options.dtype.itemsize == 2
+        self._delta_rule, self._scan = _recurrences(uses_library)
         for source, target in batch.copies:
             pool[target] = pool[source]
 
@@ -46,33 +60,17 @@ class TorchStep:
         sinks: Tensor | None = None,
         softcap: float | None = None,
     ) -> Tensor:
-        cache, group, offset = self._plan.places[layer]
-        assert isinstance(cache, AttentionCache)
-        keys = self._plane(offset, cache.key_dim)
-        values = self._plane(offset + self._plane_bytes(cache.key_dim), cache.value_dim)
         if key is not None and value is not None:
-            keys.write(self._slots(group), key)
-            values.write(self._slots(group), value)
-        output = query.new_empty(*query.shape[:2], cache.value_dim)
-        for bucket in self._bucketed(group, cache.is_chunked):
-            gathered = query[bucket.rows], keys.read(bucket.keys), values.read(bucket.keys)
-            output[bucket.rows] = attention.attend(bucket, *gathered, scale, sinks, softcap)
-        return output
+            self._store(layer, 0, key)
+            self._store(layer, 1, value)
+        return self._reader.attend(layer, query, scale, sinks, softcap)
 
     def select(
         self, layer: str, query: Tensor, key: Tensor, head_weights: Tensor, count: int
     ) -> Tensor:
-        cache, group, offset = self._plan.places[layer]
-        assert isinstance(cache, LatentCache)
-        offset += self._plane_bytes(cache.latent_dim + cache.rope_dim)
-        keys = self._plane(offset, cache.index_dim)
-        keys.write(self._slots(group), key[:, None])
+        self._store(layer, 1, key[:, None])
         count = min(count, int(self._batch.context_lens.max()))
-        selected = query.new_empty(len(query), count, dtype=torch.int32)
-        for bucket in self._bucketed(group):
-            rows = bucket.rows
-            selected[rows] = select(bucket, keys, query[rows], head_weights[rows], count)
-        return selected
+        return self._reader.select(layer, query, head_weights, count)
 
     def attend_latent(
         self,
@@ -84,36 +82,23 @@ class TorchStep:
         scale: float,
         selected: Tensor | None = None,
     ) -> Tensor:
-        cache, group, offset = self._plan.places[layer]
-        assert isinstance(cache, LatentCache)
-        latents = self._plane(offset, cache.latent_dim + cache.rope_dim)
-        latents.write(self._slots(group), latent[:, None])
-        output = query.new_empty(*query.shape[:2], value_up.shape[1])
-        for bucket in self._bucketed(group):
-            rows = bucket.rows
-            own = None if selected is None else selected[rows]
-            output[rows] = attend_latent(bucket, latents, query[rows], key_up, value_up, scale, own)
-        return output
+        self._store(layer, 0, latent[:, None])
+        return self._reader.attend_latent(layer, query, key_up, value_up, scale, selected)
 
     def recall(
         self, layer: str, key: Tensor, value: Tensor, ratio: int
     ) -> tuple[Tensor, Tensor, Tensor]:
-        cache, group, offset = self._plan.places[layer]
-        assert isinstance(cache, AttentionCache)
-        keys = self._plane(offset, cache.key_dim)
-        values = self._plane(offset + self._plane_bytes(cache.key_dim), cache.value_dim)
-        keys.write(self._slots(group), key[:, None])
-        values.write(self._slots(group), value[:, None])
+        self._store(layer, 0, key[:, None])
+        self._store(layer, 1, value[:, None])
         ends = compressed.run_ends(self._batch, ratio)
-        slots = compressed.window_slots(self._batch, self._plan.layout, group, ends)
-        windows = Slots(indices(slots, self._pool.device), self._strides(group))
-        positions = indices(self._batch.positions[ends], self._pool.device)
-        return positions, keys.read(windows)[:, 0], values.read(windows)[:, 0]
+        windows = self._pool.window_slots(layer, ends)
+        keys, values = (self._pool.plane(layer, number).read(windows)[:, 0] for number in (0, 1))
+        return indices(self._batch.positions[ends], key.device), keys, values
 
     def select_compressed(
         self, layer: str, query: Tensor, rows: Tensor, head_weights: Tensor, count: int
     ) -> Tensor:
-        kept, buckets = self._keep_compressed(layer, rows), self._bucketed(0)
+        kept, buckets = self._store_compressed(layer, rows), self._pool.buckets(layer)
         return compressed.select_rows(buckets, self.positions, kept, query, head_weights, count)
 
     def attend_compressed(
@@ -126,12 +111,11 @@ class TorchStep:
         earlier: tuple[str, Tensor] | None = None,
         selected: Tensor | None = None,
     ) -> Tensor:
-        _, group, offset = self._plan.places[layer]
-        keys, scaled = self._plane(offset, key.shape[1]), query.float() * scale
-        keys.write(self._slots(group), key[:, None])
-        partials = [compressed.attend_window(self._bucketed(group), keys, scaled)]
+        self._store(layer, 0, key[:, None])
+        keys, scaled = self._pool.plane(layer, 0), query.float() * scale
+        partials = [compressed.attend_window(self._pool.buckets(layer), keys, scaled)]
         if earlier is not None:
-            kept, buckets = self._keep_compressed(*earlier), self._bucketed(0)
+            kept, buckets = self._store_compressed(*earlier), self._pool.buckets(earlier[0])
             if selected is None:
                 partials.append(compressed.attend_all_rows(buckets, self.positions, kept, scaled))
             else:
@@ -141,16 +125,14 @@ class TorchStep:
     def convolve(self, layer: str, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         taps = weight.permute(2, 0, 1).float().contiguous()
         recurrence = functools.partial(recurrences.convolve, taps=taps, bias=bias)
-        piece = self._state_piece(layer, is_convolution=True)
-        return advance(self._rounds, piece, recurrence, [inputs], inputs.new_empty(inputs.shape))
+        piece = self._pool.state_piece(layer, is_convolution=True)
+        return advance(self._pool.rounds, piece, recurrence, [inputs], inputs.dtype)
 
     def delta_rule(
         self, layer: str, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
     ) -> Tensor:
-        inputs, output = [query, key, value, log_decay, beta], value.new_empty(value.shape)
-        return advance(
-            self._rounds, self._state_piece(layer), recurrences.delta_rule, inputs, output
-        )
+        inputs, piece = [query, key, value, log_decay, beta], self._pool.state_piece(layer)
+        return advance(self._pool.rounds, piece, self._delta_rule, inputs, value.dtype)
 
     def scan(
         self,
@@ -162,65 +144,23 @@ class TorchStep:
         c: Tensor,
     ) -> Tensor:
         stepped = [inputs * time_step[..., None], time_step * decay_rate, b, c]
-        output = time_step.new_empty(inputs.shape)
-        return advance(self._rounds, self._state_piece(layer), recurrences.scan, stepped, output)
+        piece = self._pool.state_piece(layer)
+        return advance(self._pool.rounds, piece, self._scan, stepped, time_step.dtype)
 
-    def _keep_compressed(self, layer: str, rows: Tensor) -> compressed.CompressedRows:
-        cache, group, offset = self._plan.places[layer]
-        assert isinstance(cache, CompressedCache)
-        size = self._plan.layout.block_size
-        options = dataclasses.replace(self._options, block_size=cache.block_rows(size))
-        strides = dataclasses.replace(self._strides(group), block_size=options.block_size)
-        plane = Plane(self._pool, offset, cache.width, options)
-        kept = compressed.CompressedRows(plane, strides, size, cache.ratio)
-        slots = self._batch.slots[compressed.run_ends(self._batch, cache.ratio)]
-        kept.write(indices(slots, self._pool.device), rows)
+    def _store(self, layer: str, plane: int, vectors: Tensor) -> None:
+        self._pool.plane(layer, plane).write(self._pool.new_slots(layer), vectors)
+
+    def _store_compressed(self, layer: str, rows: Tensor) -> compressed.CompressedRows:
+        kept = self._pool.compressed_rows(layer)
+        slots = self._batch.slots[compressed.run_ends(self._batch, kept.ratio)]
+        kept.write(indices(slots, rows.device), rows)
         return kept
 
-    def _plane(self, offset_bytes: int, width: int) -> Plane:
-        return Plane(self._pool, offset_bytes, width, self._options)
 
-    def _plane_bytes(self, width: int) -> int:
-        return self._plan.layout.block_size * row_bytes(width, self._options.kv_value_bytes)
+@functools.cache
+def _recurrences(uses_library: bool) -> tuple[Recurrence, Recurrence]:
+    if uses_library and importlib.util.find_spec("fla"):
+        from splitserve.backends.torch import fla_recurrences
 
-    def _own_parts(self, group: int) -> int:
-        layout = self._plan.layout
-        return len(layout.groups[group].own_parts(0, layout.ranks))
-
-    def _strides(self, group: int) -> Strides:
-        layout, value_bytes = self._plan.layout, self._options.kv_value_bytes
-        block, part = self._pool.shape[1], layout.groups[group].part_bytes
-        return Strides(
-            layout.block_size, block // value_bytes, part // value_bytes, self._own_parts(group)
-        )
-
-    def _slots(self, group: int) -> Slots:
-        if group not in self._new_slots:
-            slots = indices(self._batch.tables(group).slots[None], self._pool.device)
-            self._new_slots[group] = Slots(slots, self._strides(group))
-        return self._new_slots[group]
-
-    def _bucketed(self, group: int, is_chunked: bool = False) -> list[Bucket]:
-        if (group, is_chunked) not in self._buckets:
-            batch, window = self._batch, self._plan.layout.groups[group].window
-            self._buckets[group, is_chunked] = make_buckets(
-                batch,
-                batch.tables(group),
-                first_seen(batch.positions, window, is_chunked),
-                self._strides(group),
-                self._options.dtype,
-                self._pool.device,
-            )
-        return self._buckets[group, is_chunked]
-
-    @functools.cached_property
-    def _rounds(self) -> list[list[Segments]]:
-        return cut_into_rounds(self._batch, self._pool.device)
-
-    def _state_piece(self, layer: str, is_convolution: bool = False) -> StatePiece:
-        cache, group, offset = self._plan.places[layer]
-        assert isinstance(cache, StateCache)
-        parts = self._own_parts(group), self._plan.layout.groups[group].part_bytes
-        if is_convolution:
-            return StatePiece(self._pool, *parts, offset, cache.conv_values)
-        return StatePiece(self._pool, *parts, offset + 4 * cache.conv_values, cache.state_values)
+        return fla_recurrences.delta_rule, fla_recurrences.scan
+    return recurrences.delta_rule, recurrences.scan
