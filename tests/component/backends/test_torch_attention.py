@@ -29,7 +29,7 @@ def tiling(request, monkeypatch):
     if request.param == "tiled":
         monkeypatch.setattr(tiles, "TILE_VALUES", 3000)
         monkeypatch.setattr(latent, "TILE_VALUES", 3000)
-        monkeypatch.setattr(tiles, "_BUCKET_KEYS", 256)
+        monkeypatch.setitem(tiles._BUCKET_KEYS, "cpu", 256)
         monkeypatch.setattr(tiles, "_KEPT_MASK_VALUES", 100)
 
 

@@ -4,14 +4,13 @@ Inputs are those of `CacheStep`, with an axis of sequences in front. A run of to
 inside one the recurrence is a product of matrices, and only the state passes to the next.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
 _CHUNK_TOKENS = 64
 _CHANNEL_CHUNK_TOKENS = 16  # a decay for each channel makes [tokens, tokens, key_dim] values
 _NORM_EPS = 1e-6
+_LEAST_LOG_DECAY = -40  # as good as 0, and clear of subnormal numbers, which are slow on a CPU
 
 
 def convolve(
@@ -83,7 +82,7 @@ def _delta_chunk(
     states: Tensor, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor
 ) -> Tensor:
     totals = log_decay.cumsum(2)
-    decays, pair_decays = totals.exp(), _pair_decays(totals)
+    decays, pair_decays = _decays(totals), _pair_decays(totals)
     if totals.shape[-1] == 1:
         overlaps, weights = (x @ key.mT * pair_decays[..., 0] for x in (key, query))
     else:
@@ -96,7 +95,7 @@ def _delta_chunk(
     )
     output: Tensor = query * decays @ states + weights @ updates
     states *= decays[:, :, -1:].mT
-    states += (key * (totals[:, :, -1:] - totals).exp()).mT @ updates
+    states += (key * _decays(totals[:, :, -1:] - totals)).mT @ updates
     return output
 
 
@@ -107,7 +106,7 @@ def _scan_token(states: Tensor, inputs: Tensor, log_decay: Tensor, b: Tensor, c:
 
 def _scan_chunk(states: Tensor, inputs: Tensor, log_decay: Tensor, b: Tensor, c: Tensor) -> Tensor:
     totals = log_decay.cumsum(2)
-    decays, pair_decays = totals.exp(), _pair_decays(totals)[..., 0]
+    decays, pair_decays = _decays(totals), _pair_decays(totals)[..., 0]
     output = c @ states.mT * decays + (c @ b.mT * pair_decays) @ inputs
     states *= decays[:, :, -1:]
     states += (inputs * pair_decays[:, :, -1:].mT).mT @ b
@@ -117,6 +116,9 @@ def _scan_chunk(states: Tensor, inputs: Tensor, log_decay: Tensor, b: Tensor, c:
 def _pair_decays(totals: Tensor) -> Tensor:
     """[..., i, j, values]: what is left at token `i` of what token `j` wrote; 0 for a later one."""
     tokens = totals.shape[2]
-    is_later = torch.ones(tokens, tokens, dtype=torch.bool, device=totals.device).triu(1)
-    gaps = totals[:, :, :, None] - totals[:, :, None]
-    return gaps.masked_fill_(is_later[..., None], -math.inf).exp_()
+    is_earlier = totals.new_ones(tokens, tokens).tril()
+    return _decays(totals[:, :, :, None] - totals[:, :, None]).mul_(is_earlier[..., None])
+
+
+def _decays(logs: Tensor) -> Tensor:
+    return logs.clamp(_LEAST_LOG_DECAY, 0).exp_()

@@ -97,8 +97,8 @@ class TorchRunner:
         lengths = [min(context, budget - at) for at in range(0, budget, context)]
         self._rehearse([blank_chunk(layout, n, context) for n in lengths[: options.max_num_seqs]])
         sequences = min(options.max_num_seqs, budget)
-        tokens = min(-(-options.max_samples // sequences), context)
-        self._rehearse([blank_chunk(layout, tokens, min(2 * tokens, context), tokens)] * sequences)
+        shares = (min((options.max_samples + s) // sequences, context) for s in range(sequences))
+        self._rehearse([blank_chunk(layout, n, min(2 * n, context), n) for n in shares])
 
     def _rehearse(self, chunks: list[Chunk]) -> None:
         """With every kind of edit and score, which take memory of their own."""

@@ -15,9 +15,10 @@ from splitserve.engine.batch import Batch, BlockTables
 
 TILE_VALUES = 1 << 25  # in the largest tensor that a tile makes, unless one query needs more
 _TILE_QUERIES = 256  # more would spend too much on pairs that the causal mask hides
-_BUCKET_KEYS = 1 << 15  # gathered at once, unless one sequence has more
+# Gathered at once, unless one sequence has more. On the CPU the copy should stay in the cache.
+_BUCKET_KEYS = {"cpu": 1 << 12, "cuda": 1 << 16}
 _FREE_PADDING_KEYS = 128  # padding to this many costs less than another bucket
-_KEPT_MASK_VALUES = 1 << 22
+_KEPT_MASK_VALUES = 1 << 20  # larger masks are made anew for each layer
 
 
 class Tile(NamedTuple):
@@ -81,7 +82,8 @@ def make_buckets(
     starts, size = batch.query_starts[:-1], strides.block_size
     key_counts = batch.context_lens - firsts[starts]
     buckets = []
-    for queries, members in _alike(np.diff(batch.query_starts).tolist(), key_counts.tolist()):
+    query_counts, most_keys = np.diff(batch.query_starts), _BUCKET_KEYS[device.type]
+    for queries, members in _alike(query_counts.tolist(), key_counts.tolist(), most_keys):
         rows = starts[members, None] + np.arange(queries)
         origins = firsts[rows[:, :1]]
         positions = origins + np.arange(key_counts[members].max())
@@ -93,13 +95,15 @@ def make_buckets(
     return buckets
 
 
-def _alike(query_counts: list[int], key_counts: list[int]) -> Iterator[tuple[int, list[int]]]:
+def _alike(
+    query_counts: list[int], key_counts: list[int], most_keys: int
+) -> Iterator[tuple[int, list[int]]]:
     """Sequences whose key counts round up to the same power of two, so padding is under half."""
     alike = defaultdict[tuple[int, int], list[int]](list)
     for sequence, (queries, keys) in enumerate(zip(query_counts, key_counts, strict=True)):
         alike[queries, (max(keys, _FREE_PADDING_KEYS) - 1).bit_length()].append(sequence)
     for (queries, bits), members in alike.items():
         members.sort(key=key_counts.__getitem__)
-        size = max(_BUCKET_KEYS >> bits, 1)
+        size = max(most_keys >> bits, 1)
         for at in range(0, len(members), size):
             yield queries, members[at : at + size]
