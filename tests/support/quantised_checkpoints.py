@@ -2,6 +2,7 @@
 
 compressed-tensors and transformers lay out and dequantise their own formats. AutoAWQ and AutoGPTQ
 are no longer kept up, so their layouts are written out here, with nothing of the product's.
+ModelOpt and DeepSeek pack FP4 as compressed-tensors does, so its tensors are given their names.
 """
 
 import json
@@ -15,7 +16,10 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
+from splitserve.models.quantisation_config import read_quantisation
+from splitserve.models.weights import SafetensorsWeights
 from support.checkpoints import write_checkpoint
+from support.families import write_family
 
 # Whole blocks of 128, which 2 and 4 ranks cut through.
 SHAPE = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 384, "initializer_range": 0.08}
@@ -24,24 +28,73 @@ SHAPE = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 384, "initiali
 def write_quantised(folder, form, variant="llama", plain=("lm_head",), **overrides):
     """The checkpoint's folder and its twin's. Modules whose names end in `plain` stay so."""
     twin = write_checkpoint(folder / "dequantised", variant, **(SHAPE | overrides))
+    return _quantise(twin, form, plain)
+
+
+def write_quantised_family(folder, form, family, plain=("lm_head",), **overrides):
+    """As `write_quantised`, of a family on the general path."""
+    return _quantise(write_family(folder / "dequantised", family, **overrides), form, plain)
+
+
+def _quantise(twin, form, plain):
     tensors = {}
     for file in twin.glob("model*.safetensors*"):
         if file.suffix == ".safetensors":
             tensors |= {name: tensor.clone() for name, tensor in load_file(file).items()}
         file.unlink()
-    stored = shutil.copytree(twin, folder / "quantised")
-    modules = {name.removesuffix(".weight"): w for name, w in tensors.items() if w.dim() == 2}
+    stored = shutil.copytree(twin, twin.with_name("quantised"))
+    modules = [n.removesuffix(".weight") for n, w in tensors.items() if is_matrix(n, w)]
     matrices = {
         module: tensors.pop(f"{module}.weight")
         for module in modules
-        if not module.endswith((*plain, "embed_tokens", ".gate"))
+        if not module.endswith((*plain, "embed_tokens", ".gate", ".router"))
     }
-    quantised, dequantised = FORMATS.get(form, form)(matrices, stored)
+    quantised, dequantised = (FORMATS | FP4_FORMATS).get(form, form)(matrices, stored)
     widened = {f"{module}.weight": weight for module, weight in dequantised.items()}
     for target, content in ((stored, quantised), (twin, widened)):
         content = {name: tensor.contiguous() for name, tensor in (content | tensors).items()}
         save_file(content, target / "model.safetensors")
     return stored, twin
+
+
+def is_matrix(name, tensor):
+    return tensor.dim() == 2 and name.endswith(".weight")
+
+
+def write_mxfp4_gpt_oss(folder, **overrides):
+    """Only the experts are quantised, and transformers dequantises them for the twin."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    twin = write_family(folder / "dequantised", "gpt_oss", **overrides)
+    stored = shutil.copytree(twin, folder / "quantised")
+    plain, packed = load_file(twin / "model.safetensors"), {}
+    fused = [name for name in plain if name.endswith("_proj")]  # [experts, inputs, outputs]
+    rows = {name: plain[name].mT.flatten(0, 1) for name in fused}
+    tensors, _ = FP4_FORMATS["ct-mxfp4"](rows, stored)
+    widened = {}
+    for name in fused:
+        scales = tensors[f"{name}.weight_scale"].unflatten(0, (len(plain[name]), -1))
+        blocks = tensors[f"{name}.weight_packed"].view(*scales.shape, 16)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        widened[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    edit_config(stored, quantization_config={"quant_method": "mxfp4"})
+    edit_weights(stored, lambda t: [t.update(packed), *map(t.pop, fused)])
+    edit_weights(twin, lambda t: t.update(widened))
+    return stored, twin
+
+
+def open_weights(folder, mapping=str):
+    """As the general path opens them."""
+    quantisation = read_quantisation(
+        json.loads((folder / "config.json").read_text()), "none", folder
+    )
+    return SafetensorsWeights(folder, quantisation).renamed(mapping)
+
+
+def write_tensors(folder, tensors, **config):
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors")
+    return folder
 
 
 def edit_config(folder, **changes):
@@ -77,7 +130,11 @@ def compressed_tensors(matrices, folder, activations=None, **weights):
         whole = {"tensor": weight.shape[1:], "channel": (1, weight.shape[2])}
         tile = whole.get(args.strategy) or args.block_structure or (1, args.group_size)
         low, high = (s * F.max_pool2d(s * weight, tuple(tile), ceil_mode=True) for s in (-1, 1))
-        scales, zeros = calculate_qparams(low, high, args)
+        whole_scale = None
+        if hasattr(linear, "weight_global_scale"):  # a power of two is exact in its bfloat16
+            whole_scale = (448 * 6 / weight.abs().max()).log2().floor().exp2().reshape(1)
+            linear.weight_global_scale.data = whole_scale
+        scales, zeros = calculate_qparams(low, high, args, whole_scale)
         linear.weight_scale.data = scales.view_as(linear.weight_scale)
         linear.weight_zero_point.data = zeros.view_as(linear.weight_scale)
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -85,7 +142,7 @@ def compressed_tensors(matrices, folder, activations=None, **weights):
     compressor.update_config(folder)
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     compressor.decompress_model(model)
-    return tensors, {module: model.get_submodule(module).weight.data for module in matrices}
+    return tensors, {m: model.get_submodule(m).weight.data.float() for m in matrices}
 
 
 def transformers_fp8(matrices, folder, **options):
@@ -116,6 +173,81 @@ def auto_fp8(matrices, folder):
             tensors[module.replace("k_proj", "kv_scale")] = torch.tensor(0.25)
         dequantised[module] = values.float() * scale
     return tensors, dequantised
+
+
+def modelopt_fp8(matrices, folder):
+    tensors, dequantised = auto_fp8(matrices, folder)
+    write_modelopt_config(folder, quant_algo="FP8", kv_cache_quant_algo="FP8")
+    return tensors, dequantised
+
+
+def modelopt_nvfp4(matrices, folder):
+    packed, dequantised = FP4_FORMATS["ct-nvfp4"](matrices, folder)
+    write_modelopt_config(folder, quant_algo="NVFP4", group_size=16)
+    tensors = {}
+    for module in matrices:
+        tensors[f"{module}.weight"] = packed[f"{module}.weight_packed"]
+        tensors[f"{module}.weight_scale"] = packed[f"{module}.weight_scale"]
+        tensors[f"{module}.weight_scale_2"] = 1 / packed[f"{module}.weight_global_scale"][0]
+        tensors[f"{module}.input_scale"] = torch.tensor(0.5)
+    return tensors, dequantised
+
+
+def modelopt_mixed(matrices, folder):
+    tensors, dequantised = attention_and_rest(matrices, folder, modelopt_fp8, modelopt_nvfp4)
+    layers = {m: {"quant_algo": "FP8" if "attn" in m else "NVFP4"} for m in matrices}
+    write_modelopt_config(folder, quant_algo="MIXED_PRECISION", quantized_layers=layers)
+    return tensors, dequantised
+
+
+def write_modelopt_config(folder, **quantization):
+    edit_config(folder, quantization_config=None)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": quantization}))
+
+
+def attention_and_rest(matrices, folder, attention_form, other_form):
+    first = attention_form({m: w for m, w in matrices.items() if "attn" in m}, folder)
+    second = other_form({m: w for m, w in matrices.items() if "attn" not in m}, folder)
+    return first[0] | second[0], first[1] | second[1]
+
+
+def deepseek_fp8(matrices, folder, block=(80, 48), suffix="weight_scale_inv"):
+    """Scales that are powers of two, of blocks that are cut short at a matrix's edges."""
+    config = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": block}
+    edit_config(folder, quantization_config=config)
+    tensors, dequantised = {}, {}
+    for module, weight in matrices.items():
+        largest = F.max_pool2d(weight.abs()[None], block, ceil_mode=True)[0]
+        scales = (largest / 448).log2().ceil().exp2()
+        scales *= 2 ** (torch.arange(scales.numel()).view_as(scales) % 3)  # so neighbours differ
+        spread = torch.kron(scales, torch.ones(block))[: len(weight), : weight.shape[1]]
+        values = (weight / spread).to(torch.float8_e4m3fn)
+        tensors[f"{module}.weight"] = values
+        tensors[f"{module}.{suffix}"] = scales.to(torch.float8_e8m0fnu)
+        dequantised[module] = values.float() * spread
+    return tensors, dequantised
+
+
+def deepseek_fp4(matrices, folder):
+    """As DeepSeek-V4 has its experts, beside FP8. transformers dequantises them."""
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    def fp4(matrices, folder):
+        packed, _ = FP4_FORMATS["ct-mxfp4"](matrices, folder)
+        tensors, dequantised = {}, {}
+        for module in matrices:
+            values = packed[f"{module}.weight_packed"].view(torch.int8)
+            scales = packed[f"{module}.weight_scale"].view(torch.float8_e8m0fnu)
+            tensors |= {f"{module}.weight": values, f"{module}.scale": scales}
+            widened = Fp8Dequantize(None).convert({"weight": values, "weight_scale_inv": scales})
+            dequantised[module] = widened["weight"].float()
+        return tensors, dequantised
+
+    fp8 = partial(deepseek_fp8, block=(128, 128), suffix="scale")
+    found = attention_and_rest(matrices, folder, fp8, fp4)
+    config = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+    edit_config(folder, quantization_config=config, expert_dtype="fp4")
+    return found
 
 
 def awq(matrices, folder, group_size=128):
@@ -177,6 +309,8 @@ FORMATS = {
     "fp8-block": transformers_fp8,
     "fp8-tensor": partial(transformers_fp8, weight_block_size=None),
     "auto-fp8": auto_fp8,
+    "modelopt-fp8": modelopt_fp8,
+    "deepseek-fp8": deepseek_fp8,
     "awq": awq,
     "gptq": gptq,
     "gptq-rows": partial(gptq, group_size=-1, sym=False, desc_act=True),
@@ -190,4 +324,13 @@ FORMATS = {
     "ct-int8-packed": partial(compressed_tensors, group_size=64),
     "ct-int4": partial(compressed_tensors, num_bits=4, group_size=128, actorder="weight"),
     "ct-int4-zeros": partial(compressed_tensors, num_bits=4, group_size=32, symmetric=False),
+}
+FP4 = {"num_bits": 4, "type": "float"}
+NVFP4 = FP4 | {"group_size": 16, "strategy": "tensor_group", "scale_dtype": torch.float8_e4m3fn}
+FP4_FORMATS = {  # which only the general path runs
+    "ct-nvfp4": partial(compressed_tensors, **NVFP4),
+    "ct-mxfp4": partial(compressed_tensors, group_size=32, scale_dtype=torch.uint8, **FP4),
+    "modelopt-nvfp4": modelopt_nvfp4,
+    "modelopt-mixed": modelopt_mixed,
+    "deepseek-fp4": deepseek_fp4,
 }

@@ -1,5 +1,6 @@
 """The one model definition, for every family, on one rank or several."""
 
+import dataclasses
 import functools
 from dataclasses import dataclass
 from typing import Generic
@@ -121,6 +122,10 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
     def _experts(self) -> Experts:
         mixture = self.spec.mixture
         assert mixture
+        if isinstance(self.weights, SafetensorsWeights) and (
+            f"model.layers.{self.index}.mlp.gate.weight" in self.weights
+        ):  # transformers' own name in every family, which it may save them under
+            mixture = dataclasses.replace(mixture, module="mlp")
         router = self._read(f"{mixture.module}.gate.weight", mixture.experts, self.spec.hidden_size)
         own = range(mixture.experts)[self.ranks.share(mixture.experts)]
         experts = (self._expert(mixture, index) for index in own)

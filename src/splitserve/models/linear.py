@@ -104,7 +104,7 @@ class _Packed(nn.Module):
         values = self._values(rows)
         if short := scales.shape[1] * self.group - values.shape[1]:
             values = F.pad(values, (0, short))
-        groups = values.unflatten(1, (-1, self.group))
+        groups = values.view(len(values), scales.shape[1], self.group)
         if self.zeros is not None:
             groups -= self.zeros[rows, :, None].float() - _INT4_MIDDLE
         return groups.mul_(scales[:, :, None]).flatten(1)[:, : self.inputs]

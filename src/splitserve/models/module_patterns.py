@@ -4,13 +4,16 @@ import re
 from collections.abc import Iterable
 
 EXPERTS = r"\.experts(\.|$)"
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\..*")
 # A multimodal checkpoint has its text model under one of these, and a text model's names may not.
 _WRAPPERS = re.compile(r"^((model|language_model|backbone)\.)+")
 
 
 def any_module(listed: Iterable[object]) -> str:
     """A regular expression that finds the listed modules, and those inside them."""
-    return "|".join(f"(?:{_pattern(str(name))})" for name in listed)
+    # A list may name each of thousands of experts. A layer's experts are estimated as one module.
+    patterns = {_pattern(_ONE_EXPERT.sub(".experts", str(name))) for name in listed}
+    return "|".join(f"(?:{pattern})" for pattern in sorted(patterns))
 
 
 def _pattern(name: str) -> str:

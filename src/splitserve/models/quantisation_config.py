@@ -32,12 +32,12 @@ def read_quantisation(config: Mapping[str, Any], at_load: str, folder: Path) -> 
         _section(config, "quantization_config")
         or _section(config, "compression_config")
         or _section(text, "quantization_config")
-        or _modelopt_file(folder)
     )
-    found = None
     if stored:
         expert_dtype = text.get("expert_dtype") or config.get("expert_dtype")
         found = _read({"expert_dtype": expert_dtype, **stored})
+    else:
+        found = _read_modelopt_file(folder)
     if found and at_load != "none":
         raise StartupError(
             f"the checkpoint is already quantised ({found.method}); leave out --quantization"
@@ -45,9 +45,12 @@ def read_quantisation(config: Mapping[str, Any], at_load: str, folder: Path) -> 
     return INT8_AT_LOAD if at_load == "int8" else found
 
 
-def _modelopt_file(folder: Path) -> Mapping[str, Any]:
-    stored = _section(read_optional_json(folder / MODELOPT_FILE), "quantization")
-    return {"quant_method": "modelopt", **stored} if stored else {}
+def _read_modelopt_file(folder: Path) -> Quantisation | None:
+    stored = read_optional_json(folder / MODELOPT_FILE)
+    try:
+        return _read({**(_section(stored, "quantization") or stored), "quant_method": "modelopt"})
+    except StartupError as error:
+        raise StartupError(f"{folder / MODELOPT_FILE}: {error}") from None
 
 
 def _read(stored: Mapping[str, Any]) -> Quantisation | None:

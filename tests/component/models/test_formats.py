@@ -32,6 +32,7 @@ from support.reference_logits import TOKENS, reference_logits
 
 DOWN = "model.layers.1.mlp.down_proj"
 AWQ, GPTQ = {"quant_method": "awq"}, {"quant_method": "gptq", "bits": 4}
+MODELOPT = {"producer": {"name": "modelopt"}}
 
 
 def weights_of(folder, quantization="none"):
@@ -80,6 +81,7 @@ def test_every_rank_reads_its_share_of_the_dequantised_weights(tmp_path, form):
         ("awq", "mixtral", ["lm_head"]),
         ("gptq", "qwen3-moe", ["lm_head"]),
         ("auto-fp8", "mixtral", ["lm_head"]),
+        ("modelopt-fp8", "qwen3-moe", ["lm_head"]),
         ("fp8-block", "qwen3-moe", ["lm_head", "o_proj"]),
         ("ct-int4-zeros", "qwen3-moe", ["layers.0.self_attn.o_proj"]),
     ],
@@ -182,14 +184,22 @@ def compressed(layout="pack-quantized", **weights):
         (GPTQ | {"bits": 8, "sym": False}, "sym False"),
         (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'.*gptq, gptq_v2"),
         (GPTQ | {"is_marlin_format": True}, "is_marlin_format"),
-        ({"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, "quant_method 'modelopt'"),
+        (MODELOPT | {"quant_algo": "NVFP4_AWQ"}, "quant_algo 'NVFP4_AWQ'.*fp8.*nvfp4"),
+        (MODELOPT | {"quant_algo": "NVFP4", "group_size": 32}, "group_size 32.*16"),
+        (
+            MODELOPT
+            | {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": {"quant_algo": "W8A16"}}},
+            "quant_algo 'W8A16'",
+        ),
+        ({"quant_method": "fp8", "expert_dtype": "int2"}, "expert_dtype 'int2'.*fp8, fp4"),
         (GPTQ | {"adapter": {"name": "lora", "rank": 32}}, "adapter.*lora"),
         (GPTQ | {"rotation": "hadamard"}, "rotation 'hadamard'"),
         (GPTQ | {"dynamic": {"-:.*gate": {}, "+:.*down": {"bits": 8}}}, "dynamic.*down.*one bits"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt 'e5m2'"),
         ({"quant_method": "fp8", "weight_block_size": [128]}, "weight_block_size"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
-        (compressed("nvfp4-pack-quantized"), "format 'nvfp4-pack-quantized'.*pack-quantized"),
+        (compressed("marlin-24"), "format 'marlin-24'.*pack-quantized"),
+        (compressed("nvfp4-pack-quantized", num_bits=4, type="int"), "type 'int'.*float"),
         (compressed(num_bits=2), "num_bits 2"),
         (compressed("int-quantized", symmetric=False), "symmetric False"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
@@ -274,8 +284,9 @@ def test_tensors_at_odds_with_the_configuration_are_named(tmp_path, config, chan
         reference_logits(folder)
 
 
-def test_experts_saved_as_one_tensor_are_refused_with_the_remedy(tmp_path):
-    model = reference_model(write_checkpoint(tmp_path / "apart", "mixtral"))
-    model.save_pretrained(tmp_path / "fused", save_original_format=False)
-    with pytest.raises(StartupError, match=r"gate_up_proj.*save_original_format"):
-        weights_of(tmp_path / "fused")
+@pytest.mark.parametrize("variant", ["mixtral", "qwen3-moe"])
+def test_experts_saved_as_one_tensor_give_the_same_logits(tmp_path, variant):
+    apart = write_checkpoint(tmp_path / "apart", variant)
+    reference_model(apart).save_pretrained(tmp_path / "fused", save_original_format=False)
+    assert any(name.endswith(".gate_up_proj") for name in weights_of(tmp_path / "fused").names)
+    assert_logits_of(apart, tmp_path / "fused")
