@@ -7,7 +7,7 @@ other code, such as vLLM's or its makers' own, and would load and then answer wr
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from splitserve.core.errors import unsupported
@@ -45,23 +45,31 @@ def refuse_other_arithmetic(
     """`config` is as transformers completed it. `routing` is empty for a model without experts."""
     theta = config["rope_parameters"]["rope_theta"]
     neutral: Neutral = {
-        **{key: (False,) for key in config if _POSITION_KEY.search(key)},
-        **dict.fromkeys(_MUST_BE_OFF, (False,)),
-        **dict.fromkeys(_MUST_BE_ONE, (1,)),
+        **switched_off(config),
         **dict.fromkeys(("hidden_act", "hidden_activation"), ("silu", "swish")),
-        **dict.fromkeys(("is_causal", "rope_is_neox_style", "use_rope"), (True,)),
         **dict.fromkeys(("qk_layernorm", "qk_norm", "use_qk_norm"), (has_qk_norm,)),
         **dict.fromkeys(("query_pre_attn_scalar", "rotary_dim"), (head_dim,)),
         **dict.fromkeys(("rope_local_base_freq", "rotary_base", "rotary_emb_base"), (theta,)),
         "attention_multiplier": (head_dim**-0.5,),
         "no_rope_layers": ([1] * config["num_hidden_layers"], []),
         "position_embedding_type": ("rope", "rotary"),
-        "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
         **routing,
     }
     for key, value in config.items():
-        if key in neutral and key not in _POSITION_KEYS_READ:
+        if key in neutral:
             refuse_unless_neutral(key, value, neutral[key])
+
+
+def switched_off(keys: Iterable[str]) -> Neutral:
+    """The values that ask for nothing, of the keys whose meaning is the same in every family."""
+    positional = (key for key in keys if _POSITION_KEY.search(key))
+    return {
+        **{key: (False,) for key in positional if key not in _POSITION_KEYS_READ},
+        **dict.fromkeys(_MUST_BE_OFF, (False,)),
+        **dict.fromkeys(_MUST_BE_ONE, (1,)),
+        **dict.fromkeys(("is_causal", "rope_is_neox_style", "use_rope"), (True,)),
+        "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+    }
 
 
 def softmax_routing(is_normalised: bool) -> Neutral:

@@ -1,25 +1,31 @@
 """A checkpoint's RoPE settings, reduced to those that transformers builds a table from."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from splitserve.core.errors import StartupError, unsupported
 from splitserve.models.config_keys import refuse_unless_neutral, require_positive
 
-_TRAINED = "original_max_position_embeddings"
+TRAINED = "original_max_position_embeddings"
 _YARN_SCALES = ("attention_factor", "attn_factor", "mscale", "mscale_all_dim")
 _NUMBERS = {
     "default": (),
     "linear": ("factor",),
-    "llama3": ("factor", _TRAINED, "low_freq_factor", "high_freq_factor"),
-    "yarn": ("factor", _TRAINED, "beta_fast", "beta_slow", *_YARN_SCALES),
+    "llama3": ("factor", TRAINED, "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", TRAINED, "beta_fast", "beta_slow", *_YARN_SCALES),
 }
+_GENERAL_NUMBERS = {"dynamic": ("factor",), "longrope": (TRAINED,), "proportional": ()}
+_GENERAL_OPTIONS = {
+    "longrope": ("short_factor", "long_factor", "factor", "attention_factor"),
+    "proportional": ("factor", "partial_rotary_factor"),
+}
+GENERAL_TYPES = _NUMBERS | _GENERAL_NUMBERS  # those that the general path serves
 # What YaRN works out, or has a default for. A 0 turns the last four off.
 _YARN_OPTIONAL = ("factor", "attention_factor", "attn_factor")
 _YARN_SWITCHES = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 # `finetuned` matters only to dynamic YaRN, and M-RoPE is plain RoPE where there is only text.
-_HARMLESS = (_TRAINED, "max_position_embeddings", "finetuned", "mrope_section", "mrope_interleaved")
+_HARMLESS = (TRAINED, "max_position_embeddings", "finetuned", "mrope_section", "mrope_interleaved")
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "apply_yarn_scaling": (True,),
     "attention_factor": (1,),
@@ -41,20 +47,37 @@ def read_rope(stored: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str,
     kind = rope.get("rope_type")
     if not isinstance(kind, str) or kind not in _NUMBERS:
         raise unsupported("rope_type", kind, ", ".join(_NUMBERS))
+    if stored.get("rope_scaling"):
+        refuse_overridden(stored.get("rope_parameters") or {}, rope)
+    if kind in ("llama3", "yarn") and TRAINED in stored:
+        rope[TRAINED] = stored[TRAINED]  # transformers does this only as it builds the model
+    return checked_rope(rope, config["max_position_embeddings"])
+
+
+def checked_rope(
+    rope: dict[str, Any], max_positions: int, also_read: Collection[str] = ()
+) -> dict[str, Any]:
+    """`also_read` has the keys that the model's own code honours."""
+    kind = rope["rope_type"]
     if rope.get("type") not in (None, kind, "mrope"):
         raise StartupError(f"rope_type is {kind!r} but type is {rope['type']!r}; remove one")
-    if stored.get("rope_scaling"):
-        _refuse_overridden(stored.get("rope_parameters") or {}, rope)
-    if kind in ("llama3", "yarn") and _TRAINED in stored:
-        rope[_TRAINED] = stored[_TRAINED]  # transformers does this only as it builds the model
-    _refuse_other_keys(kind, rope)
-    for key in ("rope_theta", *_NUMBERS[kind]):
+    _refuse_other_keys(kind, {k: v for k, v in rope.items() if k not in also_read})
+    for key in ("rope_theta", *GENERAL_TYPES[kind]):
         is_unset = rope.get(key) is None or (key in _YARN_SWITCHES and rope[key] == 0)
         if not (kind == "yarn" and is_unset and key in _YARN_OPTIONAL + _YARN_SWITCHES):
             require_positive(key, rope.get(key))
     if kind == "llama3" and rope["high_freq_factor"] < rope["low_freq_factor"]:
         raise unsupported("high_freq_factor", rope["high_freq_factor"], "low_freq_factor or more")
-    return _with_yarn_scale(rope, config["max_position_embeddings"]) if kind == "yarn" else rope
+    return _with_yarn_scale(rope, max_positions) if kind == "yarn" else rope
+
+
+def scaled_limit(max_positions: int, rope: Mapping[str, Any]) -> int:
+    """The longest sequence that a model's RoPE is meant for."""
+    if rope["rope_type"] == "linear":
+        return int(max_positions * rope["factor"])
+    if rope["rope_type"] == "yarn" and rope.get("factor"):
+        return max(max_positions, int(rope[TRAINED] * rope["factor"]))
+    return max_positions
 
 
 def dual_chunk_limit(stored: Mapping[str, Any]) -> int | None:
@@ -68,14 +91,14 @@ def dual_chunk_limit(stored: Mapping[str, Any]) -> int | None:
     if not isinstance(settings, dict):
         raise unsupported(name, settings, "a JSON object")
     chunk, local = settings.get("chunk_size"), settings.get("local_size")
-    trained = settings.get(_TRAINED) or chunk
+    trained = settings.get(TRAINED) or chunk
     if not (type(chunk) is type(local) is type(trained) is int and 0 <= local < chunk):
         raise unsupported(name, settings, "a chunk_size, and a smaller local_size")
-    require_positive(f"{name}.{_TRAINED}", trained)
+    require_positive(f"{name}.{TRAINED}", trained)
     return min(chunk, 2 * (chunk - local), trained)
 
 
-def _refuse_overridden(parameters: Mapping[str, Any], rope: Mapping[str, Any]) -> None:
+def refuse_overridden(parameters: Mapping[str, Any], rope: Mapping[str, Any]) -> None:
     """transformers drops all of `rope_parameters`, even its theta, if there is a `rope_scaling`."""
     for key, value in parameters.items():
         if value not in (rope.get(key), "default", None):
@@ -86,7 +109,8 @@ def _refuse_overridden(parameters: Mapping[str, Any], rope: Mapping[str, Any]) -
 
 
 def _refuse_other_keys(kind: str, rope: Mapping[str, Any]) -> None:
-    known = ("rope_type", "type", "rope_theta", *_NUMBERS[kind])
+    known: tuple[str, ...] = ("rope_type", "type", "rope_theta", *GENERAL_TYPES[kind])
+    known += _GENERAL_OPTIONS.get(kind, ())
     for key, value in rope.items():
         if value is None or key in known or key in _HARMLESS:
             continue
@@ -100,7 +124,7 @@ def _with_yarn_scale(rope: dict[str, Any], max_positions: int) -> dict[str, Any]
 
     transformers ignores it, and knows only `attention_factor`, which replaces that scale.
     """
-    factor = rope.get("factor") or max_positions / rope[_TRAINED]
+    factor = rope.get("factor") or max_positions / rope[TRAINED]
     growth = 0.1 * math.log(max(factor, 1))
     mscale, all_dim = rope.get("mscale"), rope.get("mscale_all_dim")
     given = rope.get("attention_factor")

@@ -15,7 +15,7 @@ from splitserve.models.config_keys import refuse_other_arithmetic, require_posit
 from splitserve.models.families import FAMILIES, ExpertLayout, find_family
 from splitserve.models.quantisation import GROUP_STEP, Quantisation
 from splitserve.models.quantisation_config import read_quantisation
-from splitserve.models.rope_config import dual_chunk_limit, read_rope
+from splitserve.models.rope_config import dual_chunk_limit, read_rope, scaled_limit
 
 _POSITIVE = (
     *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
@@ -101,8 +101,7 @@ class ModelSpec:
         """The tensor-parallel sizes that divide the model."""
         return [ranks for ranks in range(1, self.heads + 1) if self._divides(ranks)]
 
-    def per_rank(self, ranks: int) -> "ModelSpec":
-        """The heads and the MLP width of one of so many ranks. `mixture` stays the model's."""
+    def check_ranks(self, ranks: int) -> None:
         if ranks not in self.rank_counts:
             sizes = ", ".join(map(str, self.rank_counts))
             if self.quantisation and self.quantisation.is_reordered:
@@ -112,6 +111,10 @@ class ModelSpec:
             raise StartupError(
                 f"a tensor-parallel size of {ranks} does not divide the model; these do: {sizes}"
             )
+
+    def per_rank(self, ranks: int) -> "ModelSpec":
+        """The heads and the MLP width of one of so many ranks. `mixture` stays the model's."""
+        self.check_ranks(ranks)
         return dataclasses.replace(
             self,
             heads=self.heads // ranks,
@@ -121,12 +124,7 @@ class ModelSpec:
 
     def context_tokens(self, max_model_len: int | None) -> int:
         """The longest sequence to serve, given what the operator asked for."""
-        limit = self.max_positions
-        if self.rope["rope_type"] == "linear":
-            limit = int(limit * self.rope["factor"])
-        elif self.rope["rope_type"] == "yarn" and self.rope.get("factor"):
-            trained = self.rope["original_max_position_embeddings"]
-            limit = max(limit, int(trained * self.rope["factor"]))
+        limit = scaled_limit(self.max_positions, self.rope)
         cause = ""
         if self.dual_chunk_limit and self.dual_chunk_limit < limit:
             limit = self.dual_chunk_limit

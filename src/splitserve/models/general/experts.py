@@ -1,10 +1,12 @@
 """A layer's routed experts: this rank's share of them, of which only those picked are run."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from splitserve.core.errors import StartupError
 from splitserve.engine.ranks import ALONE, Ranks
 
 
@@ -33,6 +35,10 @@ class Experts(nn.Module):
         # By expert: its projections, in the order of `shapes`.
         self.own: dict[int, list[nn.Module]] = {}
 
+    @property
+    def expert_weights(self) -> int:
+        return len(self.shapes) * self.width * self.hidden_size
+
     def forward(self, hidden: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
         """[tokens, hidden_size], summed over the ranks. The other two are [tokens, per_token]."""
         total = torch.zeros_like(hidden, dtype=torch.float32)
@@ -53,3 +59,27 @@ class Experts(nn.Module):
             inputs = inputs * shares.to(inputs.dtype)
         outputs: Tensor = down(self.activate(*(projection(inputs) for projection in inward)))
         return outputs if self.scales_inputs else outputs * shares
+
+
+def experts_like(module: Any) -> Experts:
+    """In place of a module that transformers marks with `use_experts_implementation`."""
+    inward = "gate_up_proj" if module.has_gate else "up_proj"
+    known = {inward, f"{inward}_bias", "down_proj", "down_proj_bias"}
+    if unknown := module.state_dict().keys() - known:
+        raise StartupError(
+            f"its {type(module).__name__} has {min(unknown)}, which is not supported"
+        )
+    if getattr(module, "has_post_expert_norm", False):
+        raise StartupError(f"its {type(module).__name__} has a norm, which is not supported")
+    count, hidden_size, width = module.down_proj.shape
+    if module.is_transposed:
+        hidden_size, width = width, hidden_size
+
+    def gated(gate: Tensor, up: Tensor) -> Tensor:
+        both = torch.stack((gate, up), dim=-2 if module.is_concatenated else -1)
+        activated: Tensor = module._apply_gate(both.flatten(-2))
+        return activated
+
+    activate = gated if module.has_gate else module.act_fn
+    flags = {"has_gate": module.has_gate, "has_bias": module.has_bias}
+    return Experts(count, hidden_size, width, activate, **flags)
