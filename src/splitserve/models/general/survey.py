@@ -41,6 +41,7 @@ def survey(stored: Mapping[str, Any], quantisation: Quantisation | None) -> Gene
     for name in trace.order:
         if name not in attention:
             caches |= {name: cache} if (cache := skeleton.mixers[name].cache) else {}
+            caches |= skeleton.mixers[name].inner_caches
         elif attention[name].owner == name:
             caches[name] = attention[name].cache
     plan_cache(caches, block_size=16, value_bytes=2)  # refuses a mixture that no pool can hold

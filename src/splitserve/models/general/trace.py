@@ -5,7 +5,7 @@ No weight takes memory and no product is computed, so a model of any size takes 
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -92,8 +92,9 @@ class Trace(TorchFunctionMode):
 
     def _mix(self, name: str, *args: Any, **kwargs: Any) -> Any:
         self._ran(name)
-        step: Any = _ZeroStep()
-        return self._skeleton.mixers[name].forward(step, *args, **kwargs)
+        mixer = self._skeleton.mixers[name]
+        step: Any = _ZeroStep(mixer.inner_caches)
+        return mixer.forward(step, *args, **kwargs)
 
     def _route(self, name: str, hidden: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
         self.picks[name] = picks.shape[1]
@@ -135,7 +136,8 @@ class Trace(TorchFunctionMode):
 class _ZeroStep:
     """A `CacheStep` whose results have the right shapes."""
 
-    def __init__(self) -> None:
+    def __init__(self, caches: Mapping[str, Any]) -> None:
+        self._caches = caches
         self.positions = torch.arange(_TOKENS)
         self.token_ids, self.sample_rows = torch.zeros_like(self.positions), self.positions[:1]
 
@@ -150,13 +152,20 @@ class _ZeroStep:
     ) -> Tensor:
         return query.new_zeros(_TOKENS, *value_up.shape[:2])
 
+    def recall(self, layer: str, key: Tensor, value: Tensor, ratio: int) -> tuple[Tensor, ...]:
+        """No run ends."""
+        window = self._caches[layer].window
+        return self.positions[:0], *(x.new_zeros(0, window, x.shape[1]) for x in (key, value))
+
+    select_compressed = select
+
     def convolve(self, layer: str, inputs: Tensor, *_: Any, **__: Any) -> Tensor:
         return torch.zeros_like(inputs)
 
     def delta_rule(self, layer: str, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
         return torch.zeros_like(value)
 
-    scan = convolve
+    scan = attend_compressed = convolve
 
 
 def _traced_attention(
