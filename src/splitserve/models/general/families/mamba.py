@@ -5,6 +5,7 @@ A part of the cache is one group: the heads that share B and C, and that are nor
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -21,6 +22,9 @@ class Mamba2(RecurrentMixer):
         sections = self.part_width, module.ssm_state_size, module.ssm_state_size
         state_values = self.part_width * module.ssm_state_size
         super().__init__(module, name, module.n_groups, sections, state_values)
+        # Nemotron 3 Ultra writes "no limit" as a number that float32 cannot hold.
+        largest = torch.finfo(torch.float32).max
+        module.time_step_limit = tuple(min(limit, largest) for limit in module.time_step_limit)
 
     def divides(self, ranks: int) -> bool:
         sharers, left = divmod(ranks, self.all_parts)
