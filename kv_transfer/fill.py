@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 import grpc
 from opentelemetry.trace import Span
 
+from splitserve.core.cache_layout import BlockRun, BlockSlot
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.port import EnginePort
 from splitserve.engine.sequence import Reserved, Score
 from splitserve.kv_transfer.connections import Connections
-from splitserve.kv_transfer.lease import Announcement, FillProgress
+from splitserve.kv_transfer.lease import Announcement, FillProgress, Read
 from splitserve.kv_transfer.messages import claim_of
 from splitserve.kv_transfer.tiers.stack import TierStack
 from splitserve.kv_transfer.transport import TransferError, Transport
@@ -24,6 +25,7 @@ from splitserve.telemetry.tracing import Tracer, annotate, ending, traceparent_o
 from splitserve.v1.decode_pb2 import JobStart, WorkerInfo
 from splitserve.v1.prefill_pb2 import LeaseRequest, LeaseResponse, Origin, Source
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
+from splitserve.v1.transfer_pb2 import PoolEndpoint
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
@@ -42,16 +44,16 @@ class Transfers:
     tiers: TierStack
     channels: Channels
     tracer: Tracer
-    block_bytes: int  # over all its ranks, with each head once
     peer_timeout_s: float
     counters: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def __post_init__(self) -> None:
+        self.block_bytes = self.engine.layout.groups[0].whole_bytes
         self.pull_block_ms = self.block_bytes / _FIRST_BYTES_PER_MS
         self.peers: Connections[grpc.aio.Channel] = Connections(lambda channel: channel.close())
 
-    def note_read(self, blocks: int, took_ms: float) -> None:
-        self.counters["transfer_bytes"] += blocks * self.block_bytes
+    def note_read(self, blocks: int, read_bytes: int, took_ms: float) -> None:
+        self.counters["transfer_bytes"] += read_bytes
         self.counters["transfer_seconds"] += took_ms / 1e3
         # Bounded, or one stalled read would keep this worker from the reads that correct it.
         block_ms = min(took_ms / blocks, 4 * self.pull_block_ms)
@@ -72,15 +74,14 @@ class BlockWrites:
             raise TimeoutError
         return task.result()
 
-    async def reload(self, hashes: list[bytes], blocks: list[int]) -> list[str]:
+    async def reload(self, slots: list[BlockSlot]) -> list[str]:
         """Gives the tier of each block, up to the first that none has."""
         tiers: list[str] = []
-        for start in range(0, len(blocks), _RELOAD_BLOCKS):
+        for start in range(0, len(slots), _RELOAD_BLOCKS):
             if len(tiers) < start:
                 break
-            part = slice(start, start + _RELOAD_BLOCKS)
-            reload = asyncio.to_thread(self._transfers.tiers.reload, hashes[part], blocks[part])
-            tiers += await self.wait(reload)
+            part = slots[start : start + _RELOAD_BLOCKS]
+            tiers += await self.wait(asyncio.to_thread(self._transfers.tiers.reload, part))
         return tiers
 
     def when_quiet(self, callback: Callable[[], None]) -> None:
@@ -123,9 +124,9 @@ class Fill:
     async def _run(self, outcome: JobStart, span: Span) -> None:
         began_ms = clock_ms()
         try:
-            await self._reload()
-            if self._source.HasField("max_blocks"):
+            if self._source.HasField("max_blocks") and self._reserved.from_peer:
                 self._progress.stop_at(self._source.max_blocks)
+            await self._reload()
             if self._reserved.from_peer and self._progress.has_more:
                 outcome.MergeFrom(await self._pull(span))
             for origin in self._progress.hit_origins():
@@ -144,10 +145,12 @@ class Fill:
         self.ended_ms = clock_ms()
 
     async def _reload(self) -> None:
-        _, first, blocks, from_peer, hashes = self._reserved
-        count = self._transfers.engine.reloadable(hashes, first) if from_peer else len(blocks)
-        tiers = await self._writes.reload(hashes[first : first + count], blocks[:count])
-        self._progress.note_reloaded(tiers)
+        reserved, depth = self._reserved, self._reserved.end_block
+        if reserved.from_peer:
+            first = reserved.first_block
+            depth = first + self._transfers.engine.reloadable(reserved.hashes, first)
+        slots = self._progress.reloads(depth)
+        self._progress.note_reloaded(slots, await self._writes.reload(slots))
 
     async def _pull(self, parent: Span) -> JobStart:
         transfers, peer, progress = self._transfers, self._source.peer, self._progress
@@ -177,11 +180,12 @@ class Fill:
                 response = await call.read()
             if not isinstance(response, LeaseResponse):
                 raise TransferError("the peer ended the lease early")
-            if response.blocks:
-                outcome.transfer_ms += await self._read_blocks(response, span)
+            announcement = _announcement_of(response)
+            if reads := self._progress.reads(announcement):
+                outcome.transfer_ms += await self._read_blocks(response.pool, reads, span)
                 outcome.queue_ms = response.queue_ms
                 outcome.prefill_ms = response.prefill_ms
-            self._progress.note_read(_announcement_of(response))
+            self._progress.note_read(announcement, reads)
             if self._source.lends_only:  # it has announced all that it has
                 break
         async with asyncio.timeout(timeout_s):  # the peer confirms that the lease held throughout
@@ -209,24 +213,28 @@ class Fill:
             request.next_token_id = sequence.tokens[end]
         return request
 
-    async def _read_blocks(self, response: LeaseResponse, parent: Span) -> float:
+    async def _read_blocks(self, pool: PoolEndpoint, reads: list[Read], parent: Span) -> float:
         """Gives the time that it took, in milliseconds."""
         transfers, began_ms = self._transfers, clock_ms()
-        targets = self._progress.next_targets(len(response.blocks))
+        groups = transfers.engine.layout.groups
+        blocks = sum(len(slot.blocks) for read in reads for slot in read.slots)
+        read_bytes = sum(len(read.slots) * groups[read.group].whole_bytes for read in reads)
         with ending(transfers.tracer.child("transfer", parent)) as span:
-            annotate(span, {"blocks": len(targets), "bytes": len(targets) * transfers.block_bytes})
-            await self._writes.wait(
-                transfers.transport.read(response.pool, response.blocks, targets)
-            )
+            annotate(span, {"blocks": blocks, "bytes": read_bytes})
+            for read in reads:
+                await self._writes.wait(
+                    transfers.transport.read(groups[read.group], pool, read.sources, read.targets)
+                )
         took_ms = clock_ms() - began_ms
-        transfers.note_read(len(targets), took_ms)
+        transfers.note_read(blocks, read_bytes, took_ms)
         return took_ms
 
 
 def _announcement_of(response: LeaseResponse) -> Announcement:
     computed_from = response.computed_from if response.HasField("computed_from") else None
     scores = [Score(s.logprob, list(s.top_ids), list(s.top_logprobs)) for s in response.scores]
-    return Announcement(response.blocks, computed_from, scores)
+    runs = [BlockRun(run.group, run.first, run.blocks) for run in response.runs]
+    return Announcement(response.depth, runs, computed_from, scores)
 
 
 def _describe(error: Exception) -> str:

@@ -2,22 +2,17 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from typing import Any
 
 import grpc
 import torch
 
+from splitserve.core.cache_layout import CacheGroup
 from splitserve.kv_transfer.connections import Connections
-from splitserve.kv_transfer.pool_bytes import PoolBytes
-from splitserve.kv_transfer.transport import (
-    FIRST,
-    Place,
-    ShardRead,
-    TransferError,
-    all_ended,
-    pieces,
-)
+from splitserve.kv_transfer.pool_bytes import PoolBytes, Span
+from splitserve.kv_transfer.shards import ONLY, Place, ShardRead, plan_read
+from splitserve.kv_transfer.transport import TransferError, all_ended
 from splitserve.rpc.channels import Channels
 from splitserve.v1.transfer_pb2 import PoolEndpoint, ReadBlocksRequest, ReadBlocksResponse
 from splitserve.v1.transfer_pb2_grpc import BlockSourceServicer, BlockSourceStub
@@ -35,10 +30,10 @@ class GrpcTransport(BlockSourceServicer):
         address: str,
         channels: Channels,
         timeout_s: float,
-        place: Place = FIRST,
+        place: Place = ONLY,
     ) -> None:
         self._place = place
-        self._shard = place.shard(boot_id, pool.shape[1], grpc_address=address)
+        self._shard = place.shard(boot_id, pool[0].nbytes, grpc_address=address)
         self.endpoint = PoolEndpoint(boot_id=boot_id, shards=[self._shard])
         self.on_read: Callable[[PoolEndpoint], None] = lambda _: None
         self._pool = PoolBytes(pool)
@@ -61,25 +56,25 @@ class GrpcTransport(BlockSourceServicer):
             await twin.close()
 
     async def read(
-        self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]
+        self,
+        group: CacheGroup,
+        source: PoolEndpoint,
+        remote_blocks: Sequence[int],
+        local_blocks: Sequence[int],
     ) -> None:
-        wanted = pieces(self._shard, source)
-        await all_ended(*(self._read_piece(p, remote_blocks, local_blocks) for p in wanted))
+        pieces = plan_read(group, self._shard, source, remote_blocks, local_blocks)
+        await all_ended(*map(self._read_piece, pieces))
         self.on_read(source)
 
-    async def _read_piece(
-        self, piece: ShardRead, remote_blocks: Sequence[int], local_blocks: Sequence[int]
-    ) -> None:
+    async def _read_piece(self, piece: ShardRead) -> None:
         source = piece.source
         if not source.grpc_address:
             raise TransferError("the peer's transport is ucx, and this worker's is grpc")
+        lengths = piece.lengths.tolist()
         request = ReadBlocksRequest(
-            boot_id=source.boot_id,
-            blocks=remote_blocks,
-            first_head=piece.remote_head,
-            heads=piece.heads,
+            boot_id=source.boot_id, offsets=piece.remote.tolist(), lengths=lengths
         )
-        remaining, span = list(local_blocks), self._pool.span(piece.local_head, piece.heads)
+        remaining = _messages(zip(piece.local.tolist(), lengths, strict=True))
         try:
             async with self._peers.use(
                 source.boot_id, lambda: self._channels.channel(source.grpc_address)
@@ -87,12 +82,11 @@ class GrpcTransport(BlockSourceServicer):
                 async for response in BlockSourceStub(channel).ReadBlocks(
                     request, timeout=self._timeout_s, metadata=self._channels.metadata
                 ):
-                    stored = await asyncio.to_thread(self._store, response.data, remaining, span)
-                    del remaining[:stored]
+                    await asyncio.to_thread(self._pool.put, remaining.pop(0), response.data)
         except grpc.aio.AioRpcError as error:
             raise TransferError(f"gRPC read failed: {error.code().name.lower()}") from error
         if remaining:
-            raise TransferError(f"gRPC read ended {len(remaining)} blocks short")
+            raise TransferError(f"gRPC read ended {len(remaining)} messages short")
 
     async def close(self) -> None:
         await self._peers.close()
@@ -102,21 +96,22 @@ class GrpcTransport(BlockSourceServicer):
     ) -> AsyncIterator[ReadBlocksResponse]:
         if request.boot_id != self.endpoint.boot_id:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker has restarted")
-        if max(request.blocks, default=0) >= self._pool.blocks:
+        spans = list(zip(request.offsets, request.lengths, strict=False))
+        if max(map(sum, spans), default=0) > self._pool.blocks * self._pool.block_bytes:
             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "no such block")
-        if not 0 < request.heads <= self._pool.heads - request.first_head:
-            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "no such heads")
-        span = self._pool.span(request.first_head, request.heads)
-        step = max(1, _MESSAGE_BYTES // (span.stop - span.start))
-        for start in range(0, len(request.blocks), step):
-            data = await asyncio.to_thread(self._load, request.blocks[start : start + step], span)
-            yield ReadBlocksResponse(data=data)
+        for message in _messages(spans):
+            data = await asyncio.to_thread(self._pool.get, message)
+            yield ReadBlocksResponse(data=bytes(data))
 
-    def _load(self, blocks: list[int], span: slice) -> bytes:
-        return b"".join(self._pool.get(block, span) for block in blocks)
 
-    def _store(self, data: bytes, blocks: list[int], span: slice) -> int:
-        size: int = span.stop - span.start
-        for block, start in zip(blocks, range(0, len(data), size), strict=False):
-            self._pool.put(block, memoryview(data)[start : start + size], span)
-        return len(data) // size
+def _messages(spans: Iterable[Span]) -> list[list[Span]]:
+    """Both ends cut a read in the same places, since they go by the lengths alone."""
+    messages: list[list[Span]] = []
+    room = 0
+    for offset, length in spans:
+        if not messages or length > room:
+            messages.append([])
+            room = _MESSAGE_BYTES
+        messages[-1].append((offset, length))
+        room -= length
+    return messages

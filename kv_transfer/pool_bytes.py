@@ -1,50 +1,53 @@
-"""Copies a pool's blocks to and from host memory, from any thread."""
+"""Copies a pool's bytes to and from host memory, from any thread."""
 
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 import numpy as np
 import torch
 
-_WHOLE = slice(None)
+Span = tuple[int, int]  # an offset in the pool, and a length
 
 
 class BlockBytes(Protocol):
-    """Whole blocks, with the heads in order however many ranks hold them."""
+    """A group's block or snapshot, with its parts in order however many ranks hold them."""
 
-    block_bytes: int
+    def get(self, blocks: Sequence[int], group: int) -> memoryview: ...
 
-    def get(self, block: int) -> memoryview: ...
-
-    def put(self, block: int, data: memoryview) -> None: ...
+    def put(self, blocks: Sequence[int], group: int, data: memoryview) -> None: ...
 
 
 class PoolBytes:
     def __init__(self, pool: torch.Tensor) -> None:
-        self._blocks = pool.flatten(1).view(torch.uint8)  # [block, byte]
-        self.blocks, self.block_bytes = self._blocks.shape
-        self.heads: int = pool.shape[1]
-        self.head_bytes = self.block_bytes // self.heads
+        self._bytes = pool.view(torch.uint8).flatten()
+        self.blocks, self.block_bytes = len(pool), pool[0].nbytes
         # A stream of its own, so that a copy does not queue behind the model's steps.
         self._stream = torch.cuda.Stream(pool.device) if pool.is_cuda else None
 
-    def span(self, first_head: int, heads: int) -> slice:
-        return slice(first_head * self.head_bytes, (first_head + heads) * self.head_bytes)
+    def spans(self, blocks: Sequence[int], size: int) -> list[Span]:
+        """The first `size` bytes of these blocks, taken end to end."""
+        step = self.block_bytes
+        starts = range(0, size, step)
+        return [(b * step, min(step, size - at)) for b, at in zip(blocks, starts, strict=True)]
 
-    def get(self, block: int, span: slice = _WHOLE) -> memoryview:
+    def get(self, spans: Iterable[Span]) -> memoryview:
+        parts = [self._bytes[offset : offset + length] for offset, length in spans]
         if not self._stream:
-            return self._blocks[block, span].numpy().copy().data
+            return np.concatenate([part.numpy() for part in parts]).data
         with _on(self._stream):
-            return self._blocks[block, span].cpu().numpy().data
+            return np.concatenate([part.cpu().numpy() for part in parts]).data
 
-    def put(self, block: int, data: memoryview, span: slice = _WHOLE) -> None:
+    def put(self, spans: Iterable[Span], data: bytes | memoryview) -> None:
         """Returns once the bytes are there."""
-        values = np.frombuffer(data, np.uint8)
-        if not self._stream:
-            self._blocks[block, span].numpy()[:] = values
-            return
-        with _on(self._stream):
-            writable = np.require(values, requirements="W")
-            self._blocks[block, span].copy_(torch.from_numpy(writable))
+        values, start = np.frombuffer(data, np.uint8), 0
+        for offset, length in spans:
+            part, target = values[start : start + length], self._bytes[offset : offset + length]
+            start += length
+            if not self._stream:
+                target.numpy()[:] = part
+                continue
+            with _on(self._stream):
+                target.copy_(torch.from_numpy(np.require(part, requirements="W")))
 
 
 def _on(stream: torch.cuda.Stream) -> torch.cuda.StreamContext:

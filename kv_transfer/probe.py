@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from splitserve.core.cache_layout import CacheGroup
 from splitserve.kv_transfer.transport import TransferError, Transport
 from splitserve.v1.transfer_pb2 import PoolEndpoint
 
@@ -26,8 +27,8 @@ class Measured:
 
 
 class Prober:
-    def __init__(self, transport: Transport, pool: torch.Tensor) -> None:
-        self._transport, self._pool = transport, pool
+    def __init__(self, transport: Transport, pool: torch.Tensor, group: CacheGroup) -> None:
+        self._transport, self._pool, self._group = transport, pool, group
         self._running: dict[str, asyncio.Task[Measured]] = {}
 
     def measure(self, source: PoolEndpoint, source_blocks: int) -> asyncio.Future[Measured]:
@@ -62,12 +63,13 @@ class Prober:
         try:
             scratch = await asyncio.to_thread(self._allocate, count)
             async with self._transport.twin(scratch) as twin:
-                await twin.read(source, [0], [0])  # connects
+                await twin.read(self._group, source, [0], [0])  # connects
                 for _ in range(_READS):
                     began_s = time.perf_counter()
-                    await twin.read(source, blocks, blocks)
+                    await twin.read(self._group, source, blocks, blocks)
                     times_s.append(time.perf_counter() - began_s)
-                return Measured(twin.describe(), twin.peer_lanes(), scratch.nbytes, min(times_s))
+                read_bytes = count * self._group.rank_bytes(twin.endpoint.shards[0].ranks)
+                return Measured(twin.describe(), twin.peer_lanes(), read_bytes, min(times_s))
         except TransferError:
             raise
         except Exception as error:  # NIXL's errors have no base class of their own

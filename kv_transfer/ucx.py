@@ -11,17 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from splitserve.core.cache_layout import CacheGroup
 from splitserve.kv_transfer.connections import Connections
-from splitserve.kv_transfer.transport import (
-    FIRST,
-    Place,
-    ShardRead,
-    TransferError,
-    all_ended,
-    pieces,
-)
+from splitserve.kv_transfer.shards import ONLY, Offsets, Place, ShardRead, plan_read
+from splitserve.kv_transfer.transport import TransferError, all_ended
 from splitserve.kv_transfer.ucx_log import process_log
-from splitserve.v1.transfer_pb2 import PoolEndpoint, PoolShard, UcxEndpoint
+from splitserve.v1.transfer_pb2 import PoolEndpoint, UcxEndpoint
 
 Result = TypeVar("Result")
 # How long the progress thread sleeps when no event wakes it. NIXL's Python wrapper fixes this
@@ -33,18 +28,17 @@ _POLL_S = (0.001, 0.05)  # the shortest and longest wait between looks at a pend
 class UcxTransport:
     """Raises ImportError where NIXL is not installed."""
 
-    def __init__(self, pool: torch.Tensor, boot_id: str, place: Place = FIRST) -> None:
+    def __init__(self, pool: torch.Tensor, boot_id: str, place: Place = ONLY) -> None:
         self.on_read: Callable[[PoolEndpoint], None] = lambda _: None
         self._log = process_log()
         self._pool, self._place = pool, place
-        self._head_bytes = pool[0, 0].nbytes
         self._local = UcxEndpoint(base_address=pool.data_ptr(), gpu_index=pool.device.index)
         # The agent takes no lock, and a read on one host copies inside the call that posts it.
         self._thread = ThreadPoolExecutor(1, "ucx")
         self._peers: Connections[asyncio.Future[bytes]] = Connections(self._disconnect)
         with self._log.loading():
             self._thread.submit(self._start_agent, boot_id).result()
-        self._shard = place.shard(boot_id, pool.shape[1], ucx=self._local)
+        self._shard = place.shard(boot_id, pool[0].nbytes, ucx=self._local)
         self.endpoint = PoolEndpoint(boot_id=boot_id, shards=[self._shard])
 
     def describe(self) -> str:
@@ -68,19 +62,21 @@ class UcxTransport:
             self._log.forget(twin.endpoint.boot_id)
 
     async def read(
-        self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]
+        self,
+        group: CacheGroup,
+        source: PoolEndpoint,
+        remote_blocks: Sequence[int],
+        local_blocks: Sequence[int],
     ) -> None:
-        wanted = pieces(self._shard, source)
-        await all_ended(*(self._read_piece(p, remote_blocks, local_blocks) for p in wanted))
+        pieces = plan_read(group, self._shard, source, remote_blocks, local_blocks)
+        await all_ended(*map(self._read_piece, pieces))
         self.on_read(source)
 
     async def close(self) -> None:
         await self._peers.close()
         self._thread.shutdown(wait=False)
 
-    async def _read_piece(
-        self, piece: ShardRead, remote_blocks: Sequence[int], local_blocks: Sequence[int]
-    ) -> None:
+    async def _read_piece(self, piece: ShardRead) -> None:
         source = piece.source
         if not source.HasField("ucx"):
             raise TransferError("the peer's transport is grpc, and this worker's is ucx")
@@ -88,8 +84,8 @@ class UcxTransport:
         def connect() -> asyncio.Future[bytes]:
             return self._call(self._agent.loadRemoteMD, source.ucx.agent_metadata)
 
-        local = self._descriptors(self._shard, local_blocks, piece.local_head, piece.heads)
-        remote = self._descriptors(source, remote_blocks, piece.remote_head, piece.heads)
+        local = self._descriptors(self._local, piece.local, piece.lengths)
+        remote = self._descriptors(source.ucx, piece.remote, piece.lengths)
         try:
             if source.boot_id == self.endpoint.boot_id:  # an agent knows itself by its name
                 return await self._read(local, remote, source.boot_id.encode())
@@ -149,12 +145,9 @@ class UcxTransport:
     def _stop_agent(self) -> None:
         del self._agent, self._pool  # in this order, since the agent may write to the pool
 
-    def _descriptors(self, shard: PoolShard, blocks: Sequence[int], head: int, heads: int) -> Any:
-        pool, block_bytes = shard.ucx, shard.heads * self._head_bytes
-        start = pool.base_address + head * self._head_bytes
-        rows = np.empty((len(blocks), 3), np.uint64)  # address, bytes, device
-        rows[:, 0] = np.array(blocks, np.uint64) * block_bytes + start
-        rows[:, 1:] = heads * self._head_bytes, pool.gpu_index
+    def _descriptors(self, pool: UcxEndpoint, offsets: Offsets, lengths: Offsets) -> Any:
+        rows = np.empty((len(offsets), 3), np.uint64)
+        rows[:, 0], rows[:, 1], rows[:, 2] = offsets + pool.base_address, lengths, pool.gpu_index
         return self._nixl.nixlXferDList(self._segment(pool), rows)
 
     def _segment(self, pool: UcxEndpoint) -> Any:

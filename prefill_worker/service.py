@@ -24,7 +24,7 @@ from splitserve.kv_transfer.messages import apply_claim, score_message, token_pr
 from splitserve.telemetry.logs import fields
 from splitserve.telemetry.tracing import annotate, end_span, ending
 from splitserve.v1.decode_pb2 import JobStart
-from splitserve.v1.prefill_pb2 import LeaseRequest, LeaseResponse
+from splitserve.v1.prefill_pb2 import BlockRun, LeaseRequest, LeaseResponse
 from splitserve.v1.prefill_pb2_grpc import PrefillServicer
 
 logger = logging.getLogger(__name__)
@@ -130,15 +130,13 @@ class _LeaseCall:
         if reloadable := engine.reloadable(hashes, cached):
             pinned = self._lease.pin(hashes, cached + reloadable)
             await engine.wait_for_orders()
-            missing = slice(pinned.ready, len(pinned.blocks))
-            tiers = await self._writes.reload(hashes[missing], pinned.blocks[missing])
+            tiers = await self._writes.reload(pinned.missing)
             engine.commit_pinned(pinned, len(tiers))
             await engine.wait_for_orders()
         else:
             self._lease.pin(hashes)
         announcement = self._lease.announce_pinned()
-        wanted_blocks = len(hashes) - self._request.first_block
-        if not self._request.lends_only and len(announcement.blocks) < wanted_blocks:
+        if not self._request.lends_only and announcement.depth < len(hashes):
             raise _LeaseError(_EVICTED)  # or the reader would wait for the rest until its timeout
         await self._context.write(self._response(announcement))
 
@@ -201,7 +199,8 @@ class _LeaseCall:
     def _response(self, announcement: Announcement) -> LeaseResponse:
         return LeaseResponse(
             pool=self._transfers.transport.endpoint,
-            blocks=announcement.blocks,
+            runs=[BlockRun(**run._asdict()) for run in announcement.runs],
+            depth=announcement.depth,
             computed_from=announcement.computed_from,
             scores=map(score_message, announcement.scores),
         )

@@ -15,6 +15,7 @@ from benchmarks.cpu.servers import Server
 from benchmarks.cpu.table import figure
 from splitserve.backends.cpu.memory import map_zeros
 from splitserve.client import AsyncClient
+from splitserve.core.cache_layout import CacheGroup
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.v1.transfer_pb2 import PoolEndpoint
 
@@ -40,13 +41,14 @@ async def transfer_rows(block_bytes: int) -> list[list[str]]:
     source = context.Process(target=_lend_pool, args=(block_bytes, theirs), daemon=True)
     source.start()
     pool, other = _pool(block_bytes, 0), _pool(block_bytes, 2).numpy()
+    group = CacheGroup(part_bytes=block_bytes)
     transport, local = UcxTransport(pool, "reader"), pool.numpy()
     endpoint = PoolEndpoint.FromString(await asyncio.to_thread(ours.recv_bytes))
     read_s, copy_s = [], []
     for _ in range(100):
         blocks = random.sample(range(_POOL_BLOCKS), 2 * _READ_BLOCKS)
         began_s = time.perf_counter()
-        await transport.read(endpoint, blocks[:_READ_BLOCKS], blocks[:_READ_BLOCKS])
+        await transport.read(group, endpoint, blocks[:_READ_BLOCKS], blocks[:_READ_BLOCKS])
         read_s.append(time.perf_counter() - began_s)
         began_s = time.perf_counter()
         for block in blocks[_READ_BLOCKS:]:

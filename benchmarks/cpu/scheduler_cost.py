@@ -5,6 +5,7 @@ import statistics
 import time
 
 from benchmarks.cpu.table import figure
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.sampling_builder import build_sampling
@@ -19,7 +20,7 @@ def scheduler_rows() -> list[list[str]]:
     limits = SchedulerLimits(
         max_num_seqs=_RUNNING, max_num_batched_tokens=8192, max_prefill_beside_decode=8192
     )
-    scheduler = Scheduler(KVCache(100_000, _BLOCK_SIZE), limits)
+    scheduler = Scheduler(KVCache(100_000, CacheLayout(_BLOCK_SIZE)), limits)
     rng, steps_ms, flattening_ms = random.Random(0), [], []
     for _ in range(2000):
         # Sequences keep ending and being admitted, as in service.

@@ -10,6 +10,7 @@ from benchmarks.gpu.layers import busy_experts
 from benchmarks.gpu.timing import CardLimits, Figure
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.engine import Engine, clock_ms
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.scheduler import Scheduler
@@ -70,7 +71,7 @@ def build_engine(card: Card, setup: EngineSetup) -> Engine:
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_prefill_beside_decode=options.max_num_batched_tokens,
     )
-    return Engine(runner, Scheduler(KVCache(blocks, options.block_size), limits))
+    return Engine(runner, Scheduler(KVCache(blocks, CacheLayout(options.block_size)), limits))
 
 
 def decode(

@@ -2,13 +2,14 @@
 
 import struct
 
-from splitserve.core.holding import Holding
+from splitserve.core.holding import ON_THE_WAY, Holding
 from splitserve.kv_transfer.directory.pipeline import Command, Pipeline
 from splitserve.kv_transfer.directory.store import MEMBER_BYTES, key_of
 
 _HOLDING = struct.Struct("<IIB")
 # A cache evicts tails before their prefixes, so what it holds of a chain can be bisected.
 # Most workers hold the same system prompt and no more: two probes confirm the last one's answer.
+# A worker that lacks a snapshot where the chains part is then searched backwards for one.
 _HOLDINGS = f"""
 local chain, width = ARGV[1], {MEMBER_BYTES}
 local function longest(key, most, guess, slowest)
@@ -21,9 +22,23 @@ local function longest(key, most, guess, slowest)
   end
   return held, tier
 end
-local holdings, blocks, on_device, tier = {{}}, 0, 0, 0
+local function last_snapshot(key, before)
+  for top = before - 1, 1, -64 do
+    local members = {{}}
+    for depth = top, math.max(top - 63, 1), -1 do
+      members[#members + 1] = string.sub(chain, (depth - 1) * width + 1, depth * width)
+    end
+    for back, found in ipairs(redis.call('HMGET', key, unpack(members))) do
+      if found and tonumber(found) ~= {ON_THE_WAY} then return top - back + 1, tonumber(found) end
+    end
+  end
+  return 0, 0
+end
+local holdings, shared, blocks, on_device, tier = {{}}, 0, 0, 0, 0
 for i, key in ipairs(KEYS) do
-  blocks, tier = longest(key, #chain / width, blocks, math.huge)
+  shared, tier = longest(key, #chain / width, shared, math.huge)
+  blocks = shared
+  if tier == {ON_THE_WAY} then blocks, tier = last_snapshot(key, shared) end
   on_device = tier == 0 and blocks or longest(key, blocks - 1, on_device, 0)
   holdings[i] = struct.pack('{_HOLDING.format}', blocks, on_device, tier)
 end

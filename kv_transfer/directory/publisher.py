@@ -7,7 +7,7 @@ from collections import deque
 
 from redis import RedisError
 
-from splitserve.core.holding import TIERS
+from splitserve.core.holding import ON_THE_WAY, TIERS
 from splitserve.core.tasks import restart_on_error
 from splitserve.kv_transfer.directory.connection import TIMEOUT_S, Outages, connection_to
 from splitserve.kv_transfer.directory.store import MEMBER_BYTES, TTL_S, key_of
@@ -18,8 +18,8 @@ _CLOSE_S = 1.0
 _SLICE_BLOCKS = 512  # under a millisecond of Redis, which look-ups queue behind, or of this loop
 # For each set of tiers, with a bit for each tier's number, the number of the fastest.
 _FASTEST = [
-    next((b"%d" % number for number in TIERS.values() if bits & (1 << number)), b"-")
-    for bits in range(1 << len(TIERS))
+    next((b"%d" % number for number in (*TIERS.values(), ON_THE_WAY) if bits & (1 << number)), b"-")
+    for bits in range(2 << ON_THE_WAY)
 ]
 # The empty field counts writes. A flush, an expiry or an older snapshot shows as a wrong count.
 _WRITE = f"""

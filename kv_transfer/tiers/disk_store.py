@@ -41,11 +41,14 @@ class DiskStore(Store):
 
     def found(self) -> list[CacheEntry]:
         entries = []
-        for name in os.listdir(self._folder):
-            if match := _NAME.fullmatch(name):
+        for file in os.scandir(self._folder):
+            if match := _NAME.fullmatch(file.name):
                 parent = None if match[3] == "first" else bytes.fromhex(match[3])
-                entries.append(CacheEntry(bytes.fromhex(match[2]), parent, int(match[1]), block=0))
-        return sorted(entries, key=lambda entry: entry.depth)
+                size = max(-(-(file.stat().st_size - _HEADER.size) // self._block_bytes), 1)
+                block_hash, depth = bytes.fromhex(match[2]), int(match[1])
+                entries.append(CacheEntry(block_hash, parent, depth, block=0, size=size))
+        # A snapshot's parent has the snapshot's own depth, and a key that differs in its last byte.
+        return sorted(entries, key=lambda e: (e.depth, (e.parent or b"")[:-1] == e.hash[:-1]))
 
     def write(self, entry: CacheEntry, data: memoryview) -> None:
         """Not synced: a file that a crash tears fails its checksum."""
@@ -59,14 +62,14 @@ class DiskStore(Store):
             partial.unlink(missing_ok=True)
 
     def read(self, entry: CacheEntry) -> memoryview | None:
-        content = memoryview(bytearray(_HEADER.size + self._block_bytes))
+        content = memoryview(bytearray(_HEADER.size + entry.size * self._block_bytes))
         try:
             with open(self._path(entry), "rb") as file:
-                whole = file.readinto(content) == len(content)
+                content = content[: file.readinto(content)]
         except OSError:
             return None
         data = content[_HEADER.size :]
-        return data if whole and content[: _HEADER.size] == self._header(entry, data) else None
+        return data if content[: _HEADER.size] == self._header(entry, data) else None
 
     def delete(self, entry: CacheEntry) -> None:
         with contextlib.suppress(OSError):

@@ -9,19 +9,20 @@ from splitserve.engine.eviction import CacheEntry, EvictionOrder
 class TierIndex:
     def __init__(self, capacity_blocks: int, cost_growth: float) -> None:
         self.entries: dict[bytes, CacheEntry] = {}
+        self.blocks = 0
         self._capacity = capacity_blocks
         self._children: Counter[bytes | None] = Counter()
         self._leaves = EvictionOrder(cost_growth)
 
-    def make_room(self, parent: bytes | None) -> list[CacheEntry] | None:
+    def make_room(self, parent: bytes | None, size: int = 1) -> list[CacheEntry] | None:
         """Evict for a child of `parent`, and give those that left. None if it has no place."""
         above = self.entries.get(parent) if parent else None
         depth = above.depth + 1 if above else 0
-        if (parent and not above) or depth >= self._capacity:
+        if (parent and not above) or depth + size > self._capacity:
             return None
         evicted = []
         self._add_child(parent)
-        while len(self.entries) >= self._capacity:
+        while self.blocks + size > self._capacity:
             evicted.append(self._leaves.pop())
             self._forget(evicted[-1])
         self._remove_child(parent)
@@ -29,6 +30,7 @@ class TierIndex:
 
     def add(self, original: CacheEntry) -> None:
         entry = self.entries[original.hash] = replace(original, priority=0.0)
+        self.blocks += entry.size
         self._add_child(entry.parent)
         self._leaves.value(entry, 0)
         if not self._children[entry.hash]:
@@ -51,6 +53,7 @@ class TierIndex:
 
     def _forget(self, entry: CacheEntry) -> None:
         del self.entries[entry.hash]
+        self.blocks -= entry.size
         self._remove_child(entry.parent)
 
     def _add_child(self, parent: bytes | None) -> None:

@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 
 from splitserve.config import Config
+from splitserve.core.cache_layout import BlockSlot
 from splitserve.core.costs import StepCost
 from splitserve.core.errors import StartupError
 from splitserve.core.holding import TIERS
@@ -27,7 +28,8 @@ class TierStack:
         self.tiers: list[Tier] = []  # fastest first
         self._scheduler = scheduler
         self._cost = cost
-        cache, block_bytes = scheduler.cache, open_memory().block_bytes
+        cache = scheduler.cache
+        block_bytes = cache.layout.groups[0].whole_bytes
         capacities = []
         for name in list(TIERS)[1:]:
             module = importlib.import_module(f"{__package__}.{name}_store")
@@ -40,7 +42,7 @@ class TierStack:
                 raise StartupError(f"{setting} is in GiB, and holds no block of {block_bytes:,} B")
             capacities.append(capacity)
             index = TierIndex(capacity, cache.pool.cost_growth)
-            self.tiers.append(Tier(name, store, index, cache.pool, open_memory()))
+            self.tiers.append(Tier(name, store, index, cache.pool, open_memory(), block_bytes))
         self.least_blocks = min(capacities, default=0)
 
     def offload(self, entries: list[CacheEntry]) -> None:
@@ -51,20 +53,21 @@ class TierStack:
         """Only from tiers that could reload the rest of the chain sooner than it is computed."""
         if first >= len(hashes):
             return 0
-        size = self._scheduler.cache.block_size
-        chunk_tokens = self._scheduler.limits.max_num_batched_tokens
+        cache, chunk_tokens = self._scheduler.cache, self._scheduler.limits.max_num_batched_tokens
+        size, blocks = cache.block_size, cache.layout.moved_blocks(first, len(hashes))
         compute_ms = self._cost.prompt_ms(first * size, len(hashes) * size, chunk_tokens)
-        quick = [t for t in self.tiers if t.block_ms * (len(hashes) - first) < compute_ms]
-        end = first
-        while end < len(hashes) and any(hashes[end] in tier.entries for tier in quick):
-            end += 1
-        return end - first
+        quick = [tier.entries for tier in self.tiers if tier.block_ms * blocks < compute_ms]
 
-    def reload(self, hashes: list[bytes], blocks: list[int]) -> list[str]:
-        """Blocks its thread. Gives the tier of each block, up to the first that none has."""
+        def is_held(key: bytes) -> bool:
+            return key in cache.pool.entries or any(key in entries for entries in quick)
+
+        return cache.layout.resume_depth(hashes, is_held, first) - first
+
+    def reload(self, slots: list[BlockSlot]) -> list[str]:
+        """Blocks its thread. Gives the tier of each slot, up to the first that none has."""
         names = []
-        for block_hash, block in zip(hashes, blocks, strict=True):
-            source = next((t for t in self.tiers if t.reload(block_hash, block)), None)
+        for slot in slots:
+            source = next((tier for tier in self.tiers if tier.reload(slot)), None)
             if not source:
                 break
             names.append(source.name)

@@ -1,6 +1,7 @@
 """One tier: a thread that copies blocks out of the pool before eviction, and their reload."""
 
 import abc
+import dataclasses
 import logging
 import math
 import threading
@@ -8,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from splitserve.core.cache_layout import BlockSlot
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.eviction import CacheEntry
 from splitserve.kv_transfer.pool_bytes import BlockBytes
@@ -46,8 +48,15 @@ class Store(abc.ABC):
 
 class Tier:
     def __init__(
-        self, name: str, store: Store, index: TierIndex, pool: BlockPool, memory: BlockBytes
+        self,
+        name: str,
+        store: Store,
+        index: TierIndex,
+        pool: BlockPool,
+        memory: BlockBytes,
+        block_bytes: int,
     ) -> None:
+        """Its room is counted in blocks of `block_bytes`, and a snapshot takes several."""
         self.name = name
         self.entries = index.entries  # any thread may look one up
         self.write_failures = 0
@@ -55,6 +64,7 @@ class Tier:
         self._index = index
         self._pool = pool
         self._memory = memory
+        self._block_bytes = block_bytes
         self._lock = threading.Lock()  # of the index
         self._on_change: Callable[[dict[bytes, bool]], object] = lambda _: None
         self._to_save: deque[CacheEntry] = deque(maxlen=pool.total)
@@ -71,6 +81,10 @@ class Tier:
                 store.delete(entry)
 
     @property
+    def blocks(self) -> int:
+        return self._index.blocks
+
+    @property
     def block_ms(self) -> float:
         """What reloading a block is expected to take."""
         now_s = time.monotonic()
@@ -82,23 +96,23 @@ class Tier:
     def start(self, on_change: Callable[[dict[bytes, bool]], object]) -> None:
         """`on_change` is called from several threads."""
         self._on_change = on_change
-        on_change(dict.fromkeys(self.entries, True))
         self._thread.start()
 
     def offload(self, entries: list[CacheEntry]) -> None:
         self._to_save.extend(entries)
         self._has_work.set()
 
-    def reload(self, block_hash: bytes, block: int) -> bool:
+    def reload(self, slot: BlockSlot) -> bool:
+        block_hash = slot.key
         if not (entry := self.entries.get(block_hash)):
             return False
         began_s = time.monotonic()
         self._reads_began_s.append(began_s)
         if data := self._store.read(entry):
-            self._memory.put(block, data)
+            self._memory.put(slot.blocks, slot.group, data)
         self._reads_began_s.remove(began_s)
         with self._lock:
-            self._note_read(began_s, time.monotonic())
+            self._note_read(began_s, time.monotonic(), entry.size)
             self._index.renew(block_hash, hits=1)
             if not data and self._index.drop(block_hash):
                 self._on_change({block_hash: False})
@@ -116,10 +130,10 @@ class Tier:
     def _usual_ms(self, now_s: float) -> float:
         return self._read_ms * math.exp2((self._timed_s - now_s) / _TIMING_HALF_LIFE_S)
 
-    def _note_read(self, began_s: float, now_s: float) -> None:
+    def _note_read(self, began_s: float, now_s: float, blocks: int) -> None:
         """Bounded, or one stalled read would keep the tier from the reads that correct it."""
         usual_ms = self._usual_ms(now_s)
-        took_ms = min(1e3 * (now_s - began_s), 4 * max(usual_ms, 1))
+        took_ms = min(1e3 * (now_s - began_s) / blocks, 4 * max(usual_ms, 1))
         self._read_ms = usual_ms + _TIMING_RATE * (took_ms - usual_ms)
         self._timed_s = now_s
 
@@ -150,9 +164,10 @@ class Tier:
             if self._closed or not self._save(entry):
                 return
 
-    def _save(self, entry: CacheEntry) -> bool:
-        data = self._memory.get(entry.block)  # not held, so that no request waits for this
-        if not (self._pool.still_lists([entry]) and self._make_room(entry)):
+    def _save(self, cached: CacheEntry) -> bool:
+        data = self._memory.get(cached.blocks, cached.group)  # not held: no request waits for this
+        entry = dataclasses.replace(cached, joined=(), size=-(-len(data) // self._block_bytes))
+        if not (self._pool.still_lists([cached]) and self._make_room(entry)):
             return False
         self._store.write(entry, data)
         with self._lock:
@@ -162,7 +177,8 @@ class Tier:
 
     def _make_room(self, entry: CacheEntry) -> bool:
         with self._lock:
-            evicted = None if entry.hash in self.entries else self._index.make_room(entry.parent)
+            is_new = entry.hash not in self.entries
+            evicted = self._index.make_room(entry.parent, entry.size) if is_new else None
             if evicted:
                 self._on_change({old.hash: False for old in evicted})
         for old in evicted or ():

@@ -85,7 +85,8 @@ class Estimates:
             if holder and blocks <= side.blocks:
                 continue
             if holder:
-                ready_ms += _LEASE_MS + (blocks - side.blocks) * worker.pull_block_ms
+                moved = worker.layout.moved_blocks(side.blocks, blocks)
+                ready_ms += _LEASE_MS + moved * worker.pull_block_ms
             tokens = end - blocks * size
             queue_ms = side.queue_ms(tokens)
             is_short = is_short_prompt(tokens, worker.chunk_tokens)
@@ -120,8 +121,10 @@ class Estimates:
             return self.local(here)._replace(prefill=source, work_ms=0)
         stream, room_ms, tpot_ms, stream_ms = side.generating()
         # Chunks move while the next is computed, so only the last one is waited for.
-        blocks, size = side.whole_blocks - side.blocks, decode.block_size
-        last_ms = min(blocks, source.chunk_tokens / size) * decode.pull_block_ms
+        layout, size = decode.layout, decode.block_size
+        blocks = layout.moved_blocks(side.blocks, side.whole_blocks)
+        early = max(side.whole_blocks - side.blocks - source.chunk_tokens / size, 0)
+        last_ms = (blocks - early * layout.shared_blocks(1)) * decode.pull_block_ms
         move_ms = _LEASE_MS + max(blocks * decode.pull_block_ms - work_ms, last_ms)
         filled_ms = side.reload_ms + wait_ms + work_ms + move_ms + side.step_ms / 2
         tail_ms, inflicted_ms = side.compute_ms(side.whole_blocks * size, side.prompt_tokens)
@@ -173,7 +176,7 @@ class _Side:
         self.block_ms = chunk_ms * worker.block_size / worker.chunk_tokens  # to compute one
         reload_block_ms = worker.reload_block_ms.get(tier, 0)
         blocks = blocks if reload_block_ms < self.block_ms else on_device
-        self.reload_ms = (blocks - on_device) * reload_block_ms
+        self.reload_ms = worker.layout.moved_blocks(on_device, blocks) * reload_block_ms
         promised = features.promises.get(worker, 0)
         self.blocks, self._on_device = max(blocks, promised), max(on_device, promised)
         # The streams that run beside the prompt, and later beside the answer.
@@ -234,7 +237,8 @@ class _Side:
         # A prefix takes room once, even while the stream that brings it here still waits for it.
         last, known = features.known.get(worker.kv_key, KnownPrefix())
         shared = max(self._on_device, known if last in worker.account.prefixes else 0)
-        blocks = -(-(features.prompt_tokens + steps) // worker.block_size) - shared
+        blocks = worker.layout.stream_blocks(features.prompt_tokens + steps)
+        blocks -= worker.layout.shared_blocks(shared)
         streams, their_context, their_step_ms = self._later
         running = min(streams + features.answers, worker.max_streams)
         step_ms = worker.cost.predict_ms(running, their_context + features.answers * context)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.core.holding import Holding
 from splitserve.core.tenancy import Tenancy
@@ -16,7 +17,7 @@ class Worker:
     id: str
     role: str
     kv_key: bytes  # the KV compatibility key: workers can share blocks only if theirs are equal
-    block_size: int
+    layout: CacheLayout
     max_model_len: int
     max_num_seqs: int
     chunk_tokens: int
@@ -33,6 +34,10 @@ class Worker:
     free_blocks: int = 0
     spare_blocks: int = 0
     used_blocks: int = 0
+
+    @property
+    def block_size(self) -> int:
+        return self.layout.block_size
 
     @property
     def max_streams(self) -> int:

@@ -144,7 +144,7 @@ class Placer:
         self, first: LoadReservation, known_tokens: int, tokens: int, now_ms: float
     ) -> LoadReservation:
         """For another answer, of so many tokens, to a prompt whose blocks that worker holds."""
-        blocks = 1 + tokens // first.route.decode.block_size
+        blocks = first.route.decode.layout.stream_blocks(tokens + 1)
         stream = WorkerLoad(1, known_tokens + tokens // 2, tokens - 1, blocks)
         route = first.route._replace(
             prefill=None, holder=None, awaited_blocks=0, work_ms=0, stream=stream
@@ -189,7 +189,8 @@ def largest_batch(worker: Worker, context_tokens: float, tpot_slo_ms: float) -> 
     def step_ms(batch: int) -> float:
         return worker.cost.predict_ms(batch, batch * context_tokens)
 
-    most = min(worker.max_streams, int(worker.total_blocks * worker.block_size / context_tokens))
+    stream_blocks = worker.layout.stream_blocks(math.ceil(context_tokens))
+    most = min(worker.max_streams, worker.total_blocks // stream_blocks)
     batch = bisect.bisect(range(1, most + 1), tpot_slo_ms, key=step_ms) or 1
     return batch, step_ms(batch)
 

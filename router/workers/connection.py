@@ -5,11 +5,12 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, cast
 
 import grpc
 
 from splitserve.core.block_hash import chain_root
+from splitserve.core.cache_layout import CacheGroup, CacheLayout, Kind
 from splitserve.core.costs import StepCost
 from splitserve.core.errors import InvalidRequestError, WorkerError
 from splitserve.core.holding import TIERS
@@ -100,7 +101,7 @@ class WorkerConnection:
             id=info.id,
             role=info.role,
             kv_key=self.root + info.fingerprint.get("protocol", "").encode(),
-            block_size=int(info.fingerprint["block_size"]),
+            layout=_cache_layout(info),
             max_model_len=info.max_model_len,
             max_num_seqs=info.max_num_seqs,
             chunk_tokens=info.max_num_batched_tokens,
@@ -284,6 +285,17 @@ def _tell(receiver: Receiver, method: Callable[..., None], *arguments: object) -
         method(*arguments)
     except Exception as error:
         receiver.on_error(error)
+
+
+def _cache_layout(info: pb.WorkerInfo) -> CacheLayout:
+    groups = tuple(
+        CacheGroup(
+            cast(Kind, group.kind), group.layers, group.parts, group.part_bytes, group.window
+        )
+        for group in info.cache_groups
+    )
+    ranks = max(len(info.rank_pids), 1)
+    return CacheLayout(int(info.fingerprint["block_size"]), groups or (CacheGroup(),), ranks)
 
 
 def _step_cost(fit: pb.CostFit) -> StepCost:

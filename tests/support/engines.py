@@ -2,6 +2,7 @@
 
 import torch
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.runner import RunnerOptions
@@ -38,7 +39,7 @@ def make_engine(
     limits = SchedulerLimits(
         max_num_seqs=8, max_num_batched_tokens=budget, max_prefill_beside_decode=budget
     )
-    return Engine(runner, Scheduler(KVCache(blocks, block_size, b"test"), limits))
+    return Engine(runner, Scheduler(KVCache(blocks, CacheLayout(block_size), b"test"), limits))
 
 
 def generate(engine, prompts, **params):

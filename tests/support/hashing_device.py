@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+from splitserve.core.cache_layout import CacheGroup, CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KVCache
@@ -16,10 +17,40 @@ from splitserve.engine.step import SchedulerLimits
 
 BLOCK = 4
 VOCAB = 5
+_STATE = CacheGroup("state", part_bytes=2)  # two blocks
+LAYOUTS = {
+    name: CacheLayout(BLOCK, groups)
+    for name, groups in {
+        "full": (CacheGroup(),),
+        "window": (CacheGroup("window", window=7),),
+        "full+windows": (CacheGroup(), *(CacheGroup("window", window=n) for n in (2, 9))),
+        "latent+state": (CacheGroup("latent"), _STATE),
+        "window+state": (CacheGroup("window", window=5), _STATE),
+    }.items()
+}
+_PREFIXES = {}  # by their KV
 
 
 def kv_of(tokens):
-    return list(map(hash, itertools.accumulate(zip(tokens))))
+    prefixes = list(itertools.accumulate(zip(tokens)))
+    _PREFIXES.update(zip(map(hash, prefixes), prefixes, strict=True))
+    return list(map(hash, prefixes))
+
+
+def contents(layout, group, tokens, depth):
+    """What the slots of a group's block, or of its snapshot, hold at that depth."""
+    kv = kv_of(tokens[: (depth + 1) * BLOCK])
+    if layout.groups[group].kind == "state":
+        return _state_contents(kv[-1], layout.state_blocks)
+    return [(group, value) for value in kv[-BLOCK:]]
+
+
+def slots_of(blocks):
+    return [block * BLOCK + i for block in blocks for i in range(BLOCK)]
+
+
+def _state_contents(kv, blocks):
+    return [(f"state {i}", kv) for i in range(blocks * BLOCK)]
 
 
 def score_of(kv, target):
@@ -33,9 +64,9 @@ def prompt_scores(tokens):
 class HashingRunner:
     """Runs a step only when it is awaited, the latest that a real device could."""
 
-    def __init__(self, overlaps=False, pick=lambda kv: kv % VOCAB):
-        self.overlaps, self.pick = overlaps, pick
-        self.slots = {}  # slot -> (token, KV)
+    def __init__(self, overlaps=False, pick=lambda kv: kv % VOCAB, layout=LAYOUTS["full"]):
+        self.overlaps, self.pick, self.layout = overlaps, pick, layout
+        self.slots = {}  # slot -> (group, KV)
         self.batches, self.samplings = [], []
         self.previous = []
 
@@ -52,20 +83,22 @@ class HashingRunner:
             for i in range(BLOCK):
                 self.slots[target * BLOCK + i] = self.slots.get(source * BLOCK + i)
         ids = [t if t >= 0 else self.previous[-1 - t] for t in batch.token_ids.tolist()]
-        starts, table_starts = batch.query_starts.tolist(), batch.table_starts.tolist()
-        tables, positions = batch.block_tables.tolist(), batch.positions.tolist()
-        targets, written = batch.slots.tolist(), []
+        starts, written = batch.query_starts.tolist(), []
         for s, length in enumerate(batch.context_lens.tolist()):
             rows = slice(starts[s], starts[s + 1])
-            table = tables[table_starts[s] : table_starts[s + 1]]
-            slots = [table[p // BLOCK] * BLOCK + p % BLOCK for p in range(length)]
             start = length - len(ids[rows])
-            assert positions[rows] == list(range(start, length))
-            tokens = [self.slots[slot][0] for slot in slots[:start]] + ids[rows]
-            kv = kv_of(tokens)
-            contents = list(zip(tokens, kv, strict=True))
-            self.slots.update(zip(targets[rows], contents[start:], strict=True))
-            assert [self.slots[slot] for slot in slots] == contents
+            assert batch.positions[rows].tolist() == list(range(start, length))
+            before = self.slots[self.slot(batch, 0, s, start - 1)][1] if start else None
+            kv = kv_of([*_PREFIXES.get(before, ()), *ids[rows]])
+            assert len(kv) == length
+            for index, group in enumerate(self.layout.groups):
+                if group.kind == "state":
+                    self.move_state(batch.states, s, rows, kv)
+                    continue
+                targets = batch.tables(index).slots[rows].tolist()
+                self.slots.update((t, (index, v)) for t, v in zip(targets, kv[start:], strict=True))
+                for p in range(max(start - group.window + 1, 0) if group.window else 0, length):
+                    assert self.slots[self.slot(batch, index, s, p)] == (index, kv[p])
             written += kv[start:]
         sampled = [written[row] for row in batch.sample_rows]
         self.previous = drawn = [*map(self.pick, sampled)]
@@ -75,8 +108,34 @@ class HashingRunner:
         }
         return StepResult(drawn, 0, 0, scores)
 
-    def block(self, block):
-        return [self.slots[block * BLOCK + i][1] for i in range(BLOCK)]
+    def slot(self, batch, group, s, position):
+        _, starts, tables = batch.tables(group)
+        return int(tables[starts[s] : starts[s + 1]][position // BLOCK]) * BLOCK + position % BLOCK
+
+    def move_state(self, moves, s, rows, kv):
+        start, source = len(kv) - (rows.stop - rows.start), moves.sources[s].tolist()
+        if start:
+            assert self.read(source) == _state_contents(kv[start - 1], len(source))
+        else:
+            assert set(source) == {-1}
+        assert rows.stop - 1 in moves.rows
+        for row, blocks in zip(moves.rows.tolist(), moves.targets.tolist(), strict=True):
+            if rows.start <= row < rows.stop:
+                self.write(blocks, _state_contents(kv[start + row - rows.start], len(blocks)))
+
+    def read(self, blocks):
+        return [self.slots[slot] for slot in slots_of(blocks)]
+
+    def write(self, blocks, values):
+        self.slots.update(zip(slots_of(blocks), values, strict=True))
+
+
+class _GuessingRunner(HashingRunner):
+    """The draft model of a target that frees blocks. It may find anything in their place."""
+
+    def run(self, batch, sampling):
+        assert batch.block_tables.min() >= 0 and batch.slots.min() >= 0
+        return StepResult([int(p) % VOCAB for p in batch.positions[batch.sample_rows]], 0, 0)
 
 
 class _FixedCost(StepCost):
@@ -84,11 +143,12 @@ class _FixedCost(StepCost):
         """The time that a `HashingRunner` takes is not that of the model that it stands for."""
 
 
-def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16):
+def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16, layout="full"):
     limits = SchedulerLimits(
         max_num_seqs=seqs, max_num_batched_tokens=budget, max_prefill_beside_decode=beside_decode
     )
-    return Engine(HashingRunner(overlaps), Scheduler(KVCache(blocks, BLOCK, b"root"), limits))
+    cache = KVCache(blocks, LAYOUTS[layout], b"root")
+    return Engine(HashingRunner(overlaps, layout=cache.layout), Scheduler(cache, limits))
 
 
 def speculate(engine, drafter, cost=None):
@@ -104,11 +164,13 @@ def model_drafter(engine, wrong_in=4, step_ms=0.01, cost=None):
     options = RunnerOptions(
         dtype=None,
         block_size=BLOCK,
-        max_model_len=engine.scheduler.cache.pool.total * BLOCK,
+        max_model_len=64 * engine.scheduler.cache.pool.total * BLOCK,
         max_num_seqs=limits.max_num_seqs,
         max_num_batched_tokens=limits.max_num_batched_tokens,
     )
     runner = HashingRunner(pick=lambda kv: (kv + (kv // VOCAB % wrong_in == 0)) % VOCAB)
+    if not engine.scheduler.cache.layout.groups[0].keeps_all:
+        runner = _GuessingRunner()
     cost = cost or _FixedCost({1: step_ms, 256: step_ms}, 0)
     return ModelDrafter(runner, options, cost, (VOCAB, VOCAB), catch_up_tokens=12)
 

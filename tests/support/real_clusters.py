@@ -146,16 +146,16 @@ def _rig_engine(host, runner, levers):
 def _rig_transport(transport, levers):
     read = transport.read
 
-    async def rigged(source, remote, local):
+    async def rigged(group, source, remote, local):
         levers.reads_asked = number = levers.reads_asked + 1
         while number > levers.read_limit or number == levers.late_read:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         levers.reads_begun += 1
         try:
             if number == levers.cut_read:
-                await read(source, remote[:1], local[:1])
+                await read(group, source, remote[:1], local[:1])
                 raise TransferError("cut")
-            await read(source, remote, local)
+            await read(group, source, remote, local)
         finally:
             levers.reads_ended += 1
 

@@ -4,6 +4,7 @@ The pool is made of blocks of one size, and every group draws on it. A position 
 the number of whole blocks of tokens before it.
 """
 
+import bisect
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -55,6 +56,15 @@ class BlockRun(NamedTuple):
     blocks: Sequence[int]
 
 
+class BlockSlot(NamedTuple):
+    """Where one block or snapshot that comes from outside the pool is to be written."""
+
+    group: int
+    depth: int
+    key: bytes
+    blocks: Sequence[int]
+
+
 @dataclass(frozen=True)
 class CacheLayout:
     """The first group is not state, and only it may keep all tokens. Only the last may be state.
@@ -96,18 +106,22 @@ class CacheLayout:
         snapshot = self.state_blocks + sum(map(self.window_blocks, self.groups))
         return max(1 << (2 * snapshot - 1).bit_length(), _LEAST_INTERVAL_BLOCKS)
 
+    def blocks_each(self, group: int) -> int:
+        """The blocks of the pool that the group takes for one depth."""
+        return self.state_blocks if self.groups[group].kind == "state" else 1
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
     def window_blocks(self, group: CacheGroup) -> int:
         """The blocks before a block boundary that the token after it sees. 0 without a window."""
-        return self.blocks_for(group.window - 1) if group.window else 0
+        return max(self.blocks_for(group.window - 1), 1) if group.window else 0
 
-    def needs(self, group: CacheGroup, depth: int) -> range:
-        """The depths of the group's blocks that a sequence needs to go on from `depth`."""
+    def needs(self, group: CacheGroup, depth: int, first: int = 0) -> range:
+        """The depths of the group's blocks that take a sequence from depth `first` to `depth`."""
         if group.keeps_all:
-            return range(depth)
-        return range(max(depth - (self.window_blocks(group) if group.window else 1), 0), depth)
+            return range(first, depth)
+        return range(max(depth - (self.window_blocks(group) if group.window else 1), first), depth)
 
     def resume_depth(
         self, hashes: Sequence[bytes], is_held: Callable[[bytes], bool], least: int = 0
@@ -129,10 +143,16 @@ class CacheLayout:
         if depth <= first or self.keeps_all:
             return max(depth - first, 0)
         paged = (g for g in self.groups if g.kind != "state")
-        return sum(min(len(self.needs(g, depth)), depth - first) for g in paged) + self.state_blocks
+        return sum(len(self.needs(g, depth, first)) for g in paged) + self.state_blocks
+
+    def shared_blocks(self, depth: int) -> int:
+        """Those of a prefix that its streams hold together, and that move as they are computed."""
+        return depth if self.groups[0].keeps_all else 0
 
     def stream_blocks(self, tokens: int) -> int:
         """What a stream of this length holds between two steps."""
+        if self.keeps_all:
+            return self.blocks_for(tokens)
         return self._paged_blocks(tokens, lambda window: window + 2) + self.state_blocks
 
     def window_span(self, group: CacheGroup, chunk_tokens: int) -> int:
@@ -147,6 +167,12 @@ class CacheLayout:
         ahead = self.blocks_for(chunk_tokens) + 2
         return self._paged_blocks(tokens, lambda window: 2 * window + ahead) + 3 * self.state_blocks
 
+    def longest_tokens(self, pool_blocks: int, chunk_tokens: int, most: int) -> int:
+        """The longest sequence, up to `most`, that a pool of this size serves."""
+        return bisect.bisect(
+            range(1, most + 1), pool_blocks, key=lambda n: self.peak_blocks(n, chunk_tokens)
+        )
+
     def _paged_blocks(self, tokens: int, most: Callable[[int], int]) -> int:
         blocks = self.blocks_for(tokens)
         windows = sum(min(blocks, most(self.window_blocks(g))) for g in self.groups if g.window)
@@ -157,7 +183,7 @@ class CacheLayout:
     ) -> int | None:
         for index, group in reversed(list(enumerate(self.groups))):  # state is missing most often
             if not group.keeps_all:
-                for needed in reversed(range(max(self.needs(group, depth).start, least), depth)):
+                for needed in reversed(self.needs(group, depth, least)):
                     if not is_held(block_key(index, hashes[needed])):
                         return needed
         return None

@@ -30,6 +30,7 @@ class SlotAdmission:
         self._lacked_blocks = 0  # what the first in the queue asked for in vain
         self._final_limits = limits
         self._earlier_streams: set[Sequence] = set()  # that came before the limits changed
+        cache.expect_chunks(limits.max_num_batched_tokens)
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
@@ -70,6 +71,7 @@ class SlotAdmission:
     def change_limits(self, limits: SchedulerLimits) -> None:
         self._earlier_streams = {s for s in (*self.running, *self.queue) if s.params}
         self._final_limits = limits
+        self._cache.expect_chunks(limits.max_num_batched_tokens)
         self.queue.limits = self.queue.limits.on_the_way_to(limits)
         self._settle_limits()
 

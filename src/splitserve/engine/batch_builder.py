@@ -1,10 +1,12 @@
 """Flattens the scheduler's output into a batch."""
 
 import struct
+from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
-from splitserve.engine.batch import Batch
+from splitserve.engine.batch import NO_BLOCK, Batch, BlockTables, StateMoves
 from splitserve.engine.step import SchedulerOutput
 
 
@@ -12,11 +14,11 @@ def build_batch(scheduled: SchedulerOutput, block_size: int) -> Batch:
     """Call it once a step, before the step in flight is handed to `Scheduler.update`."""
     token_ids: list[int] = []
     tables = []
-    numbers: list[int] = []  # four for each chunk: NumPy converts one long list fastest
+    numbers: list[int] = []  # three for each chunk: NumPy converts one long list fastest
     for sequence, start, end, samples in scheduled.chunks:
-        tokens, table = sequence.tokens, sequence.blocks
-        tables.append(table)
-        numbers += end - start, len(table), end, samples
+        tokens = sequence.tokens
+        tables.append(sequence.blocks)
+        numbers += end - start, end, samples
         if end > len(tokens):
             token_ids += tokens[start:]
             token_ids += scheduled.drafts.get(sequence) or [-1 - sequence.sample_index]
@@ -25,21 +27,49 @@ def build_batch(scheduled: SchedulerOutput, block_size: int) -> Batch:
         else:
             token_ids += tokens[start:end]
 
-    counts, table_lens, ends, sample_counts = _int32s(numbers).reshape(-1, 4).T.copy()
-    query_starts, table_starts = _offsets(counts), _offsets(table_lens)
-    block_tables = np.frombuffer(bytearray().join(tables), np.int32)
+    counts, ends, sample_counts = _int32s(numbers).reshape(-1, 3).T.copy()
+    query_starts = _offsets(counts)
     positions = _runs_up_to(ends, counts)
-    blocks = block_tables[table_starts[:-1].repeat(counts) + positions // block_size]
+    sequences = (chunk[0] for chunk in scheduled.chunks)
+    has_windows = scheduled.chunks and scheduled.chunks[0][0].windows
+    windows = zip(*(sequence.windows for sequence in sequences), strict=True) if has_windows else ()
+    first, *others = (_tables(each, counts, positions, block_size) for each in (tables, *windows))
     return Batch(
         token_ids=_int32s(token_ids),
         positions=positions,
-        slots=blocks.astype(np.int64) * block_size + positions % block_size,
         query_starts=query_starts,
         context_lens=ends,
-        table_starts=table_starts,
-        block_tables=block_tables,
+        **first._asdict(),
         sample_rows=_runs_up_to(query_starts[1:], sample_counts),
         copies=tuple(scheduled.copies),
+        windows=tuple(others),
+        states=_state_moves(scheduled) if scheduled.states else None,
+    )
+
+
+def _tables(
+    tables: "Sequence[array[int]]", counts: np.ndarray, positions: np.ndarray, block_size: int
+) -> BlockTables:
+    table_starts = _offsets(_int32s(list(map(len, tables))))
+    block_tables = np.frombuffer(bytearray().join(tables), np.int32)
+    blocks = block_tables[table_starts[:-1].repeat(counts) + positions // block_size]
+    slots = blocks.astype(np.int64) * block_size + positions % block_size
+    return BlockTables(slots, table_starts, block_tables)
+
+
+def _state_moves(scheduled: SchedulerOutput) -> StateMoves:
+    sources, rows, targets, first_row = array("i"), [], array("i"), 0
+    for sequence, start, end, _ in scheduled.chunks:
+        step = scheduled.states[sequence]
+        sources.extend(step.source or [NO_BLOCK] * len(step.writes[0].blocks))
+        for position, blocks in step.writes:
+            rows.append(first_row + position - start - 1)
+            targets.extend(blocks)
+        first_row += end - start
+    return StateMoves(
+        np.frombuffer(sources, np.int32).reshape(len(scheduled.chunks), -1),
+        _int32s(rows),
+        np.frombuffer(targets, np.int32).reshape(len(rows), -1),
     )
 
 

@@ -1,6 +1,11 @@
-"""Who uses which KV block, and which blocks the prefix cache remembers. Holds no tensor."""
+"""Who uses which KV block, and which blocks the prefix cache remembers. Holds no tensor.
 
+A recurrent state takes several blocks. They are joined, and the first stands for them all.
+"""
+
+import itertools
 import math
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -28,6 +33,7 @@ class BlockPool:
         self.touched = 0  # blocks that have ever been allocated
         self.entries: dict[bytes, CacheEntry] = {}  # other threads may look one up
         self._users: dict[int, int] = {}
+        self._joined: dict[int, Sequence[int]] = {}  # by the first
         self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
         self._idle = EvictionOrder(cost_growth)
         self._entry_of: dict[int, CacheEntry] = {}
@@ -38,30 +44,24 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self.total - len(self._users)
+        return len(self._free) + self._idle.blocks
 
     def ledger(self) -> Ledger:
         spare = self.available - self._idle.reused
-        return Ledger(self.total, len(self._free), len(self._idle), len(self._users), spare)
+        in_use = self.total - self.available
+        return Ledger(self.total, len(self._free), self._idle.blocks, in_use, spare)
 
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        return [entry.block for entry in self.prefix_entries(hashes)]
-
-    def prefix_entries(self, hashes: Iterable[bytes]) -> list[CacheEntry]:
-        """For any thread. Bytes read from their blocks are right if `still_lists` them after."""
-        entries = []
-        for block_hash in hashes:
-            if (entry := self.entries.get(block_hash)) is None:
-                break
-            entries.append(entry)
-        return entries
+        entries = itertools.takewhile(bool, map(self.entries.get, hashes))
+        return [entry.block for entry in entries if entry]
 
     def still_lists(self, entries: Iterable[CacheEntry]) -> bool:
+        """For any thread. If so, the bytes that were read from their blocks are right."""
         return all(self.entries.get(entry.hash) is entry for entry in entries)
 
     def idle_among(self, blocks: Iterable[int]) -> int:
         """How many of `blocks` would leave `available` if they were shared."""
-        return sum(block not in self._users for block in blocks)
+        return sum(self._entry_of[block].size for block in blocks if block not in self._users)
 
     def share(self, blocks: Iterable[int], hit: bool = False) -> None:
         """Add a user to blocks that are cached or in use."""
@@ -74,17 +74,24 @@ class BlockPool:
                 self._entry_of[block].hits += 1
 
     def allocate(self, count: int) -> list[int]:
-        if count > self.available:
-            raise ValueError(f"{count} blocks wanted; {self.available} available")
-        blocks = [self._free.pop() if self._free else self._evict() for _ in range(count)]
-        self.touched = max(self.touched, self.total - len(self._free))
-        self._burst_blocks = max(self._burst_blocks - count / _BURST_MEMORY, count)
+        blocks = self._take(count)
         self._users.update(dict.fromkeys(blocks, 1))
         return blocks
 
-    def commit(self, block: int, hashes: Sequence[bytes], depth: int) -> None:
-        """Publish the block of `hashes[depth]`. If its twin got there first, it stays private."""
-        entry = CacheEntry(hashes[depth], hashes[depth - 1] if depth else None, depth, block)
+    def allocate_joined(self, count: int) -> Sequence[int]:
+        blocks = array("i", self._take(count))
+        self._users[blocks[0]] = 1
+        self._joined[blocks[0]] = blocks
+        return blocks
+
+    def joined(self, first: int) -> Sequence[int]:
+        return self._joined[first]
+
+    def commit(self, entry: CacheEntry) -> None:
+        """Publish a block that is in use. If its twin got there first, it stays private."""
+        block = entry.block
+        if joined := self._joined.get(block):
+            entry.joined, entry.size = joined, len(joined)
         if entry.hash not in self.entries:
             self._list(entry)
         elif block not in self._entry_of:
@@ -104,7 +111,12 @@ class BlockPool:
                 if entry:
                     self._idle.add(entry)
                 else:
-                    self._free.append(block)
+                    self._free += self._joined.pop(block, (block,))
+
+    def drop_unused(self, entry: CacheEntry) -> None:
+        """Free it ahead of its turn, unless someone uses it or it has had a hit."""
+        if self.still_lists([entry]) and entry.block not in self._users and not entry.hits:
+            self._drop(entry)
 
     def distrust(self, blocks: Iterable[int], hashes: Sequence[bytes]) -> None:
         """Any of a sequence's blocks may hold NaN: unlist them, so that their release frees them.
@@ -114,7 +126,7 @@ class BlockPool:
         for block in blocks:
             self._twins.pop(block, None)
             if entry := self._entry_of.get(block):
-                self._unlist(entry)
+                self._drop(entry)
         for block_hash in reversed(hashes):  # so that a prefix is forgotten after its tail
             self._suspects[block_hash] = None
             self._suspects.move_to_end(block_hash)
@@ -146,6 +158,12 @@ class BlockPool:
         del self.entries[entry.hash], self._entry_of[entry.block]
         self._changes[entry.hash] = False
 
+    def _drop(self, entry: CacheEntry) -> None:
+        self._unlist(entry)
+        if entry.block not in self._users:
+            self._idle.remove(entry)
+            self._free += self._joined.pop(entry.block, (entry.block,))
+
     def _retire_twin(self, private: CacheEntry, tail_priority: float) -> float:
         """The blocks after it hang off the listed one, which must outlast them."""
         listed = self.entries.get(private.hash)
@@ -158,7 +176,18 @@ class BlockPool:
             self._idle.add(listed)
         return priority
 
-    def _evict(self) -> int:
-        entry = self._idle.pop()
-        self._unlist(entry)
-        return entry.block
+    def _take(self, count: int) -> list[int]:
+        if count > self.available:
+            raise ValueError(f"{count} blocks wanted; {self.available} available")
+        free = self._free
+        first = max(len(free) - count, 0)
+        blocks = free[first:][::-1]
+        del free[first:]
+        self.touched = max(self.touched, self.total - first)
+        while len(blocks) < count:
+            entry = self._idle.pop()
+            self._unlist(entry)
+            blocks += self._joined.pop(entry.block, (entry.block,))
+        free += blocks[count:]
+        self._burst_blocks = max(self._burst_blocks - count / _BURST_MEMORY, count)
+        return blocks[:count]

@@ -1,19 +1,30 @@
 """The KV cache as the scheduler sees it: what is cached, room for more, commit and free.
 
-Only this module decides which blocks a sequence holds. The scheduler speaks in tokens, and the
-counts of blocks that it gets are amounts of room, which it only compares with each other.
+Only this module and its cache groups decide which blocks a sequence holds. The scheduler speaks in
+tokens, and the counts of blocks that it gets are amounts of room, which it only compares.
 """
 
 from array import array
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from collections.abc import Sequence as ListOf
 from typing import NamedTuple, Protocol
 
 from splitserve.core.block_hash import extend_hashes, reusable_blocks, salted
+from splitserve.core.cache_layout import BlockSlot, CacheLayout
 from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.cache_groups import FullGroup, Group, PagedGroup, WindowGroup
 from splitserve.engine.eviction import CacheEntry
 from splitserve.engine.sequence import Computed, Event, Reserved, Sequence
+from splitserve.engine.state_group import StateGroup
 from splitserve.engine.step import SchedulerOutput
+
+_GROUP_TYPES: dict[str, type[Group]] = {
+    "full": FullGroup,
+    "latent": FullGroup,
+    "window": WindowGroup,
+    "state": StateGroup,
+}
 
 
 class LowerTiers(Protocol):
@@ -22,7 +33,7 @@ class LowerTiers(Protocol):
     least_blocks: int  # the capacity of the smallest tier
 
     def reloadable(self, hashes: list[bytes], first: int) -> int:
-        """How many blocks of a chain, from `first` on, are better reloaded than computed."""
+        """How much further than depth `first` a reload gets, where that beats computing."""
 
     def offload(self, entries: list[CacheEntry]) -> None:
         """Begin to copy blocks that will soon be evicted."""
@@ -32,33 +43,39 @@ class PrefixHit(NamedTuple):
     """The start of a sequence that need not be computed. It holds until the cache changes."""
 
     tokens: int
-    blocks: list[int]
+    blocks: list[list[int]]  # of each group
     parent: Sequence | None  # that holds the blocks, if they are not from the prefix cache
 
 
-@dataclass(slots=True)
-class PinnedPrefix:
-    """Blocks that stay where they are while a peer reads them. It needs no slot and no step."""
-
-    hashes: list[bytes]
-    blocks: list[int] = field(default_factory=list)
-    ready: int = 0  # the leading blocks that hold their tokens; the rest await a reload
+class CacheChanges(NamedTuple):
+    held: dict[bytes, bool]  # the keys that the pool has gained (True) and lost (False)
+    # Hashes, and how many of them count. Only where a prefix cannot be resumed after every block.
+    chains: list[tuple[list[bytes], int]]
 
 
 class KVCache:
     """It belongs to the engine's thread, but for the methods that say otherwise."""
 
     def __init__(
-        self, total_blocks: int, block_size: int, root: bytes = b"", cost_growth: float = 0.0
+        self, total_blocks: int, layout: CacheLayout, root: bytes = b"", cost_growth: float = 0.0
     ) -> None:
         self.total_blocks = total_blocks
-        self.block_size = block_size
+        self.layout = layout
+        self.block_size = layout.block_size
         self.root = root  # of every chain of hashes
         self.pool = BlockPool(total_blocks, cost_growth)
+        self.groups = [
+            _GROUP_TYPES[group.kind](index, layout, self.pool, self._release)
+            for index, group in enumerate(layout.groups)
+        ]
         self.tiers: LowerTiers | None = None
         self.events: list[Event] = []  # the scheduler adds its own, so that all stay in order
         # The scheduler's steps that have not ended. A block that they may use is not given out.
         self.in_flight: deque[SchedulerOutput] = deque()
+        self._paged = [group for group in self.groups if isinstance(group, PagedGroup)]
+        self._windows = [group for group in self.groups if isinstance(group, WindowGroup)]
+        self._state = next((g for g in self.groups if isinstance(g, StateGroup)), None)
+        self._chains: list[tuple[list[bytes], int]] = []
 
     # What is cached
 
@@ -66,31 +83,45 @@ class KVCache:
         """For any thread."""
         return extend_hashes([], salted(self.root, salt), tokens, self.block_size)
 
+    def cached_depth(self, hashes: list[bytes], least: int = 0) -> int:
+        """The furthest depth that a sequence at `least` could go on from. For any thread."""
+        return self.layout.resume_depth(hashes, self.pool.entries.__contains__, least)
+
     def match(self, sequence: Sequence, parent: Sequence | None = None) -> PrefixHit:
+        """A parent's window and state have moved on, so there a fork takes its snapshot."""
         cacheable = self._cacheable_blocks(sequence)
-        if parent:
+        if parent and self.layout.keeps_all:
             sequence.hashes = parent.hashes[:cacheable]
-            blocks = parent.blocks[:cacheable].tolist()
-        else:
-            self._extend_hashes(sequence)
-            blocks = self.pool.longest_prefix(sequence.hashes[:cacheable])
-        return PrefixHit(len(blocks) * self.block_size, blocks, parent)
+            blocks = [parent.blocks[:cacheable].tolist()]
+            return PrefixHit(cacheable * self.block_size, blocks, parent)
+        self._extend_hashes(sequence)
+        depth = self.cached_depth(sequence.hashes[:cacheable])
+        blocks = [group.listed(sequence.hashes, group.needs(depth)) for group in self.groups]
+        return PrefixHit(depth * self.block_size, blocks, None)
 
     def is_being_computed(
         self, sequence: Sequence, position: int, scheduled: SchedulerOutput | None
     ) -> bool:
-        """Whether `scheduled`, or a step in flight, will cache the token at that position."""
-        depth = position // self.block_size
+        """Whether `scheduled`, or a step in flight, will cache more of it after that position."""
+        depth = self._shared_depth(sequence, position // self.block_size)
         if depth >= self._cacheable_blocks(sequence):
             return False
         steps = (scheduled, *self.in_flight)
         return any(sequence.hashes[depth] in step.completes for step in steps if step)
 
     def reloadable(self, hashes: list[bytes], first: int) -> int:
-        """How many blocks from `first` on to take from the lower tiers. For any thread."""
+        """How much further than depth `first` to go with the lower tiers. For any thread."""
         if not self.tiers or self.pool.is_suspect(hashes, first):
             return 0
         return self.tiers.reloadable(hashes, first)
+
+    def note_chain(self, hashes: list[bytes], depth: int) -> None:
+        if not self.layout.keeps_all:
+            self._chains.append((hashes, depth))
+
+    def take_changes(self) -> CacheChanges:
+        chains, self._chains = self._chains, []
+        return CacheChanges(self.pool.take_changes(), chains)
 
     # Room
 
@@ -98,49 +129,64 @@ class KVCache:
     def available_blocks(self) -> int:
         return self.pool.available
 
+    def expect_chunks(self, tokens: int) -> None:
+        """A window has room for so many tokens ahead."""
+        for group in self._windows:
+            group.chunk_tokens = tokens
+
     def held_blocks(self, sequence: Sequence) -> int:
-        return len(sequence.blocks)
+        return sum(len(group.held(sequence)) for group in self._paged) + self.layout.state_blocks
 
     def needed_blocks(self, sequence: Sequence, hit: PrefixHit) -> int:
-        """How many of the available blocks `allocate` would take."""
-        missing = self._blocks_for(len(sequence.tokens)) - len(hit.blocks)
-        return missing + self.pool.idle_among(hit.blocks)
+        """How many of the available blocks `allocate` and `begin_fill` would take."""
+        depth = hit.tokens // self.block_size
+        missing = sum(group.needed(sequence, depth) for group in self.groups)
+        return missing + sum(map(self.pool.idle_among, hit.blocks))
 
     def allocate(
         self, sequence: Sequence, hit: PrefixHit, scheduled: SchedulerOutput | None
     ) -> None:
-        """Give it room for all its tokens. A forked sequence must then run in `scheduled`."""
-        tokens, shared = len(sequence.tokens), len(hit.blocks)
-        self.pool.share(hit.blocks, hit=not hit.parent)
-        own = self.pool.allocate(self._blocks_for(tokens) - shared)
-        sequence.blocks = array("i", hit.blocks + own)
-        sequence.capacity = len(sequence.blocks) * self.block_size
-        sequence.computed = hit.tokens
-        self._set_committed(sequence, shared)
+        """Give it room for its tokens. A forked sequence must then run in `scheduled`."""
+        tokens, depth = len(sequence.tokens), hit.tokens // self.block_size
+        sequence.blocks = array("i")
+        sequence.windows = [array("i") for _ in self._paged[1:]]
+        for shared in hit.blocks:
+            self.pool.share(shared, hit=not hit.parent)
+        for group, shared in zip(self.groups, hit.blocks, strict=True):
+            group.attach(sequence, depth, shared)
+        sequence.prompt_depth = self._reusable_blocks(sequence, sequence.prompt_tokens)
+        self._resume_at(sequence, depth)
         if scheduled and hit.parent and hit.tokens < tokens - 1:
-            source = hit.parent.blocks[shared]  # partly full, and each will write its own rest
+            source = hit.parent.blocks[depth]  # partly full, and each will write its own rest
             self.pool.share([source])
             scheduled.to_release.append([source])
-            scheduled.copies.append((source, own[0]))
+            scheduled.copies.append((source, sequence.blocks[depth]))
             sequence.computed = tokens - 1
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
-        """Give it room for so many tokens in all. If there is too little, it gets none."""
-        missing = self._blocks_for(tokens) - len(sequence.blocks)
-        if missing > self.pool.available:
+        """Give it room to go on towards so many tokens. If there is too little, it gets none."""
+        missing = [group.missing(sequence, tokens) for group in self._paged]
+        if sum(missing) > self.pool.available:
             return False
-        if missing > 0:
-            sequence.blocks.extend(self.pool.allocate(missing))
-            sequence.capacity += missing * self.block_size
+        for group, count in zip(self._paged, missing, strict=True):
+            group.extend(sequence, count)
+        if self._windows:
+            share = self.pool.available // len(self._windows)
+            for window in self._windows:
+                window.extend(sequence, min(window.wanted(sequence, tokens), share))
+        self._set_capacity(sequence)
         return True
 
     def catch_up(self, sequence: Sequence) -> None:
         """Take what other sequences have computed of its prompt since it was admitted."""
-        if sequence.computed // self.block_size == sequence.committed:
-            rest = sequence.hashes[sequence.committed : self._cacheable_blocks(sequence)]
-            if blocks := self.pool.longest_prefix(rest):
-                self.pool.share(blocks, hit=True)
-                self._adopt(sequence, blocks)
+        first = sequence.committed
+        if sequence.computed // self.block_size != first:
+            return
+        depth = self.cached_depth(sequence.hashes[: self._cacheable_blocks(sequence)], first)
+        if depth > first:
+            self._jump(sequence, depth, is_hit=True)
+        if (shared := self._shared_depth(sequence, depth)) > depth:
+            sequence.branch_depth = shared
 
     # Steps
 
@@ -151,89 +197,141 @@ class KVCache:
         size = self.block_size
         scheduled.completes.update(sequence.hashes[start // size : end // size])
 
-    def release_after(self, ended: SchedulerOutput) -> None:
+    def begin_step(self, scheduled: SchedulerOutput) -> None:
+        if self._state:
+            self._state.begin_step(scheduled)
+        self.in_flight.append(scheduled)
+
+    def add_drafts(self, scheduled: SchedulerOutput, sequence: Sequence, count: int) -> int:
+        """How many of these drafts can be checked. `grow` has made room for their tokens."""
+        return self._state.add_drafts(scheduled, sequence, count) if self._state else count
+
+    def end_step(self, ended: SchedulerOutput) -> None:
+        if self._state:
+            self._state.end_step(ended)
         for blocks in ended.to_release:
             self.pool.release(blocks)
 
     def commit(self, sequence: Sequence, tokens: int) -> None:
         """Its first `tokens` have been computed, so other sequences may use them."""
-        complete = tokens // self.block_size
+        depth = tokens // self.block_size
         self._extend_hashes(sequence)
-        self._list(sequence, complete)
-        self._set_committed(sequence, complete)
-        if not sequence.params:
-            self.events.append(Computed(sequence, sequence.blocks[:complete].tolist()))
+        for group in self.groups:
+            group.commit(sequence, depth)
+        self._set_committed(sequence, depth)
+        self._announce(sequence)
 
     def free(self, sequence: Sequence) -> None:
-        self._release(sequence.blocks)
-        sequence.blocks = array("i")
+        self._release(self._held(sequence))
+        sequence.blocks, sequence.windows, sequence.recurrence = array("i"), [], None
         sequence.capacity = 0
 
     def distrust(self, sequence: Sequence) -> None:
         """Its KV may hold NaN, so none of it is used again, from here or from a copy."""
-        self.pool.distrust(sequence.blocks, sequence.hashes)
+        hashes = sequence.hashes
+        blocks = list(self._held(sequence))
+        for group in self.groups:
+            if not isinstance(group, FullGroup):  # it has left some of these behind
+                blocks += group.listed(hashes, range(len(hashes)))
+        self.pool.distrust(blocks, hashes)
 
     def offload(self) -> None:
         """Hand the lower tiers the blocks that are close to eviction."""
         if self.tiers and (entries := self.pool.take_offload_candidates(self.tiers.least_blocks)):
             self.tiers.offload(entries)
 
-    # Blocks that come from outside the engine, or go there
+    # Blocks that come from outside the engine
 
     def begin_fill(self, sequence: Sequence, from_peer: bool) -> bool:
         """After `allocate`: reserve what a peer or a tier can supply. False if that is nothing."""
         first = sequence.committed
         hashes = sequence.hashes[: self._cacheable_blocks(sequence)]
         if from_peer and not self.pool.is_suspect(sequence.hashes, first):
-            end = self._reusable_blocks(sequence)
+            end = self._reusable_blocks(sequence, len(sequence.tokens))
         else:
             end = first + self.reloadable(hashes, first)
-        blocks = sequence.blocks[first:end].tolist()
-        if blocks:
-            self.pool.share(blocks)
-            self.events.append(Reserved(sequence, first, blocks, from_peer, hashes))
-        elif not sequence.params:
-            self.events.append(Computed(sequence, sequence.blocks[:first].tolist()))
-        return bool(blocks)
+        if end <= first:
+            self._announce(sequence)
+            return False
+        present = {}  # such as the blocks of a prefix that lacks only a snapshot
+        targets = [group.reserve(sequence, end) for group in self.groups]
+        for group in self.groups:
+            keys = filter(
+                self.pool.entries.__contains__, group.keys(hashes, group.needs(end, first))
+            )
+            present.update({key: self.pool.entries[key].block for key in keys})
+        self.pool.share(present.values(), hit=True)
+        self.events.append(Reserved(sequence, first, end, targets, present, from_peer, hashes))
+        return True
 
-    def complete_fill(self, sequence: Sequence, end_block: int) -> None:
+    def complete_fill(self, sequence: Sequence, filled: list[BlockSlot]) -> None:
         """Of sequences that were filled side by side, all go on with the first one's blocks."""
-        self._list(sequence, end_block)
-        listed = self.pool.longest_prefix(sequence.hashes[sequence.committed : end_block])
-        self.pool.share(listed)
-        self._adopt(sequence, listed)
+        first, hashes, entries = sequence.committed, sequence.hashes, self.pool.entries
+        keys = {slot.key for slot in filled}
+        chain = hashes[: self._cacheable_blocks(sequence)]
+        depth = self.layout.resume_depth(chain, lambda key: key in keys or key in entries, first)
+        needs = [group.needs(depth, first) for group in self.groups]
+        used = [slot for slot in filled if slot.depth in needs[slot.group]]
+        for slot in used:
+            self.groups[slot.group].publish(slot.blocks[0], hashes, slot.depth)
+        if depth > first:
+            self._jump(sequence, depth, filled=(slot.blocks[0] for slot in used))
+        else:
+            self._announce(sequence)
 
     def release_fill(self, reserved: Reserved) -> None:
         """Nothing more will be written to the reserved blocks from outside."""
-        self.pool.release(reserved.blocks)
+        self.pool.release(list(reserved.present.values()))
+        for index, blocks in enumerate(reserved.targets):
+            self.pool.release(blocks[:: self.layout.blocks_each(index)])
 
-    def pin(self, prefix: PinnedPrefix, wanted_blocks: int) -> None:
-        """Beyond the blocks that are cached, it gets some to reload into, if there is room."""
-        cached = self.pool.longest_prefix(prefix.hashes)
-        self.pool.share(cached, hit=True)
-        missing = min(max(wanted_blocks - len(cached), 0), self.pool.available)
-        prefix.ready = len(cached)
-        prefix.blocks = cached + self.pool.allocate(missing)
+    def _jump(
+        self, sequence: Sequence, depth: int, is_hit: bool = False, filled: Iterable[int] = ()
+    ) -> None:
+        """Go on from `depth`, with the prefix cache's blocks in the place of its next ones."""
+        written = set(filled)
+        for group in self.groups:
+            shared = group.listed(sequence.hashes, group.needs(depth, sequence.committed))
+            self.pool.share(shared, hit=is_hit)
+            group.jump(sequence, depth, shared, written)
+        self._resume_at(sequence, depth)
+        self._announce(sequence)
 
-    def commit_pinned(self, prefix: PinnedPrefix, reloaded_blocks: int) -> None:
-        for depth in range(prefix.ready, prefix.ready + reloaded_blocks):
-            self.pool.commit(prefix.blocks[depth], prefix.hashes, depth)
-        prefix.ready += reloaded_blocks
+    def _resume_at(self, sequence: Sequence, depth: int) -> None:
+        sequence.computed = depth * self.block_size
+        self._set_committed(sequence, depth)
+        self._set_capacity(sequence)
 
-    def unpin(self, prefix: PinnedPrefix) -> None:
-        self.pool.release(prefix.blocks)
+    def _announce(self, sequence: Sequence) -> None:
+        """A lease's window and state are of use to its reader only at its end."""
+        depth = sequence.committed
+        self.note_chain(sequence.hashes, depth)
+        if not sequence.params:
+            is_whole = depth * self.block_size == len(sequence.tokens)
+            ready = (g for g in self.groups if is_whole or isinstance(g, FullGroup))
+            self.events.append(Computed(sequence, depth, [group.run(sequence) for group in ready]))
 
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+    def _shared_depth(self, sequence: Sequence, depth: int) -> int:
+        """How far from `depth` on other sequences have computed it, with or without a snapshot."""
+        if self.layout.keeps_all or not self.layout.groups[0].keeps_all:
+            return depth
+        rest = sequence.hashes[depth : self._cacheable_blocks(sequence)]
+        return depth + len(self.pool.longest_prefix(rest))
 
-    def _reusable_blocks(self, sequence: Sequence) -> int:
+    def _held(self, sequence: Sequence) -> ListOf[int]:
+        """Windows and snapshots come last, so that the blocks under them outlast them."""
+        if self.layout.keeps_all:
+            return sequence.blocks
+        return [block for group in self.groups for block in group.held(sequence)]
+
+    def _reusable_blocks(self, sequence: Sequence, tokens: int) -> int:
         if sequence.params:
-            return reusable_blocks(len(sequence.tokens), self.block_size)
-        return len(sequence.tokens) // self.block_size  # nothing is sampled from its last token
+            return reusable_blocks(tokens, self.block_size)
+        return tokens // self.block_size  # nothing is sampled from its last token
 
     def _cacheable_blocks(self, sequence: Sequence) -> int:
         """Those of the reusable blocks that leave no score of the prompt unknown."""
-        reusable = self._reusable_blocks(sequence)
+        reusable = self._reusable_blocks(sequence, len(sequence.tokens))
         if sequence.scoring and sequence.scoring.pending:
             return min(reusable, len(sequence.scoring.scores) // self.block_size)
         return reusable
@@ -242,25 +340,14 @@ class KVCache:
         root = salted(self.root, sequence.cache_salt)
         extend_hashes(sequence.hashes, root, sequence.tokens, self.block_size)
 
-    def _list(self, sequence: Sequence, end_block: int) -> None:
-        for depth in range(sequence.committed, end_block):
-            self.pool.commit(sequence.blocks[depth], sequence.hashes, depth)
-
     def _set_committed(self, sequence: Sequence, blocks: int) -> None:
         sequence.committed = blocks
         sequence.next_commit = (blocks + 1) * self.block_size
 
-    def _adopt(self, sequence: Sequence, shared: list[int]) -> None:
-        """Put complete blocks in the place of its next ones."""
-        own, first = sequence.blocks, sequence.committed
-        end = first + len(shared)
-        sequence.blocks = own[:first] + array("i", shared) + own[end:]
-        self._release(own[first:end])
-        sequence.computed = end * self.block_size
-        sequence.committed = end
-        self.commit(sequence, sequence.computed)
+    def _set_capacity(self, sequence: Sequence) -> None:
+        sequence.capacity = min(map(len, (sequence.blocks, *sequence.windows))) * self.block_size
 
-    def _release(self, blocks: "array[int]") -> None:
+    def _release(self, blocks: ListOf[int]) -> None:
         if self.in_flight:
             self.in_flight[-1].to_release.append(blocks)
         else:

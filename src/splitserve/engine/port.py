@@ -1,12 +1,12 @@
 """The one interface through which the role services and the planner reach an engine."""
 
 import abc
-import itertools
 from collections.abc import Callable
 from typing import TypeVarTuple
 
+from splitserve.core.cache_layout import BlockSlot
 from splitserve.engine.eviction import CacheEntry
-from splitserve.engine.kv_cache import PinnedPrefix
+from splitserve.engine.pinned_prefix import PinnedPrefix
 from splitserve.engine.scheduler import Scheduler
 from splitserve.engine.sequence import Event, Reserved, Score, Sequence, State
 from splitserve.engine.step import SchedulerLimits
@@ -23,6 +23,7 @@ class EnginePort(abc.ABC):
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.block_size = scheduler.cache.block_size
+        self.layout = scheduler.cache.layout
         self.preemptions = scheduler.preemptions  # by tenant
         self._scheduler = scheduler
         self._cache = scheduler.cache
@@ -38,21 +39,30 @@ class EnginePort(abc.ABC):
         return self._cache.hash_prefix(tokens, salt)
 
     def count_cached(self, hashes: list[bytes]) -> int:
-        """How many of the leading blocks are in the pool."""
-        entries = self._cache.pool.entries
-        if not hashes or hashes[0] not in entries:
-            return 0
-        return len(list(itertools.takewhile(entries.__contains__, hashes)))
+        """The furthest depth of the chain that the pool lets a sequence go on from."""
+        return self._cache.cached_depth(hashes)
 
-    def cached_prefix(self, hashes: list[bytes]) -> list[CacheEntry]:
-        """Bytes that are read from their blocks are right if `still_cached` holds afterwards."""
-        return self._cache.pool.prefix_entries(hashes)
+    def cached_prefix(self, hashes: list[bytes], first: int) -> tuple[int, list[list[CacheEntry]]]:
+        """That depth, and each group's entries that take a peer there from depth `first`.
+
+        Bytes that are read from their blocks are right if `still_cached` holds afterwards.
+        """
+        entries, found = self._cache.pool.entries, {}
+
+        def find(key: bytes) -> bool:  # the engine's thread may evict between two looks
+            if entry := entries.get(key):
+                found[key] = entry
+            return entry is not None
+
+        depth = self.layout.resume_depth(hashes, find)
+        keys = (group.keys(hashes, group.needs(depth, first)) for group in self._cache.groups)
+        return depth, [[found[key] for key in each] for each in keys]
 
     def still_cached(self, entries: list[CacheEntry]) -> bool:
         return self._cache.pool.still_lists(entries)
 
     def reloadable(self, hashes: list[bytes], first: int) -> int:
-        """How many blocks from `first` on are better reloaded from a tier than computed."""
+        """How much further than depth `first` a reload gets, where that beats computing."""
         return self._cache.reloadable(hashes, first)
 
     # Orders
@@ -75,9 +85,9 @@ class EnginePort(abc.ABC):
         self._call(self._scheduler.change_limits, limits)
 
     def complete_fill(
-        self, sequence: Sequence, end_block: int, cached_tokens: int, scores: list[Score]
+        self, sequence: Sequence, filled: list[BlockSlot], cached_tokens: int, scores: list[Score]
     ) -> None:
-        self._call(self._scheduler.complete_fill, sequence, end_block, cached_tokens, scores)
+        self._call(self._scheduler.complete_fill, sequence, filled, cached_tokens, scores)
 
     def abandon_fill(self, sequence: Sequence) -> None:
         self._call(self._scheduler.abandon_fill, sequence)
@@ -86,14 +96,14 @@ class EnginePort(abc.ABC):
         """Every `Reserved` needs one, once nothing more can be written to its blocks."""
         self._call(self._cache.release_fill, reserved)
 
-    def pin(self, prefix: PinnedPrefix, wanted_blocks: int) -> None:
-        self._call(self._cache.pin, prefix, wanted_blocks)
+    def pin(self, prefix: PinnedPrefix, wanted_depth: int) -> None:
+        self._call(prefix.pin, self._cache, wanted_depth)
 
-    def commit_pinned(self, prefix: PinnedPrefix, reloaded_blocks: int) -> None:
-        self._call(self._cache.commit_pinned, prefix, reloaded_blocks)
+    def commit_pinned(self, prefix: PinnedPrefix, reloaded: int) -> None:
+        self._call(prefix.commit, self._cache, reloaded)
 
     def unpin(self, prefix: PinnedPrefix) -> None:
-        self._call(self._cache.unpin, prefix)
+        self._call(prefix.unpin, self._cache)
 
     @abc.abstractmethod
     def _call(self, function: Callable[[*Arguments], object], *arguments: *Arguments) -> None:

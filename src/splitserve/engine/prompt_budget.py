@@ -68,14 +68,14 @@ class PromptBudget:
     def _take_tokens(self, sequence: Sequence, next_turn: int) -> int:
         pending = len(sequence.tokens) - sequence.computed
         if pending <= 1:  # it costs no more than a stream
-            return pending
+            return min(pending, sequence.capacity - sequence.computed)
         if not self._prefill_tokens:
             return 0
         self._cache.catch_up(sequence)
         if self._cache.is_being_computed(sequence, sequence.computed, self._scheduled):
             return 0
         room = min(self._tokens, self._prefill_tokens)
-        count = min(len(sequence.tokens) - sequence.computed, room)
+        count = min(min(len(sequence.tokens), sequence.capacity) - sequence.computed, room)
         if count and not sequence.is_short_prompt:
             if self._long_tokens is None:
                 self._long_tokens = self._long_limit(sequence, next_turn, room)

@@ -6,6 +6,7 @@ into chunks, and `step_results` applies what a step has sampled.
 
 from collections.abc import Iterable, Mapping
 
+from splitserve.core.cache_layout import BlockSlot
 from splitserve.engine.admission import SlotAdmission
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.prompt_budget import PromptBudget
@@ -91,7 +92,7 @@ class Scheduler:
         """The oldest step in flight has run."""
         ended = self.cache.in_flight.popleft()
         self.results.apply(ended, samples, scores, faults)
-        self.cache.release_after(ended)
+        self.cache.end_step(ended)
 
     def take_events(self) -> list[Event]:
         events = self.cache.events.copy()
@@ -99,16 +100,20 @@ class Scheduler:
         return events
 
     def complete_fill(
-        self, sequence: Sequence, end_block: int, cached_tokens: int, scores: Iterable[Score] = ()
+        self,
+        sequence: Sequence,
+        filled: list[BlockSlot],
+        cached_tokens: int,
+        scores: Iterable[Score] = (),
     ) -> None:
-        """Its blocks up to `end_block` are written and verified: go on as after any cache hit."""
+        """These blocks are written and verified: go on as after any cache hit."""
         if sequence.state is not State.FILLING:
             return
         sequence.state = State.RUNNING
         sequence.cached_tokens = min(sequence.cached_tokens, cached_tokens)
         if sequence.scoring:
             sequence.scoring.scores += scores
-        self.cache.complete_fill(sequence, end_block)
+        self.cache.complete_fill(sequence, filled)
         sequence.is_short_prompt = self._admission.is_short(sequence, sequence.computed)
 
     def abandon_fill(self, sequence: Sequence) -> None:
@@ -126,4 +131,4 @@ class Scheduler:
             if samples and sequence.params and end >= sequence.prompt_tokens:
                 sequence.awaited += 1
         self._queue.count_served(served_tokens)
-        self.cache.in_flight.append(scheduled)
+        self.cache.begin_step(scheduled)

@@ -5,11 +5,14 @@ import enum
 import struct
 from array import array
 from collections.abc import Mapping
+from collections.abc import Sequence as ListOf
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Unpack, cast
 
+from splitserve.core.cache_layout import BlockRun
 from splitserve.core.sampling_params import SPECS, TYPES, SamplingParams
 from splitserve.core.tenancy import Tenancy
+from splitserve.engine.eviction import CacheEntry
 from splitserve.engine.processors import (
     CountPenalty,
     LogitBias,
@@ -112,6 +115,16 @@ class State(enum.Enum):
     FINISHED = enum.auto()
 
 
+@dataclass(slots=True)
+class Recurrence:
+    """The recurrent states that a sequence holds, each as its blocks."""
+
+    live: ListOf[int]  # which every step updates
+    origin: ListOf[int] | None  # a snapshot that its next step reads instead
+    pending: dict[int, ListOf[int]] = field(default_factory=dict)  # snapshots under way, by depth
+    recent: list[CacheEntry] = field(default_factory=list)  # its reply's, in the prefix cache
+
+
 @dataclass(slots=True, weakref_slot=True, eq=False)
 class Sequence:
     """Everything but `tokens`, `prompt_tokens` and `params` can be dropped and rebuilt.
@@ -146,9 +159,14 @@ class Sequence:
     # Only the KV cache writes these.
     capacity: int = 0  # the tokens that it has room for
     next_commit: int = 0  # with so many tokens computed, it has more for the prefix cache
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))  # the first group's table
+    windows: "list[array[int]]" = field(default_factory=list)  # the other groups' tables
+    recurrence: Recurrence | None = None
     hashes: list[bytes] = field(default_factory=list)
     committed: int = 0  # leading blocks that the prefix cache has been given
+    # Its windows and its state are kept at these depths, for the requests that follow.
+    prompt_depth: int = 0
+    branch_depth: int = 0  # where it leaves a prefix that has no snapshot there
 
     def usable_parent(self) -> "Sequence | None":
         """Its parent, if that holds the KV of all its tokens but the last."""
@@ -177,23 +195,26 @@ class Failed(NamedTuple):
 
 
 class Reserved(NamedTuple):
-    """`blocks` are the sequence's from `first_block` on, and await a fill.
+    """Blocks that await a fill, which takes the sequence from `first_block` up to `end_block`.
 
     The filler is one of their users until it calls `EnginePort.release_fill`.
     """
 
     sequence: Sequence
     first_block: int
-    blocks: list[int]
+    end_block: int
+    targets: list[list[int]]  # of each group, for the depths that it needs, in their order
+    present: dict[bytes, int]  # by key: blocks that are needed, and in the pool already
     from_peer: bool  # or only from this worker's lower tiers
     hashes: list[bytes]  # from the sequence's first block, as far as a tier may supply them
 
 
 class Computed(NamedTuple):
-    """The leading blocks of a sequence computed for a peer, as far as they are complete."""
+    """A sequence that is computed for a peer has reached `depth`."""
 
     sequence: Sequence
-    blocks: list[int]
+    depth: int
+    runs: list[BlockRun]  # all that the peer may read so far
 
 
 class Cached(NamedTuple):

@@ -38,6 +38,20 @@ class StepWork(NamedTuple):
     prompt_pairs: float
 
 
+class StateWrite(NamedTuple):
+    position: int  # the number of tokens that the state has seen
+    blocks: Blocks[int]
+
+
+@dataclass(slots=True)
+class StateStep:
+    """Where a step reads one sequence's recurrent state, and where it writes it."""
+
+    source: Blocks[int] | None  # None at its first token
+    writes: list[StateWrite]  # by position
+    outcomes: dict[int, Blocks[int]] = field(default_factory=dict)  # with drafts, by position
+
+
 @dataclass(slots=True)
 class SchedulerOutput:
     """One step."""
@@ -46,6 +60,7 @@ class SchedulerOutput:
     copies: list[tuple[int, int]] = field(default_factory=list)  # see `Batch`
     drafts: dict[Sequence, list[int]] = field(default_factory=dict)  # the ends of their chunks
     kept: dict[Sequence, int] = field(default_factory=dict)  # of those drafts, once it has run
+    states: dict[Sequence, StateStep] = field(default_factory=dict)  # in the order of `chunks`
     # Blocks that this step, or one before it, could still use after their owner has left.
     to_release: list[Blocks[int]] = field(default_factory=list)
     completes: set[bytes] = field(default_factory=set)  # hashes of the prompt blocks it finishes

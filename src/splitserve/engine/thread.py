@@ -12,6 +12,7 @@ from collections.abc import Callable
 
 from splitserve.core.logged_step import LoggedStep
 from splitserve.engine.engine import Engine, StepTimes, clock_ms
+from splitserve.engine.kv_cache import CacheChanges
 from splitserve.engine.port import Arguments, EnginePort, Listener
 from splitserve.engine.sequence import Cached, Event, Failed, Sequence
 
@@ -25,7 +26,7 @@ class EngineThread(EnginePort):
     def __init__(
         self,
         engine: Engine,
-        on_cache_change: Callable[[dict[bytes, bool]], None],
+        on_cache_change: Callable[[CacheChanges], None],
         after_step: Callable[[int], None],
     ) -> None:
         """`after_step` is called on the thread, with how many blocks have ever been used."""
@@ -67,7 +68,8 @@ class EngineThread(EnginePort):
 
     def is_cached(self, hashes: list[bytes]) -> bool:
         """The last block is mostly the last to come, so it is looked at first."""
-        return self.count_cached(hashes[-1:]) == 1 and self.count_cached(hashes) == len(hashes)
+        has_last = bool(hashes) and hashes[-1] in self._cache.pool.entries
+        return has_last and self.count_cached(hashes) == len(hashes)
 
     def watch_cache(self, sequence: Sequence) -> None:
         """Its listener gets `Cached` if all of its `hashes` are cached before it is admitted."""
@@ -136,18 +138,16 @@ class EngineThread(EnginePort):
         self.ledger = self._cache.pool.ledger()
         self.running = len(self._scheduler.running)
         events = self._scheduler.take_events()
-        changes = self._cache.pool.take_changes()
+        changes = self._cache.take_changes()
         self._cache.offload()
-        if events or changes or times:
+        if events or any(changes) or times:
             self._loop.call_soon_threadsafe(self._receive, events, changes, times)
 
     # On the event loop
 
-    def _receive(
-        self, events: list[Event], changes: dict[bytes, bool], times: StepTimes | None
-    ) -> None:
+    def _receive(self, events: list[Event], changes: CacheChanges, times: StepTimes | None) -> None:
         began_ms = clock_ms()
-        if changes and self._watched:
+        if changes.held and self._watched:
             events += self._take_cached()
         for event in events:
             listener = self._listeners.get(event.sequence)
@@ -158,7 +158,7 @@ class EngineThread(EnginePort):
                 listener(event)
             except Exception as error:
                 self._drop(listener, event, error)
-        if changes:  # last, so that an error in it costs no token
+        if any(changes):  # last, so that an error in it costs no token
             self._on_cache_change(changes)
         if times:
             counters = self.counters

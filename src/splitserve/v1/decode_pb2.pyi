@@ -499,6 +499,7 @@ class WorkerInfo(_message.Message):
     CONFIG_VERSION_FIELD_NUMBER: _builtins.int
     CANARY_FIELD_NUMBER: _builtins.int
     RANK_PIDS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     role: _builtins.str
@@ -526,6 +527,10 @@ class WorkerInfo(_message.Message):
     def rank_pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each rank. The first is `pid`."""
 
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """None stands for one group that keeps every token."""
+
     def __init__(
         self,
         *,
@@ -546,14 +551,48 @@ class WorkerInfo(_message.Message):
         config_version: _builtins.str = ...,
         canary: _builtins.bool = ...,
         rank_pids: _abc.Iterable[_builtins.int] | None = ...,
+        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "canary", b"canary", "config_version", b"config_version", "fingerprint", b"fingerprint", "id", b"id", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_prefill_beside_decode", b"max_prefill_beside_decode", "min_prompt_tokens", b"min_prompt_tokens", "pid", b"pid", "pool", b"pool", "rank_pids", b"rank_pids", "role", b"role", "settings", b"settings", "shapes", b"shapes", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_groups", b"cache_groups", "canary", b"canary", "config_version", b"config_version", "fingerprint", b"fingerprint", "id", b"id", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_prefill_beside_decode", b"max_prefill_beside_decode", "min_prompt_tokens", b"min_prompt_tokens", "pid", b"pid", "pool", b"pool", "rank_pids", b"rank_pids", "role", b"role", "settings", b"settings", "shapes", b"shapes", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class CacheGroup(_message.Message):
+    """The fields of core.cache_layout.CacheGroup."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    PART_BYTES_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    layers: _builtins.int
+    parts: _builtins.int
+    part_bytes: _builtins.int
+    window: _builtins.int
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        layers: _builtins.int = ...,
+        parts: _builtins.int = ...,
+        part_bytes: _builtins.int = ...,
+        window: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "layers", b"layers", "part_bytes", b"part_bytes", "parts", b"parts", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class WorkerReport(_message.Message):

@@ -57,7 +57,7 @@ class LeaseRequest(_message.Message):
     boot_id: _builtins.str
     """The worker that the caller means, should another now have its address."""
     first_block: _builtins.int
-    """The caller already has the blocks before this one."""
+    """The caller could already go on from this block."""
     num_top_logprobs: _builtins.int
     """If set, score the token after each of token_ids, beside this many of the likeliest."""
     next_token_id: _builtins.int
@@ -222,17 +222,50 @@ class Source(_message.Message):
 Global___Source: _TypeAlias = Source  # noqa: Y015
 
 @_typing.final
+class BlockRun(_message.Message):
+    """One cache group's blocks, from the prompt's block number `first` on. Of recurrent state, they are
+    all one snapshot: the state after that block.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GROUP_FIELD_NUMBER: _builtins.int
+    FIRST_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    group: _builtins.int
+    first: _builtins.int
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        group: _builtins.int = ...,
+        first: _builtins.int = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "first", b"first", "group", b"group"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockRun: _TypeAlias = BlockRun  # noqa: Y015
+
+@_typing.final
 class LeaseResponse(_message.Message):
-    """One without blocks only says that the source is alive."""
+    """An empty one only says that the source is alive."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     POOL_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    DEPTH_FIELD_NUMBER: _builtins.int
     COMPUTED_FROM_FIELD_NUMBER: _builtins.int
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     PREFILL_MS_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
+    depth: _builtins.int
+    """How many blocks of the prompt the source has come to."""
     computed_from: _builtins.int
     """The first token that the source has computed for this lease, if any."""
     queue_ms: _builtins.float
@@ -240,8 +273,8 @@ class LeaseResponse(_message.Message):
     @_builtins.property
     def pool(self) -> _transfer_pb2.PoolEndpoint: ...
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The next blocks of the prompt, now complete."""
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockRun]:
+        """The next blocks of the prompt, now complete. Windows and state come last."""
 
     @_builtins.property
     def scores(self) -> _containers.RepeatedCompositeFieldContainer[_score_pb2.Score]:
@@ -251,7 +284,8 @@ class LeaseResponse(_message.Message):
         self,
         *,
         pool: _transfer_pb2.PoolEndpoint | None = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        runs: _abc.Iterable[Global___BlockRun] | None = ...,
+        depth: _builtins.int = ...,
         computed_from: _builtins.int | None = ...,
         queue_ms: _builtins.float = ...,
         prefill_ms: _builtins.float = ...,
@@ -259,7 +293,7 @@ class LeaseResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_computed_from", b"_computed_from", "computed_from", b"computed_from", "pool", b"pool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_computed_from", b"_computed_from", "blocks", b"blocks", "computed_from", b"computed_from", "pool", b"pool", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms", "scores", b"scores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_computed_from", b"_computed_from", "computed_from", b"computed_from", "depth", b"depth", "pool", b"pool", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms", "runs", b"runs", "scores", b"scores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__computed_from: _TypeAlias = _typing.Literal["computed_from"]  # noqa: Y015
     _WhichOneofArgType__computed_from: _TypeAlias = _typing.Literal["_computed_from", b"_computed_from"]  # noqa: Y015

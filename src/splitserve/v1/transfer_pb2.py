@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"U\n\x0cPoolEndpoint\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12(\n\x06shards\x18\x04 \x03(\x0b\x32\x18.splitserve.v1.PoolShardJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04\"\x9d\x01\n\tPoolShard\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nfirst_head\x18\x03 \x01(\r\x12\r\n\x05heads\x18\x04 \x01(\r\x12)\n\x03ucx\x18\x05 \x01(\x0b\x32\x1a.splitserve.v1.UcxEndpointH\x00\x12\x16\n\x0cgrpc_address\x18\x06 \x01(\tH\x00\x42\x0b\n\ttransport\"a\n\x0bUcxEndpoint\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x16\n\tgpu_index\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_gpu_index\"W\n\x11ReadBlocksRequest\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\x12\n\nfirst_head\x18\x03 \x01(\r\x12\r\n\x05heads\x18\x04 \x01(\r\"\"\n\x12ReadBlocksResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x62\n\x0b\x42lockSource\x12S\n\nReadBlocks\x12 .splitserve.v1.ReadBlocksRequest\x1a!.splitserve.v1.ReadBlocksResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"U\n\x0cPoolEndpoint\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12(\n\x06shards\x18\x04 \x03(\x0b\x32\x18.splitserve.v1.PoolShardJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04\"\xaa\x01\n\tPoolShard\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\r\n\x05ranks\x18\x07 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x08 \x01(\x04\x12)\n\x03ucx\x18\x05 \x01(\x0b\x32\x1a.splitserve.v1.UcxEndpointH\x00\x12\x16\n\x0cgrpc_address\x18\x06 \x01(\tH\x00\x42\x0b\n\ttransportJ\x04\x08\x03\x10\x04J\x04\x08\x04\x10\x05\"a\n\x0bUcxEndpoint\x12\x16\n\x0e\x61gent_metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x16\n\tgpu_index\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_gpu_index\"X\n\x11ReadBlocksRequest\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x05 \x03(\x04\x12\x0f\n\x07lengths\x18\x06 \x03(\x04J\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04J\x04\x08\x04\x10\x05\"\"\n\x12ReadBlocksResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x32\x62\n\x0b\x42lockSource\x12S\n\nReadBlocks\x12 .splitserve.v1.ReadBlocksRequest\x1a!.splitserve.v1.ReadBlocksResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_POOLENDPOINT']._serialized_start=47
   _globals['_POOLENDPOINT']._serialized_end=132
   _globals['_POOLSHARD']._serialized_start=135
-  _globals['_POOLSHARD']._serialized_end=292
-  _globals['_UCXENDPOINT']._serialized_start=294
-  _globals['_UCXENDPOINT']._serialized_end=391
-  _globals['_READBLOCKSREQUEST']._serialized_start=393
-  _globals['_READBLOCKSREQUEST']._serialized_end=480
-  _globals['_READBLOCKSRESPONSE']._serialized_start=482
-  _globals['_READBLOCKSRESPONSE']._serialized_end=516
-  _globals['_BLOCKSOURCE']._serialized_start=518
-  _globals['_BLOCKSOURCE']._serialized_end=616
+  _globals['_POOLSHARD']._serialized_end=305
+  _globals['_UCXENDPOINT']._serialized_start=307
+  _globals['_UCXENDPOINT']._serialized_end=404
+  _globals['_READBLOCKSREQUEST']._serialized_start=406
+  _globals['_READBLOCKSREQUEST']._serialized_end=494
+  _globals['_READBLOCKSRESPONSE']._serialized_start=496
+  _globals['_READBLOCKSRESPONSE']._serialized_end=530
+  _globals['_BLOCKSOURCE']._serialized_start=532
+  _globals['_BLOCKSOURCE']._serialized_end=630
 # @@protoc_insertion_point(module_scope)

@@ -47,21 +47,21 @@ Global___PoolEndpoint: _TypeAlias = PoolEndpoint  # noqa: Y015
 
 @_typing.final
 class PoolShard(_message.Message):
-    """One rank's run of the KV heads of every block."""
+    """One rank's pool. Its share of each cache group follows from `rank` and `ranks`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     BOOT_ID_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
-    FIRST_HEAD_FIELD_NUMBER: _builtins.int
-    HEADS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     UCX_FIELD_NUMBER: _builtins.int
     GRPC_ADDRESS_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
     """Of the rank's own process."""
     rank: _builtins.int
-    first_head: _builtins.int
-    heads: _builtins.int
+    ranks: _builtins.int
+    block_bytes: _builtins.int
     grpc_address: _builtins.str
     @_builtins.property
     def ucx(self) -> Global___UcxEndpoint: ...
@@ -70,14 +70,14 @@ class PoolShard(_message.Message):
         *,
         boot_id: _builtins.str = ...,
         rank: _builtins.int = ...,
-        first_head: _builtins.int = ...,
-        heads: _builtins.int = ...,
+        ranks: _builtins.int = ...,
+        block_bytes: _builtins.int = ...,
         ucx: Global___UcxEndpoint | None = ...,
         grpc_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grpc_address", b"grpc_address", "transport", b"transport", "ucx", b"ucx"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "first_head", b"first_head", "grpc_address", b"grpc_address", "heads", b"heads", "rank", b"rank", "transport", b"transport", "ucx", b"ucx"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "boot_id", b"boot_id", "grpc_address", b"grpc_address", "rank", b"rank", "ranks", b"ranks", "transport", b"transport", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_transport: _TypeAlias = _typing.Literal["ucx", "grpc_address"]  # noqa: Y015
     _WhichOneofArgType_transport: _TypeAlias = _typing.Literal["transport", b"transport"]  # noqa: Y015
@@ -118,26 +118,25 @@ class ReadBlocksRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BOOT_ID_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    FIRST_HEAD_FIELD_NUMBER: _builtins.int
-    HEADS_FIELD_NUMBER: _builtins.int
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    LENGTHS_FIELD_NUMBER: _builtins.int
     boot_id: _builtins.str
-    first_head: _builtins.int
-    """Of each block, counted from the shard's first."""
-    heads: _builtins.int
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Runs of bytes, counted from the start of the pool."""
+
+    @_builtins.property
+    def lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
         boot_id: _builtins.str = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
-        first_head: _builtins.int = ...,
-        heads: _builtins.int = ...,
+        offsets: _abc.Iterable[_builtins.int] | None = ...,
+        lengths: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "boot_id", b"boot_id", "first_head", b"first_head", "heads", b"heads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "lengths", b"lengths", "offsets", b"offsets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -145,7 +144,7 @@ Global___ReadBlocksRequest: _TypeAlias = ReadBlocksRequest  # noqa: Y015
 
 @_typing.final
 class ReadBlocksResponse(_message.Message):
-    """Those heads of the next blocks, in the order asked for."""
+    """The next runs, each whole, in the order asked for."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

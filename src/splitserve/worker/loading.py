@@ -31,6 +31,7 @@ from splitserve.text.vocabulary import load_tokenizer, tokenizer_digest
 from splitserve.worker.cores import claim_cores, pin_rank
 from splitserve.worker.devices import RunnerFactory, choose_device, memory_explained, runner_type
 from splitserve.worker.grammars import Grammars
+from splitserve.worker.pool_size import pool_blocks
 from splitserve.worker.profiles import role_profiles
 from splitserve.worker.ranks.child import start_child
 from splitserve.worker.ranks.group import RankGroup, StartRank
@@ -39,7 +40,7 @@ from splitserve.worker.slot import WorkerSlot
 from splitserve.worker.step_timing import measure_step_cost
 
 logger = logging.getLogger(__name__)
-PROTOCOL = "6"
+PROTOCOL = "7"
 _CATCH_UP_FACTOR = 4  # of the target's prefill beside decode: the draft model is that much cheaper
 _MAX_DRAFT_STEP_TOKENS = 1024
 
@@ -125,13 +126,15 @@ def _load(
     )
     weights.refuse_unread()
     draft = None
-    token_bytes = spec.per_rank(ranks).kv_token_bytes(options.kv_value_bytes)
+    layout = spec.cache_layout(config.block_size, options.kv_value_bytes, ranks)
+    block_bytes = layout.block_bytes
     if config.spec_model:
         draft = DraftModel(config.spec_model, folder, runner_type(device), options)
-        token_bytes += draft.spec.kv_token_bytes(options.kv_value_bytes)
-    block_bytes = token_bytes * config.block_size
+        block_bytes += draft.spec.cache_layout(
+            config.block_size, options.kv_value_bytes
+        ).block_bytes
     spare_bytes = runner.spare_bytes() - (draft.step_bytes if draft and device == "cuda" else 0)
-    blocks = _pool_blocks(config, options, spare_bytes // block_bytes, device)
+    blocks = pool_blocks(config, layout, options, spare_bytes // block_bytes, device)
     if device == "cpu":  # before any other rank needs the kernels
         _await_cpu_kernels(report)
     report("warming up")
@@ -150,11 +153,13 @@ def _load(
     limits = profiles[slot.role]
     cost = measure_step_cost(runner, options, spec)
     growth = cost.growth(config.block_size, limits.max_num_batched_tokens)
-    cache = KVCache(blocks, config.block_size, chain_root(fingerprint), growth)
+    cache = KVCache(blocks, layout, chain_root(fingerprint), growth)
     engine = Engine(runner, Scheduler(cache, limits), cost)
     if draft or config.spec_method == "ngram":
         engine.speculator = _make_speculator(config, draft, spec, engine.scheduler, cost)
-    max_model_len = min(options.max_model_len, blocks * config.block_size)
+    max_model_len = layout.longest_tokens(
+        blocks, options.max_num_batched_tokens, options.max_model_len
+    )
     if max_model_len < options.max_model_len:
         logger.warning("%s: the pool limits max_model_len to %d", slot.id, max_model_len)
     return Loaded(
@@ -186,20 +191,6 @@ def _architecture(spec: ModelSpec) -> dict[str, str]:
         "attention": attention,
         "quantization": quantisation.fingerprint if quantisation else "none",
     }
-
-
-def _pool_blocks(config: Config, options: RunnerOptions, affordable: int, device: str) -> int:
-    needed = config.kv_blocks or config.min_kv_blocks
-    if affordable < needed:
-        lower = "--kv-blocks" if config.kv_blocks else "--max-model-len"
-        raise StartupError(
-            f"the KV pool is too small: memory holds {max(affordable, 0):,} blocks, and it needs "
-            f"{needed:,}; raise --{'gpu' if device == 'cuda' else 'cpu'}-memory-utilization "
-            f"or lower {lower}"
-        )
-    # Twice what the largest batch can use leaves as much again for the prefix cache.
-    useful = 2 * options.max_num_seqs * -(-options.max_model_len // config.block_size)
-    return config.kv_blocks or min(affordable, useful)
 
 
 class DraftModel:

@@ -11,11 +11,13 @@ import grpc
 import torch
 
 from splitserve.config import Config
+from splitserve.core.cache_layout import CacheGroup
 from splitserve.core.check import Check
 from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.grpc_transport import GrpcTransport
 from splitserve.kv_transfer.pool_bytes import PoolBytes
-from splitserve.kv_transfer.transport import FIRST, Place, TransferError, Transport
+from splitserve.kv_transfer.shards import Place
+from splitserve.kv_transfer.transport import TransferError, Transport
 from splitserve.kv_transfer.ucx import UcxTransport
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import is_loopback, join_address
@@ -37,11 +39,11 @@ async def open_pool(
     server: grpc.aio.Server,
     address: str,
     channels: Channels,
-    place: Place = FIRST,
 ) -> AsyncIterator[Transport]:
     """The gRPC transport joins `server`, which is at `address` and has not started."""
     if is_loopback(slot.host):
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    place = Place(slot.rank, slot.ranks)
     transport = _start_ucx(config, pool, boot_id, place)
     if not transport:
         transport = GrpcTransport(pool, boot_id, address, channels, config.peer_timeout_s, place)
@@ -77,21 +79,22 @@ async def _check_transport(
     """Moves a block of noise within the pool, which nothing else may be using yet."""
     blocks = PoolBytes(pool)
     source = min(1, blocks.blocks - 1)
-    before = {block: blocks.get(block) for block in (0, source)}
+    whole = CacheGroup(part_bytes=blocks.block_bytes)
+    spans = blocks.spans([0, source], 2 * blocks.block_bytes)
+    before = blocks.get(spans)
     noise = memoryview(os.urandom(blocks.block_bytes))
-    blocks.put(source, noise)
+    blocks.put(spans[1:], noise)
     try:
         async with _own_pool(transport, slot.host, channels) as endpoint:
-            await asyncio.wait_for(transport.read(endpoint, [source], [0]), _READ_TIMEOUT_S)
-        if blocks.get(0) != noise:
+            await asyncio.wait_for(transport.read(whole, endpoint, [source], [0]), _READ_TIMEOUT_S)
+        if blocks.get(spans[:1]) != noise:
             raise TransferError("other bytes arrived")
     except (TransferError, TimeoutError) as error:
         raise StartupError(
             f"{transport.describe()} cannot read this worker's own pool "
             f"({str(error) or 'timed out'}): check --host, --transport and the UCX_* variables"
         ) from error
-    for block, content in before.items():
-        blocks.put(block, content)
+    blocks.put(spans, before)
     if not is_loopback(slot.host):  # `up` keeps its progress lines clean
         logger.info("%s: read its own pool over %s", slot.id, transport.describe())
     enforce(slot.id, check_lanes_known(transport, config.require_rdma))

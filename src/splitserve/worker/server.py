@@ -12,20 +12,23 @@ from dataclasses import asdict
 from importlib.metadata import version
 
 from splitserve.config import Config
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.holding import TIERS
 from splitserve.core.tasks import first_to_end
 from splitserve.decode_worker.service import DecodeService
+from splitserve.engine.kv_cache import CacheChanges
 from splitserve.engine.thread import EngineThread
 from splitserve.kv_transfer.directory.publisher import Publisher
+from splitserve.kv_transfer.directory.resume_points import ResumePoints, stored_chains
 from splitserve.kv_transfer.fill import Transfers
-from splitserve.kv_transfer.pool_bytes import BlockBytes, PoolBytes
+from splitserve.kv_transfer.pool_bytes import BlockBytes
 from splitserve.kv_transfer.probe import Prober
 from splitserve.kv_transfer.tiers.stack import TierStack
 from splitserve.prefill_worker.service import PrefillService
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import join_address
 from splitserve.telemetry.tracing import Tracer
-from splitserve.v1.decode_pb2 import WorkerInfo
+from splitserve.v1.decode_pb2 import CacheGroup, WorkerInfo
 from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
 from splitserve.v1.doctor_pb2_grpc import add_DoctorServicer_to_server
 from splitserve.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
@@ -41,6 +44,7 @@ from splitserve.worker.slot import WorkerSlot
 from splitserve.worker.status import WorkerStatus
 
 logger = logging.getLogger(__name__)
+_Publish = Callable[[int, CacheChanges], None]  # what a tier has gained and lost
 _ENGINE_SETTINGS = {"kv_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
 _ENGINE_SETTINGS |= {"spec_method", "spec_model", "spec_tokens", "transport", "kv_offloading_size"}
 
@@ -63,18 +67,19 @@ async def running_worker(
         transport = await stack.enter_async_context(
             open_pool(config, slot, loaded.pool, boot_id, server, address, channels)
         )
-        prober = Prober(transport, loaded.pool)
-        open_memory: Callable[[], BlockBytes] = functools.partial(PoolBytes, loaded.pool)
-        if group := loaded.group:
-            prober = RankedProber(transport, loaded.pool, group)
-            transport = await RankedTransport.open(transport, group)
-            open_memory = functools.partial(RankedBytes, loaded.pool, group, transport.endpoint)
+        layout = loaded.engine.scheduler.cache.layout
+        others = loaded.group.others if loaded.group else []
+        prober = Prober(transport, loaded.pool, layout.groups[0])
+        if loaded.group:
+            prober = RankedProber(transport, loaded.pool, layout.groups[0], others)
+            transport = await RankedTransport.open(transport, loaded.group, layout.groups[0])
         stack.push_async_callback(prober.close)
 
         publisher = Publisher(config.redis_url, boot_id) if config.redis_url else None
         if publisher:
             stack.push_async_callback(publisher.close)
-        publish = publisher.update if publisher else lambda tier, changes: None
+        publish = _publishing(publisher, layout)
+        open_memory = functools.partial(RankedBytes, loaded.pool, layout, others)
         tiers = _start_tiers(config, loaded, open_memory, publish)
         stack.callback(tiers.close)
         pages = PoolPages(loaded.pool)
@@ -90,7 +95,6 @@ async def running_worker(
             tiers=tiers,
             channels=channels,
             tracer=tracer,
-            block_bytes=open_memory().block_bytes,
             peer_timeout_s=config.peer_timeout_s,
         )
         stack.push_async_callback(transfers.peers.close)
@@ -100,7 +104,7 @@ async def running_worker(
             engine=engine,
             transfers=transfers,
             pages=pages,
-            other_ranks=group.others if group else [],
+            other_ranks=others,
         )
         transport.on_read = LaneWatch(worker, prober, config.require_rdma).note_read
         decode = DecodeService(engine, transfers, loaded.grammars, worker)
@@ -148,7 +152,7 @@ async def _drain(worker: WorkerStatus, timeout_s: float) -> None:
 
 
 def _worker_info(config: Config, slot: WorkerSlot, loaded: Loaded, boot_id: str) -> WorkerInfo:
-    pool = config.pools.get(slot.pool)
+    pool, scheduler = config.pools.get(slot.pool), loaded.engine.scheduler
     settings = config.for_pool(slot.pool).model_dump(include=_ENGINE_SETTINGS)
     settings |= {"release": version("splitserve"), "device": loaded.pool.device.type}
     settings["tensor_parallel_size"] = slot.ranks
@@ -161,28 +165,44 @@ def _worker_info(config: Config, slot: WorkerSlot, loaded: Loaded, boot_id: str)
         fingerprint=loaded.fingerprint,
         max_model_len=loaded.max_model_len,
         vocab_size=loaded.vocab_size,
-        **asdict(loaded.engine.scheduler.limits),
+        **asdict(scheduler.limits),
         pool=slot.pool,
         shapes=pool.shapes if pool else (),
         min_prompt_tokens=pool.min_prompt_tokens if pool else 0,
         settings={name: "" if value is None else str(value) for name, value in settings.items()},
         config_version=config.version,
         canary=config.canary,
+        cache_groups=[CacheGroup(**asdict(group)) for group in scheduler.cache.layout.groups],
     )
+
+
+def _publishing(publisher: Publisher | None, layout: CacheLayout) -> _Publish:
+    if not publisher:
+        return lambda tier, changes: None
+    if layout.keeps_all:
+        return lambda tier, changes: publisher.update(tier, changes.held)
+    points = ResumePoints(layout, publisher.update)
+    return lambda tier, changes: points.update(tier, *changes)
 
 
 def _start_tiers(
     config: Config,
     loaded: Loaded,
     open_memory: Callable[[], BlockBytes],
-    publish: Callable[[int, dict[bytes, bool]], None],
+    publish: _Publish,
 ) -> TierStack:
     engine, loop = loaded.engine, asyncio.get_running_loop()
     assert engine.cost
     stack = TierStack(config, open_memory, engine.scheduler, engine.cost)
     if stack.tiers:
         engine.scheduler.cache.tiers = stack
+
+    def on_change(tier: int, held: dict[bytes, bool]) -> None:
+        loop.call_soon_threadsafe(publish, tier, CacheChanges(held, []))
+
     for tier in stack.tiers:
-        on_change = functools.partial(publish, TIERS[tier.name])
-        tier.start(functools.partial(loop.call_soon_threadsafe, on_change))
+        found = tier.entries.values()
+        chains = [] if engine.scheduler.cache.layout.keeps_all else stored_chains(found)
+        publish(TIERS[tier.name], CacheChanges(dict.fromkeys(tier.entries, True), chains))
+        tier.start(functools.partial(on_change, TIERS[tier.name]))
     return stack

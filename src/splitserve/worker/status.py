@@ -64,5 +64,5 @@ class WorkerStatus:
             cost=CostFit(**engine.cost.arguments()),
             pull_block_ms=transfers.pull_block_ms,
             reload_block_ms={tier.name: tier.block_ms for tier in tiers},
-            tier_blocks={tier.name: len(tier.entries) for tier in tiers},
+            tier_blocks={tier.name: tier.blocks for tier in tiers},
         )

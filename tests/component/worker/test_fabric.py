@@ -91,7 +91,7 @@ async def test_only_a_workers_own_read_over_tcp_is_fatal(tiny, monkeypatch, tmp_
         await cluster.add_worker("prefill-fast")
         await add_tcp_worker(cluster, "prefill-slow")
         await cluster.workers["prefill-slow"].transfers.transport.read(
-            strict.transfers.transport.endpoint, [0], [0]
+            strict.engine.layout.groups[0], strict.transfers.transport.endpoint, [0], [0]
         )
         await hand_off(cluster, "prefill-fast", "decode-0")
         assert strict.transfers.transport.peer_lanes() == {"tcp", "cma"}

@@ -123,7 +123,9 @@ async def test_neither_a_step_nor_a_read_has_ended_while_a_rank_may_still_write(
         own_part = asyncio.Event()
         host.transfers.transport._own.on_read = lambda _: own_part.set()
         read = asyncio.create_task(
-            host.transfers.transport.read(source.transfers.transport.endpoint, [0], [1])
+            host.transfers.transport.read(
+                host.engine.layout.groups[0], source.transfers.transport.endpoint, [0], [1]
+            )
         )
         await own_part.wait()
         assert not (await asyncio.wait([step, read], timeout=0.2))[0]

@@ -5,6 +5,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from splitserve.core.block_hash import extend_hashes
 from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.eviction import CacheEntry
+
+
+def commit(pool, block, hashes, depth):
+    pool.commit(CacheEntry(hashes[depth], hashes[depth - 1] if depth else None, depth, block))
+
 
 HASHES = st.sampled_from([bytes([i]) for i in range(12)])
 
@@ -28,7 +34,7 @@ class PoolMachine(RuleBasedStateMachine):
         self.holdings.append(blocks)
         for depth, block in enumerate(blocks):
             self.contents[block] = hashes[depth]
-            self.pool.commit(block, hashes, depth)
+            commit(self.pool, block, hashes, depth)
 
     @rule(hashes=st.lists(HASHES, max_size=4, unique=True))
     def reuse(self, hashes):
@@ -76,7 +82,7 @@ def use(pool, tokens):
     hits = len(blocks)
     blocks += pool.allocate(len(hashes) - hits)
     for depth in range(hits, len(hashes)):
-        pool.commit(blocks[depth], hashes, depth)
+        commit(pool, blocks[depth], hashes, depth)
     pool.release(blocks)
     return hits
 
@@ -140,7 +146,7 @@ def test_a_block_that_was_computed_twice_leaves_no_hole_in_its_chain(pressure):
     pool.share(blocks := pool.longest_prefix(hashes[:1]), hit=True)
     blocks += pool.allocate(3)
     for depth in range(1, 4):
-        pool.commit(blocks[depth], hashes, depth)
+        commit(pool, blocks[depth], hashes, depth)
     pool.release(pool.allocate(pressure))  # 8 evicts the listed twin
     pool.release(blocks)
     pool.allocate(9)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from splitserve.core.cache_layout import BlockSlot, block_key
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.processors import ProcessorError
 from splitserve.engine.sequence import (
@@ -20,9 +21,11 @@ from splitserve.engine.sequence import (
 from splitserve.engine.speculation.ngram import NgramDrafter
 from support.hashing_device import (
     BLOCK,
+    LAYOUTS,
     VOCAB,
     add,
     assert_complete,
+    contents,
     kv_of,
     make,
     model_drafter,
@@ -41,7 +44,9 @@ class Traffic:
 
     def __init__(self, engine, rng):
         self.engine, self.scheduler, self.rng = engine, engine.scheduler, rng
-        self.capacity = engine.scheduler.cache.pool.total * BLOCK
+        self.layout, limits = self.scheduler.cache.layout, self.scheduler.limits
+        blocks = self.scheduler.cache.total_blocks
+        self.capacity = self.layout.longest_tokens(blocks, limits.max_num_batched_tokens, 48)
         self.stems = [rng.choices(range(VOCAB), k=self.capacity) for _ in range(2)]
         self.requests, self.leases, self.fills, self.late_reads = [], {}, [], []
         self.scores, self.tenants = {}, TENANTS[: rng.randint(1, len(TENANTS))]
@@ -79,7 +84,7 @@ class Traffic:
         tokens = self.rng.choice(self.stems)[: self.rng.randint(1, self.capacity // BLOCK) * BLOCK]
         sequence = Sequence(tokens, len(tokens), None, tenancy=self.rng.choice(self.tenants))
         sequence.cache_salt = SALTS[sequence.tenancy.name]
-        self.leases[sequence] = []
+        self.leases[sequence] = Computed(sequence, 0, [])
         sequence.wants_fill = self.rng.random() < 0.3
         if self.rng.random() < 0.3:
             sequence.scoring = PromptScoring([*tokens[1:], 0], 0)
@@ -104,23 +109,29 @@ class Traffic:
             self.scheduler.abandon_fill(reserved.sequence)
             self.late_reads.append(reserved)
             return
-        tokens, first = reserved.sequence.tokens, reserved.first_block * BLOCK
-        values = list(zip(tokens, kv_of(tokens), strict=True))[first:]
-        count = self.rng.choice([len(reserved.blocks), self.rng.randint(0, len(reserved.blocks))])
-        self.write(reserved, values[: count * BLOCK])
-        filled = slice(first, first + count * BLOCK)
-        scored = reserved.sequence.scoring and reserved.sequence.scoring.pending
-        scores = prompt_scores([*tokens, 0])[filled] if scored and reserved.from_peer else ()
-        self.scheduler.complete_fill(reserved.sequence, reserved.first_block + count, 0, scores)
+        sequence, first, end = reserved[:3]
+        depth, slots = self.rng.choice([end, self.rng.randint(first, end)]), []
+        for index, group in enumerate(self.layout.groups):
+            targets, each = reserved.targets[index], self.layout.blocks_each(index)
+            for i, at in enumerate(self.layout.needs(group, depth, first)):
+                key, blocks = block_key(index, sequence.hashes[at]), targets[i * each :][:each]
+                if key not in reserved.present:
+                    slots.append(BlockSlot(index, at, key, blocks))
+        scored = sequence.scoring and sequence.scoring.pending and reserved.from_peer
+        if not scored and self.rng.random() < 0.2:  # a tier has lost one
+            del slots[self.rng.randint(0, len(slots)) :]
+        for group, at, _, blocks in slots:
+            self.engine.runner.write(blocks, contents(self.layout, group, sequence.tokens, at))
+        scores = prompt_scores([*sequence.tokens, 0])[first * BLOCK : depth * BLOCK]
+        self.scheduler.complete_fill(sequence, slots, 0, scores if scored else ())
+        self.scheduler.cache.release_fill(reserved)
 
     def land_late(self):
         if self.late_reads:
-            self.write(self.late_reads.pop(), [(0, "garbage")] * self.capacity)
-
-    def write(self, reserved, values):
-        slots = [block * BLOCK + i for block in reserved.blocks for i in range(BLOCK)]
-        self.engine.runner.slots.update(zip(slots, values, strict=False))
-        self.scheduler.cache.release_fill(reserved)
+            reserved = self.late_reads.pop()
+            for blocks in reserved.targets:
+                self.engine.runner.write(blocks, [(0, "garbage")] * len(blocks) * BLOCK)
+            self.scheduler.cache.release_fill(reserved)
 
     def step(self):
         stepped = self.engine.step()
@@ -128,15 +139,19 @@ class Traffic:
             if isinstance(event, Reserved):
                 self.fills.append(event)
             elif isinstance(event, Computed) and event.sequence in self.leases:
-                self.leases[event.sequence] = event.blocks
+                self.leases[event.sequence] = event
             elif isinstance(event, Token):
                 self.scores.setdefault(event.sequence, []).append(event.score)
-        for sequence, blocks in self.leases.items():
-            held = [value for block in blocks for value in self.engine.runner.block(block)]
-            assert held == kv_of(sequence.tokens)[: len(held)]
+        for sequence, depth, runs in self.leases.values():
+            for group, first, blocks in runs:
+                depths = self.layout.needs(self.layout.groups[group], depth)
+                held = [contents(self.layout, group, sequence.tokens, at) for at in depths]
+                assert first == depths.start
+                assert self.engine.runner.read(blocks) == [value for each in held for value in each]
+            assert len(runs) == len(self.layout.groups) or depth * BLOCK < len(sequence.tokens)
             if scoring := sequence.scoring:
-                scores = [*map(score_of, held, scoring.targets)]
-                assert scoring.scores[: len(held)] == scores
+                scores = [*map(score_of, kv_of(sequence.tokens[: depth * BLOCK]), scoring.targets)]
+                assert scoring.scores[: len(scores)] == scores
         ledger = self.scheduler.cache.pool.ledger()
         assert ledger.free + ledger.cached + ledger.in_use == ledger.total
         return stepped
@@ -145,15 +160,20 @@ class Traffic:
 @settings(max_examples=300)
 @given(
     seed=st.integers(),
-    blocks=st.integers(2, 10),
+    layout=st.sampled_from(list(LAYOUTS)),
+    longest=st.integers(2, 12),
+    spare=st.sampled_from([0, 0, 1, 5, 20]),
     overlaps=st.booleans(),
     drafter=st.sampled_from([None, lambda _: NgramDrafter(), model_drafter]),
     seqs=st.integers(1, 6),
     budget=st.integers(1, 20),
     beside_decode=st.integers(1, 20),
 )
-def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(seed, drafter, **shape):
-    engine, rng = make(**shape), random.Random(seed)
+def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(
+    seed, drafter, longest, spare, **shape
+):
+    blocks = LAYOUTS[shape["layout"]].peak_blocks(longest * BLOCK, shape["budget"]) + spare
+    engine, rng = make(blocks, **shape), random.Random(seed)
     if drafter:
         speculate(engine, drafter(engine))
     t = Traffic(engine, rng)
@@ -367,7 +387,8 @@ def test_twins_that_were_filled_side_by_side_keep_one_copy():
     twins = [add(engine, [1] * (3 * BLOCK + 1), {"wants_fill": True}, max_tokens=1) for _ in "ab"]
     engine.step()
     for reserved in engine.scheduler.take_events():
-        engine.scheduler.complete_fill(reserved.sequence, 3, 0)
+        slots = [BlockSlot(0, d, reserved.hashes[d], [reserved.targets[0][d]]) for d in range(3)]
+        engine.scheduler.complete_fill(reserved.sequence, slots, 0)
         engine.scheduler.cache.release_fill(reserved)
     assert twins[0].blocks[:3] == twins[1].blocks[:3]
     assert engine.scheduler.cache.pool.ledger().in_use == 3 + 2

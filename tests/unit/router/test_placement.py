@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.core.holding import Holding
 from splitserve.core.tenancy import Tenancy
@@ -27,7 +28,7 @@ def worker(name, streams=0, backlog_ms=0, **facts):
     limits = ("max_num_seqs", "chunk_tokens", "chunk_tokens_beside_decode")
     usual = dict(zip(limits, ROLES[role], strict=True), kv_key=b"a", max_model_len=10**5)
     usual |= dict.fromkeys(("total_blocks", "free_blocks", "spare_blocks"), 10**4)
-    usual |= {"block_size": 16, "pull_block_ms": 0.1, "cost": SteadyCost()}
+    usual |= {"layout": CacheLayout(16), "pull_block_ms": 0.1, "cost": SteadyCost()}
     made = Worker(id=name, role=role, **usual | facts)
     made.account.add_stream(WorkerLoad(streams, 100 * streams, 200 * streams, 10 * streams))
     if backlog_ms:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 from splitserve.core.costs import StepCost
+from splitserve.engine.batch import NO_BLOCK
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.processors import Row
 from splitserve.engine.runner import Runner, RunnerOptions
@@ -41,7 +42,10 @@ class _TargetEdits:
 
 
 class ModelDrafter:
-    """Its pool has the target's block ids. Its KV catches up only when drafts are wanted."""
+    """Its pool has the target's block ids. Its KV catches up only when drafts are wanted.
+
+    If the target frees blocks that leave a window, the draft model must have that window too.
+    """
 
     def __init__(
         self,
@@ -125,6 +129,11 @@ class ModelDrafter:
             copy.committed = self._blocks_held(sequence)
             copy.computed = copy.committed * self._options.block_size
             shadow = self._shadows[sequence] = _Shadow(copy, self._odds)
+        if sequence.blocks and sequence.blocks[0] == NO_BLOCK:  # it cannot catch up on those
+            gone = sequence.blocks.count(NO_BLOCK)
+            copy = shadow.sequence
+            copy.computed = max(copy.computed, gone * self._options.block_size)
+            copy.committed = max(copy.committed, gone)
         tokens = shadow.sequence.tokens
         tokens += [min(token, self._last_id) for token in sequence.tokens[len(tokens) :]]
         return shadow
@@ -133,7 +142,7 @@ class ModelDrafter:
         """The leading blocks that were caught up for another sequence with this prefix."""
         usable = sequence.blocks[: (len(sequence.tokens) - 1) // self._options.block_size]
         for index, (block, content) in enumerate(zip(usable, sequence.hashes, strict=False)):
-            if self._contents.get(block) != content:
+            if block != NO_BLOCK and self._contents.get(block) != content:
                 return index
         return min(len(usable), len(sequence.hashes))
 
@@ -149,6 +158,7 @@ class ModelDrafter:
         size = self._options.block_size
         scheduled = SchedulerOutput(chunks)
         batch = build_batch(scheduled, size)
+        batch.block_tables.clip(0, out=batch.block_tables)  # the wrong keys only spoil a guess
         self._runner.launch(batch)
         wait = self._runner.sample(build_sampling(scheduled, batch, lambda _: None))
         samples = wait().samples

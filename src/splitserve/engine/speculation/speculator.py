@@ -54,7 +54,9 @@ class Speculator:
                 counts[sequence] = count
         if not counts:
             return
-        scheduled.drafts = self.drafter.draft(counts)
+        for sequence, drafts in self.drafter.draft(counts).items():
+            if count := self._scheduler.cache.add_drafts(scheduled, sequence, len(drafts)):
+                scheduled.drafts[sequence] = drafts[:count]
         for index, (sequence, start, end, samples) in enumerate(scheduled.chunks):
             count = len(scheduled.drafts.get(sequence, ()))
             scheduled.chunks[index] = sequence, start, end + count, samples + count

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.runner import Runner, RunnerOptions
@@ -79,7 +80,7 @@ def check_family(
         model.save_pretrained(folder)
         runner = runner_type(load_spec(Path(folder)), SafetensorsWeights(Path(folder)), options)
     runner.allocate_pool(blocks).fill_(float("nan"))
-    engine = Engine(runner, Scheduler(KVCache(blocks, block_size), limits))
+    engine = Engine(runner, Scheduler(KVCache(blocks, CacheLayout(block_size)), limits))
     params = GenerationParams(max_tokens=max_tokens, num_top_logprobs=1)
     sequences = [Sequence(torch.randint(259, (n,)).tolist(), n, params) for n in prompt_lengths]
     parent = Sequence(sequences[0].tokens[:], prompt_lengths[0], GenerationParams(max_tokens=1))

@@ -6,6 +6,7 @@ import simpy
 
 from splitserve.config import Config, Role
 from splitserve.control.scaling import Split
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.step import SchedulerLimits
 from splitserve.router.placement.facts import Worker
 from splitserve.tools.planner.hardware import Costs, Hardware
@@ -54,7 +55,7 @@ class Setting:
             id=name,
             role=role,
             kv_key=b"",
-            block_size=self.block_tokens,
+            layout=CacheLayout(self.block_tokens),
             max_model_len=self.pool_tokens(role),
             max_num_seqs=profile.max_num_seqs,
             chunk_tokens=profile.max_num_batched_tokens,

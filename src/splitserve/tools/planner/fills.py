@@ -43,8 +43,10 @@ class VirtualFills:
         lease = Lease(holder, fill.next_block)
 
         def read(announcement: Announcement) -> Process:
-            yield env.timeout(len(announcement.blocks) * reader.facts.pull_block_ms)
-            fill.note_read(announcement)
+            if reads := fill.reads(announcement):
+                blocks = sum(len(each.targets) for each in reads)
+                yield env.timeout(blocks * reader.facts.pull_block_ms)
+            fill.note_read(announcement, reads)
 
         yield env.timeout(self._lease_ms)
         if source.lends_only:
@@ -69,7 +71,5 @@ class VirtualFills:
                 assert source.source
                 env.process(self.run(holder, event.value, source.source))
             elif isinstance(event.value, Computed):
-                announcement = lease.announce_computed(event.value)
-                if announcement.blocks:
-                    yield from read(announcement)
+                yield from read(lease.announce_computed(event.value))
         lease.release()

@@ -54,7 +54,7 @@ class VirtualWorker(EnginePort):
     ) -> None:
         """With `jumps`, a run of steps in which nothing but lengths change is taken as one."""
         growth = facts.cost.growth(facts.block_size, limits.max_num_batched_tokens)
-        cache = KVCache(facts.total_blocks, facts.block_size, cost_growth=growth)
+        cache = KVCache(facts.total_blocks, facts.layout, cost_growth=growth)
         super().__init__(Scheduler(cache, limits))
         self.facts = facts
         self.tally = Counter[str]()  # of what routers and the directory would hear from it
@@ -151,7 +151,7 @@ class VirtualWorker(EnginePort):
                 continue
             listener = self._listeners.get(sequence, self._discard)
             listener(event)
-        if changes := self._cache.pool.take_changes():
+        if changes := self._cache.take_changes().held:
             self.tally["block_changes"] += len(changes)
 
     def _report(self) -> None:

@@ -16,12 +16,13 @@ import psutil
 import torch
 
 from splitserve.config import Config
+from splitserve.core.cache_layout import CacheGroup
 from splitserve.core.errors import SplitserveError, WorkerError
 from splitserve.engine.batch import Batch, greedy_sampling
 from splitserve.engine.runner import RunnerOptions
-from splitserve.kv_transfer.pool_bytes import PoolBytes
+from splitserve.kv_transfer.pool_bytes import PoolBytes, Span
 from splitserve.kv_transfer.probe import Measured, Prober
-from splitserve.kv_transfer.transport import Place, TransferError
+from splitserve.kv_transfer.transport import TransferError
 from splitserve.models.spec import load_spec
 from splitserve.models.weights import SafetensorsWeights
 from splitserve.rpc.channels import Channels
@@ -98,7 +99,6 @@ class _Follower:
         weights = SafetensorsWeights(folder, spec.quantisation)
         options = dataclasses.replace(options, ranks=self._ranks)
         self._runner = runner_type(self._device)(spec, weights, options)
-        self._place = Place(self._ranks.index, self._ranks.share(spec.kv_heads).start)
         self._steps.send(None)
 
     def spare_bytes(self) -> None:
@@ -106,7 +106,7 @@ class _Follower:
 
     def allocate_pool(self, blocks: int) -> None:
         pool = self._runner.allocate_pool(blocks)
-        self._service = PoolService(self._config, self._slot, pool, self._place)
+        self._service = PoolService(self._config, self._slot, pool)
         self._service.start(self._calls, self.reply, self._abort)
         gc.freeze()  # or each full collection walks all that was imported, stalling every rank
         self._steps.send(None)
@@ -126,12 +126,11 @@ class _Follower:
 class PoolService:
     """What this rank does with its pool for the first. It lasts as long as the process."""
 
-    def __init__(self, config: Config, slot: WorkerSlot, pool: torch.Tensor, place: Place) -> None:
+    def __init__(self, config: Config, slot: WorkerSlot, pool: torch.Tensor) -> None:
         self.pages = PoolPages(pool)
         self._config = config
         self._slot = slot
         self._pool = pool
-        self._place = place
         self._bytes = PoolBytes(pool)
 
     def start(
@@ -146,8 +145,8 @@ class PoolService:
             except (SplitserveError, TransferError) as error:
                 outcome = error
             except Exception as error:  # it may not survive a pickle
-                logger.exception("rank %d of %s", self._place.rank, self._slot.id)
-                outcome = WorkerError(f"its rank {self._place.rank} failed: {error!r}")
+                logger.exception("rank %d of %s", self._slot.rank, self._slot.id)
+                outcome = WorkerError(f"its rank {self._slot.rank} failed: {error!r}")
             reply((number, outcome))
 
         def receive() -> None:
@@ -159,15 +158,15 @@ class PoolService:
         for job in (loop.run_forever, receive):
             threading.Thread(target=job, name="pool", daemon=True).start()
 
-    async def open(self) -> tuple[PoolShard, RankStatus]:
+    async def open(self, probed: CacheGroup) -> tuple[PoolShard, RankStatus]:
         config, host, channels = self._config, self._slot.host, Channels(self._config)
         self._server, port = channels.server(host, 0, "--host")
         boot_id, address = uuid.uuid4().hex, join_address(host, port)
         self._opened = open_pool(
-            config, self._slot, self._pool, boot_id, self._server, address, channels, self._place
+            config, self._slot, self._pool, boot_id, self._server, address, channels
         )
         self._transport = await self._opened.__aenter__()
-        self._prober = Prober(self._transport, self._pool)
+        self._prober = Prober(self._transport, self._pool, probed)
         await self._server.start()
         return self._transport.endpoint.shards[0], await self.status()
 
@@ -176,15 +175,17 @@ class PoolService:
         lanes = transport.peer_lanes()
         return RankStatus(transport.describe(), lanes, resident_bytes, self.pages.resident_bytes)
 
-    async def read(self, source: PoolEndpoint, remote: list[int], local: list[int]) -> RankStatus:
-        await self._transport.read(source, remote, local)
+    async def read(
+        self, group: CacheGroup, source: PoolEndpoint, remote: list[int], local: list[int]
+    ) -> RankStatus:
+        await self._transport.read(group, source, remote, local)
         return await self.status()
 
     async def probe(self, source: PoolEndpoint, blocks: int) -> Measured:
         return await self._prober.measure(source, blocks)
 
-    async def get(self, block: int) -> bytes:
-        return bytes(await asyncio.to_thread(self._bytes.get, block))
+    async def get(self, spans: list[Span]) -> bytes:
+        return bytes(await asyncio.to_thread(self._bytes.get, spans))
 
-    async def put(self, block: int, data: bytes) -> None:
-        await asyncio.to_thread(self._bytes.put, block, memoryview(data))
+    async def put(self, spans: list[Span], data: bytes) -> None:
+        await asyncio.to_thread(self._bytes.put, spans, data)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from splitserve.core.cache_layout import CacheGroup, CacheLayout
 from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.probe import Measured, Prober
@@ -19,7 +20,7 @@ _OPEN_S = 120
 
 
 class RankedTransport:
-    """Each rank reads its own heads, and a read has ended only once it has on all."""
+    """Each rank reads its own parts, and a read has ended only once it has on all."""
 
     def __init__(
         self, own: Transport, others: list[RankConnection], endpoint: PoolEndpoint
@@ -30,11 +31,11 @@ class RankedTransport:
         self._others = others
 
     @classmethod
-    async def open(cls, own: Transport, group: RankGroup) -> "RankedTransport":
+    async def open(cls, own: Transport, group: RankGroup, probed: CacheGroup) -> "RankedTransport":
         endpoint = PoolEndpoint(boot_id=own.endpoint.boot_id, shards=own.endpoint.shards)
         try:
             async with asyncio.timeout(_OPEN_S):
-                opened = await all_ended(*(other.ask("open") for other in group.others))
+                opened = await all_ended(*(other.ask("open", probed) for other in group.others))
         except TimeoutError:
             raise StartupError(f"its ranks did not open their pools in {_OPEN_S} s") from None
         for other, (shard, status) in zip(group.others, opened, strict=True):
@@ -54,9 +55,13 @@ class RankedTransport:
         return self._own.twin(pool)
 
     async def read(
-        self, source: PoolEndpoint, remote_blocks: Sequence[int], local_blocks: Sequence[int]
+        self,
+        group: CacheGroup,
+        source: PoolEndpoint,
+        remote_blocks: Sequence[int],
+        local_blocks: Sequence[int],
     ) -> None:
-        read = source, list(remote_blocks), list(local_blocks)
+        read = group, source, list(remote_blocks), list(local_blocks)
 
         async def read_at(other: RankConnection) -> None:
             other.status = await _transferring(other.ask("read", *read))
@@ -71,9 +76,11 @@ class RankedTransport:
 class RankedProber(Prober):
     """All ranks read at once, as in a hand-off."""
 
-    def __init__(self, own: Transport, pool: torch.Tensor, group: RankGroup) -> None:
-        super().__init__(own, pool)
-        self._others = group.others
+    def __init__(
+        self, own: Transport, pool: torch.Tensor, group: CacheGroup, others: list[RankConnection]
+    ) -> None:
+        super().__init__(own, pool, group)
+        self._others = others
 
     async def _measure(self, source: PoolEndpoint, count: int) -> Measured:
         probes = [_transferring(other.ask("probe", source, count)) for other in self._others]
@@ -89,27 +96,38 @@ class RankedProber(Prober):
 class RankedBytes:
     """A block as one rank alone would hold it, so what a tier stores suits any number."""
 
-    def __init__(self, pool: torch.Tensor, group: RankGroup, endpoint: PoolEndpoint) -> None:
-        self._own = own = PoolBytes(pool)
-        spans = [own.span(shard.first_head, shard.heads) for shard in endpoint.shards]
-        self.block_bytes: int = spans[-1].stop
-        self._spans = dict(zip(group.others, spans[1:], strict=True))
-        self._sources = [
-            other for other in group.others if spans[other.rank] != spans[other.rank - 1]
-        ]
+    def __init__(
+        self, pool: torch.Tensor, layout: CacheLayout, others: list[RankConnection]
+    ) -> None:
+        self._own = PoolBytes(pool)
+        self._layout = layout
+        self._others = others
 
-    def get(self, block: int) -> memoryview:
-        answers = [other.call("get", block) for other in self._sources]
-        return memoryview(b"".join([self._own.get(block), *(a.result() for a in answers)]))
+    def get(self, blocks: Sequence[int], group: int) -> memoryview:
+        size, starts = self._shares(group)
+        spans = self._own.spans(blocks, size)
+        sources = [o for o in self._others if starts[o.rank] != starts[o.rank - 1]]
+        answers = [other.call("get", spans) for other in sources]
+        own = self._own.get(spans)
+        return memoryview(b"".join([own, *(a.result() for a in answers)])) if answers else own
 
-    def put(self, block: int, data: memoryview) -> None:
+    def put(self, blocks: Sequence[int], group: int, data: memoryview) -> None:
+        size, starts = self._shares(group)
+        spans = self._own.spans(blocks, size)
         answers = [
-            other.call("put", block, bytes(data[span])) for other, span in self._spans.items()
+            other.call("put", spans, bytes(data[starts[other.rank] :][:size]))
+            for other in self._others
         ]
-        self._own.put(block, data[: self._own.block_bytes])
+        self._own.put(spans, data[:size])
         for error in [answer.exception() for answer in answers]:  # waits for all
             if error:
                 raise error
+
+    def _shares(self, index: int) -> tuple[int, list[int]]:
+        """The bytes that each rank holds, and where in the whole each rank's begin."""
+        group, ranks = self._layout.groups[index], self._layout.ranks
+        firsts = (group.own_parts(rank, ranks).start for rank in range(ranks))
+        return group.rank_bytes(ranks), [first * group.part_bytes for first in firsts]
 
 
 async def _transferring(call: Awaitable[Any]) -> Any:
