@@ -8,6 +8,7 @@ and `_join` use `ray._private`, which ties this module to the versions of Ray th
 """
 
 import contextlib
+import functools
 import logging
 import os
 import re
@@ -15,6 +16,7 @@ import secrets
 import signal
 import site
 import socket
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -69,7 +71,7 @@ def ray_runtime(
             token.touch(0o600)
             token.write_text(secrets.token_hex(32))
             stack.callback(ray.shutdown)
-            with _as_home(home):
+            with _as_home(home), _in_own_sessions():
                 _init("local", namespace=namespace, _temp_dir=home, **_SMALL_NODE)
         yield
 
@@ -125,6 +127,23 @@ def _private_home() -> Iterator[str]:
 
 def _as_home(home: str) -> contextlib.AbstractContextManager[None]:
     return temporary_environment({"HOME": home, "PYTHONUSERBASE": site.getuserbase()})
+
+
+@contextlib.contextmanager
+def _in_own_sessions() -> Iterator[None]:
+    """Or a SIGTERM to this process's group would end Ray under the workers that are to drain.
+
+    Linux kills Ray's processes when this one dies. Elsewhere Ray needs the group for that.
+    """
+    from ray._private import services
+
+    popen = services.ConsolePopen
+    detached = functools.partial(popen, start_new_session=sys.platform == "linux")
+    vars(services).update(ConsolePopen=detached)
+    try:
+        yield
+    finally:
+        vars(services).update(ConsolePopen=popen)
 
 
 @contextlib.contextmanager

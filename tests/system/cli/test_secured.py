@@ -162,7 +162,7 @@ async def test_sigterm_lets_streams_finish_and_the_log_holds_no_prompt_or_secret
         prompt = await client.tokenize(PROMPT)
         stream = client.stream(PROMPT, max_tokens=480, n=64, **GREEDY)
         chunks = [await anext(stream)]
-        up.process.send_signal(signal.SIGTERM)
+        os.killpg(up.process.pid, signal.SIGTERM)  # the whole group, as `timeout` does
         chunks += [chunk async for chunk in stream]
     assert chunks[-1].usage.completion_tokens == 480 * 64
     assert_greedy(tiny, prompt, [t for c in chunks if c.index == 63 for t in c.token_ids])
