@@ -41,7 +41,7 @@ def write_index_scores(
         BLOCK_STRIDE=cache.stride(0),
         HAS_FP8=card.has_fp8,
         SPAN=SPAN,
-        KEYS=32 if query.itemsize == 4 else 64,
+        KEYS=16 if query.itemsize == 4 else 64,
     )
 
 

@@ -76,7 +76,7 @@ class Tiling:
 
         def fit(rows: int, keys: int, min_split_keys: int) -> Tile:
             if value_bytes == 4:  # no matrix unit does true float32, so tiles live in registers
-                rows, keys = min(rows, 32), 32
+                rows, keys = (16, 16) if is_deep else (min(rows, 32), 32)
             # Shared memory holds the queries, and two turns' keys and values.
             room = 0.9 * card.shared_bytes
             while rows * row_bytes + 2 * keys * kv_bytes > room and max(rows, keys) > 16:
