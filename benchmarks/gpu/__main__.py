@@ -35,6 +35,7 @@ def _benchmark(shape: str, weights: str | None, has_8_bit_kv: bool) -> None:
     # These import Triton, which a machine without a GPU may lack.
     from benchmarks.gpu.attention import attention_figures
     from benchmarks.gpu.engine import EngineSetup, engine_figures
+    from benchmarks.gpu.general_attention import general_attention_figures
     from benchmarks.gpu.layers import layer_figures
     from benchmarks.gpu.timing import CardLimits
     from splitserve.backends.cuda.card import Card
@@ -48,6 +49,7 @@ def _benchmark(shape: str, weights: str | None, has_8_bit_kv: bool) -> None:
     setup = EngineSetup(spec, Form(weights) if weights else None, has_8_bit_kv)
     for figure in itertools.chain(
         attention_figures(card),
+        general_attention_figures(card, ceilings),
         layer_figures(card, ceilings),
         engine_figures(card, ceilings, setup),
     ):

@@ -14,8 +14,11 @@ from triton.backends.compiler import GPUTarget
 
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.model import DeviceModel
+from splitserve.backends.cuda.step_attention import StepAttention
 from splitserve.engine.batch import greedy_sampling
+from splitserve.models.cache_plan import LatentCache, plan_cache
 from splitserve.models.spec import MoeConfig
+from splitserve.tools.doctor.published_layers import LAYERS
 from splitserve.tools.doctor.synthetic import (
     Form,
     RandomWeights,
@@ -39,10 +42,10 @@ EVERY_FEATURE = {
 
 
 @pytest.fixture
-def compile_step(monkeypatch):
-    """Gives a function that compiles what a batch launches, and returns those kernels."""
+def compiling(monkeypatch):
+    """Gives a function that returns a card, and a set where launches put their compiled kernels."""
 
-    def build(capability, dtype, form=None, has_8_bit_kv=False, **shape):
+    def target(capability):
         driver = SimpleNamespace(
             get_current_device=lambda: f"sm_{capability}",  # Triton caches kernels by device
             get_current_stream=lambda device: None,
@@ -61,6 +64,17 @@ def compile_step(monkeypatch):
             processors=100,
             shared_bytes=SHARED_BYTES[capability],
         )
+        return card, kernels
+
+    return target
+
+
+@pytest.fixture
+def compile_step(compiling):
+    """Gives a function that compiles what a batch launches, and returns those kernels."""
+
+    def build(capability, dtype, form=None, has_8_bit_kv=False, **shape):
+        card, kernels = compiling(capability)
         weights = RandomWeights(card.device, dtype, form)
         options = server_options(dtype, has_8_bit_kv=has_8_bit_kv, max_model_len=4096)
         model = DeviceModel(small_spec(**shape), weights, options, card)
@@ -118,6 +132,61 @@ def test_quantised_layers_and_experts_fit_the_card_and_its_registers(
             assert ("wgmma" if capability == 90 else "mma.sync") in kernel.asm["ptx"]
             assert "cp.async" in kernel.asm["ptx"]  # it reads ahead
             assert spilled_bytes(kernel, tmp_path / "cubin") == 0
+
+
+def launch_layer(card, layer, sequences, dtype=torch.bfloat16, has_8_bit_kv=False):
+    options, cache = server_options(dtype, has_8_bit_kv=has_8_bit_kv), layer.cache
+    plan = plan_cache({"first": cache, "second": cache}, 16, options.kv_value_bytes)
+    batch, pool = scattered_batch(sequences, 16), torch.empty(2, plan.layout.block_bytes).byte()
+    kernels, tokens = StepAttention(batch, plan, pool, options, card), len(batch.positions)
+    for name in plan.places:
+        if not isinstance(cache, LatentCache):
+            sinks = torch.empty(layer.heads) if layer.has_sinks else None
+            query = torch.empty(tokens, layer.heads, cache.key_dim)
+            kernels.attend(name, query, 0.1, sinks, layer.softcap)
+            continue
+        selected = None
+        if layer.top_k:
+            query = torch.empty(tokens, layer.index_heads, cache.index_dim)
+            kernels.index_scores(name, query, query[..., 0], slice(tokens - 1, tokens))
+            selected = torch.empty(tokens, min(layer.top_k, batch.context_lens.max())).int()
+        query = torch.empty(tokens, layer.heads, cache.latent_dim + cache.rope_dim)
+        kernels.attend_latent(name, query, 0.1, selected)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "has_8_bit_kv"),
+    [
+        ("DeepSeek-V3 latent", 90, False),
+        ("DeepSeek-V3 latent", 80, False),
+        ("DeepSeek-V3.2 sparse", 90, True),
+        ("DeepSeek-V3.2 sparse", 80, False),
+        ("gpt-oss window and sinks", 90, False),
+        ("gpt-oss sinks", 80, False),
+        ("Gemma 4 full", 90, False),
+        ("Gemma 4 full", 80, False),
+        ("Qwen3.5 full", 90, False),
+    ],
+)
+def test_published_layers_fit_the_card_and_its_registers(
+    compiling, tmp_path, name, capability, has_8_bit_kv
+):
+    card, kernels = compiling(capability)
+    launch_layer(card, LAYERS[name], [(1, 40), (30, 30)], has_8_bit_kv=has_8_bit_kv)
+    assert kernels
+    assert_fit(kernels, capability)
+    # Heads of 256 take the tiles of the tuned path, whose prefill keeps a few values in memory.
+    most_spilled_bytes = 128 if name == "Qwen3.5 full" else 0
+    for kernel in kernels:
+        assert "cp.async" in kernel.asm["ptx"]
+        assert spilled_bytes(kernel, tmp_path / "cubin") <= most_spilled_bytes
+
+
+def test_no_length_of_a_sparse_context_needs_new_kernels(compiling):
+    (card, kernels), layer = compiling(80), LAYERS["DeepSeek-V3.2 sparse"]
+    for sequences in [[(1, 1)], [(2, 16)], [(1, 17), (5, 3001)], [(16, 4096)]]:
+        launch_layer(card, layer, sequences)
+    assert sorted(kernel.name for kernel in kernels) == ["_attend", "_index_scores"]
 
 
 def assert_fit(kernels, capability):

@@ -1,9 +1,6 @@
 """The Triton kernels against the reference, in Triton's interpreter (whose bf16 dot is wrong)."""
 
 import dataclasses
-import multiprocessing
-import site
-from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -34,58 +31,10 @@ from splitserve.tools.doctor.runner_checks import check_ranks, check_runner
 from splitserve.tools.doctor.synthetic import Form
 from support.bad_token import BAD_TOKEN, write_checkpoint_with_a_bad_token
 from support.engines import generate, make_engine
+from support.interpreter import prepare_interpreter
 
 CARD = Card(device=torch.device("cpu"), capability=80, processors=8, shared_bytes=166_912)
 MIXED = [(1, 1), (1, 150), (3, 64), (40, 40), (20, 97)]  # (new tokens, context length)
-
-
-@pytest.fixture(scope="module")
-def interpreted(pytestconfig):
-    """Calls a function in a process of its own: Triton reads TRITON_INTERPRET when imported."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TRITON_INTERPRET", "1")
-            process.submit(site.addsitedir, str(pytestconfig.rootpath)).result()
-        process.submit(prepare_interpreter).result()
-        yield lambda function, *args, **kwargs: process.submit(function, *args, **kwargs).result()
-
-
-def prepare_interpreter():
-    """Triton 3.6 takes int() of a loop bound's array of one value, which NumPy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch_index_too
-    patch_language_once_a_launch(interpreter)
-    np.seterr(all="ignore")  # padding rows hold anything
-    torch.set_num_threads(1)
-
-
-def patch_language_once_a_launch(interpreter):
-    """The interpreter patches `triton.language` at each call of a device function, which is slow.
-
-    The patches depend only on the function's module, and last until the launch ends.
-    """
-    patch_language, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-    patched_modules = set()
-
-    def patch_once(function):
-        if function.__module__ in patched_modules:
-            return None
-        patched_modules.add(function.__module__)
-        return patch_language(function)
-
-    def launch_afresh(*args, **kwargs):
-        patched_modules.clear()
-        return launch(*args, **kwargs)
-
-    interpreter._patch_lang = patch_once
-    interpreter.GridExecutor.__call__ = launch_afresh
 
 
 class InterpretedRunner:

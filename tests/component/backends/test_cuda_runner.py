@@ -150,11 +150,11 @@ import importlib.metadata, sys, numpy, torch, triton
 others = importlib.metadata.packages_distributions().keys() - sys.modules.keys() - {"splitserve"}
 sys.modules.update(dict.fromkeys(others))
 from splitserve.models.rope import rope_table
-from benchmarks.gpu import attention, engine
+from benchmarks.gpu import attention, engine, general_attention
 from splitserve.tools.doctor import device, gpu_checks, synthetic
 rope_table(synthetic.small_spec(), 1)
 print(*gpu_checks.list_checks(None), sep="\\n")
 """
     names = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert "runner, int4 experts" in names
+    assert "runner, int4 experts" in names and "DeepSeek-V3 latent" in names
     assert "transformers" not in names

@@ -30,7 +30,9 @@ from splitserve.tools.doctor.kernel_checks import (
     check_sampler,
 )
 from splitserve.tools.doctor.layer_checks import check_experts, check_linear
+from splitserve.tools.doctor.published_layers import LAYERS
 from splitserve.tools.doctor.runner_checks import check_ranks, check_runner
+from splitserve.tools.doctor.step_checks import RECURRENCES, check_layer, check_recurrence
 from splitserve.tools.doctor.synthetic import Form
 
 PROMPT_LENGTHS = [1100, 1, 15, 16, 17, 33, 300]
@@ -142,8 +144,22 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
             check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]
         )
         checks[f"NaN and infinite logits, {dtype}"] = partial(check_faults, card, dtype, 128_256)
+    checks |= _general_path_checks(card)
     skipped = skipped_checks()
     return {name: check for name, check in checks.items() if not any(s in name for s in skipped)}
+
+
+def _general_path_checks(card: Card) -> dict[str, Callable[[], None]]:
+    checks: dict[str, Callable[[], None]] = {}
+    for (name, layer), dtype in itertools.product(LAYERS.items(), (torch.float32, torch.bfloat16)):
+        check = checks[f"{name}, {dtype}"] = partial(check_layer, card, dtype, layer, BATCHES[:4])
+        if dtype == torch.bfloat16:
+            checks[f"{name}, {dtype}, FP8 KV"] = partial(check, has_8_bit_kv=True)
+    for name, dtype in itertools.product(RECURRENCES, (torch.float32, torch.bfloat16)):
+        checks[f"{name} against the CPU, {dtype}"] = partial(
+            check_recurrence, card, dtype, name, heads=8, dim=128
+        )
+    return checks
 
 
 def _quieten() -> None:
