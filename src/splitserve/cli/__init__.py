@@ -12,6 +12,7 @@ from splitserve.cli import (
     asking,
     audit,
     doctor,
+    inspection,
     loadtest,
     monitoring,
     operating,
@@ -30,7 +31,7 @@ app = typer.Typer(
 )
 for command in (
     *(serving.up, asking.generate, asking.chat, operating.status, operating.drain, doctor.doctor),
-    operating.scale,
+    *(operating.scale, inspection.inspect),
     *(monitoring.top, monitoring.diagnose),
     *(serving.router, serving.controller, serving.worker),
     *(planning.profile, planning.plan),

@@ -13,7 +13,7 @@ from splitserve.config import Config, load_config
 from splitserve.tools.planner.options import PlanOptions
 
 _SETTINGS = (
-    *("model", "revision", "dtype", "ttft_slo_ms", "tpot_slo_ms"),
+    *("model", "revision", "model_impl", "dtype", "ttft_slo_ms", "tpot_slo_ms"),
     *("prefill", "decode", "colocated", "max_num_seqs", "max_num_batched_tokens"),
     *("handoff", "routing_policy", "block_size", "kv_blocks", "max_model_len"),
     *("gpu_memory_utilization", "quantization", "kv_cache_dtype", "tensor_parallel_size"),

@@ -40,8 +40,8 @@ class ChatTemplate:
         given = tokenizer.chat_template or ""
         self._source = "".join(given.values()) if isinstance(given, dict) else given
         self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, self._source)
-        self._knows_tools = "tools" in self._source
-        self._calls = _call_format(self._source) if self._knows_tools else HERMES
+        self._knows_tools = knows_tools(self._source)
+        self._calls = call_format(self._source)
         self._takes_one_call = self._calls == LLAMA3 and not self._writes_two_calls()
         self._parses_thoughts = bool(_PARSES_THOUGHTS.search(self._source))
         # These would reach transformers itself rather than the template.
@@ -149,7 +149,14 @@ class ChatTemplate:
             return False
 
 
-def _call_format(source: str) -> CallFormat | None:
+def knows_tools(source: str) -> bool:
+    return "tools" in source
+
+
+def call_format(source: str) -> CallFormat | None:
+    """Of a template. One that knows no tools has them spelled out, in the Hermes format."""
+    if not knows_tools(source):
+        return HERMES
     if HERMES.opener in source:
         is_xml = "<function=" in source or "<arg_key>" in source  # Qwen3-Coder's calls, and GLM's
         return None if is_xml else HERMES

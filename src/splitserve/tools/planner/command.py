@@ -13,17 +13,19 @@ from splitserve.loadtest.report.display import Table, show
 from splitserve.loadtest.report.page import Chart, page
 from splitserve.loadtest.report.tables import describe_requests, describe_slos
 from splitserve.loadtest.summary import Slo
+from splitserve.models.description import Described
 from splitserve.models.spec import ModelSpec
+from splitserve.tools.planner.attention_work import attention_work
 from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.goodput import Setup, Simulator
-from splitserve.tools.planner.hardware import Costs, Hardware
+from splitserve.tools.planner.hardware import Costs, Hardware, any_layout
 from splitserve.tools.planner.helm_values import helm_values
 from splitserve.tools.planner.inputs import budget_gpus, check_options, read_costs
 from splitserve.tools.planner.ledger import ledger
 from splitserve.tools.planner.options import PlanOptions
 from splitserve.tools.planner.report import ranking_tables, ratio_chart, trial_table, verdict
 from splitserve.tools.planner.requests import Sample, first_outlines
-from splitserve.tools.planner.roofline import within_windows
+from splitserve.tools.planner.roofline import at_lengths
 from splitserve.tools.planner.search import Planner
 
 _REQUESTS = 2_000  # of a described workload, for one setup
@@ -38,7 +40,7 @@ def run_command(options: PlanOptions) -> int:
     config, spec, costs = read_costs(options)
     gpus = budget_gpus(options, config)
     cluster = Setting(config, costs, config.block_size)
-    pools = map(cluster.pool_tokens, cluster.roles)
+    pools = map(cluster.longest_tokens, cluster.roles)
     max_model_len = min(spec.context_tokens(config.max_model_len), *pools)
     if (config.max_model_len or 0) > max_model_len:
         raise SplitserveError(
@@ -53,11 +55,11 @@ def run_command(options: PlanOptions) -> int:
     slos = describe_slos(Slo(config.ttft_slo_ms, config.tpot_slo_ms)) or "none"
     load_table = Table("Load", (), [("requests", describe_requests(workload.load)), ("SLOs", slos)])
     setting.append(load_table)
-    if spec.sliding_window:
+    hardware = cluster.of(cluster.generator)
+    if hardware.is_estimate and _uneven_costs(spec):
         requests = Sample.of(first_outlines(workload, _REQUESTS), config.block_size).requests
         turns = [(t.prompt_tokens, t.output_tokens) for request in requests for t in request.turns]
-        costs = {ranks: within_windows(own, spec, turns) for ranks, own in costs.items()}
-    hardware = cluster.of(cluster.generator)
+        costs = {ranks: at_lengths(own, spec, turns) for ranks, own in costs.items()}
     unit = "worker" if max(costs) == 1 else "GPU" if hardware.device == "cuda" else "rank"
     findings = _cautions(config, spec, hardware)
     status = 0
@@ -102,12 +104,13 @@ def _one_setup(
     outlines = first_outlines(workload, count)
     setup = Setup.of(config)
     own_rate = count / (outlines[-1].send_s or 1) if workload.has_own_times else 1
-    simulator = Simulator(config, costs, Sample.of(outlines, config.block_size))
+    sample = Sample.of(outlines, config.block_size, any_layout(costs))
+    simulator = Simulator(config, costs, sample)
     trial = simulator.run(setup, count, options.rate or own_rate, _progress())
     return trial_table(setup, trial, options.price, unit)
 
 
-def _cautions(config: Config, spec: ModelSpec, hardware: Hardware) -> list[str]:
+def _cautions(config: Config, spec: Described, hardware: Hardware) -> list[str]:
     left_out = {
         "speculation": config.spec_model or config.spec_method == "ngram",
         "the host and disk tiers": config.kv_offloading_size or config.kv_disk_path,
@@ -119,10 +122,14 @@ def _cautions(config: Config, spec: ModelSpec, hardware: Hardware) -> list[str]:
         found.append(
             "The pool is the profile's, whatever gpu_memory_utilization is: see --kv-blocks."
         )
-    if spec.sliding_window and not hardware.is_estimate:
+    if not hardware.is_estimate and (uneven := _uneven_costs(spec)):
         found.append(
-            f"Attention is priced as at the probes' lengths, though it stops growing at the "
-            f"window of {spec.sliding_window:,} tokens: longer requests are quicker than simulated."
+            f"Attention is priced as at the probes' lengths, though {uneven}: "
+            "longer requests are quicker than simulated."
+        )
+    if hardware.is_estimate and not isinstance(spec, ModelSpec):
+        found.append(
+            "The estimate is of tuned kernels. This model takes the general path, which is slower."
         )
     if hardware.is_estimate:
         found.append(
@@ -130,6 +137,13 @@ def _cautions(config: Config, spec: ModelSpec, hardware: Hardware) -> list[str]:
             "and plan again with --profile."
         )
     return found
+
+
+def _uneven_costs(spec: Described) -> str:
+    """Why a step's cost does not grow in step with its context, if it does not."""
+    if most_tokens := max(work.most_tokens for work in attention_work(spec, 2, 1)):
+        return f"it stops growing at a window or a top-k of {most_tokens:,} tokens"
+    return "a recurrent state does not grow" if spec.cache_layout(16, 2).state_blocks else ""
 
 
 def _progress() -> Callable[[str], None]:

@@ -7,6 +7,7 @@ from typing import Annotated, Final, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.core.errors import SplitserveError
 
@@ -47,13 +48,15 @@ class Hardware(_Stored):
     ranks: Count = 1
     quantization: str = "none"  # "int8" if at load, or else the checkpoint's `quant_method`
     kv_cache_dtype: Literal["auto", "fp8", "int8"] = "auto"
-    token_bytes: Count  # of KV, with each head counted once
-    pool_tokens: Count
+    token_bytes: Count  # a block's bytes over its tokens, with each head counted once
+    pool_tokens: Count  # blocks times their tokens, whichever cache group they go to
     step: StepFit
     contention: Annotated[Ms, Field(le=10)] = 0.0  # what a step gains when all others work too
     request_ms: Ms  # of a TTFT, outside steps
     lease_ms: Ms  # what a hand-off adds to that, besides the bytes
     transfer_bytes_per_s: Annotated[float, Field(ge=1, strict=True)]
+    # Not stored: it follows from the model and the plan's block size. None is plain K and V.
+    layout: CacheLayout | None = Field(default=None, exclude=True)
 
     @property
     def has_8_bit_kv(self) -> bool:
@@ -69,6 +72,11 @@ class Hardware(_Stored):
 
 
 Costs = Hardware | Mapping[int, Hardware]  # of every worker, or by a worker's ranks
+
+
+def any_layout(costs: Costs) -> CacheLayout | None:
+    """Workers of all sizes have the same cache groups."""
+    return (costs if isinstance(costs, Hardware) else costs[min(costs)]).layout
 
 
 def read_profile(path: Path) -> Hardware:

@@ -6,7 +6,7 @@ from splitserve.config import Config
 from splitserve.tools.planner.goodput import Setup
 
 _PLANNED_FOR = {
-    *("model", "revision", "dtype", "ttft_slo_ms", "tpot_slo_ms"),
+    *("model", "revision", "model_impl", "dtype", "ttft_slo_ms", "tpot_slo_ms"),
     *("max_num_seqs", "max_num_batched_tokens", "handoff", "handoff_min_tokens", "routing_policy"),
     *("block_size", "kv_blocks", "max_model_len", "gpu_memory_utilization"),
     *("quantization", "kv_cache_dtype", "tensor_parallel_size"),

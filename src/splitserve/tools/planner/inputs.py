@@ -8,7 +8,7 @@ from splitserve.core.errors import SplitserveError
 from splitserve.core.output_files import check_outputs
 from splitserve.loadtest.options import RANGES, check_ranges, refuse_first
 from splitserve.models.checkpoint import fetch_config
-from splitserve.models.spec import ModelSpec, load_spec
+from splitserve.models.description import Described, describe
 from splitserve.tools.planner.deployment import MAX_WORKERS
 from splitserve.tools.planner.hardware import Hardware, read_profile
 from splitserve.tools.planner.options import PlanOptions
@@ -56,7 +56,7 @@ def check_options(options: PlanOptions) -> None:
     check_outputs(inputs | others, {"--values": options.values, "--html": options.html_path})
 
 
-def read_costs(options: PlanOptions) -> tuple[Config, ModelSpec, dict[int, Hardware]]:
+def read_costs(options: PlanOptions) -> tuple[Config, Described, dict[int, Hardware]]:
     """The completed settings, the model, and the costs of a worker by its number of ranks."""
     config = options.config
     profiles = {path: read_profile(path) for path in options.profile or ()}
@@ -72,11 +72,11 @@ def read_costs(options: PlanOptions) -> tuple[Config, ModelSpec, dict[int, Hardw
         folder = fetch_config(config.model, config.revision)
     except SplitserveError as error:
         raise SplitserveError(f"{error}{advice}") from None
-    spec = load_spec(folder, config.quantization)
+    spec = describe(folder, config.quantization, config.model_impl)
     sizes = [config.ranks(role) for role, count in config.counts.items() if count]
     spec.context_tokens(config.max_model_len)  # what the model rules out is refused first
     for ranks in sizes:
-        spec.per_rank(ranks)
+        spec.check_ranks(ranks)
     if not profiles:
         return config, spec, {n: estimate(options.hardware or "", spec, config, n) for n in sizes}
     costs = _by_size(profiles, config, spec)
@@ -114,7 +114,7 @@ def _with_defaults(config: Config, profiles: Mapping[Path, Hardware]) -> Config:
 
 
 def _by_size(
-    profiles: Mapping[Path, Hardware], config: Config, spec: ModelSpec
+    profiles: Mapping[Path, Hardware], config: Config, spec: Described
 ) -> dict[int, Hardware]:
     """The profile of each size that the configuration's workers have."""
     paths: dict[int, Path] = {}
@@ -135,10 +135,14 @@ def _by_size(
                 f"{role} workers have a tensor-parallel size of {ranks}, and what was measured is "
                 f"{measured}: plan for that, or profile such workers and add a --profile"
             )
-    return {ranks: profiles[paths[ranks]] for ranks in sizes.values()}
+    costs = {}
+    for ranks in sizes.values():
+        layout = spec.cache_layout(config.block_size, first.kv_value_bytes, ranks)
+        costs[ranks] = profiles[paths[ranks]].model_copy(update={"layout": layout})
+    return costs
 
 
-def _check_profile(path: Path, hardware: Hardware, config: Config, spec: ModelSpec) -> None:
+def _check_profile(path: Path, hardware: Hardware, config: Config, spec: Described) -> None:
     planned = {
         "quantization": spec.quantisation.method if spec.quantisation else "none",
         "kv_cache_dtype": config.kv_cache_dtype,
@@ -149,7 +153,8 @@ def _check_profile(path: Path, hardware: Hardware, config: Config, spec: ModelSp
                 f"{path} was measured with {name} {measured}, and the plan has {value}: "
                 "profile the workers that you plan for"
             )
-    is_foreign = spec.kv_token_bytes(hardware.kv_value_bytes) != hardware.token_bytes
+    whole = spec.cache_layout(config.block_size, hardware.kv_value_bytes)
+    is_foreign = whole.block_bytes // whole.block_size != hardware.token_bytes
     is_foreign |= hardware.ranks not in spec.rank_counts
     if is_foreign or config.dtype not in ("auto", hardware.dtype):
         raise SplitserveError(

@@ -9,7 +9,11 @@ from splitserve.models.cache_plan import KV_SCALE_BYTES
 from splitserve.models.spec import ModelSpec
 from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.hardware import VALUE_BYTES, Hardware
-from splitserve.tools.planner.roofline import Footprint, windowed_layers, within_windows
+from splitserve.tools.planner.roofline import at_lengths
+from splitserve.tools.planner.footprint import Footprint, active_weights
+from splitserve.tools.planner.cache_costs import cache_table
+from splitserve.models.description import Described
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.worker.profiles import role_profiles
 
 _LENGTHS = (512, 2048, 8192, 32_768, 131_072)
@@ -17,7 +21,7 @@ _STREAM_TOKENS = 1000
 
 
 def ledger(
-    spec: ModelSpec, setting: Setting, max_model_len: int, lengths: Sequence[int]
+    spec: Described, setting: Setting, max_model_len: int, lengths: Sequence[int]
 ) -> tuple[list[Table], list[Table]]:
     """Costs and memory, and then sequences by their length, for each size of worker."""
     by_size = defaultdict[int, list[Role]](list)
@@ -28,11 +32,13 @@ def ledger(
     for roles in by_size.values():
         role = roles[0]
         whose = f" ({', '.join(roles)})" if len(by_size) > 1 else ""
-        streaming = within_windows(setting.of(role), spec, [(_STREAM_TOKENS, 1)])
+        streaming = at_lengths(setting.of(role), spec, [(_STREAM_TOKENS, 1)])
         workers += [
             costs_table(streaming, f"Costs{whose}"),
             Table(f"Memory of a worker{whose}", (), _memory_rows(spec, setting, role)),
         ]
+        if not isinstance(spec, ModelSpec):
+            workers.append(cache_table(setting.layout(role), f"Cache groups{whose}"))
         kv = "KV on a rank, MiB" if setting.of(role).ranks > 1 else "KV, MiB"
         header = "tokens", kv, "sequences in a pool", "transfer, ms", "prefill, ms"
         rows = [_length_row(spec, setting, role, tokens) for tokens in lengths]
@@ -61,60 +67,62 @@ def costs_table(hardware: Hardware, title: str = "Costs") -> Table:
     return Table(title, (), rows)
 
 
-def _memory_rows(spec: ModelSpec, setting: Setting, role: Role) -> list[tuple[str, str]]:
-    hardware = setting.of(role)
-    ranks = hardware.ranks
-    tokens = setting.pool_tokens(role)
-    size = setting.config.block_size
-    whole, own = _footprint(spec, hardware, 1), _footprint(spec, hardware, ranks)
+def _memory_rows(spec: Described, setting: Setting, role: Role) -> list[tuple[str, str]]:
+    hardware, layout = setting.of(role), setting.layout(role)
+    ranks, size, tokens = hardware.ranks, layout.block_size, setting.pool_tokens(role)
+    whole, own = (Footprint.of(spec, count, VALUE_BYTES[hardware.dtype]) for count in (1, ranks))
     weights = f"{spec.weights / 1e9:,.2f} billion, {_gib(whole.first_rank_bytes)}"
     if quantisation := spec.quantisation:
         weights += f" in {quantisation.bits} bits, with their scales"
     rows = [("weights", weights)]
-    if moe := spec.mixture:
-        active = (spec.body_weights + whole.tables * whole.table) / 1e9
-        experts = f"{moe.per_token} of {moe.experts} experts"
-        rows.append(("  active", f"{active:,.2f} billion, with {experts}"))
+    if routed := whole.routed:
+        experts = f"{routed.per_token} of {routed.experts} experts"
+        rows.append(("  active", f"{active_weights(spec) / 1e9:,.2f} billion, with {experts}"))
     if ranks > 1:
         first = f"{_gib(own.first_rank_bytes)} on the first, with the embedding and the head"
         rows.append(("  on a rank", f"{_gib(own.layer_bytes)}, and {first}"))
+    if isinstance(spec, ModelSpec):
+        rows += _token_rows(spec, hardware, layout)
+    pool = _gib(tokens * layout.block_bytes / size) + (" on each rank" if ranks > 1 else "")
+    if layout.keeps_all:
+        rows.append(("pool", f"{pool}: {tokens:,} tokens in {tokens // size:,} blocks of {size}"))
+    else:
+        rows.append(("pool", f"{pool}: {tokens // size:,} blocks of {layout.block_bytes:,} bytes"))
+    if isinstance(spec, ModelSpec) and spec.sliding_window:
+        window = f"{spec.sliding_window:,} tokens in {spec.layers - len(spec.full_layers)} layers"
+        saved = "attention time, and no memory" if layout.keeps_all else "memory, transfer and time"
+        rows.append(("sliding window", f"{window}: it saves {saved}"))
+    return rows
+
+
+def _token_rows(spec: ModelSpec, hardware: Hardware, layout: CacheLayout) -> list[tuple[str, str]]:
     row = f"{spec.head_dim} x {hardware.kv_value_bytes}"
     if hardware.has_8_bit_kv:
         row = f"({spec.head_dim} + {KV_SCALE_BYTES} for a scale)"
     factors = f"2 x {spec.layers} layers x {spec.kv_heads} KV heads x {row}"
-    rows.append(("KV of a token", f"{hardware.token_bytes:,} bytes = {factors}"))
-    pool = _gib(tokens * own.token_bytes)
-    if ranks > 1:
-        on_a_rank = f"{own.token_bytes:,} bytes"
-        if ranks > spec.kv_heads:
-            on_a_rank += f", since {ranks // spec.kv_heads} ranks hold each head"
+    rows = [("KV of a token", f"{hardware.token_bytes:,} bytes = {factors}")]
+    if hardware.ranks > 1:
+        on_a_rank = f"{layout.block_bytes // layout.block_size:,} bytes"
+        if hardware.ranks > spec.kv_heads:
+            on_a_rank += f", since {hardware.ranks // spec.kv_heads} ranks hold each head"
         rows.append(("  on a rank", on_a_rank))
-        pool += " on each rank"
-    rows.append(("pool", f"{pool}: {tokens:,} tokens in {tokens // size:,} blocks of {size}"))
-    if layers := windowed_layers(spec):
-        window = f"{spec.sliding_window:,} tokens in {layers} layers"
-        rows.append(("sliding window", f"{window}: it saves attention time, and no memory"))
     return rows
 
 
-def _length_row(spec: ModelSpec, setting: Setting, role: Role, tokens: int) -> list[str]:
-    hardware = setting.of(role)
-    size = setting.config.block_size
-    blocks = -(-tokens // size)
-    cost = within_windows(hardware, spec, [(tokens, 1)]).step.cost()
+def _length_row(spec: Described, setting: Setting, role: Role, tokens: int) -> list[str]:
+    hardware, layout = setting.of(role), setting.layout(role)
+    held = layout.stream_blocks(tokens)
+    reader = setting.generator if role == "prefill" else role
+    moved = setting.layout(reader).moved_blocks(0, layout.blocks_for(tokens))
+    cost = at_lengths(hardware, spec, [(tokens, 1)]).step.cost()
     profiles = role_profiles(setting.config, hardware.device, hardware.threads)
-    chunk_tokens = profiles["prefill"].max_num_batched_tokens
     figures = (
-        blocks * size * _footprint(spec, hardware, hardware.ranks).token_bytes / 2**20,
-        setting.pool_tokens(role) // size // blocks,
-        setting.transfer_ms(setting.generator if role == "prefill" else role, tokens),
-        cost.prompt_ms(0, tokens, chunk_tokens),
+        held * layout.block_bytes / 2**20,
+        setting.pool_tokens(role) // layout.block_size // held,
+        setting.transfer_ms(reader, moved * layout.block_size),
+        cost.prompt_ms(0, tokens, profiles["prefill"].max_num_batched_tokens),
     )
     return [f"{tokens:,}", *map(number, figures)]
-
-
-def _footprint(spec: ModelSpec, hardware: Hardware, ranks: int) -> Footprint:
-    return Footprint.of(spec, ranks, VALUE_BYTES[hardware.dtype], hardware.has_8_bit_kv)
 
 
 def _gib(size_bytes: float) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.traffic import Traffic
 from splitserve.loadtest.load.outline import Outline, Piece
 from splitserve.loadtest.load.workload import Workload
@@ -30,10 +31,14 @@ class SimulatedRequest(NamedTuple):
     chain: list[bytes]  # of its blocks, as far as the start of the last answer
 
 
-def coarse_block_tokens(outlines: Sequence[Outline], block_size: int) -> int:
+def coarse_block_tokens(outlines: Sequence[Outline], block_size: int, layout: CacheLayout | None = None) -> int:
     """Larger blocks are quicker to simulate. A median prompt still gets some dozens of them."""
     prompts = [outline.prompt_tokens for outline in outlines]
-    most = min(statistics.median(prompts) / _BLOCKS_PER_PROMPT, _MAX_BLOCK_TOKENS)
+    tokens = statistics.median(prompts)
+    if layout and not layout.keeps_all:  # each cache group rounds up to whole blocks
+        held_tokens = layout.stream_blocks(round(tokens)) * layout.block_size
+        tokens = min(tokens, held_tokens / len(layout.groups))
+    most = min(tokens / _BLOCKS_PER_PROMPT, _MAX_BLOCK_TOKENS)
     while 2 * block_size <= most and sum(prompts) > _FEW_BLOCKS * block_size:
         block_size *= 2
     return block_size
@@ -53,7 +58,8 @@ def requests_of(outlines: Iterable[Outline], block_size: int) -> list[SimulatedR
         for piece in (*outline.pieces, Piece(f"answer/{number}", own_tokens)):
             path = paths.setdefault((path, start, piece.name), len(paths) + 1)
             start += piece.tokens
-            chain += [(path << 32 | d).to_bytes(8) for d in range(len(chain), start // block_size)]
+            depths = range(len(chain), start // block_size)
+            chain += [(path << 40 | depth << 8).to_bytes(9) for depth in depths]  # see `block_key`
         requests.append(
             SimulatedRequest(outline.send_s, outline.label, outline.choices, turns, chain)
         )
@@ -68,8 +74,8 @@ class Sample:
     block_tokens: int
 
     @classmethod
-    def of(cls, outlines: list[Outline], block_size: int) -> "Sample":
-        block_tokens = coarse_block_tokens(outlines, block_size)
+    def of(cls, outlines: list[Outline], block_size: int, layout: CacheLayout | None = None) -> "Sample":
+        block_tokens = coarse_block_tokens(outlines, block_size, layout)
         return cls(requests_of(outlines, block_tokens), block_tokens)
 
     def need(self, worker: Worker, tpot_slo_ms: float) -> Traffic:

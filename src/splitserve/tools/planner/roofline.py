@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from splitserve.config import Config
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.errors import SplitserveError
+from splitserve.models.description import Described
 from splitserve.models.quantisation import INT8_AT_LOAD, Quantisation
-from splitserve.models.spec import ModelSpec, MoeConfig
+from splitserve.tools.planner.attention_work import AttentionWork, attention_work
+from splitserve.tools.planner.footprint import Experts, Footprint
 from splitserve.tools.planner.hardware import FORMAT, VERSION, Hardware, StepFit
+from splitserve.worker.profiles import role_profiles
 
 # These are assumed, not measured: the parts of the peaks that kernels reach, and fixed costs.
 _MEMORY_SHARE, _MULTIPLY_SHARE, _ATTENTION_SHARE, _REDUCE_SHARE = 0.8, 0.6, 0.4, 0.8
@@ -36,57 +40,6 @@ GPUS = {  # NVIDIA gives NVLink's two directions together: 900 GB/s, and 600 on 
 }
 
 
-class Footprint(NamedTuple):
-    """What one rank holds of a model. Weights are counted without norms and biases."""
-
-    dense: int  # weights in attention and in plain MLPs
-    routers: int  # which every rank has whole, and unquantised
-    expert: int  # weights in one expert, over all layers
-    experts: int
-    table: int  # weights in the head, which the first rank alone has
-    tables: int  # 2 if the embedding is not the head
-    value_bytes: int  # of an unquantised weight
-    weight_bytes: float  # of one in a layer
-    table_bytes: float  # of one in a table
-    token_bytes: int  # of KV
-
-    @classmethod
-    def of(cls, spec: ModelSpec, ranks: int, value_bytes: int, has_8_bit_kv: bool) -> "Footprint":
-        own = spec.per_rank(ranks)
-        moe, quantisation = spec.mixture, spec.quantisation
-        sparse = sum(map(spec.has_experts, range(spec.layers)))
-        widths = spec.layers * 2 * (own.heads + own.kv_heads) * spec.head_dim
-        widths += (spec.layers - sparse) * 3 * own.intermediate_size
-        weight_bytes = quantisation.weight_bytes if quantisation else value_bytes
-        quantises_tables = quantisation and quantisation.covers_tables
-        return cls(
-            dense=spec.hidden_size * widths,
-            routers=spec.hidden_size * sparse * moe.experts if moe else 0,
-            expert=spec.hidden_size * sparse * 3 * moe.width if moe else 0,
-            experts=moe.experts // ranks if moe else 0,
-            table=spec.hidden_size * spec.vocab_size,
-            tables=1 if spec.tied_embeddings else 2,
-            value_bytes=value_bytes,
-            weight_bytes=weight_bytes,
-            table_bytes=weight_bytes if quantises_tables else value_bytes,
-            token_bytes=own.kv_token_bytes(1 if has_8_bit_kv else value_bytes),
-        )
-
-    @property
-    def dense_bytes(self) -> float:
-        """What every token passes in the layers."""
-        return self.dense * self.weight_bytes + self.routers * self.value_bytes
-
-    @property
-    def layer_bytes(self) -> float:
-        return self.dense_bytes + self.experts * self.expert * self.weight_bytes
-
-    @property
-    def first_rank_bytes(self) -> float:
-        """All ranks have as many blocks, so this is what limits the pool."""
-        return self.layer_bytes + self.tables * self.table * self.table_bytes
-
-
 def parse_gpu(text: str) -> Gpu:
     """A name, figures, or a name and the figures that differ: `h100,link_gb_per_s=50`."""
     figures: dict[str, float] = {}
@@ -109,16 +62,17 @@ def parse_gpu(text: str) -> Gpu:
     return Gpu(**figures)
 
 
-def estimate(description: str, spec: ModelSpec, config: Config, ranks: int = 1) -> Hardware:
-    """The costs of a worker with `ranks` GPUs. Attention is priced as if no layer had a window."""
+def estimate(description: str, spec: Described, config: Config, ranks: int = 1) -> Hardware:
+    """The costs of a worker with `ranks` GPUs, for short requests: see `at_lengths`."""
     gpu = parse_gpu(description)
     dtype: Any = spec.dtype if config.dtype == "auto" else config.dtype
     if dtype not in ("bfloat16", "float16"):
         raise SplitserveError(f"the roofline is for 16 bits, not {dtype}: give --dtype bfloat16")
     if config.kv_cache_dtype == "int8":
         raise SplitserveError("a GPU's 8-bit KV is fp8, not int8: give --kv-cache-dtype fp8")
-    own = _footprint(spec, config, ranks)
-    if (pool_tokens := _pool_tokens(gpu, own, config)) < config.min_kv_blocks * config.block_size:
+    own, layout = Footprint.of(spec, ranks, 2), _layout(spec, config, ranks)
+    pool_tokens = _pool_tokens(gpu, own, layout, config)
+    if pool_tokens < _least_blocks(layout, config) * config.block_size:
         pool = f"a pool of {config.max_model_len:,} tokens" if config.max_model_len else "a KV pool"
         where = f" on the first of {ranks} GPUs" if ranks > 1 else ""
         raise SplitserveError(
@@ -129,7 +83,7 @@ def estimate(description: str, spec: ModelSpec, config: Config, ranks: int = 1) 
     if (config.kv_blocks or 0) * config.block_size > pool_tokens:
         most = pool_tokens // config.block_size
         raise SplitserveError(f"kv_blocks is {config.kv_blocks:,}; {description} holds {most:,}")
-    token_bytes = _footprint(spec, config, 1).token_bytes
+    block_bytes = _layout(spec, config, 1).block_bytes
     return Hardware(
         format=FORMAT,
         version=VERSION,
@@ -141,34 +95,55 @@ def estimate(description: str, spec: ModelSpec, config: Config, ranks: int = 1) 
         ranks=ranks,
         quantization=spec.quantisation.method if spec.quantisation else "none",
         kv_cache_dtype=config.kv_cache_dtype,
-        token_bytes=token_bytes,
+        token_bytes=block_bytes // config.block_size,
         pool_tokens=pool_tokens,
-        step=_step(gpu, spec, own, ranks),
+        step=_step(gpu, spec, own, _kv_value_bytes(config)),
         request_ms=_REQUEST_MS,
         lease_ms=_LEASE_MS,
-        transfer_bytes_per_s=gpu.link_gb_per_s * 1e9 * token_bytes / own.token_bytes,
+        transfer_bytes_per_s=gpu.link_gb_per_s * 1e9 * block_bytes / layout.block_bytes,
+        layout=layout,
     )
 
 
-def busiest_experts(moe: MoeConfig, ranks: int, tokens: int) -> float:
+def at_lengths(hardware: Hardware, spec: Described, lengths: Sequence[tuple[int, int]]) -> Hardware:
+    """An estimate's costs for requests of those prompt and output tokens.
+
+    A step's cost is linear in its context, but a window's, a top-k's and a state's are not. Each
+    gets the price that makes the sum over those requests right, as it does in a worker's own fit.
+    """
+    if not hardware.is_estimate:
+        return hardware
+    gpu = parse_gpu(hardware.name)
+    prompts, answers = [(0, p) for p, _ in lengths], [(p, p + output) for p, output in lengths]
+    attended_ms = pair_ms = 0.0
+    for work, layers in attention_work(spec, hardware.kv_value_bytes, hardware.ranks).items():
+        attended_ms += layers * _attended_ms(gpu, work) * _seen_share(answers, work.most_tokens)
+        pair_ms += layers * _pair_ms(gpu, work) * _seen_share(prompts, work.most_tokens)
+    if (layout := hardware.layout) and layout.state_blocks:  # a step reads it and writes it
+        state_ms = 2 * layout.groups[-1].rank_bytes(layout.ranks) / _bytes_per_ms(gpu)
+        attended_ms += state_ms * sum(output for _, output in lengths) / _pairs(answers)
+    prices = {"ms_per_attended_token": attended_ms, "ms_per_prompt_pair": pair_ms}
+    return hardware.model_copy(update={"step": hardware.step.model_copy(update=prices)})
+
+
+def busiest_experts(routed: Experts, ranks: int, tokens: int) -> float:
     """The mean of the most experts that any rank must read in a layer, if routing is even."""
-    own = moe.experts // ranks
-    unused = (1 - moe.per_token / moe.experts) ** tokens
+    own = routed.experts // ranks
+    unused = (1 - routed.per_token / routed.experts) ** tokens
     chances = (math.comb(own, n) * (1 - unused) ** n * unused ** (own - n) for n in range(own))
     return sum(1 - at_most**ranks for at_most in itertools.accumulate(chances))
 
 
-def _step(gpu: Gpu, spec: ModelSpec, own: Footprint, ranks: int) -> StepFit:
+def _step(gpu: Gpu, spec: Described, own: Footprint, kv_value_bytes: int) -> StepFit:
     """It reads weights or multiplies by them, whichever is slower, and then reduces and attends.
 
     Quantised weights are fewer bytes to read, but they are multiplied in 16 bits.
     """
-    bytes_per_ms, flops_per_ms = _MEMORY_SHARE * gpu.memory_gb_per_s * 1e6, gpu.tflops * 1e9
-    weight_ms = 2 / (_MULTIPLY_SHARE * flops_per_ms)  # for one token
-    read_ms = (own.dense_bytes + own.table * own.table_bytes) / bytes_per_ms
-    dense_ms = (own.dense + own.routers + own.table) * weight_ms
-    moe = spec.mixture
-    experts_ms = moe.per_token / ranks * own.expert * weight_ms if moe else 0
+    ranks, routed, bytes_per_ms = own.ranks, own.routed, _bytes_per_ms(gpu)
+    weight_ms = 2 / (_MULTIPLY_SHARE * gpu.tflops * 1e9)  # for one token
+    read_ms = (own.dense_bytes + own.head_bytes) / bytes_per_ms
+    dense_ms = (own.dense + own.head) * weight_ms
+    experts_ms = routed.per_token / ranks * routed.weights * weight_ms if routed else 0
     # In an all-reduce, each rank sends the others' parts of the 16-bit hidden state twice.
     reduces = 2 * spec.layers if ranks > 1 else 0
     sent_bytes = 4 * spec.hidden_size * (1 - 1 / ranks)
@@ -176,23 +151,46 @@ def _step(gpu: Gpu, spec: ModelSpec, own: Footprint, ranks: int) -> StepFit:
 
     def step_ms(tokens: int) -> float:
         total_ms = _STEP_MS + max(read_ms, tokens * dense_ms)
-        if moe:
-            touched_bytes = busiest_experts(moe, ranks, tokens) * own.expert * own.weight_bytes
+        if routed:
+            touched_bytes = busiest_experts(routed, ranks, tokens) * routed.weight_bytes
             total_ms += max(touched_bytes / bytes_per_ms, tokens * experts_ms)
         return total_ms + reduces * _REDUCE_MS + tokens * reduce_ms
 
-    bends = [2**power for power in range(_MOST_TOKENS.bit_length())] if moe else []
+    bends = [2**power for power in range(_MOST_TOKENS.bit_length())] if routed else []
     sizes = sorted({1, math.ceil(read_ms / dense_ms), _MOST_TOKENS, *bends})
-    pair_flops = 4 * spec.layers * spec.heads // ranks * spec.head_dim
+    attention = attention_work(spec, kv_value_bytes, ranks).items()
     return StepFit(
         ms_by_tokens={size: step_ms(size) for size in sizes},
-        ms_per_attended_token=own.token_bytes / bytes_per_ms,
-        prompt_share=1 - own.table * weight_ms / (dense_ms + experts_ms + reduce_ms),
-        ms_per_prompt_pair=pair_flops / (_ATTENTION_SHARE * flops_per_ms),
+        ms_per_attended_token=sum(layers * _attended_ms(gpu, work) for work, layers in attention),
+        prompt_share=1 - own.head * weight_ms / (dense_ms + experts_ms + reduce_ms),
+        ms_per_prompt_pair=sum(layers * _pair_ms(gpu, work) for work, layers in attention),
     )
 
 
-def _remedies(gpu: Gpu, spec: ModelSpec, config: Config) -> list[str]:
+def _bytes_per_ms(gpu: Gpu) -> float:
+    return _MEMORY_SHARE * gpu.memory_gb_per_s * 1e6
+
+
+def _attended_ms(gpu: Gpu, work: AttentionWork) -> float:
+    """So many heads share a latent that multiplying by it can take longer than reading it."""
+    multiply_ms = work.stream_flops / (_ATTENTION_SHARE * gpu.tflops * 1e9)
+    return max(work.read_bytes / _bytes_per_ms(gpu), multiply_ms)
+
+
+def _pair_ms(gpu: Gpu, work: AttentionWork) -> float:
+    return work.prompt_flops / (_ATTENTION_SHARE * gpu.tflops * 1e9)
+
+
+def _pairs(spans: Sequence[tuple[int, int]], skipped: int = 0) -> float:
+    """Of a token in those spans and an earlier one, beyond the `skipped` that are nearest."""
+    return sum(max(end - skipped, 0) ** 2 - max(start - skipped, 0) ** 2 for start, end in spans) / 2
+
+
+def _seen_share(spans: Sequence[tuple[int, int]], most_tokens: int) -> float:
+    return 1 - _pairs(spans, most_tokens) / _pairs(spans) if most_tokens else 1
+
+
+def _remedies(gpu: Gpu, spec: Described, config: Config) -> list[str]:
     """The fewest GPUs for the weights as they are, and for each smaller kind of them."""
     kinds = {"": spec.quantisation}
     if not spec.quantisation:
@@ -200,55 +198,36 @@ def _remedies(gpu: Gpu, spec: ModelSpec, config: Config) -> list[str]:
     if not spec.quantisation or spec.quantisation.bits > _INT4.bits:
         kinds["an int4 checkpoint with "] = _INT4
     remedies = []
-    least_tokens = (config.kv_blocks or config.min_kv_blocks) * config.block_size
     for name, quantisation in kinds.items():
         model = dataclasses.replace(spec, quantisation=quantisation)
         for ranks in model.rank_counts:
-            tokens = _pool_tokens(gpu, _footprint(model, config, ranks), config)
-            if tokens >= least_tokens:
-                size = f"a tensor-parallel size of {ranks} (a pool of {tokens:,} tokens)"
-                remedies.append(name + size)
+            layout = _layout(model, config, ranks)
+            tokens = _pool_tokens(gpu, Footprint.of(model, ranks, 2), layout, config)
+            if tokens >= (config.kv_blocks or _least_blocks(layout, config)) * config.block_size:
+                blocks = f"{tokens // config.block_size:,} blocks"
+                pool = f"{tokens:,} tokens" if layout.keeps_all else blocks
+                remedies.append(f"{name}a tensor-parallel size of {ranks} (a pool of {pool})")
                 break
     return remedies
 
 
-def _footprint(spec: ModelSpec, config: Config, ranks: int) -> Footprint:
-    return Footprint.of(spec, ranks, 2, config.kv_cache_dtype != "auto")
+def _kv_value_bytes(config: Config) -> int:
+    return 2 if config.kv_cache_dtype == "auto" else 1
 
 
-def _pool_tokens(gpu: Gpu, own: Footprint, config: Config) -> int:
-    return int(_usable_bytes(gpu, config) - own.first_rank_bytes) // own.token_bytes
+def _layout(spec: Described, config: Config, ranks: int) -> CacheLayout:
+    return spec.cache_layout(config.block_size, _kv_value_bytes(config), ranks)
+
+
+def _least_blocks(layout: CacheLayout, config: Config) -> int:
+    chunk_tokens = max(p.max_num_batched_tokens for p in role_profiles(config, "cuda", 1).values())
+    return layout.peak_blocks(config.max_model_len or 2 * config.block_size, chunk_tokens)
+
+
+def _pool_tokens(gpu: Gpu, own: Footprint, layout: CacheLayout, config: Config) -> int:
+    spare_bytes = int(_usable_bytes(gpu, config) - own.first_rank_bytes)
+    return spare_bytes * layout.block_size // layout.block_bytes
 
 
 def _usable_bytes(gpu: Gpu, config: Config) -> float:
     return (gpu.memory_gib * config.gpu_memory_utilization - _WORKSPACE_GIB) * 2**30
-
-
-def windowed_layers(spec: ModelSpec) -> int:
-    return sum(spec.window(layer) is not None for layer in range(spec.layers))
-
-
-def within_windows(
-    hardware: Hardware, spec: ModelSpec, lengths: Sequence[tuple[int, int]]
-) -> Hardware:
-    """An estimate's costs with sliding windows, for requests of those prompt and output tokens.
-
-    A step's cost is linear in its context, so each price shrinks by the share of those requests'
-    context that lies outside the windows, as it does in a worker's own fit.
-    """
-    window = spec.sliding_window
-    if not (hardware.is_estimate and window):
-        return hardware
-
-    def share(spans: Sequence[tuple[int, int]]) -> float:
-        whole = sum(end**2 - start**2 for start, end in spans)
-        outside = sum(max(e - window, 0) ** 2 - max(s - window, 0) ** 2 for s, e in spans)
-        return 1 - windowed_layers(spec) / spec.layers * outside / whole
-
-    step = hardware.step
-    prompts, answers = [(0, p) for p, _ in lengths], [(p, p + output) for p, output in lengths]
-    prices = {
-        "ms_per_prompt_pair": step.ms_per_prompt_pair * share(prompts),
-        "ms_per_attended_token": step.ms_per_attended_token * share(answers),
-    }
-    return hardware.model_copy(update={"step": step.model_copy(update=prices)})

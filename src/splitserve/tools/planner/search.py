@@ -16,7 +16,7 @@ from splitserve.tools.planner.goodput import (
     Simulator,
     in_processes,
 )
-from splitserve.tools.planner.hardware import Costs
+from splitserve.tools.planner.hardware import Costs, any_layout
 from splitserve.tools.planner.requests import Sample, first_outlines
 
 NOISE = 1.03  # a goodput must be so many times another's to count as higher
@@ -133,7 +133,7 @@ class Planner:
         count = min(max(needed * few // gpus, _LEAST_REQUESTS), _MOST_REQUESTS // 2)
         final = min(max(len(self.workload.trace), 2 * count, needed), _MOST_REQUESTS)
         count, final = self.requests or count, self.requests or final
-        sample = Sample.of(first_outlines(self.workload, final), self.config.block_size)
+        sample = self._sample(final)
         with in_processes(Simulator(self.config, self.hardware, sample)) as find_goodputs:
             search = _Search(self, small, count, need, find_goodputs)
             search.try_splits()
@@ -178,10 +178,14 @@ class Planner:
                 return enough or ranking
             units = math.ceil(units * rate_per_s / (goodput_per_s or math.inf))
 
+    def _sample(self, requests: int) -> Sample:
+        outlines = first_outlines(self.workload, requests)
+        return Sample.of(outlines, self.config.block_size, any_layout(self.hardware))
+
     def _estimate_need(self) -> _Need:
         config = self.config
         assert config.ttft_slo_ms and config.tpot_slo_ms
-        sample = Sample.of(first_outlines(self.workload, 2 * _LEAST_REQUESTS), config.block_size)
+        sample = self._sample(2 * _LEAST_REQUESTS)
         sizes = config.ranks("prefill"), config.ranks("decode")
         prefill, decode = (
             Setting(

@@ -9,12 +9,13 @@ from splitserve.config import Config, load_config
 from splitserve.config.sources import check_known, from_file
 from splitserve.core.errors import SplitserveError
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
-from splitserve.models.spec import load_spec, weight_files
+from splitserve.models import description
+from splitserve.models.spec import weight_files
 from splitserve.text.tokenizer import Tokenizer
 
 _PAIR = r"\s*[\w-]+\s*="
 # What can change a token's arithmetic, beside the checkpoint, its dtype, the device and the ranks.
-_MEASURED = {"quantization", "kv_cache_dtype", "block_size"}
+_MEASURED = {"model_impl", "quantization", "kv_cache_dtype", "block_size"}
 _MEASURED |= {"max_num_seqs", "max_num_batched_tokens"}
 
 
@@ -59,10 +60,12 @@ def describe(name: str, config: Config) -> Side:
     from splitserve.worker.devices import choose_device  # takes seconds to import
 
     folder = fetch_description(config.model, config.revision)
-    spec = load_spec(folder, config.quantization)
+    spec = description.describe(folder, config.quantization, config.model_impl)
     ranks = config.ranks("decode" if config.decode else "colocated")
-    spec.per_rank(ranks)  # refuses a size that does not divide the model
-    pool_tokens = [config.kv_blocks * config.block_size] if config.kv_blocks else []
+    spec.check_ranks(ranks)
+    longest = spec.context_tokens(config.max_model_len)
+    if config.kv_blocks and spec.cache_layout(config.block_size, 2).groups[0].keeps_all:
+        longest = min(longest, config.kv_blocks * config.block_size)
     return Side(
         name=name,
         config=config,
@@ -71,7 +74,7 @@ def describe(name: str, config: Config) -> Side:
         device=choose_device(config, ranks),
         ranks=ranks,
         vocab_size=spec.vocab_size,
-        max_model_len=min([spec.context_tokens(config.max_model_len), *pool_tokens]),
+        max_model_len=longest,
     )
 
 

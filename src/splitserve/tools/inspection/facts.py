@@ -1,0 +1,66 @@
+"""Reads a model's configuration and chat template, and refuses what a worker's start would."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from splitserve.config import Config
+from splitserve.core.cache_layout import CacheLayout
+from splitserve.core.errors import StartupError
+from splitserve.core.model_files import is_listed, read_json, read_optional_json
+from splitserve.models.checkpoint import fetch_config, fetch_description
+from splitserve.models.description import Described, describe
+from splitserve.text.tokenizer import Tokenizer
+from splitserve.text.vocabulary import vocabulary_file
+from splitserve.tools.planner.hardware import VALUE_BYTES
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFacts:
+    name: str
+    model_type: str
+    spec: Described
+    dtype: str
+    layout: CacheLayout
+    context_tokens: int
+    has_tokenizer: bool
+    template: str  # the chat template's source, or empty
+
+
+def read_facts(config: Config) -> ModelFacts:
+    folder = fetch_config(config.model, config.revision, ["config.json", "hf_quant_config.json"])
+    spec = describe(folder, config.quantization, config.model_impl)
+    spec.check_ranks(config.tensor_parallel_size)
+    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    if dtype not in VALUE_BYTES:
+        raise StartupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
+    value_bytes = VALUE_BYTES[dtype] if config.kv_cache_dtype == "auto" else 1
+    layout = spec.cache_layout(config.block_size, value_bytes, config.tensor_parallel_size)
+    context_tokens = spec.context_tokens(config.max_model_len)
+    if not Path(config.model).expanduser().is_dir():
+        folder = fetch_description(config.model, folder.name)  # a snapshot is named for its commit
+    if has_tokenizer := bool(vocabulary_file(folder)):
+        Tokenizer(folder)  # refuses one that does not load
+    return ModelFacts(
+        name=config.model,
+        model_type=read_json(folder / "config.json")["model_type"],
+        spec=spec,
+        dtype=dtype,
+        layout=layout,
+        context_tokens=context_tokens,
+        has_tokenizer=has_tokenizer,
+        template=_template_source(folder),
+    )
+
+
+def _template_source(folder: Path) -> str:
+    """From where transformers' tokenizers take it, since the folder may have no vocabulary."""
+    files = [folder / "chat_template.jinja", *folder.glob("additional_chat_templates/*.jinja")]
+    try:
+        if sources := [file.read_text("utf-8") for file in files if is_listed(file)]:
+            return "".join(sources)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read the chat template in {folder}: {error}") from None
+    given = read_optional_json(folder / "tokenizer_config.json").get("chat_template") or ""
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    return "".join(given.values() if isinstance(given, dict) else given)

@@ -1,0 +1,129 @@
+"""What `splitserve inspect` prints, as JSON or as tables."""
+
+from typing import Any
+
+from splitserve.loadtest.report.display import Table
+from splitserve.models.spec import ModelSpec
+from splitserve.text.chat_template import call_format, knows_tools
+from splitserve.text.markup import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED
+from splitserve.tools.inspection.facts import ModelFacts
+from splitserve.tools.planner.cache_costs import cache_costs, cache_table
+from splitserve.tools.planner.footprint import Footprint, active_weights
+from splitserve.tools.planner.hardware import VALUE_BYTES
+
+_TOOL_FORMATS = {
+    HERMES: "hermes",
+    LLAMA3: "llama3",
+    MISTRAL_LIST: "mistral",
+    MISTRAL_NAMED: "mistral",
+}
+_PATHS = {
+    "tuned": "tuned: splitserve's own decoder and kernels",
+    "general": "general: transformers' code, with splitserve's cache",
+}
+
+
+def as_json(facts: ModelFacts) -> dict[str, Any]:
+    spec, ranks, value_bytes = facts.spec, facts.layout.ranks, VALUE_BYTES[facts.dtype]
+    costs = cache_costs(facts.layout)
+    whole, own = (Footprint.of(spec, count, value_bytes) for count in (1, ranks))
+    quantisation = spec.quantisation
+    return {
+        "model": facts.name,
+        "served": True,
+        "path": "tuned" if isinstance(spec, ModelSpec) else "general",
+        "model_type": facts.model_type,
+        "layers": spec.layers,
+        "dtype": facts.dtype,
+        "quantization": quantisation.method if quantisation else "none",
+        "weights": spec.weights,
+        "active_weights": round(active_weights(spec)),
+        "weight_bytes": round(whole.first_rank_bytes),
+        "first_rank_weight_bytes": round(own.first_rank_bytes),
+        "max_model_len": facts.context_tokens,
+        "tensor_parallel_sizes": spec.rank_counts,
+        "block_size": facts.layout.block_size,
+        "block_bytes": facts.layout.block_bytes,
+        "token_bytes": sum(cost.token_bytes for cost in costs if not cost.sequence_bytes),
+        "sequence_bytes": sum(cost.sequence_bytes or 0 for cost in costs),
+        "cache_groups": [cost._asdict() for cost in costs],
+        "has_tokenizer": facts.has_tokenizer,
+        "has_chat_template": bool(facts.template),
+        "tool_format": _tool_format(facts.template),
+    }
+
+
+def as_tables(facts: ModelFacts) -> tuple[list[Table], list[str]]:
+    """The tables, and the notes below them."""
+    found, ranks = as_json(facts), facts.layout.ranks
+    weights = _count(found["weights"])
+    if found["active_weights"] < found["weights"]:
+        weights += f" ({_count(found['active_weights'])} active)"
+    weights += f", about {_size(found['weight_bytes'])}"
+    if ranks > 1:
+        weights += f"; {_size(found['first_rank_weight_bytes'])} on the first of {ranks} ranks"
+    cache = f"{found['token_bytes']:,} bytes a token"
+    if found["sequence_bytes"]:
+        fixed = f"up to {_size(found['sequence_bytes'])} a sequence"
+        cache = f"{cache}, and {fixed}" if found["token_bytes"] else fixed
+    block = f"{found['block_size']} tokens, {_size(found['block_bytes'])}"
+    rows = [
+        ("path", _PATHS[found["path"]]),
+        ("model type", f"{facts.model_type}, {found['layers']} layers, in {facts.dtype}"),
+        ("weights", weights),
+        ("quantisation", _quantisation(facts)),
+        ("context", f"{facts.context_tokens:,} tokens"),
+        ("tensor-parallel sizes", ", ".join(map(str, facts.spec.rank_counts))),
+        ("cache", cache),
+        ("block", f"{block} on each rank" if ranks > 1 else block),
+        ("tool calls", _tool_calls(facts.template)),
+    ]
+    tables = [Table(f"{facts.name} would be served", (), rows), cache_table(facts.layout)]
+    return tables, _notes(facts)
+
+
+def _tool_format(template: str) -> str | None:
+    calls = call_format(template) if template else None
+    return _TOOL_FORMATS[calls] if calls else None
+
+
+def _tool_calls(template: str) -> str:
+    if not template:
+        return "none: there is no chat template, so only plain prompts are served"
+    if not (name := _tool_format(template)):
+        return "refused: the chat template has none of the Hermes, Llama 3 and Mistral formats"
+    if knows_tools(template):
+        return f"{name}, as the chat template writes them"
+    return f"{name}, spelled out in the prompt: the chat template knows no tools"
+
+
+def _quantisation(facts: ModelFacts) -> str:
+    if not (quantisation := facts.spec.quantisation):
+        return "none"
+    form = "FP4" if quantisation.is_fp4 else f"{quantisation.bits} bits"
+    group = f" in groups of {quantisation.group}" if quantisation.group else ""
+    return f"{quantisation.method}, {form}{group}"
+
+
+def _notes(facts: ModelFacts) -> list[str]:
+    spec, notes = facts.spec, []
+    if isinstance(spec, ModelSpec) and spec.sliding_window and spec.full_layers:
+        notes.append(
+            f"Some layers have a window of {spec.sliding_window:,} tokens. The tuned path keeps "
+            "all their tokens; --model-impl transformers frees those outside it."
+        )
+    if not facts.has_tokenizer:
+        notes.append("The folder has no tokenizer.json, which serving needs.")
+    check = "" if isinstance(spec, ModelSpec) else ", and compares its answers with transformers'"
+    return [*notes, f"No weights were read. A worker checks them at start{check}."]
+
+
+def _count(weights: int) -> str:
+    return f"{weights / 1e9:,.2f} billion" if weights >= 1e9 else f"{weights / 1e6:,.1f} million"
+
+
+def _size(size_bytes: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20)):
+        if size_bytes >= 2**power:
+            return f"{size_bytes / 2**power:,.2f} {unit}"
+    return f"{size_bytes / 2**10:,.2f} KiB"
