@@ -16,7 +16,6 @@ from splitserve.models.quantisation import Quantisation, is_router
 from splitserve.models.quantised import Quantised, Weight, take_columns, take_rows, to_int8
 from splitserve.models.stored_experts import STACKED, FusedLayout, find_expert
 from splitserve.models.tensor_files import FLOATS, ModuleTensors, TensorFiles
-from splitserve.models.tensor_hashes import hash_tensors
 from splitserve.models.weight_checks import check_tensor_names
 
 ALL = slice(None)
@@ -147,6 +146,8 @@ class SafetensorsWeights:
 
     def digest(self) -> str:
         """A hash of every tensor that counts, the same on any rank and however they are sharded."""
+        from splitserve.models.tensor_hashes import hash_tensors  # the GPU check needs no filelock
+
         places = [self._files.places[name] for name in self._significant()]
         wanted: dict[Path, list[str]] = {}
         for path, stored_name in places:
