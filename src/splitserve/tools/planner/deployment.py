@@ -1,6 +1,6 @@
 """The workers of a simulated cluster, and their roles."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import simpy
 
@@ -14,6 +14,7 @@ from splitserve.tools.planner.worker import VirtualWorker, WorkClock
 from splitserve.worker.profiles import role_profiles
 
 MAX_WORKERS = 4096
+_MOST_TOKENS = 2**30  # of a sequence, where every layer has a window and so the pool sets no limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,23 @@ class Setting:
     def pool_tokens(self, role: Role) -> int:
         return (self.config.kv_blocks or 0) * self.config.block_size or self.of(role).pool_tokens
 
+    def layout(self, role: Role) -> CacheLayout:
+        """In blocks of `block_tokens`. A state keeps its size, and so takes fewer of them."""
+        real = self._real_layout(role)
+        times = self.block_tokens // real.block_size
+        groups = tuple(
+            group if group.kind == "state" else replace(group, part_bytes=times * group.part_bytes)
+            for group in real.groups
+        )
+        return CacheLayout(self.block_tokens, groups, real.ranks)
+
+    def longest_tokens(self, role: Role) -> int:
+        """The longest sequence that such a worker's pool serves."""
+        blocks = self.pool_tokens(role) // self.config.block_size
+        return self._real_layout(role).longest_tokens(
+            blocks, self._chunk_tokens(role), _MOST_TOKENS
+        )
+
     def transfer_ms(self, role: Role, tokens: int) -> float:
         """To such a worker. Its ranks read side by side, but share the links of fewer sources."""
         reader = self.of(role)
@@ -50,13 +68,16 @@ class Setting:
         return reader.transfer_ms(tokens) * max(reader.ranks / sources, 1)
 
     def facts(self, name: str, role: Role) -> Worker:
-        profile, blocks = self.profile(role), -(-self.pool_tokens(role) // self.block_tokens)
+        profile, layout, longest = self.profile(role), self.layout(role), self.longest_tokens(role)
+        # Coarse blocks round up further, and what fits in the real pool must fit in them too.
+        peak_blocks = layout.peak_blocks(longest, self._chunk_tokens(role))
+        blocks = max(layout.blocks_for(self.pool_tokens(role)), peak_blocks)
         return Worker(
             id=name,
             role=role,
             kv_key=b"",
-            layout=CacheLayout(self.block_tokens),
-            max_model_len=self.pool_tokens(role),
+            layout=layout,
+            max_model_len=longest,
             max_num_seqs=profile.max_num_seqs,
             chunk_tokens=profile.max_num_batched_tokens,
             chunk_tokens_beside_decode=profile.max_prefill_beside_decode,
@@ -66,6 +87,14 @@ class Setting:
             free_blocks=blocks,
             spare_blocks=blocks,
         )
+
+    def _real_layout(self, role: Role) -> CacheLayout:
+        return self.of(role).layout or CacheLayout(self.config.block_size)
+
+    def _chunk_tokens(self, role: Role) -> int:
+        """The largest of any role, since a worker's role may change."""
+        profiles = role_profiles(self.config, self.of(role).device, self.of(role).threads)
+        return max(profile.max_num_batched_tokens for profile in profiles.values())
 
 
 class VirtualDeployment:

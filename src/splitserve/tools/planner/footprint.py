@@ -38,9 +38,14 @@ class Footprint(NamedTuple):
         table_bytes = _table_weights(spec) * table_weight_bytes
         if isinstance(spec, ModelSpec):
             split, routers = _tuned_dense_weights(spec, ranks)
-            dense, dense_bytes = float(split + routers), split * weight_bytes + routers * value_bytes
+            dense, dense_bytes = (
+                float(split + routers),
+                split * weight_bytes + routers * value_bytes,
+            )
         else:
-            dense = (spec.body_weights - (routed.per_token * routed.weights if routed else 0)) / ranks
+            dense = (
+                spec.body_weights - (routed.per_token * routed.weights if routed else 0)
+            ) / ranks
             dense_bytes = spec.weight_bytes(value_bytes, ranks) - table_bytes
             dense_bytes -= routed.experts * routed.weight_bytes / ranks if routed else 0
         return cls(ranks, dense, dense_bytes, routed, head, head * table_weight_bytes, table_bytes)
@@ -48,7 +53,9 @@ class Footprint(NamedTuple):
     @property
     def layer_bytes(self) -> float:
         routed = self.routed
-        return self.dense_bytes + (routed.experts * routed.weight_bytes / self.ranks if routed else 0)
+        return self.dense_bytes + (
+            routed.experts * routed.weight_bytes / self.ranks if routed else 0
+        )
 
     @property
     def first_rank_bytes(self) -> float:

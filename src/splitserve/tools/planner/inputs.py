@@ -153,8 +153,8 @@ def _check_profile(path: Path, hardware: Hardware, config: Config, spec: Describ
                 f"{path} was measured with {name} {measured}, and the plan has {value}: "
                 "profile the workers that you plan for"
             )
-    whole = spec.cache_layout(config.block_size, hardware.kv_value_bytes)
-    is_foreign = whole.block_bytes // whole.block_size != hardware.token_bytes
+    first_group = spec.cache_layout(config.block_size, hardware.kv_value_bytes).groups[0]
+    is_foreign = first_group.whole_bytes // config.block_size != hardware.token_bytes
     is_foreign |= hardware.ranks not in spec.rank_counts
     if is_foreign or config.dtype not in ("auto", hardware.dtype):
         raise SplitserveError(

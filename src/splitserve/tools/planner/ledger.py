@@ -4,16 +4,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from splitserve.config import Role
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.loadtest.report.display import Table, number
 from splitserve.models.cache_plan import KV_SCALE_BYTES
+from splitserve.models.description import Described
 from splitserve.models.spec import ModelSpec
+from splitserve.tools.planner.cache_costs import cache_table
 from splitserve.tools.planner.deployment import Setting
+from splitserve.tools.planner.footprint import Footprint, active_weights
 from splitserve.tools.planner.hardware import VALUE_BYTES, Hardware
 from splitserve.tools.planner.roofline import at_lengths
-from splitserve.tools.planner.footprint import Footprint, active_weights
-from splitserve.tools.planner.cache_costs import cache_table
-from splitserve.models.description import Described
-from splitserve.core.cache_layout import CacheLayout
 from splitserve.worker.profiles import role_profiles
 
 _LENGTHS = (512, 2048, 8192, 32_768, 131_072)

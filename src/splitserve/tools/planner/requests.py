@@ -31,7 +31,9 @@ class SimulatedRequest(NamedTuple):
     chain: list[bytes]  # of its blocks, as far as the start of the last answer
 
 
-def coarse_block_tokens(outlines: Sequence[Outline], block_size: int, layout: CacheLayout | None = None) -> int:
+def coarse_block_tokens(
+    outlines: Sequence[Outline], block_size: int, layout: CacheLayout | None = None
+) -> int:
     """Larger blocks are quicker to simulate. A median prompt still gets some dozens of them."""
     prompts = [outline.prompt_tokens for outline in outlines]
     tokens = statistics.median(prompts)
@@ -74,7 +76,9 @@ class Sample:
     block_tokens: int
 
     @classmethod
-    def of(cls, outlines: list[Outline], block_size: int, layout: CacheLayout | None = None) -> "Sample":
+    def of(
+        cls, outlines: list[Outline], block_size: int, layout: CacheLayout | None = None
+    ) -> "Sample":
         block_tokens = coarse_block_tokens(outlines, block_size, layout)
         return cls(requests_of(outlines, block_tokens), block_tokens)
 

@@ -83,7 +83,7 @@ def estimate(description: str, spec: Described, config: Config, ranks: int = 1) 
     if (config.kv_blocks or 0) * config.block_size > pool_tokens:
         most = pool_tokens // config.block_size
         raise SplitserveError(f"kv_blocks is {config.kv_blocks:,}; {description} holds {most:,}")
-    block_bytes = _layout(spec, config, 1).block_bytes
+    block_bytes = layout.groups[0].whole_bytes
     return Hardware(
         format=FORMAT,
         version=VERSION,
@@ -183,7 +183,9 @@ def _pair_ms(gpu: Gpu, work: AttentionWork) -> float:
 
 def _pairs(spans: Sequence[tuple[int, int]], skipped: int = 0) -> float:
     """Of a token in those spans and an earlier one, beyond the `skipped` that are nearest."""
-    return sum(max(end - skipped, 0) ** 2 - max(start - skipped, 0) ** 2 for start, end in spans) / 2
+    return (
+        sum(max(end - skipped, 0) ** 2 - max(start - skipped, 0) ** 2 for start, end in spans) / 2
+    )
 
 
 def _seen_share(spans: Sequence[tuple[int, int]], most_tokens: int) -> float:

@@ -11,7 +11,7 @@ import simpy
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.port import Arguments, EnginePort
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.sequence import Token
+from splitserve.engine.sequence import Sequence, Token
 from splitserve.engine.step import SchedulerLimits, SchedulerOutput
 from splitserve.router.placement.facts import Worker
 
@@ -126,8 +126,11 @@ class VirtualWorker(EnginePort):
         """This one, and those like it until a stream ends or the pool may be full."""
         if not self._jumps:
             return 1
-        size, steps = self.facts.block_size, 2**31
-        room = 1 + self._cache.available_blocks // len(scheduled.chunks) * size
+        layout, steps = self.facts.layout, 2**31
+        # A stream takes a block of each table at every boundary, and may have a snapshot under way.
+        share = max(self._cache.available_blocks // len(scheduled.chunks) - layout.state_blocks, 0)
+        tables = sum(group.kind != "state" for group in layout.groups)
+        room = 1 + share // tables * layout.block_size
         for sequence, start, end, _ in scheduled.chunks:
             if not sequence.params or start < sequence.prompt_tokens:
                 return 1
@@ -138,10 +141,27 @@ class VirtualWorker(EnginePort):
     def _skip(self, scheduled: SchedulerOutput, steps: int) -> None:
         """Turn the step into the one that comes so many steps later."""
         for index, (sequence, start, end, samples) in enumerate(scheduled.chunks):
-            self._cache.grow(sequence, sequence.computed + steps)
-            sequence.tokens += [0] * steps
-            sequence.computed += steps
+            if self.facts.layout.keeps_all:
+                self._advance(sequence, steps)
+            else:
+                self._advance_by_blocks(sequence, sequence.computed + steps)
             scheduled.chunks[index] = sequence, start + steps, end + steps, samples
+
+    def _advance(self, sequence: Sequence, steps: int) -> None:
+        self._cache.grow(sequence, sequence.computed + steps)
+        sequence.tokens += [0] * steps
+        sequence.computed += steps
+
+    def _advance_by_blocks(self, sequence: Sequence, end: int) -> None:
+        """The cache sees each boundary, where a window moves on and a state may get a snapshot."""
+        cache, size = self._cache, self.facts.block_size
+        while (start := sequence.computed) < end:
+            if start >= sequence.next_commit:
+                cache.commit(sequence, start)
+            self._advance(sequence, min(size - start % size, end - start))
+            passed = SchedulerOutput([(sequence, start, sequence.computed, 1)])
+            cache.begin_step(passed)
+            cache.end_step(cache.in_flight.pop())
 
     def _publish(self) -> None:
         for event in self._scheduler.take_events():

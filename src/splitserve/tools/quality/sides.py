@@ -8,8 +8,8 @@ from pathlib import Path
 from splitserve.config import Config, load_config
 from splitserve.config.sources import check_known, from_file
 from splitserve.core.errors import SplitserveError
-from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
 from splitserve.models import description
+from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
 from splitserve.models.spec import weight_files
 from splitserve.text.tokenizer import Tokenizer
 

@@ -19,7 +19,8 @@ from splitserve.models.quantisation import INT8_AT_LOAD
 from splitserve.models.spec import MoeConfig, load_spec
 from splitserve.models.weights import SafetensorsWeights
 from splitserve.tools.doctor.synthetic import LLAMA_8B
-from splitserve.tools.planner.roofline import Footprint, busiest_experts, estimate, within_windows
+from splitserve.tools.planner.footprint import Experts, Footprint
+from splitserve.tools.planner.roofline import at_lengths, busiest_experts, estimate
 from support.checkpoints import write_checkpoint
 from support.planning import A100, plan
 
@@ -93,20 +94,22 @@ def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(led
         ledger(MIXTRAL, "--decode-tensor-parallel-size", 16)
 
 
-def test_a_window_shortens_long_prompts_and_leaves_memory_as_it_is(ledger):
+def test_a_window_saves_time_memory_and_transfer_once_a_sequence_outgrows_it(ledger):
     lengths = "--length", 4096, "--length", 32_768
     windowed = ledger(MISTRAL, *lengths)
     full = ledger(MISTRAL | {"sliding_window": None}, *lengths)
     assert "4,096 tokens in 32 layers" in windowed and "window" not in full.split("Memory")[1]
-    (*same, windowed_ms), (*others, full_ms) = (said.split()[-10:] for said in (windowed, full))
-    assert same == others
+    (*ours, windowed_ms), (*others, full_ms) = (said.split()[-10:] for said in (windowed, full))
+    assert ours[:5] == others[:5]
+    assert (ours[6], others[6]) == ("516", "4,096"), "MiB: the window, and two blocks of 2 MiB"
+    assert ours[8] == ours[3], "a hand-off moves the window and no more"
     saved_ms = (32_768 - 4096) ** 2 / 2 * 4 * 32 * 4096 / (0.4 * 989e9)
     assert int(full_ms.replace(",", "")) - int(windowed_ms) == pytest.approx(saved_ms, abs=1)
 
 
 def test_a_stream_reads_only_the_window_in_the_layers_that_have_one():
     spec = dataclasses.replace(LLAMA_8B, sliding_window=1000, full_layers=frozenset(range(8)))
-    price = within_windows(A100, spec, [(9950, 100)]).step.ms_per_attended_token
+    price = at_lengths(A100, spec, [(9950, 100)]).step.ms_per_attended_token
     assert 10_000 * price == pytest.approx((2500 + 750) * A100.step.ms_per_attended_token)
 
 
@@ -122,7 +125,7 @@ def tensors(part):
 def test_a_footprint_is_what_an_engines_ranks_hold(tmp_path, variant):
     spec = load_spec(write_checkpoint(tmp_path, variant))
     for count, has_8_bit_kv in ((1, False), (1, True), (2, False), (4, True)):
-        footprint, held = Footprint.of(spec, count, 4, has_8_bit_kv), []
+        footprint, held = Footprint.of(spec, count, 4), []
         for index in (0, count - 1):
             kernels = ReferenceKernels(spec.per_rank(count))
             model = Decoder(spec, SafetensorsWeights(tmp_path), kernels, Ranks(index, count))
@@ -140,7 +143,8 @@ def test_a_footprint_is_what_an_engines_ranks_hold(tmp_path, variant):
             max_num_batched_tokens=16,
         )
         runner = CpuRunner(spec, SafetensorsWeights(tmp_path), options)
-        assert runner.allocate_pool(4).nbytes == 4 * 16 * footprint.token_bytes
+        layout = spec.cache_layout(16, options.kv_value_bytes, count)
+        assert runner.allocate_pool(4).nbytes == 4 * layout.block_bytes
         runner.close()
 
 
@@ -150,7 +154,7 @@ def test_the_experts_that_a_step_reads_are_those_of_random_routing(ranks, tokens
     for _ in range(20_000 // (tokens + 50)):
         picked = {expert for _ in range(tokens) for expert in rng.sample(range(128), 8)}
         most.append(max(sum(e % ranks == rank for e in picked) for rank in range(ranks)))
-    expected = busiest_experts(MoeConfig(experts=128, per_token=8, width=1), ranks, tokens)
+    expected = busiest_experts(Experts(experts=128, per_token=8), ranks, tokens)
     assert expected == pytest.approx(sum(most) / len(most), rel=0.05)
 
 
