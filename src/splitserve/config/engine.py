@@ -31,6 +31,8 @@ class EngineSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", Trait.WORKER)
     """The type of weights and KV that are not quantised. `auto` is the checkpoint's. With
     `float32`, greedy tokens equal those of `transformers`."""
+    model_impl: Literal["auto", "transformers"] = setting("auto", Trait.WORKER)
+    """`transformers` serves a model on the general path even if its family has a tuned one."""
     quantization: Literal["none", "int8"] = setting("none", Trait.WORKER)
     """Rounds a plain checkpoint's weights as it loads. A quantised checkpoint needs no setting."""
     kv_cache_dtype: Literal["auto", "fp8", "int8"] = setting("auto", Trait.WORKER)
