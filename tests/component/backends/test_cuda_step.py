@@ -13,6 +13,7 @@ from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.step_attention import StepAttention
 from splitserve.backends.torch import readers
 from splitserve.backends.torch.states import StatePiece
+from splitserve.core.errors import StartupError
 from splitserve.models.cache_plan import AttentionCache, LatentCache
 from splitserve.tools.doctor.comparisons import CheckError
 from splitserve.tools.doctor.published_layers import Layer
@@ -67,6 +68,12 @@ def test_any_block_size_works_in_16_bits(interpreted, case, block_size):
 def test_fp8_rows_are_read_with_their_scales(interpreted, case, dtype, capability):
     card, (layer, _) = dataclasses.replace(CARD, capability=capability), CASES[case]
     interpreted(check_layer, card, dtype, layer, [[(1, 1), (6, 50)]], 4, has_8_bit_kv=True)
+
+
+def test_fp8_rows_that_would_misalign_their_scales_are_refused():
+    layer = Layer(1, AttentionCache(heads=1, key_dim=16, value_dim=18))
+    with pytest.raises(StartupError, match="--block-size of at least 4 for heads of 18"):
+        check_layer(CARD, torch.float32, layer, [[(1, 1)]], 1, has_8_bit_kv=True)
 
 
 def check_with_long_chunks_expanded(*arguments):

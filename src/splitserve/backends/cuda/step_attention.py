@@ -13,9 +13,16 @@ from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.indexer import write_index_scores
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.cuda.upload import stage
+from splitserve.core.errors import StartupError
 from splitserve.engine.batch import Batch
 from splitserve.engine.runner import RunnerOptions
-from splitserve.models.cache_plan import AttentionCache, CachePlan, LatentCache, row_bytes
+from splitserve.models.cache_plan import (
+    KV_SCALE_BYTES,
+    AttentionCache,
+    CachePlan,
+    LatentCache,
+    row_bytes,
+)
 
 
 class _Work(NamedTuple):
@@ -36,6 +43,8 @@ class StepAttention:
         self._batch, self._plan, self._options, self._card = batch, plan, options, card
         self._pool = pool if options.has_8_bit_kv else pool.view(options.dtype)
         self._launches: dict[_Work, list[tuple[PagedAttention, Tensor]]] = {}
+        # Each holds megabytes of scratch space, so the groups of one shape share it.
+        self._attention = functools.cache(functools.partial(PagedAttention, card=card))
 
     def attend(
         self,
@@ -110,6 +119,7 @@ class StepAttention:
 
     def _plan_launches(self, work: _Work) -> list[tuple[PagedAttention, Tensor]]:
         batch, layout, card = self._batch, self._plan.layout, self._card
+        _refuse_unaligned_scales(work.shape, self._options)
         tiling = Tiling.choose(work.shape, self._options.dtype.itemsize, card)
         if work.selected_count is None:
             window = layout.groups[work.group].window
@@ -118,7 +128,7 @@ class StepAttention:
             narrow, wide = tiling.plan_selected(batch, work.selected_count)
         staged = stage({"narrow": narrow, "wide": wide}, card.device)
         return [
-            (PagedAttention(work.shape, layout.block_size, tile, card), items)
+            (self._attention(work.shape, layout.block_size, tile), items)
             for tile, items in ((tiling.narrow, staged["narrow"]), (tiling.wide, staged["wide"]))
             if len(items)
         ]
@@ -144,3 +154,13 @@ class StepAttention:
         return stage(
             {"positions": batch.positions, "table_starts": table_starts}, self._card.device
         )
+
+
+def _refuse_unaligned_scales(shape: HeadShape, options: RunnerOptions) -> None:
+    """The steps that a runner rehearses at start come here first."""
+    for dim in shape.key_dim, shape.value_dim:
+        if options.has_8_bit_kv and options.block_size * dim % KV_SCALE_BYTES:
+            raise StartupError(
+                f"8-bit KV on a GPU needs a --block-size of at least {KV_SCALE_BYTES} for heads "
+                f"of {dim}; raise it, or leave --kv-cache-dtype at auto"
+            )
