@@ -28,15 +28,15 @@ SHAPE = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 384, "initiali
 def write_quantised(folder, form, variant="llama", plain=("lm_head",), **overrides):
     """The checkpoint's folder and its twin's. Modules whose names end in `plain` stay so."""
     twin = write_checkpoint(folder / "dequantised", variant, **(SHAPE | overrides))
-    return _quantise(twin, form, plain)
+    return quantise(twin, form, plain)
 
 
 def write_quantised_family(folder, form, family, plain=("lm_head",), **overrides):
     """As `write_quantised`, of a family on the general path."""
-    return _quantise(write_family(folder / "dequantised", family, **overrides), form, plain)
+    return quantise(write_family(folder / "dequantised", family, **overrides), form, plain)
 
 
-def _quantise(twin, form, plain):
+def quantise(twin, form, plain):
     tensors = {}
     for file in twin.glob("model*.safetensors*"):
         if file.suffix == ".safetensors":
@@ -62,11 +62,14 @@ def is_matrix(name, tensor):
 
 
 def write_mxfp4_gpt_oss(folder, **overrides):
+    return quantise_gpt_oss(write_family(folder / "dequantised", "gpt_oss", **overrides))
+
+
+def quantise_gpt_oss(twin):
     """Only the experts are quantised, and transformers dequantises them for the twin."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    twin = write_family(folder / "dequantised", "gpt_oss", **overrides)
-    stored = shutil.copytree(twin, folder / "quantised")
+    stored = shutil.copytree(twin, twin.with_name("quantised"))
     plain, packed = load_file(twin / "model.safetensors"), {}
     fused = [name for name in plain if name.endswith("_proj")]  # [experts, inputs, outputs]
     rows = {name: plain[name].mT.flatten(0, 1) for name in fused}
