@@ -25,7 +25,7 @@ from splitserve.core.tasks import first_to_end
 from splitserve.launch.private_redis import PrivateRedis, supervised_redis
 from splitserve.launch.progress import StartupProgress
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
-from splitserve.models.spec import load_spec
+from splitserve.models.description import describe
 from splitserve.router.admission.keys import Keys
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import check_port, join_address, listen, reachable_host
@@ -52,10 +52,11 @@ def local_cluster(config: Config, progress: StartupProgress) -> Iterator["LocalC
     settled["controller_address"] = join_address(_LOOPBACK, check_port(_LOOPBACK, 0, ""))
 
     progress.note(f"Fetching {config.model}")
-    spec = load_spec(fetch_description(config.model, config.revision), config.quantization)
+    files = fetch_description(config.model, config.revision)
+    spec = describe(files, config.quantization, config.model_impl)
     spec.context_tokens(config.max_model_len)
     for role in ROLES:
-        spec.per_rank(config.ranks(role))
+        spec.check_ranks(config.ranks(role))
 
     with no_descendant_left(), contextlib.ExitStack() as stack:
         jobs: list[Job] = []
@@ -142,7 +143,7 @@ def _local_paths(config: Config) -> dict[str, object]:
     paths: dict[str, object] = {
         **_fetch_draft(config),  # first, so that a bad one costs no long download
         "pools": {n: p.model_copy(update=_fetch_draft(p)) for n, p in config.pools.items()},
-        "model": str(fetch_checkpoint(config.model, config.revision).resolve()),
+        "model": str(fetch_checkpoint(config.model, config.revision, config.model_impl).resolve()),
     }
     if config.kv_disk_path:
         paths["kv_disk_path"] = str(Path(config.kv_disk_path).expanduser().resolve())

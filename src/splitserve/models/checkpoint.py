@@ -12,7 +12,9 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.core.errors import StartupError
 from splitserve.core.model_files import is_listed, require_content
-from splitserve.models.spec import load_spec, weight_files
+from splitserve.models.description import describe
+from splitserve.models.quantisation_config import MODELOPT_FILE
+from splitserve.models.spec import weight_files
 from splitserve.models.weight_checks import (
     check_before_download,
     check_headers,
@@ -36,7 +38,7 @@ def fetch_description(model: str, revision: str | None) -> Path:
 
 
 def fetch_config(model: str, revision: str | None, files: list[str] | None = None) -> Path:
-    """A folder with `config.json`. Of the hub's files, that alone is fetched by default."""
+    """A folder with `config.json`. Of the hub's files, by default only that and ModelOpt's."""
     folder = Path(model).expanduser()
     if not folder.is_dir():
         if model.lower().endswith(".gguf"):
@@ -45,7 +47,7 @@ def fetch_config(model: str, revision: str | None, files: list[str] | None = Non
             raise StartupError(f"model {model!r} is a link to {folder.readlink()}, which is gone")
         if folder.exists() or model.startswith(("/", ".", "~")):
             raise StartupError(f"model {model!r} is not a folder")
-        files = files or ["config.json"]
+        files = files or ["config.json", MODELOPT_FILE]
         folder = _cached(model, revision, files) or _download(model, revision, files)
     if not is_listed(folder / "config.json"):
         raise _lacks(model, folder, "config.json")
@@ -53,10 +55,10 @@ def fetch_config(model: str, revision: str | None, files: list[str] | None = Non
     return folder
 
 
-def fetch_checkpoint(model: str, revision: str | None) -> Path:
+def fetch_checkpoint(model: str, revision: str | None, model_impl: str = "auto") -> Path:
     """A folder with the whole model. What its small files rule out downloads no weights."""
     folder = fetch_description(model, revision)
-    is_quantised = load_spec(folder).quantisation is not None
+    is_quantised = describe(folder, model_impl=model_impl).quantisation is not None
     end_token_ids(folder, load_tokenizer(folder))
     if _is_local(model) or _is_whole(folder):
         shards = (name for name in weight_files(folder) if is_listed(folder / name))

@@ -58,7 +58,10 @@ def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:
     """Every id that the tokenizer or the model's files call an end of sequence."""
     found: list[int | None] = [tokenizer.eos_token_id]
     for file in (folder / "config.json", folder / "generation_config.json"):
-        ids = read_optional_json(file).get("eos_token_id")
+        keys = read_optional_json(file)
+        ids = keys.get("eos_token_id")
+        if ids is None and isinstance(text := keys.get("text_config"), dict):  # it is multimodal
+            ids = text.get("eos_token_id")
         found += ids if isinstance(ids, list) else [ids]
         if not all(token is None or type(token) is int for token in found):
             raise StartupError(f"eos_token_id in {file} must be token ids, not {ids!r}")

@@ -2,16 +2,17 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
 from splitserve.config import Config
 from splitserve.core.errors import StartupError
 from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.models.description import Described
 from splitserve.models.spec import ModelSpec
-from splitserve.models.weights import Weights
+from splitserve.models.weights import SafetensorsWeights, Weights
 
-RunnerFactory = Callable[[ModelSpec, Weights, RunnerOptions], Runner]
 _8_BIT_KV = {"cuda": "fp8", "cpu": "int8"}
 
 
@@ -32,7 +33,32 @@ def choose_device(config: Config, ranks: int) -> str:
     return device
 
 
-def runner_type(device: str) -> RunnerFactory:
+def load_runner(
+    folder: Path, spec: Described, options: RunnerOptions, device: str
+) -> tuple[Runner, SafetensorsWeights]:
+    """One rank's runner, and the model's tensors. All the ranks call it together."""
+    weights = SafetensorsWeights(folder, spec.quantisation)
+    if isinstance(spec, ModelSpec):
+        runner = _tuned_runner(device)(spec, weights, options)
+        if options.ranks.index == 0:
+            weights.refuse_unread()
+        return runner, weights
+    from splitserve.backends.torch.runner import TorchRunner
+    from splitserve.models.general.loading import load_model  # takes seconds to import
+    from splitserve.worker.model_check import check_model
+
+    place, ranks = torch.device(device), options.ranks
+    if device == "cuda":  # by its number, because steps run on another thread
+        place = torch.device(device, torch.cuda.current_device())
+    model, weights = load_model(spec, weights, options.dtype, place, ranks, options.max_model_len)
+    if ranks.index == 0:
+        weights.refuse_unread()
+    check_model(model, spec, options, place)
+    plan = spec.cache_plan(options.block_size, options.kv_value_bytes, ranks.count)
+    return TorchRunner(model, plan, spec.vocab_size, options, place), weights
+
+
+def _tuned_runner(device: str) -> Callable[[ModelSpec, Weights, RunnerOptions], Runner]:
     # Imported on demand: each needs a compiler that the other's machine may lack.
     if device == "cuda":
         from splitserve.backends.cuda.runner import CudaRunner

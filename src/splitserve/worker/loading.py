@@ -25,11 +25,11 @@ from splitserve.engine.speculation.ngram import NgramDrafter
 from splitserve.engine.speculation.speculator import Drafter, Speculator
 from splitserve.engine.step import SchedulerLimits
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
-from splitserve.models.spec import ModelSpec, load_spec
-from splitserve.models.weights import SafetensorsWeights
+from splitserve.models.description import Described, describe
+from splitserve.models.spec import ModelSpec
 from splitserve.text.vocabulary import load_tokenizer, tokenizer_digest
 from splitserve.worker.cores import claim_cores, pin_rank
-from splitserve.worker.devices import RunnerFactory, choose_device, memory_explained, runner_type
+from splitserve.worker.devices import choose_device, load_runner, memory_explained
 from splitserve.worker.grammars import Grammars
 from splitserve.worker.pool_size import pool_blocks
 from splitserve.worker.profiles import role_profiles
@@ -71,10 +71,12 @@ def load_engine(
     """The other ranks are child processes, unless `start_rank` starts them."""
     device = choose_device(config, slot.ranks)
     report("loading weights")
-    described = load_spec(fetch_description(config.model, config.revision), config.quantization)
-    described.per_rank(slot.ranks)  # refuses a size before the weights are downloaded
-    folder = fetch_checkpoint(config.model, config.revision)
-    spec = load_spec(folder, config.quantization)
+    files = fetch_description(config.model, config.revision)
+    spec = describe(files, config.quantization, config.model_impl)
+    spec.check_ranks(slot.ranks)  # before the weights are downloaded
+    folder = fetch_checkpoint(config.model, config.revision, config.model_impl)
+    if folder != files:  # the hub's branch has moved meanwhile
+        spec = describe(folder, config.quantization, config.model_impl)
     with memory_explained(), contextlib.ExitStack() as on_failure:
         group = None
         if slot.ranks > 1:
@@ -91,7 +93,7 @@ def _load(
     slot: WorkerSlot,
     report: Callable[[str], None],
     folder: Path,
-    spec: ModelSpec,
+    spec: Described,
     device: str,
     group: RankGroup | None,
 ) -> Loaded:
@@ -117,22 +119,19 @@ def _load(
         memory_fraction=memory / slot.neighbours,
     )
     torch.set_num_threads(options.threads)
-    weights = SafetensorsWeights(folder, spec.quantisation)
     grammars = Grammars(folder, spec.vocab_size)
-    runner: Runner = (
-        RankedRunner(group, folder, spec, weights, options)
-        if group
-        else runner_type(device)(spec, weights, options)
-    )
-    weights.refuse_unread()
+    runner: Runner
+    if group:
+        runner = RankedRunner(group, folder, spec, options)
+        weights = runner.weights
+    else:
+        runner, weights = load_runner(folder, spec, options, device)
     draft = None
     layout = spec.cache_layout(config.block_size, options.kv_value_bytes, ranks)
     block_bytes = layout.block_bytes
     if config.spec_model:
-        draft = DraftModel(config.spec_model, folder, runner_type(device), options)
-        block_bytes += draft.spec.cache_layout(
-            config.block_size, options.kv_value_bytes
-        ).block_bytes
+        draft = DraftModel(config.spec_model, folder, options, device)
+        block_bytes += draft.layout.block_bytes
     spare_bytes = runner.spare_bytes() - (draft.step_bytes if draft and device == "cuda" else 0)
     blocks = pool_blocks(config, layout, options, spare_bytes // block_bytes, device)
     if device == "cpu":  # before any other rank needs the kernels
@@ -144,14 +143,14 @@ def _load(
         "protocol": PROTOCOL,
         "weights": weights.digest(),
         "tokenizer": tokenizer_digest(folder),
-        **_architecture(spec),
+        **_architecture(spec, options.max_model_len),
         "dtype": dtype,
         "kv_dtype": config.kv_cache_dtype,
         "layout": runner.layout,
         "block_size": str(config.block_size),
     }
     limits = profiles[slot.role]
-    cost = measure_step_cost(runner, options, spec)
+    cost = measure_step_cost(runner, options, spec, layout)
     growth = cost.growth(config.block_size, limits.max_num_batched_tokens)
     cache = KVCache(blocks, layout, chain_root(fingerprint), growth)
     engine = Engine(runner, Scheduler(cache, limits), cost)
@@ -175,8 +174,10 @@ def _await_cpu_kernels(report: Callable[[str], None]) -> None:
         kernel_cache.fill()
 
 
-def _architecture(spec: ModelSpec) -> dict[str, str]:
+def _architecture(spec: Described, context_tokens: int) -> dict[str, str]:
     """Whatever else changes a token's KV, and is not in the weights."""
+    if not isinstance(spec, ModelSpec):
+        return spec.fingerprint(context_tokens)
     windowed = [layer for layer in range(spec.layers) if spec.window(layer)]
     attention = f"window {spec.sliding_window} in layers {windowed}" if windowed else "full"
     if mixture := spec.mixture:
@@ -196,30 +197,33 @@ def _architecture(spec: ModelSpec) -> dict[str, str]:
 class DraftModel:
     """Loaded before the pools are sized, because a block then costs its KV as well."""
 
-    def __init__(
-        self, name: str, target: Path, runner_type: RunnerFactory, options: RunnerOptions
-    ) -> None:
+    def __init__(self, name: str, target: Path, options: RunnerOptions, device: str) -> None:
         folder = fetch_checkpoint(name, None)
         ours, theirs = (load_tokenizer(path).get_vocab() for path in (target, folder))
         if any(ours.get(token, token_id) != token_id for token, token_id in theirs.items()):
             raise StartupError(f"spec_model {name!r} numbers its tokens differently from the model")
-        self.spec = load_spec(folder)
+        self.spec = describe(folder)
+        self.layout = self.spec.cache_layout(options.block_size, options.kv_value_bytes)
+        if len(self.layout.groups) > 1:  # it uses the block table of the model's first group
+            kinds = " and ".join(dict.fromkeys(group.kind for group in self.layout.groups))
+            raise StartupError(
+                f"spec_model {name!r} has {kinds} cache groups, and a draft model must have one; "
+                "choose another, or --spec-method ngram"
+            )
         step_tokens = min(options.max_num_batched_tokens, _MAX_DRAFT_STEP_TOKENS)
         self.options = dataclasses.replace(
             options,
             ranks=ALONE,  # it lives on the first rank
-            max_model_len=min(options.max_model_len, self.spec.max_positions),
+            max_model_len=min(options.max_model_len, self.spec.context_tokens(None)),
             max_num_batched_tokens=step_tokens,
         )
         # On a GPU, an estimate: four float32 copies of its logits, and its activations and graphs.
         self.step_bytes = 16 * self.options.max_samples * self.spec.vocab_size + (256 << 20)
-        weights = SafetensorsWeights(folder, self.spec.quantisation)
-        self.runner = runner_type(self.spec, weights, self.options)
-        weights.refuse_unread()
+        self.runner, _ = load_runner(folder, self.spec, self.options, device)
 
 
 def _make_speculator(
-    config: Config, draft: DraftModel | None, spec: ModelSpec, scheduler: Scheduler, cost: StepCost
+    config: Config, draft: DraftModel | None, spec: Described, scheduler: Scheduler, cost: StepCost
 ) -> Speculator:
     drafter: Drafter = NgramDrafter()
     if draft:
@@ -227,7 +231,7 @@ def _make_speculator(
         drafter = ModelDrafter(
             draft.runner,
             draft.options,
-            measure_step_cost(draft.runner, draft.options, draft.spec),
+            measure_step_cost(draft.runner, draft.options, draft.spec, draft.layout),
             vocab_sizes=(spec.vocab_size, draft.spec.vocab_size),
             catch_up_tokens=_CATCH_UP_FACTOR * scheduler.limits.max_prefill_beside_decode,
         )

@@ -7,7 +7,7 @@ from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.engine.batch import greedy_sampling
 from splitserve.engine.runner import Runner, RunnerOptions
-from splitserve.models.spec import ModelSpec
+from splitserve.models.description import Described
 
 _TRIES = 3
 _LONG_CONTEXT_TOKENS, _DRAFTED_TOKENS = 1024, 16  # so that attention stands out from the noise
@@ -15,7 +15,7 @@ _COMPUTE_BOUND = 4  # past this many times the shortest step, the time grows in 
 
 
 def measure_step_cost(
-    runner: Runner, options: RunnerOptions, spec: ModelSpec, layout: CacheLayout | None = None
+    runner: Runner, options: RunnerOptions, spec: Described, layout: CacheLayout | None = None
 ) -> StepCost:
     """Writes to the pool's first blocks, so no sequence may hold them yet.
 

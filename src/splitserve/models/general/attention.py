@@ -1,15 +1,14 @@
 """The attention functions that transformers' modules call: ours, and theirs for the check."""
 
-import contextlib
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import eager_mask
 
 from splitserve.core.errors import StartupError
 from splitserve.engine.ranks import ALONE, Ranks
@@ -17,6 +16,7 @@ from splitserve.models.general.spec import AttentionLayer
 from splitserve.models.general.step import CacheStep
 
 PAGED = "splitserve"  # it has no mask function, so transformers makes no masks
+REFERENCE = "splitserve_reference"
 _HONOURED = ("scaling", "softcap", "s_aux")
 # Eager attention reads none of these. A window is taken from the mask, as it does.
 _UNREAD = (
@@ -69,19 +69,10 @@ def check_options(module: object, options: Mapping[str, Any]) -> None:
             )
 
 
-@contextlib.contextmanager
-def eager_in_float32() -> Iterator[None]:
-    """In 16 bits, eager attention rounds its scores, and in some models they are in thousands."""
-    ALL_ATTENTION_FUNCTIONS["eager"] = _eager_attention
-    try:
-        yield
-    finally:
-        del ALL_ATTENTION_FUNCTIONS["eager"]
-
-
 def _eager_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any
 ) -> tuple[Tensor, None]:
+    """The model's own, in float32: some models' scores are too large to round to 16 bits."""
     eager = sys.modules[type(module).__module__].eager_attention_forward
     outputs, _ = eager(module, query.float(), key.float(), value.float(), *args, **options)
     return outputs.to(value.dtype), None
@@ -94,3 +85,5 @@ def _paged_attention(
 
 
 AttentionInterface.register(PAGED, _paged_attention)
+AttentionInterface.register(REFERENCE, _eager_attention)
+AttentionMaskInterface.register(REFERENCE, eager_mask)

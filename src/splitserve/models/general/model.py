@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from splitserve.models.general.attention import PAGED, PagedAttention, eager_in_float32
+from splitserve.models.general.attention import PAGED, REFERENCE, PagedAttention
 from splitserve.models.general.mixer import Mixer
 from splitserve.models.general.skeleton import Skeleton
 from splitserve.models.general.step import CacheStep
@@ -44,10 +44,9 @@ class GeneralModel:
     def reference(self, token_ids: Tensor) -> Tensor | None:
         """All the logits of one sequence, by the model's own eager attention and with no cache."""
         positions = torch.arange(len(token_ids), device=token_ids.device)
-        self._skeleton.use_attention("eager")
+        self._skeleton.use_attention(REFERENCE)
         try:
-            with eager_in_float32():
-                return self._logits(token_ids, positions, positions)
+            return self._logits(token_ids, positions, positions)
         finally:
             self._skeleton.use_attention(PAGED)
 

@@ -23,13 +23,12 @@ from splitserve.engine.runner import RunnerOptions
 from splitserve.kv_transfer.pool_bytes import PoolBytes, Span
 from splitserve.kv_transfer.probe import Measured, Prober
 from splitserve.kv_transfer.transport import TransferError
-from splitserve.models.spec import load_spec
-from splitserve.models.weights import SafetensorsWeights
+from splitserve.models.description import describe
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import join_address
 from splitserve.v1.transfer_pb2 import PoolEndpoint, PoolShard
 from splitserve.worker.cores import pin_rank
-from splitserve.worker.devices import memory_explained, runner_type
+from splitserve.worker.devices import load_runner, memory_explained
 from splitserve.worker.open_pool import open_pool
 from splitserve.worker.pool_pages import PoolPages
 from splitserve.worker.ranks.connection import RankStatus
@@ -95,10 +94,9 @@ class _Follower:
 
     def load(self, folder: Path, options: RunnerOptions) -> None:
         torch.set_num_threads(options.threads)
-        spec = load_spec(folder, self._config.quantization)
-        weights = SafetensorsWeights(folder, spec.quantisation)
+        spec = describe(folder, self._config.quantization, self._config.model_impl)
         options = dataclasses.replace(options, ranks=self._ranks)
-        self._runner = runner_type(self._device)(spec, weights, options)
+        self._runner, _ = load_runner(folder, spec, options, self._device)
         self._steps.send(None)
 
     def spare_bytes(self) -> None:

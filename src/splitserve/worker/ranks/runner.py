@@ -13,9 +13,8 @@ import torch
 from splitserve.core.errors import WorkerError
 from splitserve.engine.batch import Batch, SamplingBatch
 from splitserve.engine.runner import RunnerOptions, StepResult
-from splitserve.models.spec import ModelSpec
-from splitserve.models.weights import Weights
-from splitserve.worker.devices import runner_type
+from splitserve.models.description import Described
+from splitserve.worker.devices import load_runner
 from splitserve.worker.ranks.group import RankGroup
 
 _ANSWER_S = 1800  # for loading a shard; once the worker serves, liveness is far stricter
@@ -24,18 +23,13 @@ _BLAME_S = 1  # a sum can fail a moment before a connection tells which rank has
 
 class RankedRunner:
     def __init__(
-        self,
-        group: RankGroup,
-        folder: Path,
-        spec: ModelSpec,
-        weights: Weights,
-        options: RunnerOptions,
+        self, group: RankGroup, folder: Path, spec: Described, options: RunnerOptions
     ) -> None:
         self._group = group
         with self._as_one():
             self._tell("load", folder, options)
             options = dataclasses.replace(options, ranks=group.ranks)
-            self._own = runner_type(group.device)(spec, weights, options)
+            self._own, self.weights = load_runner(folder, spec, options, group.device)
             self._answers()
         self.layout, self.overlaps = self._own.layout, self._own.overlaps
 
