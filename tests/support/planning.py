@@ -15,6 +15,11 @@ SLOS = "--ttft-slo-ms", 3000, "--tpot-slo-ms", 16
 LLAMA = {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 4096, "dtype": "bfloat16"}
 LLAMA |= {"intermediate_size": 14_336, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA |= {"num_key_value_heads": 8, "max_position_embeddings": 8192}
+# transformers' defaults have these models' sizes.
+DEEPSEEK_V3 = {"model_type": "deepseek_v3", "dtype": "bfloat16", "max_position_embeddings": 2**17}
+QWEN3_NEXT = {"model_type": "qwen3_next", "dtype": "bfloat16"}
+GPT_OSS_20B = {"model_type": "gpt_oss", "dtype": "bfloat16", "num_hidden_layers": 24}
+GPT_OSS_20B |= {"num_local_experts": 32}
 
 
 def plan(*flags):

@@ -91,8 +91,11 @@ def write_shrunk(folder, config):
     torch.manual_seed(0)
     reference = reference_config(config)
     model = _model_class(reference)._from_config(reference, dtype=torch.float32)
-    for tensor in model.state_dict().values():
-        if tensor.is_floating_point() and tensor.dim() > 1:
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):  # DeepSeek-V4's experts for each token
+            chances = torch.rand(len(tensor), reference.n_routed_experts)
+            tensor.copy_(chances.topk(tensor.shape[1]).indices)
+        elif tensor.is_floating_point() and tensor.dim() > 1:
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
         elif tensor.is_floating_point():  # norms start at 1 and biases at 0, which hides their use
             tensor += torch.randn_like(tensor) * 0.2
@@ -199,7 +202,8 @@ def _cut_heads(text, completed):
     if "swa_num_attention_heads" in text:  # its windowed layers have twice the KV heads
         text["swa_num_attention_heads"] = text["swa_num_key_value_heads"] = _HEADS
     if "mamba_n_heads" in text:
-        text["mamba_n_heads"] = text["mamba_n_heads"] * text[hidden_key] // hidden
+        text["mamba_n_heads"] = _HEADS
+        text["mamba_d_head"] = completed["mamba_expand"] * text[hidden_key] // _HEADS
 
 
 def _lower(section, limits, defaults):

@@ -11,7 +11,7 @@ import pytest
 
 from splitserve.core.errors import StartupError
 from splitserve.models.description import describe
-from support.shrink import assert_matches_transformers, shrink_config, write_shrunk
+from support.published_models import assert_matches_transformers, write_published
 
 FOLDER = os.environ.get("MODEL_CONFIGS")
 MODELS = sorted(file.parent for file in Path(FOLDER).glob("*/config.json")) if FOLDER else []
@@ -35,5 +35,4 @@ def test_at_least_85_in_100_are_accepted():
 def test_an_accepted_configuration_matches_transformers_when_shrunk(model, tmp_path):
     if reason := refusal(model):
         pytest.skip(f"refused: {reason}")
-    folder = write_shrunk(tmp_path, shrink_config(json.loads((model / "config.json").read_text())))
-    assert_matches_transformers(folder, folder)
+    assert_matches_transformers(*write_published(tmp_path, model))

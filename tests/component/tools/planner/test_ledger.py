@@ -15,6 +15,7 @@ from splitserve.core.errors import SplitserveError
 from splitserve.engine.ranks import Ranks
 from splitserve.engine.runner import RunnerOptions
 from splitserve.models.decoder import Decoder
+from splitserve.models.description import describe
 from splitserve.models.quantisation import INT8_AT_LOAD
 from splitserve.models.spec import MoeConfig, load_spec
 from splitserve.models.weights import SafetensorsWeights
@@ -22,7 +23,7 @@ from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.footprint import Experts, Footprint
 from splitserve.tools.planner.roofline import at_lengths, busiest_experts, estimate
 from support.checkpoints import write_checkpoint
-from support.planning import A100, plan
+from support.planning import A100, DEEPSEEK_V3, GPT_OSS_20B, LLAMA, QWEN3_NEXT, plan
 
 SHARED = {"dtype": "bfloat16", "num_attention_heads": 32, "num_key_value_heads": 8}
 LLAMA_70B = SHARED | {"model_type": "llama", "vocab_size": 128_256, "hidden_size": 8192}
@@ -111,6 +112,66 @@ def test_a_stream_reads_only_the_window_in_the_layers_that_have_one():
     spec = dataclasses.replace(LLAMA_8B, sliding_window=1000, full_layers=frozenset(range(8)))
     price = at_lengths(A100, spec, [(9950, 100)]).step.ms_per_attended_token
     assert 10_000 * price == pytest.approx((2500 + 750) * A100.step.ms_per_attended_token)
+
+
+def last_row(said):
+    """MiB on a rank, sequences in a pool, and the milliseconds of a transfer."""
+    return [float(figure.replace(",", "")) for figure in said.split()[-4:-1]]
+
+
+def test_a_latent_cache_is_whole_on_every_rank(ledger):
+    flags = "--quantization", "int8", "--length", 32_768, "--tensor-parallel-size"
+    size_bytes = 32_768 * 61 * 576 * 2
+    for ranks in (16, 32):
+        mib, _, transfer_ms = last_row(ledger(DEEPSEEK_V3, *flags, ranks))
+        assert (mib, transfer_ms) == (size_bytes / 2**20, round(size_bytes / 25e6, 1))
+
+
+def test_windowed_layers_hold_and_move_only_their_window(ledger):
+    mib, _, transfer_ms = last_row(ledger(GPT_OSS_20B, "--length", 16_384))
+    assert mib == round((16_384 + 128 + 2 * 16) * 12 * 2048 / 2**20)
+    assert transfer_ms == round((16_384 + 128) * 12 * 2048 / 25e6, 1)
+
+
+def test_a_state_is_a_fixed_cost_of_a_sequence(ledger):
+    state_mib = 36 * 4 * (32 * 128**2 + 3 * 8192) / 2 / 2**20
+    for tokens in (16, 4096):
+        said = ledger(
+            QWEN3_NEXT, "--tensor-parallel-size", 2, "--quantization", "int8", "--length", tokens
+        )
+        assert last_row(said)[0] == pytest.approx(state_mib + tokens * 12 * 1024 / 2**20, abs=0.25)
+
+
+def test_a_stream_reads_and_writes_its_state_at_any_length(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_NEXT))
+    spec = describe(tmp_path)
+    plain = estimate("h200", spec, Config(), 2)
+    for tokens in (100, 10_000):
+        price = at_lengths(plain, spec, [(tokens - 10, 20)]).step.ms_per_attended_token
+        moved_bytes = tokens * 12 * 1024 + 36 * 4 * (32 * 128**2 + 3 * 8192)
+        assert tokens * price == pytest.approx(moved_bytes / (0.8 * 4800e6))
+
+
+def test_sparse_attention_reads_its_top_k_and_all_the_indexers_keys(tmp_path):
+    config = DEEPSEEK_V3 | {"model_type": "deepseek_v32", "index_topk": 2048}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = describe(tmp_path)
+    hardware = at_lengths(estimate("h200", spec, Config(), 16), spec, [(99_990, 20)])
+    read_bytes = 61 * 2 * (2048 * 576 + 100_000 * 128)
+    assert 100_000 * hardware.step.ms_per_attended_token == pytest.approx(read_bytes / 3840e6)
+
+
+@pytest.mark.parametrize("config", [LLAMA, QWEN3_30B])
+def test_a_model_has_the_same_roofline_on_both_paths(tmp_path, config):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tuned, general = (
+        estimate("h100", describe(tmp_path, model_impl=path), Config(), 2)
+        for path in ("auto", "transformers")
+    )
+    assert general.pool_tokens == pytest.approx(tuned.pool_tokens, rel=0.001)
+    for work in ((1, 1000), (64, 64_000), (0, 0, 8192, 8192**2 / 2)):
+        costs = [hardware.step.cost().predict_ms(*work) for hardware in (tuned, general)]
+        assert costs[1] == pytest.approx(costs[0], rel=0.01)
 
 
 def tensors(part):
