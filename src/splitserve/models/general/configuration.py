@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.models.auto import modeling_auto
 
 from splitserve.core.errors import StartupError, unsupported
@@ -40,7 +40,7 @@ def read_config(stored: Mapping[str, Any]) -> Any:
     for key in _POSITIVE:  # before transformers divides by them
         if isinstance(value := text_keys(stored).get(key), int):
             require_positive(key, value)
-    given = _passed_on(stored)
+    given = _passed_on(PreTrainedConfig._decode_special_floats(dict(stored)))  # such as Infinity
     del given["model_type"]
     has_parts = "text_config" in CONFIG_MAPPING[model_type].sub_configs
     if has_parts and "text_config" not in given and "hidden_size" in given:

@@ -153,7 +153,7 @@ class _Reader:
             cut = of_weight if of_weight and of_weight.axis == 0 else None
         if cut == rows(slice(0, 0)):
             return torch.empty(0, *like.shape[1:], dtype=dtype, device=self._device)
-        if like.dim() == 2 and not isinstance(module, nn.Embedding):
+        if like.dim() == 2 and like.is_floating_point() and not isinstance(module, nn.Embedding):
             weight = self._matrix(name, like)
             share = weight if isinstance(weight, Tensor) else weight.widened()
         elif name in self.weights or len(parts := self._names.parts(name)) == 1:

@@ -29,7 +29,7 @@ def rope_sections(text: Any) -> dict[str, dict[str, Any]]:
 
 
 def settle_rope(text: Any, stored: Mapping[str, Any], words: Collection[str]) -> None:
-    """Refuses what the model's code would ignore, but for YaRN's `attn_factor`, which it applies."""
+    """Refuses what the model's code would ignore, but applies YaRN's `attn_factor` for it."""
     if not (sections := rope_sections(text)) or "inv_freq" not in words:
         return
     for section in sections.values():
@@ -44,9 +44,12 @@ def settle_rope(text: Any, stored: Mapping[str, Any], words: Collection[str]) ->
         refuse_overridden(stored.get("rope_parameters") or {}, sections[""])
     for key in ("rope_theta", "partial_rotary_factor"):
         used = [section.get(key, 1) for section in sections.values()]
-        if isinstance(stored.get(key), int | float) and "" not in sections:
-            if stored[key] not in used:
-                raise StartupError(f"{key} is {stored[key]}, but transformers would use {used}")
+        if (
+            isinstance(stored.get(key), int | float)
+            and stored[key] not in used
+            and "" not in sections
+        ):
+            raise StartupError(f"{key} is {stored[key]}, but transformers would use {used}")
 
 
 def take_long_factors(text: Any) -> None:
