@@ -32,7 +32,8 @@ from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.models.checkpoint import fetch_checkpoint
-from splitserve.models.spec import load_spec, weight_files
+from splitserve.models.spec import load_spec
+from splitserve.models.weight_checks import weight_files
 from splitserve.telemetry.logs import configure_logging
 from splitserve.worker.cores import usable_cores
 

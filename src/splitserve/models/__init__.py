@@ -2,9 +2,11 @@
 
 The model: `families` is the registry, `spec` reads `config.json` into a `ModelSpec`, and `decoder`
     is the one definition that runs every family, written in the operations of `kernels`.
-The configuration: `config_keys`, `rope_config` and `quantisation` each read or refuse some keys.
+The configuration: `config_keys`, `rope_config` and `quantisation_config` each read or refuse keys.
 The files: `checkpoint` finds or downloads them, and `weight_checks` names what is wrong with them.
-The weights: `weights` gives them to the decoder, and `formats` knows how checkpoints store them.
+    `tensor_files` maps their tensors, and `tensor_hashes` hashes them once.
+The weights: `weights` gives them to a model. `formats`, `fp4_formats` and `stored_experts` know how
+    checkpoints store them, and `linear` keeps one quantised on the general path.
 
-Only `decoder`, `kernels`, `rope`, `quantised`, `weights` and `formats` import torch.
+`spec`, `checkpoint` and the readers of the configuration do not import torch.
 """

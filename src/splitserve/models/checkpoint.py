@@ -14,12 +14,12 @@ from splitserve.core.errors import StartupError
 from splitserve.core.model_files import is_listed, require_content
 from splitserve.models.description import describe
 from splitserve.models.quantisation_config import MODELOPT_FILE
-from splitserve.models.spec import weight_files
 from splitserve.models.weight_checks import (
     check_before_download,
     check_headers,
     check_listing,
     other_format,
+    weight_files,
 )
 from splitserve.text.vocabulary import end_token_ids, load_tokenizer, vocabulary_file
 

@@ -9,6 +9,7 @@ from splitserve.core.errors import StartupError, unsupported
 from splitserve.core.model_files import read_optional_json
 from splitserve.models.module_patterns import EXPERTS, any_module
 from splitserve.models.quantisation import GROUP_STEP, INT8_AT_LOAD, Quantisation
+from splitserve.models.weight_checks import has_plain_weights
 
 MODELOPT_FILE = "hf_quant_config.json"
 _ALIKE_IN_ALL_LAYERS = ("bits", "group_size", "desc_act", "adapter", "pack_dtype")
@@ -47,6 +48,8 @@ def read_quantisation(config: Mapping[str, Any], at_load: str, folder: Path) -> 
 
 def _read_modelopt_file(folder: Path) -> Quantisation | None:
     stored = read_optional_json(folder / MODELOPT_FILE)
+    if not stored or has_plain_weights(folder):  # the file is often copied along with the others
+        return None
     try:
         return _read({**(_section(stored, "quantization") or stored), "quant_method": "modelopt"})
     except StartupError as error:

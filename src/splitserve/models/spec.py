@@ -9,7 +9,7 @@ from typing import Any
 
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.errors import StartupError, unsupported
-from splitserve.core.model_files import is_listed, read_json
+from splitserve.core.model_files import read_json
 from splitserve.models.cache_plan import KV_SCALE_BYTES, AttentionCache, plan_cache
 from splitserve.models.config_keys import refuse_other_arithmetic, require_positive, softmax_routing
 from splitserve.models.families import FAMILIES, ExpertLayout, find_family
@@ -21,8 +21,6 @@ _POSITIVE = (
     *("vocab_size", "hidden_size", "intermediate_size", "max_position_embeddings"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
-WEIGHT_INDEX = "model.safetensors.index.json"
-WHOLE_WEIGHTS = "model.safetensors"
 _REORDERED = (
     "it was quantised in activation order (desc_act, actorder), which scatters each group's "
     "inputs; use one that was quantised without it"
@@ -159,20 +157,6 @@ class ModelSpec:
         is_grouped = ranks > 1 and self.quantisation and self.quantisation.group
         step = ranks * GROUP_STEP if is_grouped else ranks
         return all(width % step == 0 for width in cut)
-
-
-def weight_map(folder: Path) -> dict[str, str]:
-    """The shard of each tensor, by the index. Empty if there is no index."""
-    if not is_listed(index := folder / WEIGHT_INDEX):
-        return {}
-    shards = read_json(index).get("weight_map", {})
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise StartupError(f"cannot read {index}: weight_map must give each tensor's file")
-    return shards
-
-
-def weight_files(folder: Path) -> list[str]:
-    return sorted(set(weight_map(folder).values())) or [WHOLE_WEIGHTS]
 
 
 def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:

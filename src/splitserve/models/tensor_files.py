@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from splitserve.core.errors import StartupError
-from splitserve.models.spec import weight_files
-from splitserve.models.weight_checks import tensor_names
+from splitserve.models.weight_checks import tensor_names, weight_files
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # A file's pages stay in the resident size while it is open. Each opening parses its whole header,

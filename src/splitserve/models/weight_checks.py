@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from splitserve.core.errors import StartupError
-from splitserve.core.model_files import read_json, require_content
-from splitserve.models.spec import WEIGHT_INDEX, WHOLE_WEIGHTS, weight_files, weight_map
+from splitserve.core.model_files import is_listed, read_json, require_content
 
+WEIGHT_INDEX = "model.safetensors.index.json"
+WHOLE_WEIGHTS = "model.safetensors"
 _QUANTISED = ("qweight", "weight_packed", "weight_scale", "_scale_inv", "_proj_blocks")
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json")
 _OTHER_FORMATS = {
@@ -17,6 +18,20 @@ _OTHER_FORMATS = {
     "safetensors",
     r"consolidated.*\.safetensors": "Mistral's own layout is not supported",
 }
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The shard of each tensor, by the index. Empty if there is no index."""
+    if not is_listed(index := folder / WEIGHT_INDEX):
+        return {}
+    shards = read_json(index).get("weight_map", {})
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise StartupError(f"cannot read {index}: weight_map must give each tensor's file")
+    return shards
+
+
+def weight_files(folder: Path) -> list[str]:
+    return sorted(set(weight_map(folder).values())) or [WHOLE_WEIGHTS]
 
 
 def other_format(files: Iterable[str]) -> str:
@@ -76,6 +91,15 @@ def check_headers(folder: Path, is_quantised: bool) -> None:
     for name, shard in weight_map(folder).items():
         if name.endswith(".weight") and name.removesuffix(".weight") not in modules:
             raise StartupError(f"{folder / WEIGHT_INDEX} is stale: {shard} has no {name}")
+
+
+def has_plain_weights(folder: Path) -> bool:
+    """False if any is quantised, or if the files are not all there to tell."""
+    try:
+        names = (name for shard in weight_files(folder) for name in tensor_names(folder / shard))
+        return not any("weight_scale" in name or name.endswith(_QUANTISED) for name in names)
+    except StartupError:
+        return False
 
 
 def tensor_names(path: Path) -> list[str]:

@@ -10,7 +10,7 @@ from splitserve.config.sources import check_known, from_file
 from splitserve.core.errors import SplitserveError
 from splitserve.models import description
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
-from splitserve.models.spec import weight_files
+from splitserve.models.weight_checks import weight_files
 from splitserve.text.tokenizer import Tokenizer
 
 _PAIR = r"\s*[\w-]+\s*="
