@@ -3,6 +3,7 @@
 A part of the cache is one group: the heads that share B and C, and that are normalised together.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -23,8 +24,9 @@ class Mamba2(RecurrentMixer):
         state_values = self.part_width * module.ssm_state_size
         super().__init__(module, name, module.n_groups, sections, state_values)
         # Nemotron 3 Ultra writes "no limit" as a number that float32 cannot hold.
-        largest = torch.finfo(torch.float32).max
-        module.time_step_limit = tuple(min(limit, largest) for limit in module.time_step_limit)
+        least, most = module.time_step_limit
+        if most > torch.finfo(torch.float32).max:
+            module.time_step_limit = least, math.inf
 
     def divides(self, ranks: int) -> bool:
         sharers, left = divmod(ranks, self.all_parts)
