@@ -30,7 +30,7 @@ class Footprint(NamedTuple):
     def of(cls, spec: Described, ranks: int, value_bytes: int) -> "Footprint":
         quantisation = spec.quantisation
         weight_bytes = quantisation.weight_bytes if quantisation else value_bytes
-        table_weight_bytes = value_bytes
+        table_weight_bytes: float = value_bytes
         if quantisation and quantisation.covers_tables:
             table_weight_bytes = weight_bytes
         routed = _routed(spec, weight_bytes)

@@ -113,17 +113,21 @@ def at_lengths(hardware: Hardware, spec: Described, lengths: Sequence[tuple[int,
     """
     if not hardware.is_estimate:
         return hardware
-    gpu = parse_gpu(hardware.name)
     prompts, answers = [(0, p) for p, _ in lengths], [(p, p + output) for p, output in lengths]
-    attended_ms = pair_ms = 0.0
-    for work, layers in attention_work(spec, hardware.kv_value_bytes, hardware.ranks).items():
-        attended_ms += layers * _attended_ms(gpu, work) * _seen_share(answers, work.most_tokens)
-        pair_ms += layers * _pair_ms(gpu, work) * _seen_share(prompts, work.most_tokens)
+    layers = list(attention_work(spec, hardware.kv_value_bytes, hardware.ranks).elements())
+    read_bytes = sum(work.read_bytes * _seen_share(answers, work.most_tokens) for work in layers)
+    flops = sum(work.prompt_flops * _seen_share(prompts, work.most_tokens) for work in layers)
     if (layout := hardware.layout) and layout.state_blocks:  # a step reads it and writes it
-        state_ms = 2 * layout.groups[-1].rank_bytes(layout.ranks) / _bytes_per_ms(gpu)
-        attended_ms += state_ms * sum(output for _, output in lengths) / _pairs(answers)
-    prices = {"ms_per_attended_token": attended_ms, "ms_per_prompt_pair": pair_ms}
-    return hardware.model_copy(update={"step": hardware.step.model_copy(update=prices)})
+        steps = sum(output for _, output in lengths)
+        read_bytes += 2 * layout.groups[-1].rank_bytes(layout.ranks) * steps / _pairs(answers)
+    step = hardware.step
+    read_share = read_bytes / sum(work.read_bytes for work in layers)
+    flops_share = flops / sum(work.prompt_flops for work in layers)
+    prices = {
+        "ms_per_attended_token": step.ms_per_attended_token * read_share,
+        "ms_per_prompt_pair": step.ms_per_prompt_pair * flops_share,
+    }
+    return hardware.model_copy(update={"step": step.model_copy(update=prices)})
 
 
 def busiest_experts(routed: Experts, ranks: int, tokens: int) -> float:
