@@ -8,8 +8,7 @@ import yaml
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.tools.planner.hardware import read_profile
-from support.families import write_family
-from support.planning import A100, LLAMA, SIZES, SLOS, plan
+from support.planning import A100, LLAMA, QWEN3_NEXT, SIZES, SLOS, plan
 from support.processes import run
 from support.real_clusters import real_cluster
 
@@ -152,6 +151,13 @@ def test_roles_of_different_sizes_take_a_profile_each(model):
     assert "10,000 tokens" in prefill and "32,000 tokens" in decode
 
 
+def test_a_profile_of_a_hybrid_takes_its_cache_groups_from_the_model(model):
+    (model / "config.json").write_text(json.dumps(QWEN3_NEXT))
+    profile = write_profile(model / "hybrid.json", token_bytes=12 * 2048, pool_tokens=16 * 5000)
+    _, said, _ = plan("--model", model, *profile, "--workload", "short", "--requests", 20)
+    assert "5,000 blocks of 393,216 bytes" in said and "a recurrent state does not grow" in said
+
+
 def test_an_estimate_is_stored_like_a_measurement(tmp_path):
     (path := tmp_path / "profile.json").write_text(A100.model_dump_json())
     assert read_profile(path) == A100.model_copy(update={"layout": None}), "it is the model's"
@@ -178,15 +184,3 @@ async def test_a_live_cluster_is_profiled_and_planned_from(tiny, tmp_path):
     assert "guesses" not in result.stdout
     _, said, _ = plan("--model", tiny, "--profile", path, "--workload", "short", "--requests", 20)
     assert "costs measured" in said and "1 prefill + 1 decode" in said
-
-
-async def test_a_hybrid_is_profiled_and_planned_with_its_state(tmp_path):
-    hybrid, path = write_family(tmp_path / "model", "qwen3_next"), tmp_path / "profile.json"
-    async with real_cluster(hybrid, kv_blocks=1024, max_num_seqs=4, handoff="always") as cluster:
-        router = await cluster.add_router(admin_token="token")
-        flags = "--url", router.url, "--admin-token", "token", "--duration", 5, "--output", path
-        result = await asyncio.to_thread(run, "profile", *flags)
-        assert result.returncode == 0, result.stderr
-        await cluster.clean()
-    _, said, _ = plan("--model", hybrid, "--profile", path, "--workload", "short", "--requests", 20)
-    assert "1,024 blocks of" in said and "a recurrent state does not grow" in said

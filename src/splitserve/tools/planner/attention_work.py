@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from splitserve.models.cache_plan import AttentionCache, LatentCache, row_bytes
+from splitserve.models.cache_plan import AttentionCache, CompressedCache, LatentCache, row_bytes
 from splitserve.models.description import Described
 from splitserve.models.general.spec import GeneralSpec
 from splitserve.models.spec import ModelSpec
@@ -14,7 +14,7 @@ class AttentionWork(NamedTuple):
     """Of one layer."""
 
     most_tokens: int  # that a query sees: a window or a top-k. 0 if it sees all.
-    read_bytes: int
+    read_bytes: float
     stream_flops: float
     prompt_flops: float
 
@@ -30,8 +30,11 @@ def attention_work(spec: Described, value_bytes: int, ranks: int) -> Counter[Att
     for name, cache in spec.caches.items():
         if isinstance(cache, LatentCache):
             work.update(_latent(spec, cache, value_bytes, ranks))
+        elif isinstance(cache, CompressedCache):
+            work[_compressed(spec, name, cache, value_bytes, ranks)] += 1
         elif isinstance(cache, AttentionCache) and name not in spec.attention:
-            work[_plain(spec.heads, cache, value_bytes, ranks)] += 1
+            is_attended = not name.endswith(".inputs")  # a compressor's are pooled, not attended
+            work[_plain(spec.heads * is_attended, cache, value_bytes, ranks)] += 1
     return work
 
 
@@ -55,3 +58,16 @@ def _latent(
     if cache.index_dim:  # which scores every token
         flops = 2 * keys.get("index_n_heads", 1) * cache.index_dim
         yield AttentionWork(0, row_bytes(cache.index_dim, value_bytes), flops, flops)
+
+
+def _compressed(
+    spec: GeneralSpec, name: str, cache: CompressedCache, value_bytes: int, ranks: int
+) -> AttentionWork:
+    """DeepSeek-V4's one row for every `ratio` tokens, of which an indexer may pick some."""
+    keys = spec.stored.get("text_config") or spec.stored
+    flops = 4 * spec.heads / ranks * cache.width / cache.ratio
+    if name.endswith(".indexer"):
+        flops = 2 * keys.get("index_n_heads", 1) * cache.width / cache.ratio
+    top_k = keys.get("index_topk", 0) if f"{name}.indexer" in spec.caches else 0
+    read_bytes = row_bytes(cache.width, value_bytes) / cache.ratio
+    return AttentionWork(top_k * cache.ratio, read_bytes, flops, flops)

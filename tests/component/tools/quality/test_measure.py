@@ -14,6 +14,7 @@ from splitserve.tools.quality.command import as_json
 from splitserve.tools.quality.gate import Thresholds, judge
 from splitserve.tools.quality.measure import measure
 from support.checkpoints import EOS, REAL_MODEL, reference_model
+from support.families import write_family
 
 LIMITS = Thresholds(max_kl=0.02, min_agreement=0.9, max_retrieval_drop=0.1)
 CHAT = {"messages": [{"role": "user", "content": "Why is the sky blue?"}]}
@@ -85,6 +86,18 @@ def test_8_bits_lose_a_little(compare, setting):
     result = compare(PROMPTS, [setting])
     assert 1e-6 < result.overall.mean_kl < 0.02
     assert not result.warnings
+
+
+def test_the_general_path_loses_only_rounding_against_the_tuned_one(compare):
+    result = compare(PROMPTS[:3], ["model_impl=transformers"])
+    assert result.settings["candidate"]["model_impl"] == "transformers" and not result.warnings
+    assert 0 < result.overall.max_kl < 1e-8
+
+
+def test_a_hybrid_is_measured_too(compare, tmp_path):
+    hybrid = write_family(tmp_path / "hybrid", "qwen3_next")
+    result = compare(PROMPTS[:3], ["kv_cache_dtype=int8"], model=hybrid)
+    assert 1e-8 < result.overall.mean_kl < 0.02
 
 
 def test_two_ranks_lose_only_rounding_and_end_with_the_run(compare):
