@@ -4,6 +4,8 @@ A random model's best token often survives a small error, so the logprobs are ch
 """
 
 import asyncio
+import itertools
+import random
 from dataclasses import dataclass
 
 from splitserve.core.outputs import join_chunks
@@ -11,8 +13,8 @@ from support.checkpoints import assert_greedy, assert_logprobs
 from support.clusters import GREEDY, random_prompt, samples
 from support.waiting import until
 
-# The pool holds one sequence of 320 tokens. A prompt is cut into chunks that end inside blocks.
-SETTINGS = {"dtype": "float32", "device": "cpu", "handoff": "always", "kv_blocks": 20}
+# The pool holds one long sequence with its snapshots. Chunks of a prompt end inside blocks.
+SETTINGS = {"dtype": "float32", "device": "cpu", "handoff": "always", "kv_blocks": 28}
 SETTINGS |= {"max_model_len": 320, "max_num_batched_tokens": 56, "spec_method": "ngram"}
 SETTINGS |= {"spec_tokens": 3, "liveness_timeout_s": 120}
 _TOP = 2
@@ -36,24 +38,24 @@ class Trials:
 
     async def speculation(self):
         """With three tokens to choose from, an n-gram always matches, and often misleads."""
-        prompt, allowed = random_prompt(210, "drafts"), [7, 70, 170]
+        allowed, seeds = [7, 70, 170], itertools.count()
         bias = dict.fromkeys(allowed, 100.0)
-        reply = await self.client.generate(prompt, max_tokens=64, logit_bias=bias, **_SCORED)
-        assert len(reply.token_ids) == 64
-        assert_greedy(self.model, prompt, reply.token_ids, allowed)
-        assert_logprobs(self.model, prompt, reply.choices[0].logprobs, _TOP)
 
         async def some_were_kept_and_some_were_not():
+            ending = random.Random(next(seeds)).choices(allowed, k=20)
+            prompt = random_prompt(190, "drafts") + ending
+            reply = await self.client.generate(prompt, max_tokens=48, logit_bias=bias, **_SCORED)
+            self._check(prompt, reply, 48, allowed)
             kept = await self._count("accepted_draft_tokens_sum")
             return 0 < kept < await self._count("draft_tokens_total")
 
         await until(some_were_kept_and_some_were_not)
 
     async def preemption(self):
-        """The prompts fill the pool, so whichever of them run together cannot all grow."""
+        """Short prompts crowd into the pool, and then cannot all grow."""
         before = await self._count("preemptions_total")
         prompts = [random_prompt(35 + 3 * index, f"crowd {index}") for index in range(8)]
-        await asyncio.gather(*(self._same(prompt, 70) for prompt in prompts))
+        await asyncio.gather(*(self._same(prompt, 56) for prompt in prompts))
 
         async def one_was_preempted():
             return await self._count("preemptions_total") > before
@@ -61,7 +63,6 @@ class Trials:
         await until(one_was_preempted)
 
     async def no_fill_failed(self):
-        """Workers report every counter at once, so this one is as fresh as any that was awaited."""
         assert await self._count("transfers_total") > 0
         assert await self._count("transfer_failures_total") == 0
 
@@ -79,9 +80,9 @@ class Trials:
         self._check(prompt, reply, max_tokens)
         return reply
 
-    def _check(self, prompt, reply, max_tokens):
+    def _check(self, prompt, reply, max_tokens, allowed=None):
         assert len(reply.token_ids) == max_tokens
-        assert_greedy(self.model, prompt, reply.token_ids)
+        assert_greedy(self.model, prompt, reply.token_ids, allowed)
         assert_logprobs(self.model, prompt, reply.choices[0].logprobs, _TOP)
 
     async def _count(self, name):
