@@ -1,5 +1,7 @@
 """What a model is, and how its files are read.
 
+The path: `description` says whether a model takes the tuned path, which is described here, or the
+    one in `general`. `cache_plan` packs what the layers of either keep into cache groups.
 The model: `families` is the registry, `spec` reads `config.json` into a `ModelSpec`, and `decoder`
     is the one definition that runs every family, written in the operations of `kernels`.
 The configuration: `config_keys`, `rope_config` and `quantisation_config` each read or refuse keys.

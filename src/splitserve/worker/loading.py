@@ -13,6 +13,7 @@ import torch
 
 from splitserve.config import Config, Role
 from splitserve.core.block_hash import chain_root
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.core.errors import StartupError
 from splitserve.engine.engine import Engine
@@ -130,7 +131,7 @@ def _load(
     layout = spec.cache_layout(config.block_size, options.kv_value_bytes, ranks)
     block_bytes = layout.block_bytes
     if config.spec_model:
-        draft = DraftModel(config.spec_model, folder, options, device)
+        draft = DraftModel(config.spec_model, folder, layout, options, device)
         block_bytes += draft.layout.block_bytes
     spare_bytes = runner.spare_bytes() - (draft.step_bytes if draft and device == "cuda" else 0)
     blocks = pool_blocks(config, layout, options, spare_bytes // block_bytes, device)
@@ -197,18 +198,30 @@ def _architecture(spec: Described, context_tokens: int) -> dict[str, str]:
 class DraftModel:
     """Loaded before the pools are sized, because a block then costs its KV as well."""
 
-    def __init__(self, name: str, target: Path, options: RunnerOptions, device: str) -> None:
+    def __init__(
+        self, name: str, target: Path, layout: CacheLayout, options: RunnerOptions, device: str
+    ) -> None:
         folder = fetch_checkpoint(name, None)
         ours, theirs = (load_tokenizer(path).get_vocab() for path in (target, folder))
         if any(ours.get(token, token_id) != token_id for token, token_id in theirs.items()):
             raise StartupError(f"spec_model {name!r} numbers its tokens differently from the model")
         self.spec = describe(folder)
+        # It uses the block table of the target's first group, which has no blocks before a window.
+        window = layout.groups[0].window
+        if window and isinstance(self.spec, ModelSpec):
+            own = min(self.spec.sliding_window or window, window)
+            self.spec = dataclasses.replace(self.spec, sliding_window=own, full_layers=frozenset())
         self.layout = self.spec.cache_layout(options.block_size, options.kv_value_bytes)
-        if len(self.layout.groups) > 1:  # it uses the block table of the model's first group
+        if len(self.layout.groups) > 1:
             kinds = " and ".join(dict.fromkeys(group.kind for group in self.layout.groups))
             raise StartupError(
                 f"spec_model {name!r} has {kinds} cache groups, and a draft model must have one; "
                 "choose another, or --spec-method ngram"
+            )
+        if window and not 0 < self.layout.groups[0].window <= window:
+            raise StartupError(
+                f"spec_model {name!r} attends further back than the {window:,} tokens that the "
+                "model keeps; choose another, or --spec-method ngram"
             )
         step_tokens = min(options.max_num_batched_tokens, _MAX_DRAFT_STEP_TOKENS)
         self.options = dataclasses.replace(

@@ -83,6 +83,11 @@ def _paged_errors(
     blocks = blocks_needed(plan.layout, max(_LENGTHS))
     device = next(iter(expected.values())).device
     pool = torch.zeros(2 * blocks, plan.layout.block_bytes, dtype=torch.uint8, device=device)
+    card = None
+    if pool.is_cuda:  # so that the check runs the kernels that will serve
+        from splitserve.backends.cuda.card import Card  # it imports Triton
+
+        card = Card.current()
     errors = defaultdict[str, list[Tensor]](list)
 
     def compare(rows: list[int], name: str, output: Tensor) -> Tensor:
@@ -99,7 +104,7 @@ def _paged_errors(
                 table = range(index * blocks, (index + 1) * blocks)
                 chunks.append(Chunk(token_ids[own].tolist(), start, table, samples=len(own)))
                 rows += own
-        step = TorchStep(made_up_batch(plan.layout, chunks), plan, pool, options)
+        step = TorchStep(made_up_batch(plan.layout, chunks), plan, pool, options, card)
         with _watched(model, functools.partial(compare, rows)):
             if (logits := model(step)) is not None:
                 compare(rows, _LOGITS, logits)

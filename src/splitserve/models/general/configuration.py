@@ -15,7 +15,7 @@ from splitserve.core.errors import StartupError, unsupported
 from splitserve.models.config_keys import require_positive
 
 # Names that transformers does not know, for architectures that it has.
-_SAME_TYPES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
+_SAME_TYPES = {"deepseek_ref": "deepseek_v4", "kimi_k2": "deepseek_v3", "mimo": "qwen2"}
 _SAME_CLASSES = {"mimo": "qwen2", "step3p7flash": "step3p7"}
 _GENERATES = re.compile(r"(.+?)(ForCausalLM|ForConditionalGeneration|LMHeadModel)")
 _NOT_PASSED_ON = (
@@ -24,7 +24,10 @@ _NOT_PASSED_ON = (
     *("attn_implementation", "_attn_implementation"),
     *("experts_implementation", "_experts_implementation"),
 )
-_POSITIVE = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+_POSITIVE = (
+    *("vocab_size", "hidden_size", "num_hidden_layers"),
+    *("num_attention_heads", "num_key_value_heads"),
+)
 _OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
 
 
@@ -73,21 +76,21 @@ def model_class(config: Any) -> Any:
     if found is None:
         raise StartupError(f"{config.model_type} is not a model that generates text")
     stated = config.architectures
-    if stated and _family(found.__name__) not in map(_family, stated):
+    families = map(_family, stated) if isinstance(stated, list) else ()
+    if stated and _family(found.__name__) not in families:
         raise unsupported("architectures", stated, found.__name__)
     return found
 
 
-def words_in_code(defined: type) -> frozenset[str]:
-    """Every name in the configuration and modelling files of that configuration class.
-
-    A key of `config.json` that is not among them is never read.
-    """
-    return _words(defined.__module__) | modelling_words(defined)
+def modelling_words(config: Any) -> frozenset[str]:
+    """Every name in the code of the text model. A key that is not there is never read by it."""
+    text, bodies = type(config.get_text_config()), modeling_auto.MODEL_MAPPING
+    return _words((bodies[text] if text in bodies else model_class(config)).__module__)
 
 
-def modelling_words(defined: type) -> frozenset[str]:
-    return _words(defined.__module__.replace(".configuration_", ".modeling_"))
+def configuration_words(text: Any) -> frozenset[str]:
+    files = {each.__module__ for each in type(text).__mro__}
+    return frozenset().union(*(_words(file) for file in files if ".models." in file))
 
 
 def one_line(error: BaseException) -> str:

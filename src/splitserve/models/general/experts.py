@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from splitserve.core.errors import StartupError
 from splitserve.engine.ranks import ALONE, Ranks
+from splitserve.models.stored_experts import STACKED, FusedLayout
 
 
 class Experts(nn.Module):
@@ -31,6 +32,7 @@ class Experts(nn.Module):
         self.shapes = {"up": (width, hidden_size), "down": (hidden_size, width)}
         if has_gate:
             self.shapes = {"gate": (width, hidden_size)} | self.shapes
+        self.layout = STACKED  # of transformers' module, for a family whose files are the same
         self.ranks: Ranks = ALONE
         # By expert: its projections, in the order of `shapes`.
         self.own: dict[int, list[nn.Module]] = {}
@@ -82,4 +84,8 @@ def experts_like(module: Any) -> Experts:
 
     activate = gated if module.has_gate else module.act_fn
     flags = {"has_gate": module.has_gate, "has_bias": module.has_bias}
-    return Experts(count, hidden_size, width, activate, **flags)
+    experts = Experts(count, hidden_size, width, activate, **flags)
+    experts.layout = FusedLayout(
+        is_transposed=module.is_transposed, is_interleaved=not module.is_concatenated
+    )
+    return experts

@@ -17,6 +17,8 @@ _MUST_BE_OFF = re.compile(
 )
 # What a family's code does without asking, or what its makers' own code ignores as well.
 _FIXED: dict[str, Neutral] = {
+    "cohere": {"position_embedding_type": ("rope_gptj",)},
+    "cohere2": {"position_embedding_type": ("rope_gptj",)},
     "glm_moe_dsa": {"rope_interleave": (True,), "indexer_rope_interleave": (True,)},
     "deepseek_v32": {"rope_interleave": (True,), "indexer_rope_interleave": (False,)},
     "kimi_linear": {"mla_use_nope": (True,)},
@@ -47,6 +49,8 @@ def refuse_ignored_keys(skeleton: Skeleton, stored: Mapping[str, Any]) -> None:
     if family == "gemma3":
         for key in _GEMMA_CAPS[: 2 if skeleton.is_multimodal else 1]:
             ignored[key], neutral[key] = stored.get(key), (False,)
+    if isinstance(kinds := ignored.get("layer_types"), list):
+        neutral["layer_types"] = (["full_attention"] * len(kinds),)
     for key, value in ignored.items():
         if key in neutral:
             refuse_unless_neutral(key, value, neutral[key])

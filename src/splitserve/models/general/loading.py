@@ -18,7 +18,7 @@ from splitserve.models.general.spec import GeneralSpec
 from splitserve.models.general.tensor_names import TensorNames
 from splitserve.models.linear import StoredLinear
 from splitserve.models.quantised import Weight, join_rows
-from splitserve.models.stored_experts import fused_layout
+from splitserve.models.stored_experts import STACKED, fused_layout
 from splitserve.models.weights import ALL, SafetensorsWeights
 
 
@@ -165,6 +165,7 @@ class _Reader:
 
     def _read_experts(self, name: str, experts: Experts) -> None:
         layout = fused_layout(self._skeleton.text_config.model_type)
+        layout = experts.layout if layout == STACKED else layout
         experts.ranks = self._ranks
         for index in range(experts.count)[self._ranks.share(experts.count)]:
             experts.own[index] = []

@@ -39,7 +39,7 @@ def settle_rope(text: Any, stored: Mapping[str, Any], words: Collection[str]) ->
         if kind in ("llama3", "yarn", "longrope") and TRAINED in stored and "" in sections:
             section[TRAINED] = stored[TRAINED]  # transformers does this only as it builds the model
         if kind in GENERAL_TYPES:
-            section.update(checked_rope(section, text.max_position_embeddings, words))
+            section.update(checked_rope(section, _max_positions(text), words))
     if stored.get("rope_scaling") and "" in sections:
         refuse_overridden(stored.get("rope_parameters") or {}, sections[""])
     for key in ("rope_theta", "partial_rotary_factor"):
@@ -59,10 +59,7 @@ def take_long_factors(text: Any) -> None:
 
 
 def context_limits(text: Any, stored: Mapping[str, Any]) -> ContextLimits:
-    limit = getattr(text, "max_position_embeddings", None)
-    if type(limit) is not int or limit < 1:
-        raise unsupported("max_position_embeddings", limit, "a number above 0")
-    sections, cause = rope_sections(text), ""
+    limit, sections, cause = _max_positions(text), rope_sections(text), ""
     if "" in sections:  # those with a section for each layer type state the scaled length
         limit = scaled_limit(limit, sections[""])
     if any(section.get("rope_type") == "dynamic" for section in sections.values()):
@@ -72,3 +69,10 @@ def context_limits(text: Any, stored: Mapping[str, Any]) -> ContextLimits:
         cause = " (more would need its dual_chunk_attention_config, which is not supported)"
     short = [s[TRAINED] for s in sections.values() if s.get("rope_type") == "longrope"]
     return ContextLimits(min([limit, *short]), limit, cause)
+
+
+def _max_positions(text: Any) -> int:
+    limit = getattr(text, "max_position_embeddings", None)
+    if type(limit) is not int or limit < 1:
+        raise unsupported("max_position_embeddings", limit, "a number above 0")
+    return limit

@@ -10,12 +10,12 @@ from transformers import PreTrainedModel
 
 from splitserve.core.errors import StartupError
 from splitserve.models.general.configuration import (
+    configuration_words,
     model_class,
     modelling_words,
     one_line,
     read_config,
     text_keys,
-    words_in_code,
 )
 from splitserve.models.general.experts import Experts, experts_like
 from splitserve.models.general.families import MIXERS
@@ -35,8 +35,8 @@ class Skeleton:
         self.text_config = config.get_text_config()
         self.is_multimodal = self.text_config is not config
         built = model_class(config)
-        self.words = words_in_code(type(self.text_config))
-        settle_rope(self.text_config, text_keys(stored), modelling_words(type(self.text_config)))
+        self.words = configuration_words(self.text_config) | modelling_words(config)
+        settle_rope(self.text_config, text_keys(stored), modelling_words(config))
         if has_long_rope:
             take_long_factors(self.text_config)
         try:
@@ -55,6 +55,7 @@ class Skeleton:
         self.mixers: dict[str, Mixer] = {}
         self._put_ours_in()
         self.experts = {name: m for name, m in self.modules() if isinstance(m, Experts)}
+        self._refuse_other_mixing()
         self._fill_constants()
 
     def is_text(self, name: str) -> bool:
@@ -86,7 +87,7 @@ class Skeleton:
         for config in {id(config): config for config in configs if config is not None}.values():
             config._attn_implementation = implementation
 
-    def refuse_other_mixing(self) -> None:
+    def _refuse_other_mixing(self) -> None:
         """Anything but attention that looks at other tokens would see its neighbours in a batch."""
         model_name = type(self.model).__name__
         layers = set[nn.Module]()

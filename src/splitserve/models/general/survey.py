@@ -31,7 +31,6 @@ _HARMLESS = (
 def survey(stored: Mapping[str, Any], quantisation: Quantisation | None) -> GeneralSpec:
     skeleton = Skeleton(stored, torch.float32)
     text, keys = skeleton.text_config, text_keys(stored)
-    skeleton.refuse_other_mixing()
     refuse_ignored_keys(skeleton, keys)
     limits = context_limits(text, keys)
     tied = skeleton.model.get_expanded_tied_weights_keys(all_submodels=True)

@@ -3,8 +3,9 @@
 import re
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import Concatenate, WeightConverter, WeightRenaming
+from transformers.core_model_loading import WeightConverter, WeightRenaming
 
+from splitserve.core.errors import StartupError
 from splitserve.models.general.skeleton import Skeleton, is_within
 
 _OTHER_MODALITY = re.compile(r"(^|[._])(vision|visual|vit|audio|projector|connector)[._]")
@@ -19,12 +20,9 @@ class TensorNames:
         model, text = skeleton.model, skeleton.text_config
         transforms = get_model_conversion_mapping(model)
         self._renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
-        self._joins = [
-            each
-            for each in transforms
-            if isinstance(each, WeightConverter)
-            and [(type(op), getattr(op, "dim", 0)) for op in each.operations] == [(Concatenate, 0)]
-        ]
+        converters = [each for each in transforms if isinstance(each, WeightConverter)]
+        self._joins = [each for each in converters if _is_join(each)]
+        self._others = [each for each in converters if not _is_join(each) and not _stacks(each)]
         self._modules = {name for name, _ in skeleton.modules()}
         self._tensors = set(skeleton.tensors())
         self._towers = [
@@ -44,6 +42,11 @@ class TensorNames:
         for renaming in self._renamings:
             name, _ = renaming.rename_source_key(name)
         name = _STEP_EXPERTS.sub(r".mlp.experts.\1", name)
+        for converter in self._others:
+            converted, matched = converter.rename_source_key(name)
+            if matched and self._is_known(converted):
+                steps = ", ".join(type(operation).__name__ for operation in converter.operations)
+                raise StartupError(f"{stored} needs converting ({steps}), which is not supported")
         prefixed = f"{self._skeleton.model.base_model_prefix}.{name}"
         for candidate in (name, prefixed, stored):
             if self._is_known(candidate):
@@ -66,3 +69,15 @@ class TensorNames:
         """A quantised layer has tensors of other names, and so has each of a layer's experts."""
         module = re.sub(r"(?<=\.experts)\.\d+\..*|\.\w+$", "", name)
         return name in self._tensors or ("." in module and module in self._modules)
+
+
+def _is_join(converter: WeightConverter) -> bool:
+    operations = [(type(op).__name__, getattr(op, "dim", 0)) for op in converter.operations]
+    return operations == [("Concatenate", 0)]
+
+
+def _stacks(converter: WeightConverter) -> bool:
+    """Whether it only brings experts into one tensor. We read them as they are stored."""
+    operations = {type(operation).__name__ for operation in converter.operations}
+    is_plain = operations <= {"Concatenate", "MergeModulelist", "Transpose"}
+    return is_plain and "experts" in converter.target_patterns[0]

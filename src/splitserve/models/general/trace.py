@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from splitserve.core.errors import StartupError
+from splitserve.core.errors import StartupError, unsupported
 from splitserve.models.cache_plan import AttentionCache
 from splitserve.models.general.attention import check_options
 from splitserve.models.general.configuration import one_line
@@ -97,6 +97,8 @@ class Trace(TorchFunctionMode):
         return mixer.forward(step, *args, **kwargs)
 
     def _route(self, name: str, hidden: Tensor, picks: Tensor, shares: Tensor) -> Tensor:
+        if not picks.shape[1] or not self._skeleton.experts[name].width:
+            raise StartupError("a token picks no expert, or the experts have a width of 0")
         self.picks[name] = picks.shape[1]
         return torch.zeros_like(hidden)
 
@@ -178,6 +180,8 @@ def _traced_mask(
     mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any
 ) -> Tensor:
     """Anything that a model computes from this tensor lacks its attribute."""
+    if local_size is not None and local_size < 1:
+        raise unsupported("sliding_window", local_size, "1 or more, where layers are sliding")
     mask: Any = torch.zeros(1, 1, _TOKENS, _TOKENS)
     mask.causal_window = _causal_window(mask_function, local_size or 0)
     return mask  # type: ignore[no-any-return]
