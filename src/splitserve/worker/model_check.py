@@ -26,7 +26,7 @@ from splitserve.models.general.spec import GeneralSpec
 _LENGTHS = 16, 12
 _STEP_ENDS = [(5, 0), (10, 6), *((10 + step, 6 + step) for step in range(1, 7))]
 # Of the length of a token's vector. A quarter of the tokens may differ more, as near ties do.
-_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.02, torch.bfloat16: 0.08}
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.05}
 _QUANTILE = 0.75
 _LOGITS = "logits"
 
@@ -63,7 +63,7 @@ def _own_outputs(model: GeneralModel, token_ids: Tensor) -> dict[str, Tensor]:
         return output
 
     with _watched(model, record):
-        for sequence in token_ids.split(_LENGTHS):  # type: ignore[no-untyped-call]
+        for sequence in token_ids.split(_LENGTHS):
             if (logits := model.reference(sequence)) is not None:
                 record(_LOGITS, logits)
     return {name: torch.cat(parts) for name, parts in outputs.items()}

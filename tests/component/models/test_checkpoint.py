@@ -131,7 +131,7 @@ def test_what_will_be_refused_downloads_no_weights(hub, tiny, sharded):
         expected[name] = named
         return shutil.copytree(source, hub.root / name)
 
-    edit_config(repository("model_type 'gpt2'"), model_type="gpt2")
+    edit_config(repository("model_type 'home_made'"), model_type="home_made")
     edit_config(repository("quant_method 'hqq'"), quantization_config={"quant_method": "hqq"})
     (repository("tokenizer.json") / "tokenizer.json").write_text('{"model": ')
     (repository("hf_quant_config.json") / "hf_quant_config.json").write_text('{"quant_algo": 1}')

@@ -69,7 +69,7 @@ def text_keys(stored: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def model_class(config: Any) -> Any:
     """Of a multimodal checkpoint, the whole model's: it alone knows the stored tensors' names."""
-    mappings = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING]
+    mappings: list[Any] = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING]
     if config.get_text_config() is not config:
         mappings.insert(0, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
     found = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)

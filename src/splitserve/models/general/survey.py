@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from splitserve.core.errors import StartupError
 from splitserve.engine.ranks import Ranks
 from splitserve.models.cache_plan import LayerCache, plan_cache
-from splitserve.models.general.configuration import text_keys
+from splitserve.models.general.configuration import one_line, text_keys
 from splitserve.models.general.ignored_keys import refuse_ignored_keys
 from splitserve.models.general.positions import context_limits, rope_sections
 from splitserve.models.general.sharding import attention_cuts, divides_heads, find_mlps
@@ -29,6 +30,15 @@ _HARMLESS = (
 
 
 def survey(stored: Mapping[str, Any], quantisation: Quantisation | None) -> GeneralSpec:
+    try:
+        return _survey(stored, quantisation)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        # Each family has its own keys, and transformers validates few of them.
+        cause = f"{type(error).__name__}: {one_line(error)}"
+        raise StartupError(f"its config.json does not describe a decoder ({cause})") from error
+
+
+def _survey(stored: Mapping[str, Any], quantisation: Quantisation | None) -> GeneralSpec:
     skeleton = Skeleton(stored, torch.float32)
     text, keys = skeleton.text_config, text_keys(stored)
     refuse_ignored_keys(skeleton, keys)
