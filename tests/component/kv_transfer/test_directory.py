@@ -10,7 +10,7 @@ import pytest
 
 from splitserve.core.block_hash import extend_hashes
 from splitserve.core.errors import StartupError
-from splitserve.core.holding import Holding
+from splitserve.core.holding import ON_THE_WAY, Holding
 from splitserve.kv_transfer.directory.connection import Outages, connection_to
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.kv_transfer.directory.publisher import Publisher
@@ -272,3 +272,13 @@ def test_a_bad_url_is_refused_at_startup(url, message):
     with pytest.raises(StartupError, match=message) as refusal:
         connection_to(url)
     assert "hunter" not in str(refusal.value)
+
+
+async def test_a_lookup_goes_back_to_the_last_block_that_a_worker_can_resume_after(redis_server):
+    chain = extend_hashes([], b"root", range(300), 1)
+    async with published(redis_server.url, 0) as (directory, publisher):
+        publisher.update(ON_THE_WAY, dict.fromkeys(chain, True))
+        publisher.update(DEVICE, {chain[9]: True, chain[299]: True})
+        await holds(directory, on_device(300), chain=chain)
+        for shared, blocks in (299, 10), (75, 10), (74, 10), (11, 10), (10, 10), (9, 0), (1, 0):
+            await holds(directory, on_device(blocks), chain=chain[:shared])

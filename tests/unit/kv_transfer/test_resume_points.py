@@ -1,0 +1,64 @@
+"""What a worker with windows or state tells the directory, beside what its cache can serve."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from splitserve.core.holding import ON_THE_WAY, TIERS
+from splitserve.kv_transfer.directory.resume_points import ResumePoints, stored_chains
+from support.hashing_device import BLOCK, LAYOUTS, add, make, run
+
+DEVICE, DISK = TIERS["device"], TIERS["disk"]
+
+
+class Published:
+    def __init__(self, layout):
+        self.tiers = defaultdict(set)
+        self.points = ResumePoints(LAYOUTS[layout], self.update)
+
+    def update(self, tier, changes):
+        for block_hash, is_held in changes.items():
+            (self.tiers[tier].add if is_held else self.tiers[tier].discard)(block_hash)
+
+    def depths(self, tier, chain):
+        return [depth for depth, each in enumerate(chain, 1) if each in self.tiers[tier]]
+
+
+@pytest.mark.parametrize("layout", [name for name in LAYOUTS if name != "full"])
+def test_it_lists_exactly_the_depths_that_hit_and_every_hash_before_them(layout):
+    engine, published, rng = make(48, layout=layout), Published(layout), random.Random(0)
+    cache, history, hits = engine.scheduler.cache, [[]], 0
+    for _ in range(60):
+        stem = rng.choice(history[-4:])[: rng.randint(0, 14 * BLOCK)]
+        sequence = add(engine, stem + rng.choices(range(5), k=rng.randint(1, 20)), max_tokens=14)
+        run(engine)
+        history.append(sequence.tokens)
+        published.points.update(DEVICE, *cache.take_changes())
+        for tokens in history[-6:]:
+            chain = cache.hash_prefix(tokens, "")
+            served = [d for d in range(1, len(chain) + 1) if cache.cached_depth(chain[:d]) == d]
+            assert published.depths(DEVICE, chain) == served
+            way = published.depths(ON_THE_WAY, chain)
+            assert way == list(range(1, len(way) + 1)) and set(served) <= set(way)
+            hits += len(served)
+    assert hits > 100
+    cache.pool.allocate(cache.total_blocks)
+    published.points.update(DEVICE, *cache.take_changes())
+    assert not any(published.tiers.values())
+
+
+def test_a_point_is_as_slow_as_its_snapshot_and_outlasts_a_restart_on_disk():
+    engine, published = make(48, layout="latent+state"), Published("latent+state")
+    add(engine, [1] * (6 * BLOCK + 1), max_tokens=1)
+    run(engine)
+    cache = engine.scheduler.cache
+    chain, entries = cache.hash_prefix([1] * 6 * BLOCK, ""), list(cache.pool.entries.values())
+    published.points.update(DEVICE, *cache.take_changes())
+    published.points.update(DISK, dict.fromkeys(cache.pool.entries, True))
+    published.points.update(DEVICE, {e.hash: False for e in entries if e.group and e.depth == 5})
+    assert (published.depths(DEVICE, chain), published.depths(DISK, chain)) == ([4], [6])
+
+    restarted = Published("latent+state")
+    restarted.points.update(DISK, dict.fromkeys(cache.pool.entries, True), stored_chains(entries))
+    assert restarted.depths(DISK, chain) == [4, 6]
