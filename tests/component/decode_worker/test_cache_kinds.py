@@ -90,13 +90,11 @@ async def test_answers_fork_and_a_prompt_is_scored_across_a_hand_off(model, name
         assert len(reply["choices"]) == 3
         for choice in reply["choices"]:
             assert_greedy(cluster.config.model, PROMPT, choice["token_ids"])
-        assert cluster.workers["decode-0"].engine.counters["step_tokens"] == 3 * (8 + 19) or (
-            cluster.workers["decode-0"].engine.layout.keeps_all
-        )
+        assert cluster.workers["decode-0"].engine.counters["step_tokens"] == 3 * (8 + 19)
         scored = await cluster.front.client.generate(
-            PROMPT, max_tokens=1, logprobs=2, score_prompt=True, **GREEDY
+            PROMPT, max_tokens=1, prompt_logprobs=2, **GREEDY
         )
-        assert_logprobs(cluster.config.model, PROMPT[:1], scored.prompt_logprobs, 2)
+        assert_logprobs(cluster.config.model, PROMPT[:1], scored.choices[0].prompt_logprobs[1:], 2)
         await cluster.clean()
 
 

@@ -118,7 +118,7 @@ async def test_a_block_that_is_overwritten_during_its_copy_is_not_kept(tiered):
     async with tiered("host") as cluster:
         tier, began, go = tier_of(cluster), threading.Event(), threading.Event()
         get = tier._memory.get
-        tier._memory.get = lambda block: (began.set(), go.wait(60), get(block))[-1]
+        tier._memory.get = lambda *block: (began.set(), go.wait(60), get(*block))[-1]
         await cluster.same(PROMPT, 1)
         await until(began.is_set)
         await cluster.same(random_prompt(127, "large"), 1)
