@@ -8,6 +8,7 @@ from splitserve.models.cache_plan import KV_SCALE_BYTES
 
 # Of a row's error relative to its norm. TF32 would miss the first by a factor of ten.
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+TOLERANCES[torch.int8] = 4e-2  # inputs that are rounded to it add 2.5e-2 to that, in quadrature
 FP8 = torch.float8_e4m3fn
 
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 
+from splitserve.backends.cpu.host import HAS_INT8_DOT
 from splitserve.backends.cpu.runner import CpuRunner
 from splitserve.tools.doctor.engine_checks import FAMILIES, check_family
 from splitserve.tools.doctor.runner_checks import check_runner
@@ -31,7 +32,8 @@ def _list_checks() -> dict[str, Callable[[], None]]:
     for dtype in (torch.float32, torch.bfloat16):
         checks[f"runner, {dtype}"] = partial(runner, dtype)
     for form in (Form("int8"), Form("fp8"), Form("int4")):
-        checks[f"runner, {form}"] = partial(runner, torch.bfloat16, form)
+        precision = torch.int8 if form == Form("int8") and HAS_INT8_DOT else None
+        checks[f"runner, {form}"] = partial(runner, torch.bfloat16, form, precision=precision)
     for family in FAMILIES:
         checks[f"{family} against transformers"] = partial(
             check_family, CpuRunner, family, _PROMPT_LENGTHS, max_tokens=40, budget=100

@@ -37,12 +37,13 @@ def check_runner(
     ranks: Ranks = ALONE,
     has_8_bit_kv: bool = False,
     has_reference_layout: bool = True,
+    precision: torch.dtype | None = None,
     **shape: Any,
 ) -> None:
     """Weights are made in host memory, as a checkpoint's are, and are the same on each rank.
 
     A runner that orders a block otherwise than the reference can be given only whole prompts,
-    and only its logits are compared.
+    and only its logits are compared. `precision` is what it rounds inputs to, if not `dtype`.
     """
     spec, host = small_spec(**shape), torch.device("cpu")
     limits = {"max_model_len": 4096, "max_num_batched_tokens": 2048}
@@ -68,7 +69,7 @@ def check_runner(
         assert wanted is not None
         # A value near a tie may round to either FP8 neighbour, which moves the logits as much as
         # bfloat16 does. `check_attention` compares such pools.
-        precision = torch.bfloat16 if has_8_bit_kv else dtype
+        precision = precision or (torch.bfloat16 if has_8_bit_kv else dtype)
         if samples:
             expect_close(f"the logits of {what}", runner.logits(samples), wanted, precision)
         if has_reference_layout and not has_8_bit_kv:
