@@ -2,13 +2,14 @@
 
 import asyncio
 import functools
+import threading
 
 import pytest
 
 from splitserve.core.block_hash import extend_hashes
 from splitserve.rpc.role_call import change_role
 from support.checkpoints import assert_greedy, assert_logprobs, write_checkpoint
-from support.clusters import GREEDY, Brake, cluster_of, hit_tokens, random_prompt
+from support.clusters import GREEDY, cluster_of, hit_tokens, random_prompt
 from support.families import write_family
 from support.waiting import until
 
@@ -63,7 +64,7 @@ async def test_a_second_turn_reuses_the_first_on_any_worker(model, redis_server,
         first = [*PROMPT, *(await cluster.same(PROMPT, 100)).token_ids]
         await listed(cluster, "decode-0", first, blocks=18)
         await listed(cluster, "prefill-0", first, blocks=12)
-        await listed(cluster, "prefill-0", first[:191], blocks=8)  # an interval's snapshot
+        await listed(cluster, "prefill-0", first[:160], blocks=8)  # an interval's snapshot
 
         second = await cluster.same([*first, *random_prompt(40, "here")])
         assert second.usage.cached_tokens == 288 >= 0.9 * len(first)
@@ -100,23 +101,26 @@ async def test_answers_fork_and_a_prompt_is_scored_across_a_hand_off(model, name
 
 @KINDS
 async def test_a_drained_stream_takes_its_cache_along(model, name):
-    async with cluster_of(model(name), ["decode-0"]) as cluster:
-        await cluster.add_worker("decode-1")
-        leaving, staying = cluster.workers.values()
-        brake = Brake(leaving, after_steps=60)
-        both = await cluster.add_router()
-        staying.stalls += 1
-        await until(lambda: sum(c.takes_work for c in both.router.registry.connections.values()) == 1)
-        stream = asyncio.create_task(cluster.same(PROMPT, 100, both))
-        await until(lambda: leaving.engine.counters["steps"] == 60)
-        staying.stalls -= 1
-        await until(lambda: sum(c.takes_work for c in both.router.registry.connections.values()) == 2)
+    async with cluster_of(model(name), ["decode-0", "decode-1"]) as cluster:
+        permits = threading.Semaphore(60)
+        for worker in cluster.workers.values():
+            runner = worker.engine._engine.runner
+            runner.launch = lambda batch, launch=runner.launch: (permits.acquire(), launch(batch))
+        stream = asyncio.create_task(cluster.same(PROMPT, 200))
+        await until(lambda: any(w.engine.counters["steps"] == 60 for w in cluster.workers.values()))
+        staying, leaving = sorted(
+            cluster.workers.values(), key=lambda worker: worker.engine.running
+        )
         leaving.draining.set()
-        await until(lambda: staying.transfers.counters["transfers"])
-        brake.release()
-        await stream
+        connections = cluster.front.router.registry.connections.values()
+        await until(lambda: any(connection.draining for connection in connections))
+        # One step at a time, through the early copy and then the move.
+        await until(lambda: permits.release() or staying.transfers.counters["transfers"] == 2)
+        permits.release(1000)
+        assert "moved from" in (await stream).route.reason
         assert not staying.transfers.counters["transfer_failures"]
-        assert 0 < staying.engine.counters["step_tokens"] < 100
+        counters = staying.engine.counters
+        assert counters["step_tokens"] < counters["steps"] + 2 * 16  # so no prompt was computed
         await cluster.idle()
 
 
