@@ -13,7 +13,7 @@ from splitserve.models.linear import StoredLinear
 from splitserve.models.spec import ModelSpec
 from support.checkpoints import YARN, reference_model, write_checkpoint
 from support.clusters import random_prompt
-from support.families import EXPERTS, FAMILIES, TEXT, WINDOWS, randomise, write_family
+from support.families import EXPERTS, FAMILIES, TEXT, TOWER, WINDOWS, randomise, write_family
 from support.general_models import GeneralRanks
 from support.quantised_checkpoints import edit_config, edit_weights, write_quantised
 
@@ -97,6 +97,15 @@ def test_quantised_weights_stay_small_on_two_ranks(tmp_path, form):
     model = GeneralRanks(folder, ranks=2)
     assert_same_logits(model, twin)
     assert stored_bytes(model.models[1]) < stored_bytes(GeneralRanks(twin).models[0]) / 4
+
+
+def test_a_multimodal_model_that_asks_for_its_own_device_gets_the_text_models(tmp_path):
+    keys = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": TOWER}
+    config = transformers.AutoConfig.for_model("idefics3", **keys, pad_token_id=0)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    randomise(model)
+    model.save_pretrained(tmp_path)
+    assert_same_logits(GeneralRanks(tmp_path), tmp_path)
 
 
 def test_layers_that_share_kv_keep_it_once(tmp_path):

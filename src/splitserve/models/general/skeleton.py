@@ -52,6 +52,9 @@ class Skeleton:
         self.head = names[head]
         self.decoder = names[self.model.get_decoder()]
         self._roots = (self.decoder, self.head) if self.is_multimodal else ("",)
+        for module, name in names.items():
+            if not self.is_text(name):  # or the model would say that its device is theirs, meta
+                module._parameters.clear()
         self.mixers: dict[str, Mixer] = {}
         self._put_ours_in()
         self.experts = {name: m for name, m in self.modules() if isinstance(m, Experts)}
