@@ -1,7 +1,7 @@
 """A tiny random checkpoint of each family on the general path. A new family is one entry.
 
 Windows and the indexer's top-k are 24 tokens, heads divide between 2 ranks, and a recurrent state
-takes few blocks, so a prompt of 200 to 300 tokens crosses every one of them and several snapshots.
+takes few blocks, so a prompt of 200 to 300 tokens crosses them all and several snapshots.
 """
 
 import json
@@ -100,6 +100,7 @@ FAMILIES = {
         "deepseek_v3", MLA | ROUTED | {"n_group": 1, "topk_group": 1}, stored_type="kimi_k2"
     ),
     "glm4_moe_lite": Family("glm4_moe_lite", MLA | ROUTED),
+    "youtu": Family("youtu", MLA),
     "deepseek_v32": Family("deepseek_v32", MLA | GROUPED | MLA_YARN | INDEXER),
     "glm_moe_dsa": Family("glm_moe_dsa", MLA | ROUTED | INDEXER | SHARED_INDEXERS),
     "deepseek_v4": Family("deepseek_v4", COMPRESSED),

@@ -99,6 +99,10 @@ def write_shrunk(folder, config):
             tensor.normal_(std=tensor.shape[-1] ** -0.5)
         elif tensor.is_floating_point():  # norms start at 1 and biases at 0, which hides their use
             tensor += torch.randn_like(tensor) * 0.2
+    for module in model.modules():
+        # Gemma 3n and 4 learn attention's scale here. At 1, rounding alone would move logits.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data *= module.head_dim**-0.5
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     (folder / "generation_config.json").unlink(missing_ok=True)

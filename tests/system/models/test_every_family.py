@@ -1,6 +1,6 @@
 """Every family through `splitserve up`, from a prefill worker of 1 rank to a decode worker of 2.
 
-A cluster takes long to start. By default one family runs for each kind of cache, and
+A cluster takes long to start. By default one family runs for each kind of layer, and
 `ALL_FAMILIES=1` runs them all. `tests/component/models/test_served_families.py` always does.
 """
 
@@ -16,7 +16,7 @@ from support.family_trials import SETTINGS, Trials
 from support.processes import FREE_PORTS, Server
 
 USUAL = ["deepseek_v3", "glm_moe_dsa", "qwen3_5_moe", "nemotron_h_moe", "kimi_linear"]
-USUAL += ["gpt_oss", "gemma4", "llama4"]
+USUAL += ["deepseek_v4", "llama4", "gpt_oss", "gemma4"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
