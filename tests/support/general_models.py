@@ -73,4 +73,5 @@ class GeneralRanks:
 
     def _together(self, job):
         with ThreadPoolExecutor(len(self.models)) as threads:
-            return list(threads.map(job, self.models, self.options))[0]
+            first, *_ = threads.map(job, self.models, self.options)  # raises any rank's error
+        return first
