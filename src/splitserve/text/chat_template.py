@@ -31,6 +31,7 @@ _TOOLS_NOTE = """You can call these tools:
 To call one, write: {opener}{{"name": its name, "arguments": a JSON object}}{closer}"""
 _MISTRAL_ID = re.compile(rf"[A-Za-z0-9]{{{MISTRAL_ID_CHARS}}}")
 _THOUGHT_KEYS = {"reasoning_content", "reasoning", "thinking"}  # with one, content is not parsed
+_GREETING = "Is this text shown"
 _PARSES_THOUGHTS = re.compile(rf"""(?:split|partition|find)\(\s*['"]{END_THINK}""")
 
 
@@ -42,6 +43,7 @@ class ChatTemplate:
         self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, self._source)
         self._knows_tools = knows_tools(self._source)
         self._calls = call_format(self._source)
+        self._takes_parts = self._shows(_as_parts(_GREETING)) and not self._shows(_GREETING)
         self._takes_one_call = self._calls == LLAMA3 and not self._writes_two_calls()
         self._parses_thoughts = bool(_PARSES_THOUGHTS.search(self._source))
         # These would reach transformers itself rather than the template.
@@ -57,6 +59,8 @@ class ChatTemplate:
         if not self._knows_tools:
             messages = _as_plain_messages(messages, tools)
             tools = []
+        if self._takes_parts:
+            messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         variables = escape(chat.template_variables)
         try:
             text: str = self._tokenizer.apply_chat_template(
@@ -133,6 +137,14 @@ class ChatTemplate:
             return "none"
         return "begun" if end.endswith(THINK) else "possible"
 
+    def _shows(self, content: str | Dicts) -> bool:
+        """A multimodal model's template may drop, or fail on, content that is not in parts."""
+        messages = [{"role": "user", "content": content}]
+        try:
+            return _GREETING in self._tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception:
+            return False
+
     def _writes_two_calls(self) -> bool:
         """Llama 3's own template refuses two in a message; those made from it may not."""
         calls = [
@@ -163,6 +175,10 @@ def call_format(source: str) -> CallFormat | None:
     if MISTRAL_LIST.opener in source:
         return MISTRAL_NAMED if ARGS in source else MISTRAL_LIST
     return LLAMA3 if "ipython" in source else None
+
+
+def _as_parts(text: str) -> Dicts:
+    return [{"type": "text", "text": text}]
 
 
 def _as_plain_messages(messages: Dicts, tools: Dicts) -> Dicts:

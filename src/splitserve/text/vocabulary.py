@@ -13,6 +13,7 @@ from splitserve.core.model_files import is_listed, read_json, read_optional_json
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 # In lower-case ASCII, which no sound tokenizer normalises or lacks.
 _SAMPLE = "the 12 quick foxes jump over it, don't they?"
 
@@ -50,8 +51,21 @@ def load_tokenizer(folder: Path) -> Any:
             f"the tokenizer of {vocabulary} does not give back the text that it encodes: "
             f"{_SAMPLE!r} became {decoded!r}"
         )
-    _require_whole_template(tokenizer, folder)
+    file = folder / (_TEMPLATE if is_listed(folder / _TEMPLATE) else _SETTINGS)
+    if not tokenizer.chat_template and (found := processor_template(folder)):
+        file, tokenizer.chat_template = found
+    _require_whole_template(tokenizer, file)
     return tokenizer
+
+
+def processor_template(folder: Path) -> tuple[Path, str] | None:
+    """A multimodal checkpoint may keep its chat template where only its processor looks."""
+    for file in (folder / name for name in _PROCESSOR_FILES):
+        if template := read_optional_json(file).get("chat_template"):
+            if not isinstance(template, str):
+                raise StartupError(f"chat_template in {file} must be a string")
+            return file, template
+    return None
 
 
 def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:
@@ -115,13 +129,12 @@ def _require_well_formed(file: Path) -> None:
             raise StartupError(f"cannot read {file}: {error}") from None
 
 
-def _require_whole_template(tokenizer: Any, folder: Path) -> None:
+def _require_whole_template(tokenizer: Any, file: Path) -> None:
     """Checks only the syntax: a template may refuse any conversation, or need a variable."""
     try:
         tokenizer.apply_chat_template([{"role": "user", "content": _SAMPLE}], tokenize=False)
     except Exception as error:
         if type(error) is jinja2.TemplateSyntaxError:
-            file = folder / (_TEMPLATE if is_listed(folder / _TEMPLATE) else _SETTINGS)
             raise StartupError(
                 f"the chat template in {file} is cut short or not valid: "
                 f"line {error.lineno}: {error.message}"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.core.errors import ContextLengthError, InvalidRequestError
+from splitserve.core.errors import ContextLengthError, InvalidRequestError, StartupError
 from splitserve.core.requests.chat import Chat
 from splitserve.core.requests.sampling import MAX_TOKEN_IDS, parse
 from splitserve.router.admission.prompts import ModelLimits, tokenize
@@ -192,3 +192,24 @@ def test_far_too_much_text_is_a_context_overflow(tiny, max_model_len, chars, amo
     limits = ModelLimits(vocab_size=300, max_model_len=max_model_len, long_input_tokens=1)
     with pytest.raises(ContextLengthError, match=f"prompt has {amount}"):
         asyncio.run(tokenize("x" * chars, Tokenizer(Path(tiny)), limits))
+
+
+@pytest.mark.parametrize("text", ["part.text", "part['text'].strip()"], ids=["drops", "raises"])
+def test_a_template_that_reads_only_parts_is_given_parts(text):
+    source = "{% for m in messages %}{% for part in m.content %}{{ TEXT }}{% endfor %};{% endfor %}"
+    source, begun = source.replace("TEXT", text), {"role": "assistant", "content": "Well"}
+    assert render(source, ASK, begun, ASK) == "Hi;Well;Hi;"
+    assert render(source, ASK, begun, continue_final_message=True) == "Hi;Well"
+
+
+@pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
+def test_the_processors_template_serves_where_the_tokenizer_has_none(tmp_path, name):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / name).write_text(json.dumps({"chat_template": "[{{ messages[0].content }}]"}))
+    chat = parse(Chat, {"messages": [ASK]})
+    assert Tokenizer(tmp_path).template.render(chat)[0] == "<s>user: Hi</s>assistant: "
+    (tmp_path / "chat_template.jinja").unlink()
+    assert Tokenizer(tmp_path).template.render(chat)[0] == "[Hi]"
+    (tmp_path / name).write_text(json.dumps({"chat_template": "{% for"}))
+    with pytest.raises(StartupError, match=f"{name} is cut short"):
+        Tokenizer(tmp_path)

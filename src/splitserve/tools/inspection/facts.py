@@ -10,7 +10,7 @@ from splitserve.core.model_files import is_listed, read_json, read_optional_json
 from splitserve.models.checkpoint import fetch_config, fetch_description
 from splitserve.models.description import Described, describe
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.text.vocabulary import vocabulary_file
+from splitserve.text.vocabulary import processor_template, vocabulary_file
 from splitserve.tools.planner.hardware import VALUE_BYTES
 
 
@@ -61,6 +61,8 @@ def _template_source(folder: Path) -> str:
     except (OSError, ValueError) as error:
         raise StartupError(f"cannot read the chat template in {folder}: {error}") from None
     given = read_optional_json(folder / "tokenizer_config.json").get("chat_template") or ""
+    if not given and (found := processor_template(folder)):
+        return found[1]
     if isinstance(given, list):
         given = {each["name"]: each["template"] for each in given}
     return "".join(given.values() if isinstance(given, dict) else given)

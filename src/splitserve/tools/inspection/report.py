@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from splitserve.core.cache_layout import CacheLayout
 from splitserve.loadtest.report.display import Table
 from splitserve.models.spec import ModelSpec
 from splitserve.text.chat_template import call_format, knows_tools
@@ -44,6 +45,7 @@ def as_json(facts: ModelFacts) -> dict[str, Any]:
         "tensor_parallel_sizes": spec.rank_counts,
         "block_size": facts.layout.block_size,
         "block_bytes": facts.layout.block_bytes,
+        "snapshot_interval_tokens": _snapshot_interval_tokens(facts.layout),
         "token_bytes": sum(cost.token_bytes for cost in costs if not cost.sequence_bytes),
         "sequence_bytes": sum(cost.sequence_bytes or 0 for cost in costs),
         "cache_groups": [cost._asdict() for cost in costs],
@@ -67,6 +69,7 @@ def as_tables(facts: ModelFacts) -> tuple[list[Table], list[str]]:
         fixed = f"up to {_size(found['sequence_bytes'])} a sequence"
         cache = f"{cache}, and {fixed}" if found["token_bytes"] else fixed
     block = f"{found['block_size']} tokens, {_size(found['block_bytes'])}"
+    interval = found["snapshot_interval_tokens"]
     rows = [
         ("path", _PATHS[found["path"]]),
         ("model type", f"{facts.model_type}, {found['layers']} layers, in {facts.dtype}"),
@@ -76,10 +79,15 @@ def as_tables(facts: ModelFacts) -> tuple[list[Table], list[str]]:
         ("tensor-parallel sizes", ", ".join(map(str, facts.spec.rank_counts))),
         ("cache", cache),
         ("block", f"{block} on each rank" if ranks > 1 else block),
+        *([("snapshots", f"every {interval:,} tokens")] if interval else []),
         ("tool calls", _tool_calls(facts.template)),
     ]
     tables = [Table(f"{facts.name} would be served", (), rows), cache_table(facts.layout)]
     return tables, _notes(facts)
+
+
+def _snapshot_interval_tokens(layout: CacheLayout) -> int | None:
+    return None if layout.keeps_all else layout.snapshot_interval * layout.block_size
 
 
 def _tool_format(template: str) -> str | None:

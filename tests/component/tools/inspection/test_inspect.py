@@ -52,6 +52,14 @@ def test_only_the_general_path_frees_a_window_that_some_layers_have(inspect):
     assert found["sequence_bytes"] == 24 * 1024 * 4096
 
 
+def test_only_a_model_with_snapshots_has_their_interval(inspect):
+    assert inspect(LLAMA, "--json")["snapshot_interval_tokens"] is None
+    assert "snapshots" not in inspect(LLAMA)
+    # A state takes 201 blocks, so snapshots take at most half if they are 512 blocks apart.
+    assert inspect(QWEN3_NEXT, "--json")["snapshot_interval_tokens"] == 512 * 16
+    assert "snapshots every 8,192 tokens" in inspect(QWEN3_NEXT)
+
+
 @pytest.mark.parametrize(
     ("config", "billions", "kinds", "token_bytes", "sequence_bytes"),
     [
@@ -69,7 +77,9 @@ def test_published_models_have_their_published_sizes(
     assert (found["token_bytes"], found["sequence_bytes"]) == (token_bytes, sequence_bytes)
 
 
-@pytest.mark.parametrize("is_in_settings", [False, True])
+@pytest.mark.parametrize(
+    "file", ["chat_template.jinja", "tokenizer_config.json", "chat_template.json"]
+)
 @pytest.mark.parametrize(
     ("template", "name", "said"),
     [
@@ -80,14 +90,10 @@ def test_published_models_have_their_published_sizes(
         ("{{ tools }} <tool_call><function=", None, "tool calls refused"),
     ],
 )
-def test_the_tool_format_comes_from_the_template(
-    inspect, tmp_path, template, name, said, is_in_settings
-):
-    if is_in_settings:
-        settings = {"chat_template": [{"name": "default", "template": template}]}
-        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
-    else:
-        (tmp_path / "chat_template.jinja").write_text(template)
+def test_the_tool_format_comes_from_the_template(inspect, tmp_path, template, name, said, file):
+    given = [{"name": "default", "template": template}] if "tokenizer" in file else template
+    is_json = file.endswith(".json")
+    (tmp_path / file).write_text(json.dumps({"chat_template": given}) if is_json else template)
     assert inspect(LLAMA, "--json")["tool_format"] == name
     assert said in inspect(LLAMA)
 
