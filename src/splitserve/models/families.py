@@ -1,4 +1,4 @@
-"""The registry of model families.
+"""The registry of the model families that take the tuned path.
 
 Every family runs on the decoder in `decoder.py`, and an entry says how it differs from the plainest
 one. To add a family with Llama's layers, add an entry under its `model_type`.
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from splitserve.core.errors import unsupported
+from splitserve.core.errors import StartupError, unsupported
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,16 +60,13 @@ FAMILIES = {
         experts=ExpertLayout(),
     ),
 }
-# Keys that tell why no family could run a model.
-_HINTS = {"kv_lora_rank": "none has latent attention, MLA", "vision_config": "none takes images"}
 
 
 def find_family(stored: Mapping[str, Any]) -> str:
     """The key in `FAMILIES` for this `config.json`. Raises StartupError if there is none."""
     name = stored.get("model_type")
     if not isinstance(name, str) or name not in FAMILIES:
-        hints = "".join(f" ({hint})" for key, hint in _HINTS.items() if stored.get(key))
-        raise unsupported("model_type", name, ", ".join(FAMILIES) + hints)
+        raise StartupError(f"model_type {name!r} is not on the tuned path: {', '.join(FAMILIES)}")
     architecture = FAMILIES[name].architecture
     if stored.get("architectures") and architecture not in stored["architectures"]:
         raise unsupported("architectures", stored["architectures"], architecture)

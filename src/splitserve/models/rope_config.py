@@ -21,6 +21,7 @@ _GENERAL_OPTIONS = {
     "proportional": ("factor", "partial_rotary_factor"),
 }
 GENERAL_TYPES = _NUMBERS | _GENERAL_NUMBERS  # those that the general path serves
+_OLD_NAMES = {"longrope": "su"}  # as the first Phi-3 checkpoints have it
 # What YaRN works out, or has a default for. A 0 turns the last four off.
 _YARN_OPTIONAL = ("factor", "attention_factor", "attn_factor")
 _YARN_SWITCHES = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
@@ -59,7 +60,7 @@ def checked_rope(
 ) -> dict[str, Any]:
     """`also_read` has the keys that the model's own code honours."""
     kind = rope["rope_type"]
-    if rope.get("type") not in (None, kind, "mrope"):
+    if rope.get("type") not in (None, kind, "mrope", _OLD_NAMES.get(kind)):
         raise StartupError(f"rope_type is {kind!r} but type is {rope['type']!r}; remove one")
     _refuse_other_keys(kind, {k: v for k, v in rope.items() if k not in also_read})
     for key in ("rope_theta", *GENERAL_TYPES[kind]):

@@ -1,6 +1,7 @@
 """Models that run through their own code in transformers, over our cache."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -13,7 +14,17 @@ from splitserve.models.linear import StoredLinear
 from splitserve.models.spec import ModelSpec
 from support.checkpoints import YARN, reference_model, write_checkpoint
 from support.clusters import random_prompt
-from support.families import EXPERTS, FAMILIES, TEXT, TOWER, WINDOWS, randomise, write_family
+from support.families import (
+    EXPERTS,
+    FAMILIES,
+    MLA,
+    ROUTED,
+    TEXT,
+    TOWER,
+    WINDOWS,
+    randomise,
+    write_family,
+)
 from support.general_models import GeneralRanks
 from support.quantised_checkpoints import edit_config, edit_weights, write_quantised
 
@@ -21,6 +32,7 @@ PROMPT = random_prompt(60, 0)
 SHARED_KV = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 SHARED_KV |= {"sliding_window": 24, "num_kv_shared_layers": 2, "head_dim": 16}
 SHARED_KV |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": TEXT["vocab_size"]}
+ALPHA = {"rope_type": "dynamic", "rope_theta": 1e4, "alpha": 1000.0, "factor": 1.0, "beta_fast": 32}
 # By model_type, beside those in FAMILIES.
 OTHERS = {
     "phi": {},
@@ -31,6 +43,11 @@ OTHERS = {
     "gemma3n_text": SHARED_KV | {"activation_sparsity_pattern": [0.9] * 4, "laurel_rank": 8},
     "cohere": {"use_qk_norm": True},  # a norm for each head
     "gpt2": {},  # learned positions
+    "falcon": {"num_key_value_heads": 1},  # its linear layers are of its own class
+    "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
+    "hunyuan_v1_dense": {"head_dim": 16, "rope_parameters": ALPHA, "use_rotary_pos_emb": True},
+    "lfm2": {"full_attn_idxs": [1], "conv_bias": True},
+    "lfm2_moe": EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
 }
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
 LONG_ROPE |= {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
@@ -108,6 +125,35 @@ def test_a_multimodal_model_that_asks_for_its_own_device_gets_the_text_models(tm
     assert_same_logits(GeneralRanks(tmp_path), tmp_path)
 
 
+def test_gemma_3n_is_served_without_building_its_towers(tmp_path):
+    text, whole = write(tmp_path / "text", "gemma3n_text"), tmp_path / "whole"
+    shutil.copytree(text, whole)
+    keys = {"model_type": "gemma3n", "text_config": json.loads((text / "config.json").read_text())}
+    (whole / "config.json").write_text(json.dumps(keys))
+
+    def wrap(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+        for tower in ("vision_tower.timm_model.conv_stem", "audio_tower.conformer", "embed_audio"):
+            tensors[f"model.{tower}.weight"] = torch.ones(2)
+
+    edit_weights(whole, wrap)
+    assert_same_logits(GeneralRanks(whole), text)
+
+
+def test_mistral_4_keeps_its_latent_and_scales_queries_past_the_trained_length(tmp_path):
+    rope = YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.5}
+    text = TEXT | MLA | ROUTED | {"model_type": "mistral4", "rope_parameters": rope}
+    tower = TOWER | {"model_type": "pixtral"}
+    config = transformers.AutoConfig.for_model("mistral3", text_config=text, vision_config=tower)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    randomise(model)
+    model.save_pretrained(tmp_path)
+    served = GeneralRanks(tmp_path, ranks=2)
+    assert [group.kind for group in served.spec.cache_layout(16, 4).groups] == ["latent"]
+    assert_same_logits(served, tmp_path)
+
+
 def test_layers_that_share_kv_keep_it_once(tmp_path):
     layout = describe(write(tmp_path, "gemma4_text")).cache_layout(16, 4)
     assert [(group.kind, group.layers) for group in layout.groups] == [("full", 1), ("window", 1)]
@@ -135,6 +181,13 @@ def test_long_rope_keeps_to_one_set_of_factors(tmp_path):
     assert_same_logits(short, folder, PROMPT[:32])
     assert_same_logits(long, folder)  # though its first chunk ends before position 32
     assert short.spec.fingerprint(32) == short.spec.fingerprint(20) != short.spec.fingerprint(64)
+
+
+def test_long_rope_is_known_by_its_old_name(tmp_path):
+    folder = write(tmp_path, "phi3", rope_parameters=LONG_ROPE, original_max_position_embeddings=32)
+    factors = {key: LONG_ROPE[key] for key in ("short_factor", "long_factor")}
+    edit_config(folder, rope_parameters=None, rope_scaling=factors | {"type": "su"})
+    assert_same_logits(GeneralRanks(folder, max_model_len=64), folder)
 
 
 def test_dynamic_rope_is_served_up_to_where_it_would_change(tmp_path):
@@ -170,7 +223,10 @@ def test_the_fingerprint_changes_with_the_kv_and_nothing_else(tmp_path, changes,
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("bloom", {}, "BloomAttention"),
         ("falcon", {"alibi": True}, "ALiBi"),
-        ("lfm2", {"full_attn_idxs": [0]}, "Lfm2ShortConv mixes tokens"),
+        ("jamba", {}, "JambaMambaMixer mixes tokens"),
+        ("minimax_m3", {"sparse_attention_config": {"sparse_attention_freq": [0, 1]}}, "Indexer"),
+        ("hunyuan_v1_dense", {"head_dim": 16, "use_cla": True}, "use_cla"),
+        ("olmo2", {"rope_parameters": ALPHA}, "RoPE key 'alpha'"),
         ("olmo2", {"architectures": ["Olmo2ForSequenceClassification"]}, "architectures"),
         ("olmo2", {"rope_parameters": YARN | {"ramp": 2}}, "RoPE key 'ramp'"),
         ("olmo2", {"rope_parameters": YARN | {"rope_type": "spiral"}}, "rope_type 'spiral'"),

@@ -16,7 +16,10 @@ from splitserve.models.config_keys import require_positive
 
 # Names that transformers does not know, for architectures that it has.
 _SAME_TYPES = {"deepseek_ref": "deepseek_v4", "kimi_k2": "deepseek_v3", "mimo": "qwen2"}
-_SAME_CLASSES = {"mimo": "qwen2", "step3p7flash": "step3p7"}
+_SAME_TYPES |= {"minimax_m3": "minimax_m3_vl_text"}
+_SAME_CLASSES = {"mimo": "qwen2", "minimaxm3": "minimaxm3vl", "step3p7flash": "step3p7"}
+# Built without their towers, which need other packages. transformers renames the text's tensors.
+_TEXT_TYPES = {"gemma3n": "gemma3n_text"}
 _GENERATES = re.compile(r"(.+?)(ForCausalLM|ForConditionalGeneration|LMHeadModel)")
 _NOT_PASSED_ON = (
     *("auto_map", "compression_config", "quantization_config"),
@@ -40,6 +43,8 @@ def read_config(stored: Mapping[str, Any]) -> Any:
             f"model_type {name!r} is not supported: transformers has no code for it, "
             "and a checkpoint's own code is never run"
         )
+    if model_type in _TEXT_TYPES:
+        return read_config({**text_keys(stored), "model_type": _TEXT_TYPES[model_type]})
     for key in _POSITIVE:  # before transformers divides by them
         if isinstance(value := text_keys(stored).get(key), int):
             require_positive(key, value)
@@ -69,9 +74,12 @@ def text_keys(stored: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def model_class(config: Any) -> Any:
     """Of a multimodal checkpoint, the whole model's: it alone knows the stored tensors' names."""
-    mappings: list[Any] = [modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING]
+    mappings: list[Any] = [
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING,
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,  # Mistral 4's text model is only here
+    ]
     if config.get_text_config() is not config:
-        mappings.insert(0, modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+        mappings.reverse()
     found = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
     if found is None:
         raise StartupError(f"{config.model_type} is not a model that generates text")

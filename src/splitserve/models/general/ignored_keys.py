@@ -14,6 +14,7 @@ from splitserve.models.general.skeleton import Skeleton
 _MUST_BE_OFF = re.compile(
     r"soft_?cap|^(attn_res|activation_situ)_|_output_gate$|^(latent_moe_use_norm|use_gemma_norm)$"
     r"|^(routed_expert_hidden_size|sparse_attention_config|index_topk|use_sliding_window)$"
+    r"|^use_cla$"
 )
 # What a family's code does without asking, or what its makers' own code ignores as well.
 _FIXED: dict[str, Neutral] = {
@@ -67,6 +68,7 @@ def _as_built(skeleton: Skeleton, names: Collection[str]) -> Neutral:
         **dict.fromkeys(("rope_local_base_freq", "rotary_base", "rotary_emb_base"), thetas),
         "swa_rope_theta": (rope_sections(text).get("sliding_attention", {}).get("rope_theta"),),
         "rotary_dim": tuple({2 * len(each) for each in frequencies}),
+        "use_rotary_pos_emb": (bool(thetas),),
         "position_embedding_type": ("rope", "rotary") if thetas else ("absolute", "nope"),
     }
     if skeleton.experts:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from splitserve.core.errors import StartupError, unsupported
+from splitserve.models.general.configuration import configuration_words
 from splitserve.models.general.spec import ContextLimits
 from splitserve.models.rope_config import (
     GENERAL_TYPES,
@@ -19,6 +20,8 @@ from splitserve.models.rope_config import (
 )
 
 _LONG_FOR_SHORT = {"short_factor": "long_factor", "short_mscale": "long_mscale"}
+# Hunyuan's `alpha` fixes the frequencies, and its makers' code then ignores these as well.
+_UNUSED_WITH_ALPHA = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 
 
 def rope_sections(text: Any) -> dict[str, dict[str, Any]]:
@@ -38,6 +41,10 @@ def settle_rope(text: Any, stored: Mapping[str, Any], words: Collection[str]) ->
             raise unsupported("rope_type", kind, ", ".join(GENERAL_TYPES))
         if kind in ("llama3", "yarn", "longrope") and TRAINED in stored and "" in sections:
             section[TRAINED] = stored[TRAINED]  # transformers does this only as it builds the model
+        if kind == "dynamic" and section.get("alpha") and "ntk_alpha" in words:
+            words = {*words, *_UNUSED_WITH_ALPHA}
+        if kind != "default" and "partial_rotary_factor" in configuration_words(text):
+            words = {*words, "partial_rotary_factor"}  # transformers' shared RoPE code reads it
         if kind in GENERAL_TYPES:
             section.update(checked_rope(section, _max_positions(text), words))
     if stored.get("rope_scaling") and "" in sections:

@@ -34,6 +34,7 @@ class Skeleton:
         config = read_config(stored)
         self.text_config = config.get_text_config()
         self.is_multimodal = self.text_config is not config
+        self.has_stored_towers = self.is_multimodal or "text_config" in stored
         built = model_class(config)
         self.words = configuration_words(self.text_config) | modelling_words(config)
         settle_rope(self.text_config, text_keys(stored), modelling_words(config))

@@ -53,10 +53,10 @@ class TensorNames:
                 return candidate
         if self._unused.search(name) or self._unused.search(stored):
             return None
-        if self._skeleton.is_text(name):
+        if self._skeleton.is_multimodal and self._skeleton.is_text(name):
             return name
         is_tower = _OTHER_MODALITY.search(name) or any(is_within(name, t) for t in self._towers)
-        return None if is_tower else name
+        return None if is_tower and self._skeleton.has_stored_towers else name
 
     def parts(self, name: str) -> list[str]:
         """The tensors that transformers joins into this one, along its first axis."""

@@ -23,6 +23,7 @@ from splitserve.models.general.spec import AttentionLayer
 
 _NAME = "splitserve_trace"
 _TOKENS = 3
+_PRODUCTS = (torch.addmm, Tensor.matmul, Tensor.__matmul__)  # as GPT-2 and Falcon write theirs
 _FAR_POSITION = 70_001  # masks are also read here, where no prompt of the check at start reaches
 
 
@@ -63,6 +64,8 @@ class Trace(TorchFunctionMode):
             if args[0].shape[-1] != args[1].shape[1]:
                 raise ValueError(f"{args[0].shape[-1]} values go into {args[1].shape[1]} inputs")
             return args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
+        if func in _PRODUCTS and args[-1].dim() == 2 and not any(args[-1].stride()):  # a weight
+            return args[-2].new_zeros(*args[-2].shape[:-1], args[-1].shape[1])
         if func is F.embedding:
             return args[1].new_zeros(*args[0].shape, args[1].shape[1])
         return func(*args, **(kwargs or {}))
@@ -110,6 +113,8 @@ class Trace(TorchFunctionMode):
         check_options(module, options)
         if not hasattr(mask, "causal_window"):
             raise self._refusal(name, "has a mask or a bias of its own, such as ALiBi's")
+        if (size := mask.local_size) is not None and size < 1:  # Qwen2-MoE's unused mask has 0
+            raise unsupported("sliding_window", size, "1 or more, where layers are sliding")
         if mask.causal_window is None or not getattr(module, "is_causal", True):
             raise self._refusal(name, "is bidirectional, or has a mask of its own")
         heads, kv_heads = query.shape[1], key.shape[1]
@@ -180,9 +185,8 @@ def _traced_mask(
     mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any
 ) -> Tensor:
     """Anything that a model computes from this tensor lacks its attribute."""
-    if local_size is not None and local_size < 1:
-        raise unsupported("sliding_window", local_size, "1 or more, where layers are sliding")
     mask: Any = torch.zeros(1, 1, _TOKENS, _TOKENS)
+    mask.local_size = local_size
     mask.causal_window = _causal_window(mask_function, local_size or 0)
     return mask  # type: ignore[no-any-return]
 

@@ -6,6 +6,7 @@ from splitserve.models.general.families import (
     latent_attention,
     llama4,
     mamba,
+    short_convolution,
 )
 from splitserve.models.general.mixer import Mixer
 
@@ -16,6 +17,7 @@ MIXERS: dict[str, type[Mixer]] = {
     "DeepseekV3Attention": latent_attention.DeepseekV3Attention,
     "Glm4MoeLiteAttention": latent_attention.DeepseekV3Attention,
     "YoutuAttention": latent_attention.DeepseekV3Attention,
+    "Mistral4Attention": latent_attention.Mistral4Attention,
     "DeepseekV32Attention": latent_attention.SparseAttention,
     "GlmMoeDsaAttention": latent_attention.SharedSparseAttention,
     "DeepseekV4Attention": compressed_attention.CompressedAttention,
@@ -26,6 +28,8 @@ MIXERS: dict[str, type[Mixer]] = {
     "NemotronHMamba2Mixer": mamba.Mamba2,
     "GraniteMoeHybridMambaLayer": mamba.Mamba2,
     "BambaMixer": mamba.Mamba2,
+    "Lfm2ShortConv": short_convolution.ShortConvolution,
+    "Lfm2MoeShortConv": short_convolution.ShortConvolution,
     "Llama4TextAttention": llama4.Llama4Attention,
     "Llama4TextMoe": llama4.Llama4Moe,
 }

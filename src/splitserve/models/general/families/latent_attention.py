@@ -14,6 +14,7 @@ from splitserve.models.cache_plan import LatentCache
 from splitserve.models.general.families.rotation import Embeddings, Rotation
 from splitserve.models.general.mixer import Cut, Mixer, columns, rows
 from splitserve.models.general.step import CacheStep
+from splitserve.models.rope_config import TRAINED
 
 
 class LatentAttention(Mixer):
@@ -67,6 +68,9 @@ class LatentAttention(Mixer):
         compressed: Tensor = self.module.q_a_layernorm(self.module.q_a_proj(hidden))
         return compressed
 
+    def _scale_query(self, query: Tensor, positions: Tensor) -> Tensor:
+        return query
+
     def _attend(
         self,
         step: CacheStep,
@@ -84,6 +88,7 @@ class LatentAttention(Mixer):
             rotated = rotation.apply(query[..., nope_dim:], self.is_interleaved)
             query = torch.cat([query[..., :nope_dim], rotated], -1)
             key = rotation.apply(key[:, None], self.is_interleaved)[:, 0]
+        query = self._scale_query(query, step.positions)
         latent = torch.cat([module.kv_a_layernorm(latent), key], -1)
 
         up = module.kv_b_proj.weight.unflatten(0, (module.num_heads, -1))
@@ -101,6 +106,16 @@ class DeepseekV3Attention(LatentAttention):
     @property
     def is_interleaved(self) -> bool:
         return bool(self.module.config.rope_interleave)
+
+
+class Mistral4Attention(DeepseekV3Attention):
+    """Its queries grow with each trained length that their position has passed."""
+
+    def _scale_query(self, query: Tensor, positions: Tensor) -> Tensor:
+        rope = self.module.config.rope_parameters
+        growth = rope["llama_4_scaling_beta"] * (positions // rope[TRAINED]).log1p()
+        scaled: Tensor = query * (1 + growth).to(query.dtype)[:, None, None]
+        return scaled
 
 
 class SparseAttention(LatentAttention):
