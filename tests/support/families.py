@@ -100,7 +100,8 @@ FAMILIES = {
         "deepseek_v3", MLA | ROUTED | {"n_group": 1, "topk_group": 1}, stored_type="kimi_k2"
     ),
     "glm4_moe_lite": Family("glm4_moe_lite", MLA | ROUTED),
-    "youtu": Family("youtu", MLA),
+    # As it loads this family, transformers overwrites the padding token's stored row with zeros.
+    "youtu": Family("youtu", MLA | {"pad_token_id": None}),
     "deepseek_v32": Family("deepseek_v32", MLA | GROUPED | MLA_YARN | INDEXER),
     "glm_moe_dsa": Family("glm_moe_dsa", MLA | ROUTED | INDEXER | SHARED_INDEXERS),
     "deepseek_v4": Family("deepseek_v4", COMPRESSED),
