@@ -115,6 +115,7 @@ FAMILIES = {
     ),
     "granitemoehybrid": Family("granitemoehybrid", GRANITE_HYBRID),
     "bamba": Family("bamba", MAMBA | {"attn_layer_indices": [1], "mamba_n_groups": 2}),
+    "lfm2": Family("lfm2", _layers("conv", FULL, "conv") | {"conv_bias": True}),
     "gpt_oss": Family(
         "gpt_oss",
         WINDOWS | _rope(**YARN) | EXPERTS | {"num_local_experts": 4, "head_dim": 16},

@@ -46,7 +46,6 @@ OTHERS = {
     "falcon": {"num_key_value_heads": 1},  # its linear layers are of its own class
     "qwen2_moe": EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 32},
     "hunyuan_v1_dense": {"head_dim": 16, "rope_parameters": ALPHA, "use_rotary_pos_emb": True},
-    "lfm2": {"full_attn_idxs": [1], "conv_bias": True},
     "lfm2_moe": EXPERTS | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
 }
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 32}
@@ -83,7 +82,7 @@ def stored_bytes(model):
     "name",
     [
         *("gemma3", "gemma4", "phi3", "olmo2", "olmo3", "granite", "glm4", "glm4_moe"),
-        *("minimax_m2", "gpt_oss", "qwen3_vl", "mimo_v2_flash", *OTHERS),
+        *("minimax_m2", "gpt_oss", "qwen3_vl", "mimo_v2_flash", "lfm2", *OTHERS),
     ],
 )
 def test_logits_equal_those_of_transformers_on_one_rank_and_on_two(tmp_path, name):
@@ -116,9 +115,11 @@ def test_quantised_weights_stay_small_on_two_ranks(tmp_path, form):
     assert stored_bytes(model.models[1]) < stored_bytes(GeneralRanks(twin).models[0]) / 4
 
 
-def test_a_multimodal_model_that_asks_for_its_own_device_gets_the_text_models(tmp_path):
+# The first asks for its own device, and the second has a parameter outside its towers.
+@pytest.mark.parametrize("model_type", ["idefics3", "llava_next"])
+def test_a_multimodal_model_runs_without_what_is_not_text(tmp_path, model_type):
     keys = {"text_config": TEXT | {"model_type": "llama"}, "vision_config": TOWER}
-    config = transformers.AutoConfig.for_model("idefics3", **keys, pad_token_id=0)
+    config = transformers.AutoConfig.for_model(model_type, **keys, pad_token_id=0)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     randomise(model)
     model.save_pretrained(tmp_path)
@@ -152,6 +153,41 @@ def test_mistral_4_keeps_its_latent_and_scales_queries_past_the_trained_length(t
     served = GeneralRanks(tmp_path, ranks=2)
     assert [group.kind for group in served.spec.cache_layout(16, 4).groups] == ["latent"]
     assert_same_logits(served, tmp_path)
+
+
+def test_a_stored_head_is_used_unless_the_configuration_says_that_it_is_tied(tmp_path):
+    keys = {"text_config": TEXT | {"model_type": "mistral"}, "tie_word_embeddings": False}
+    keys["vision_config"] = TOWER | {"model_type": "pixtral"}
+    config = transformers.AutoConfig.for_model("mistral3", **keys)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    randomise(model)
+    model.save_pretrained(tmp_path)
+    stored = json.loads((tmp_path / "config.json").read_text())
+    del stored["tie_word_embeddings"]  # as in Mistral Small 3, whose class ties by default
+    (tmp_path / "config.json").write_text(json.dumps(stored))
+    assert_same_logits(GeneralRanks(tmp_path, ranks=2), tmp_path)
+    edit_config(tmp_path, tie_word_embeddings=True)
+    with pytest.raises(StartupError, match=r"lm_head\.weight is not the embedding"):
+        GeneralRanks(tmp_path)
+
+
+def test_gpt2_is_read_as_it_was_published(tmp_path):
+    """With no prefix to its names, and with each layer's causal mask."""
+    saved, published = write(tmp_path / "saved", "gpt2"), tmp_path / "published"
+    shutil.copytree(saved, published)
+
+    def as_published(tensors):
+        for name in list(tensors):
+            tensors[name.removeprefix("transformer.")] = tensors.pop(name)
+        tensors["h.0.attn.bias"] = torch.ones(1, 1, 8, 8).tril()
+
+    edit_weights(published, as_published)
+    assert_same_logits(GeneralRanks(published), saved)
+
+
+def test_layers_that_all_route_by_token_id_may_name_the_routing_of_the_others(tmp_path):
+    folder = write(tmp_path, "deepseek_v4", num_hash_layers=4, topk_method="noaux_tc")
+    assert_same_logits(GeneralRanks(folder), folder)
 
 
 def test_layers_that_share_kv_keep_it_once(tmp_path):
@@ -223,6 +259,7 @@ def test_the_fingerprint_changes_with_the_kv_and_nothing_else(tmp_path, changes,
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("bloom", {}, "BloomAttention"),
         ("falcon", {"alibi": True}, "ALiBi"),
+        ("sarvam_moe", {}, r"q_proj.weight is stored in a form that needs converting \(Split"),
         ("jamba", {}, "JambaMambaMixer mixes tokens"),
         ("minimax_m3", {"sparse_attention_config": {"sparse_attention_freq": [0, 1]}}, "Indexer"),
         ("hunyuan_v1_dense", {"head_dim": 16, "use_cla": True}, "use_cla"),

@@ -8,7 +8,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 from splitserve.core.errors import StartupError
-from splitserve.text.vocabulary import load_tokenizer
+from splitserve.text.vocabulary import end_token_ids, load_tokenizer
 
 TEXTS = [
     "Steps:\n\n1. Mix 12345 eggs.\n",
@@ -134,3 +134,10 @@ def test_settings_that_transformers_cannot_read_are_named(tmp_path):
     (file := tmp_path / "tokenizer_config.json").write_text(file.read_text(), "utf-8-sig")
     with pytest.raises(StartupError, match=r"tokenizer_config\.json: .*BOM"):
         load_tokenizer(tmp_path)
+
+
+def test_a_multimodal_models_end_ids_may_be_in_its_text_part(tmp_path):
+    write(tmp_path, like_smollm(), "llava", "PreTrainedTokenizerFast")
+    config = {"model_type": "llava", "text_config": {"eos_token_id": [7, 9]}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert end_token_ids(tmp_path, load_tokenizer(tmp_path)) == [2, 7, 9]

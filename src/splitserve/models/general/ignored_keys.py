@@ -72,7 +72,7 @@ def _as_built(skeleton: Skeleton, names: Collection[str]) -> Neutral:
         "position_embedding_type": ("rope", "rotary") if thetas else ("absolute", "nope"),
     }
     if skeleton.experts:
-        has_bias = any(re.search("e_score_correction_bias|expert_bias", name) for name in names)
+        has_bias = "e_score_correction_bias" in words or any("expert_bias" in n for n in names)
         scores = tuple(name for name in ("sigmoid", "softmax") if name in words)
         neutral |= {
             **dict.fromkeys(("score_function", "scoring_func"), scores),

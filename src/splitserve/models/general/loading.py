@@ -101,6 +101,9 @@ class _Reader:
         self._skeleton, self._cuts, self._ranks = skeleton, cuts, ranks
         self._dtype, self._device = dtype, device
         self._tied = skeleton.model.get_expanded_tied_weights_keys(all_submodels=True)
+        # A wrapper may tie by default, as Mistral 3's does, where the checkpoint has its own head.
+        if not skeleton.states_tying and (head := f"{skeleton.head}.weight") in self.weights:
+            self._tied = {name: source for name, source in self._tied.items() if name != head}
         self._in_float32 = [key.replace("*", ".*") for key in skeleton.model._get_dtype_plan(dtype)]
 
     def read(self) -> None:

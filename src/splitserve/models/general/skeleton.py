@@ -35,6 +35,7 @@ class Skeleton:
         self.text_config = config.get_text_config()
         self.is_multimodal = self.text_config is not config
         self.has_stored_towers = self.is_multimodal or "text_config" in stored
+        self.states_tying = any(p.get("tie_word_embeddings") for p in (stored, text_keys(stored)))
         built = model_class(config)
         self.words = configuration_words(self.text_config) | modelling_words(config)
         settle_rope(self.text_config, text_keys(stored), modelling_words(config))
@@ -53,6 +54,7 @@ class Skeleton:
         self.head = names[head]
         self.decoder = names[self.model.get_decoder()]
         self._roots = (self.decoder, self.head) if self.is_multimodal else ("",)
+        self.not_text = {n for n, _ in self.model.named_parameters() if not self.is_text(n)}
         for module, name in names.items():
             if not self.is_text(name):  # or the model would say that its device is theirs, meta
                 module._parameters.clear()

@@ -18,6 +18,7 @@ from splitserve.models.general.positions import context_limits, rope_sections
 from splitserve.models.general.sharding import attention_cuts, divides_heads, find_mlps
 from splitserve.models.general.skeleton import Skeleton, is_linear
 from splitserve.models.general.spec import AttentionLayer, GeneralSpec, WeightCount
+from splitserve.models.general.tensor_names import TensorNames
 from splitserve.models.general.trace import Trace
 from splitserve.models.quantisation import Quantisation
 
@@ -44,6 +45,7 @@ def _survey(stored: Mapping[str, Any], quantisation: Quantisation | None) -> Gen
     refuse_ignored_keys(skeleton, keys)
     limits = context_limits(text, keys)
     tied = skeleton.model.get_expanded_tied_weights_keys(all_submodels=True)
+    TensorNames(skeleton).refuse_conversions()
     trace = Trace(skeleton)
     attention = {name: _within(layer, limits.most) for name, layer in trace.attention.items()}
     caches: dict[str, LayerCache] = {}

@@ -6,10 +6,12 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
 from splitserve.core.errors import StartupError
-from splitserve.models.general.skeleton import Skeleton, is_within
+from splitserve.models.general.skeleton import Skeleton, is_linear, is_within
 
 _OTHER_MODALITY = re.compile(r"(^|[._])(vision|visual|vit|audio|projector|connector)[._]")
 _PREDICTS_AHEAD = re.compile(r"(^|\.)mtp(_layers)?\.")
+# GPT-2, GPT-J, GPT-NeoX and CodeGen were published with their causal masks.
+_STORED_MASK = re.compile(r"\.(attn|attention)\.(bias|masked_bias|causal_mask)$")
 _LAYERS_AHEAD = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules")
 _STEP_EXPERTS = re.compile(r"\.moe\.((gate|up|down)_proj)")  # transformers joins them as it renames
 
@@ -38,25 +40,37 @@ class TensorNames:
 
     def __call__(self, stored: str) -> str | None:
         """None for a tensor that is no part of the text model."""
+        if _STORED_MASK.search(stored):
+            return None
         name = stored
         for renaming in self._renamings:
             name, _ = renaming.rename_source_key(name)
         name = _STEP_EXPERTS.sub(r".mlp.experts.\1", name)
-        for converter in self._others:
-            converted, matched = converter.rename_source_key(name)
-            if matched and self._is_known(converted):
-                steps = ", ".join(type(operation).__name__ for operation in converter.operations)
-                raise StartupError(f"{stored} needs converting ({steps}), which is not supported")
         prefixed = f"{self._skeleton.model.base_model_prefix}.{name}"
         for candidate in (name, prefixed, stored):
             if self._is_known(candidate):
                 return candidate
-        if self._unused.search(name) or self._unused.search(stored):
+        if name in self._skeleton.not_text or any(map(self._unused.search, (name, stored))):
             return None
         if self._skeleton.is_multimodal and self._skeleton.is_text(name):
             return name
         is_tower = _OTHER_MODALITY.search(name) or any(is_within(name, t) for t in self._towers)
         return None if is_tower and self._skeleton.has_stored_towers else name
+
+    def refuse_conversions(self) -> None:
+        """Of those that transformers makes, we stack experts, and join what is not linear."""
+        linears = [f"{name}.weight" for name, m in self._skeleton.modules() if is_linear(m)]
+        for converters, names in ((self._others, self._tensors), (self._joins, linears)):
+            for converter in converters:
+                target = re.compile(converter.target_patterns[0] + r"\b")
+                if any(map(target.search, self._skeleton.not_text)):
+                    continue  # a tower's, whose layers may be named as the text's are
+                if name := min(filter(target.search, names), default=None):
+                    steps = ", ".join(type(step).__name__ for step in converter.operations)
+                    raise StartupError(
+                        f"its {name} is stored in a form that needs converting ({steps}), "
+                        "which is not supported"
+                    )
 
     def parts(self, name: str) -> list[str]:
         """The tensors that transformers joins into this one, along its first axis."""
