@@ -228,7 +228,7 @@ def test_other_kinds_are_refused_by_name(tmp_path, config, named):
         ({"rope_theta": float("nan")}, "none", "rope_theta nan.*above 0"),
         ({"rope_theta": "1e6"}, "none", "rope_theta '1e6'.*a number"),
         ({"model_type": "deepseek_v3", "kv_lora_rank": 512}, "none", "not on the tuned path"),
-        ({"model_type": "qwen3_vl", "vision_config": {"depth": 2}}, "none", "qwen3_vl.*images"),
+        ({"model_type": "qwen3_vl", "vision_config": {"depth": 2}}, "none", "qwen3_vl.*tuned path"),
     ],
 )
 def test_other_models_are_refused_by_name(tmp_path, config, quantization, named):
