@@ -7,8 +7,9 @@ before such a point are `ON_THE_WAY`, which keeps every published chain whole fo
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from splitserve.core.cache_layout import CacheLayout, block_key
 from splitserve.core.holding import ON_THE_WAY, TIERS
@@ -25,9 +26,9 @@ class _Point:
     hash: bytes
     parent: "_Point | None"
     own_keys: list[bytes]  # its block in each group
-    # The first block of each window. Eviction takes a window's blocks from one end or the other.
-    window_keys: list[bytes]
-    children: int = 0
+    window_keys: list[bytes]  # the first block of each window
+    depth: int
+    children: set["_Point"] = field(default_factory=set)
     tier: int | None = None  # as published
     window_ends: set["_Point"] = field(default_factory=set)  # whose windows begin here
 
@@ -36,7 +37,8 @@ class ResumePoints:
     def __init__(self, layout: CacheLayout, publish: Publish) -> None:
         self._layout = layout
         self._publish = publish
-        self._windows = [(i, group) for i, group in enumerate(layout.groups) if group.window]
+        groups = enumerate(layout.groups)
+        self._windows = {i: layout.window_blocks(group) for i, group in groups if group.window}
         self._tier_bits: dict[bytes, int] = {}  # by key
         self._points: dict[bytes, _Point] = {}  # by `_stem`
 
@@ -52,7 +54,9 @@ class ResumePoints:
                 self._tier_bits[key] = after
             if point := self._points.get(_stem(key)):
                 changed += point, *point.window_ends
-        for point in dict.fromkeys(changed):
+                if bool(before) != bool(after):
+                    changed += self._straddling(point, group=key[-1] ^ point.hash[-1])
+        for point in sorted(set(changed), key=attrgetter("depth")):  # parents first
             self._judge(point, news)
         for point in dict.fromkeys(changed):
             self._prune(point, news)
@@ -70,24 +74,52 @@ class ResumePoints:
             block_hash = hashes[end - 1]
             own_keys = [block_key(i, block_hash) for i in range(len(self._layout.groups))]
             window_keys = [
-                block_key(i, hashes[self._layout.needs(group, end).start])
-                for i, group in self._windows
+                block_key(i, hashes[max(end - blocks, 0)]) for i, blocks in self._windows.items()
             ]
             point = self._points[_stem(block_hash)] = _Point(
-                block_hash, parent, own_keys, window_keys
+                block_hash, parent, own_keys, window_keys, end
             )
             for key in window_keys:
                 self._points[_stem(key)].window_ends.add(point)
             if parent:
-                parent.children += 1
+                parent.children.add(point)
             news[ON_THE_WAY][block_hash] = True
             added.append(parent := point)
         return added
 
+    def _straddling(self, point: _Point, group: int) -> Iterator[_Point]:
+        """Later points whose windows have held blocks on both sides of this one.
+
+        There are mostly none, since blocks come and go at the ends of a run.
+        """
+        if group not in self._windows or not (point.parent and self._holds(point.parent, group)):
+            return
+        points = [point]
+        for _ in range(self._windows[group] - 2):
+            points = [c for each in points for c in each.children if self._holds(c, group)]
+            if not points:
+                return
+            yield from points
+
+    def _has_whole_windows(self, point: _Point) -> bool:
+        """Their last blocks are known to be held."""
+        if point.parent and point.parent.tier is not None:
+            return True
+        return all(
+            self._holds(earlier, group)
+            for group, blocks in self._windows.items()
+            for earlier in itertools.islice(_ancestors(point), blocks - 1)
+        )
+
+    def _holds(self, point: _Point, group: int) -> bool:
+        return point.own_keys[group] in self._tier_bits
+
     def _judge(self, point: _Point, news: dict[int, dict[bytes, bool]]) -> None:
-        """It is as slow as the slowest tier that one of its blocks must come from."""
+        """It is as slow as the slowest tier of its own blocks and the first of each window."""
         sets = {self._tier_bits.get(key, 0) for key in (*point.own_keys, *point.window_keys)}
-        tier = None if 0 in sets else max(map(_fastest, sets), key=_FASTEST_FIRST.index)
+        tier = None
+        if 0 not in sets and self._has_whole_windows(point):
+            tier = max(map(_fastest, sets), key=_FASTEST_FIRST.index)
         if tier != point.tier:
             if point.tier is not None:
                 news[point.tier][point.hash] = False
@@ -104,17 +136,18 @@ class ResumePoints:
                 self._points[_stem(key)].window_ends.discard(point)
             del self._points[_stem(point.hash)]
             news[ON_THE_WAY][point.hash] = False
-            if point := point.parent:
-                point.children -= 1
+            if point.parent:
+                point.parent.children.remove(point)
+            point = point.parent
 
 
 def stored_chains(entries: Collection[CacheEntry]) -> list[tuple[list[bytes], int]]:
     """The chains that an earlier process left in a tier, as far as their blocks name each other."""
     by_hash = {entry.hash: entry for entry in entries}
     links = {
-        entry.hash: by_hash[entry.parent]
+        entry.hash: by_hash[entry.follows]
         for entry in entries
-        if entry.parent in by_hash and by_hash[entry.parent].depth == entry.depth - 1
+        if entry.follows in by_hash and by_hash[entry.follows].depth == entry.depth - 1
     }
     parents = {entry.hash for entry in links.values()}
     chains = []
@@ -122,9 +155,14 @@ def stored_chains(entries: Collection[CacheEntry]) -> list[tuple[list[bytes], in
         chain = [by_hash[last]]
         while chain[-1].hash in links:
             chain.append(links[chain[-1].hash])
-        if chain[-1].depth == 0 and not chain[-1].parent:
+        if chain[-1].depth == 0 and not chain[-1].follows:
             chains.append(([entry.hash for entry in reversed(chain)], len(chain)))
     return chains
+
+
+def _ancestors(point: _Point) -> Iterator[_Point]:
+    while point.parent:
+        yield (point := point.parent)
 
 
 def _stem(key: bytes) -> bytes:

@@ -17,7 +17,7 @@ from splitserve.kv_transfer.tiers.tier import Store
 FORMAT_VERSION = 1
 _MAGIC = b"splitkv\0"
 _HEADER = struct.Struct("<8sI32s32sI")  # magic, version, fingerprint, hash, CRC-32 of the rest
-_NAME = re.compile(r"(\d+)-([0-9a-f]{64})-([0-9a-f]{64}|first)")
+_NAME = re.compile(r"(\d+)-([0-9a-f]{64})-(after-)?([0-9a-f]{64}|first)")
 
 
 def open_store(config: Config, root: bytes, block_bytes: int) -> Store | None:
@@ -43,10 +43,12 @@ class DiskStore(Store):
         entries = []
         for file in os.scandir(self._folder):
             if match := _NAME.fullmatch(file.name):
-                parent = None if match[3] == "first" else bytes.fromhex(match[3])
+                follows = None if match[4] == "first" else bytes.fromhex(match[4])
                 size = max(-(-(file.stat().st_size - _HEADER.size) // self._block_bytes), 1)
                 block_hash, depth = bytes.fromhex(match[2]), int(match[1])
-                entries.append(CacheEntry(block_hash, parent, depth, block=0, size=size))
+                entries.append(
+                    CacheEntry(block_hash, follows, depth, 0, needs_chain=not match[3], size=size)
+                )
         # A snapshot's parent has the snapshot's own depth, and a key that differs in its last byte.
         return sorted(entries, key=lambda e: (e.depth, (e.parent or b"")[:-1] == e.hash[:-1]))
 
@@ -82,7 +84,9 @@ class DiskStore(Store):
         return _HEADER.pack(_MAGIC, FORMAT_VERSION, self._root, entry.hash, zlib.crc32(data))
 
     def _path(self, entry: CacheEntry) -> Path:
-        parent = entry.parent.hex() if entry.parent else "first"
+        parent = "first"
+        if entry.follows:
+            parent = ("" if entry.needs_chain else "after-") + entry.follows.hex()
         return self._folder / f"{entry.depth}-{entry.hash.hex()}-{parent}"
 
 

@@ -24,6 +24,7 @@ LAYOUTS = {
         "full": (CacheGroup(),),
         "window": (CacheGroup("window", window=7),),
         "full+windows": (CacheGroup(), *(CacheGroup("window", window=n) for n in (2, 9))),
+        "full+wide windows": (CacheGroup(), *[CacheGroup("window", window=14)] * 2),
         "latent+state": (CacheGroup("latent"), _STATE),
         "window+state": (CacheGroup("window", window=5), _STATE),
     }.items()

@@ -46,7 +46,9 @@ class EngineSettings(Settings):
     block_size: Annotated[int, WHOLE] = setting(16, Trait.WORKER)
     """Tokens in a KV block: a power of two up to 256."""
     kv_blocks: Positive | None = setting(None, Trait.WORKER)
-    """Blocks in each worker's KV pool. Default: from free memory."""
+    """Blocks in each worker's KV pool. For a model with windows or recurrent state, the pool also
+    has room for those of one sequence of this many blocks, so it may be larger. Default: from free
+    memory."""
     max_model_len: Annotated[int, Field(ge=2), WHOLE] | None = setting(None, Trait.WORKER)
     """The most prompt and output tokens in a request. If it is set, a KV pool that is too small is
     an error. If not, it is lowered to what the pool holds, with a warning. Default: the model's

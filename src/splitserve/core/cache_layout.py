@@ -101,7 +101,7 @@ class CacheLayout:
     @functools.cached_property
     def snapshot_interval(self) -> int:
         """In blocks. Windows and states kept this often take at most half of what the rest does."""
-        if not self.groups[0].keeps_all:
+        if not (self.groups[0].keeps_all or self.state_blocks):
             return 1
         snapshot = self.state_blocks + sum(map(self.window_blocks, self.groups))
         return max(1 << (2 * snapshot - 1).bit_length(), _LEAST_INTERVAL_BLOCKS)

@@ -147,13 +147,16 @@ class SlotAdmission:
 
     def grow_by_preempting(self, sequence: Sequence, tokens: int) -> bool:
         """Only sequences whose turn is later go back to the queue."""
-        later = self.running.index(sequence) + 1
-        while not self._cache.grow(sequence, tokens):
-            victim = self._cheapest_victim(self.running[later:])
-            if not victim:
-                return False
-            self._preempt(victim)
-        return True
+        return self._grow_from(sequence, tokens, self.running.index(sequence) + 1)
+
+    def grow_stalled_lease(self) -> bool:
+        """For when nothing can run. A lease whose window lacks room then takes it from anyone.
+
+        It cannot be preempted, so it and an earlier stream would wait for each other.
+        """
+        leases = (s for s in self.running if s.state is State.RUNNING and not s.params)
+        lease = next((s for s in leases if s.computed == s.capacity < len(s.tokens)), None)
+        return lease is not None and self._grow_from(lease, len(lease.tokens), 0)
 
     def is_short(self, sequence: Sequence, cached_tokens: int) -> bool:
         uncached_tokens = len(sequence.tokens) - cached_tokens
@@ -163,6 +166,14 @@ class SlotAdmission:
         has_slot = len(self.running) < self.queue.open_slots
         has_room = self._lacked_blocks <= self._cache.available_blocks
         return has_slot and has_room and any(s.tenancy == tenancy for s in self._waiting_short)
+
+    def _grow_from(self, sequence: Sequence, tokens: int, first_victim: int) -> bool:
+        while not self._cache.grow(sequence, tokens):
+            victim = self._cheapest_victim(self.running[first_victim:])
+            if not victim:
+                return False
+            self._preempt(victim)
+        return True
 
     def _settle_limits(self) -> None:
         if not self._earlier_streams:

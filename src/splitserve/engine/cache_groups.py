@@ -38,12 +38,10 @@ class Group(abc.ABC):
         return [entry.block for entry in entries if entry]
 
     def publish(self, block: int, hashes: list[bytes], depth: int) -> CacheEntry:
-        """Give the prefix cache a block. Tiers keep it only beside its parent."""
-        if self._group.keeps_all:
-            parent = hashes[depth - 1] if depth else None
-        else:
-            parent = hashes[depth] if self._layout.groups[0].keeps_all else None
-        entry = CacheEntry(block_key(self.index, hashes[depth]), parent, depth, block, self.index)
+        """Give the prefix cache a block."""
+        key, before = block_key(self.index, hashes[depth]), depth if self.index else depth - 1
+        follows = hashes[before] if before >= 0 else None
+        entry = CacheEntry(key, follows, depth, block, self.index, self._layout.groups[0].keeps_all)
         self._pool.commit(entry)
         return entry
 

@@ -14,14 +14,21 @@ class CacheEntry:
     """One stay of a hash in one block. The block's bytes do not change while the pool lists it."""
 
     hash: bytes
-    parent: bytes | None
+    # The first group's block before it, or for another group's block, the one at its own depth.
+    follows: bytes | None
     depth: int
     block: int
     group: int = 0
+    needs_chain: bool = True  # it is of no use without the block that it follows
     joined: Sequence[int] = ()  # all the blocks of a snapshot, of which `block` is the first
     size: int = 1  # the room that it takes, in blocks
     hits: int = 0
     priority: float = 0.0
+
+    @property
+    def parent(self) -> bytes | None:
+        """The block without which a tier does not keep it."""
+        return self.follows if self.needs_chain else None
 
     @property
     def blocks(self) -> Sequence[int]:

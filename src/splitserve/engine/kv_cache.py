@@ -207,10 +207,14 @@ class KVCache:
         return self._state.add_drafts(scheduled, sequence, count) if self._state else count
 
     def end_step(self, ended: SchedulerOutput) -> None:
-        if self._state:
-            self._state.end_step(ended)
+        """Before its sequences end, so that a snapshot leaves before the blocks under it."""
         for blocks in ended.to_release:
             self.pool.release(blocks)
+
+    def settle_drafts(self, ended: SchedulerOutput) -> None:
+        """Once it is known which were kept."""
+        if self._state:
+            self._state.settle_drafts(ended)
 
     def commit(self, sequence: Sequence, tokens: int) -> None:
         """Its first `tokens` have been computed, so other sequences may use them."""
@@ -281,9 +285,10 @@ class KVCache:
 
     def release_fill(self, reserved: Reserved) -> None:
         """Nothing more will be written to the reserved blocks from outside."""
-        self.pool.release(list(reserved.present.values()))
+        held = list(reserved.present.values())
         for index, blocks in enumerate(reserved.targets):
-            self.pool.release(blocks[:: self.layout.blocks_each(index)])
+            held += blocks[:: self.layout.blocks_each(index)]
+        self.pool.release(held)  # together, so that a snapshot leaves before the blocks under it
 
     def _jump(
         self, sequence: Sequence, depth: int, is_hit: bool = False, filled: Iterable[int] = ()

@@ -79,7 +79,7 @@ class Scheduler:
                 prompts.append(sequence)
         PromptBudget(admission, self.cache, scheduled, prompts, now_ms).spend(not is_full)
         if not scheduled.chunks:
-            return None
+            return self.schedule(now_ms) if is_full and admission.grow_stalled_lease() else None
         self._launch(scheduled)
         return scheduled
 
@@ -91,8 +91,9 @@ class Scheduler:
     ) -> None:
         """The oldest step in flight has run."""
         ended = self.cache.in_flight.popleft()
-        self.results.apply(ended, samples, scores, faults)
         self.cache.end_step(ended)
+        self.results.apply(ended, samples, scores, faults)
+        self.cache.settle_drafts(ended)
 
     def take_events(self) -> list[Event]:
         events = self.cache.events.copy()

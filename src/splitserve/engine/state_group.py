@@ -49,7 +49,7 @@ class StateGroup(Group):
         step.writes.sort(key=lambda write: write.position)
         return count
 
-    def end_step(self, ended: SchedulerOutput) -> None:
+    def settle_drafts(self, ended: SchedulerOutput) -> None:
         """Where drafts were checked, go on with the state after those that were kept."""
         for sequence, step in ended.states.items():
             own, outcomes = sequence.recurrence, step.outcomes

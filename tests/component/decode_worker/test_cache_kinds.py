@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from splitserve.core.block_hash import extend_hashes
+from splitserve.core.errors import StartupError
 from splitserve.rpc.role_call import change_role
 from support.checkpoints import assert_greedy, assert_logprobs, write_checkpoint
 from support.clusters import GREEDY, cluster_of, hit_tokens, random_prompt
@@ -134,24 +135,69 @@ async def test_a_snapshot_comes_back_from_disk_after_a_restart_on_other_ranks(
         chain, (tier,) = worker.engine.hash_prefix(PROMPT, ""), worker.transfers.tiers.tiers
         await cluster.same(PROMPT, 1)
         for turn in range(50):
-            if worker.engine.layout.resume_depth(chain, tier.entries.__contains__) == 12:
+            depth = worker.engine.layout.resume_depth(chain, tier.entries.__contains__)
+            if depth == 12 and tier.entries.keys() >= set(chain):
                 break
             await cluster.same(random_prompt(17, turn), 1)
         await cluster.stop_worker("decode-0")
         await cluster.add_worker("decode-1", tensor_parallel_size=2)
         cluster.front = await cluster.add_router("decode-1")
-        if worker.engine.layout.groups[0].keeps_all:
-            await listed(cluster, "decode-1", PROMPT, blocks=12, tier=2)
+        await listed(cluster, "decode-1", PROMPT, blocks=12, tier=2)
         assert (await cluster.same(PROMPT, 20)).usage.cached_tokens == 192
         assert (await hit_tokens(cluster.front, "tier"))["disk",] == 192
         await cluster.clean()
 
 
-async def test_a_draft_model_guesses_for_a_target_that_frees_its_window(model):
-    folder = model("mistral-window")
-    async with cluster_of(folder, spec_model=str(folder)) as cluster:
+@KINDS
+async def test_a_snapshot_comes_back_from_host_memory(model, name):
+    async with cluster_of(model(name), kv_offloading_size=0.05, kv_blocks=16) as cluster:
+        engines = [worker.engine for worker in cluster.workers.values()]
+        chain = engines[0].hash_prefix(PROMPT, "")
+        await cluster.same(PROMPT, 1)
+        for turn in range(200):
+            if not any(engine.count_cached(chain) for engine in engines):
+                break
+            await cluster.same(random_prompt(17, turn), 1)
+        assert not any(engine.count_cached(chain) for engine in engines)
+        assert (await cluster.same(PROMPT, 20)).usage.cached_tokens == 192
+        assert (await hit_tokens(cluster.front, "tier"))["host",] == 192
+        await cluster.clean()
+
+
+@KINDS
+async def test_a_stream_and_its_cache_outlast_a_change_of_role(model, name):
+    async with cluster_of(model(name), ["decode-0"]) as cluster:
+        worker, permits = cluster.workers["decode-0"], threading.Semaphore(30)
+        runner = worker.engine._engine.runner
+        runner.launch = lambda batch, launch=runner.launch: (permits.acquire(), launch(batch))
+        stream = asyncio.create_task(cluster.same(PROMPT, 100))
+        await until(lambda: worker.engine.counters["steps"] == 30)
+        await change_role(worker.transfers.channels, cluster.addresses["decode-0"], "prefill", 60)
+        permits.release(1000)
+        first = [*PROMPT, *(await stream).token_ids]
+        await cluster.add_worker("decode-1")
+        cluster.front = await cluster.add_router()
+        second = await cluster.same([*first, *random_prompt(40, "next")])
+        assert (second.route.prefill_worker, second.usage.cached_tokens) == ("decode-0", 288)
+        await cluster.clean()
+
+
+@pytest.mark.parametrize("window", [24, 100, None])
+async def test_a_draft_model_guesses_for_a_target_that_frees_its_window(model, tmp_path, window):
+    draft = write_checkpoint(tmp_path, "mistral-window", sliding_window=window)  # the same weights
+    async with cluster_of(model("mistral-window"), spec_model=str(draft)) as cluster:
         speculator = cluster.workers["decode-0"].engine.speculator
         speculator.drafter.cost_ms = lambda sequences: 0
         await cluster.same(PROMPT, 150)
         assert sum(speculator.kept_counts[1:])
         await cluster.clean()
+
+
+@pytest.mark.parametrize(
+    ("draft", "problem"),
+    [("deepseek_v3", "further back than the 24 tokens"), ("gpt_oss", "full and window cache")],
+)
+async def test_a_draft_model_that_cannot_share_the_window_is_refused(model, draft, problem):
+    with pytest.raises(StartupError, match=problem):
+        async with cluster_of(model("mistral-window"), spec_model=str(model(draft))):
+            pass

@@ -2,7 +2,7 @@
 
 import pytest
 
-from splitserve.engine.sequence import SampleFault, State
+from splitserve.engine.sequence import SampleFault, Sequence, State
 from splitserve.engine.speculation.ngram import NgramDrafter
 from support.hashing_device import (
     BLOCK,
@@ -62,6 +62,12 @@ def test_equal_prompts_that_come_together_are_computed_once(layout):
     assert sum(len(batch.token_ids) for batch in engine.runner.batches) == len(PROMPT) + 2
 
 
+def test_a_state_beside_windows_alone_is_not_kept_at_every_block():
+    engine = make(1024, layout="window+state")
+    answer(engine, PROMPT * 4)
+    assert engine.scheduler.cache.pool.ledger().cached < len(PROMPT) * 4 / BLOCK / 2
+
+
 @HYBRIDS
 def test_snapshots_take_at_most_half_as_much_as_the_blocks_under_them(layout):
     engine = make(1024, layout=layout)
@@ -75,6 +81,24 @@ def test_a_window_serves_a_sequence_far_longer_than_the_pool(overlaps):
     blocks = LAYOUTS["window"].peak_blocks(10**6, chunk_tokens=16)
     assert blocks == 10
     answer(make(blocks, overlaps, layout="window"), PROMPT * 2, max_tokens=100)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("streams", [1, 2])
+def test_a_lease_gets_back_the_room_for_its_window_from_an_older_stream(overlaps, streams):
+    blocks = LAYOUTS["full+wide windows"].peak_blocks(20 * BLOCK, chunk_tokens=4)
+    engine = make(blocks, overlaps, budget=4, beside_decode=1, layout="full+wide windows")
+    older = [add(engine, [7 + i], max_tokens=10 * BLOCK) for i in range(streams)]
+    engine.step()
+    lease = Sequence(PROMPT[: 20 * BLOCK], 20 * BLOCK, None)
+    engine.scheduler.add(lease)
+    run(engine)
+    assert lease.committed == 20
+    engine.scheduler.finish(lease)
+    run(engine)
+    for stream in older:
+        assert_complete(stream)
+    assert engine.scheduler.cache.pool.ledger().in_use == 0
 
 
 @pytest.mark.parametrize("layout", ["latent+state", "window+state"])

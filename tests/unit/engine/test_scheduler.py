@@ -1,6 +1,7 @@
 """The scheduler, on a device that checks every slot that it reads."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -44,9 +45,9 @@ class Traffic:
 
     def __init__(self, engine, rng):
         self.engine, self.scheduler, self.rng = engine, engine.scheduler, rng
-        self.layout, limits = self.scheduler.cache.layout, self.scheduler.limits
-        blocks = self.scheduler.cache.total_blocks
-        self.capacity = self.layout.longest_tokens(blocks, limits.max_num_batched_tokens, 48)
+        self.layout, self.limits = self.scheduler.cache.layout, self.scheduler.limits
+        blocks, self.budget = self.scheduler.cache.total_blocks, self.limits.max_num_batched_tokens
+        self.capacity = self.layout.longest_tokens(blocks, self.budget, 48)
         self.stems = [rng.choices(range(VOCAB), k=self.capacity) for _ in range(2)]
         self.requests, self.leases, self.fills, self.late_reads = [], {}, [], []
         self.scores, self.tenants = {}, TENANTS[: rng.randint(1, len(TENANTS))]
@@ -100,6 +101,17 @@ class Traffic:
         if self.leases:
             self.scheduler.finish(sequence := self.rng.choice(list(self.leases)))
             del self.leases[sequence]
+
+    def end_whole_lease(self):
+        """As a reader does that never gives up."""
+        for sequence, depth, _ in list(self.leases.values()):
+            if depth * BLOCK == len(sequence.tokens):
+                self.scheduler.finish(sequence)
+                del self.leases[sequence]
+
+    def change_role(self):
+        budget = self.rng.randint(min(self.limits.max_num_seqs, self.budget), self.budget)
+        self.scheduler.change_limits(replace(self.limits, max_num_batched_tokens=budget))
 
     def end_fill(self):
         if not self.fills:
@@ -177,15 +189,14 @@ def test_any_traffic_gives_the_right_tokens_and_leaves_no_block(
     if drafter:
         speculate(engine, drafter(engine))
     t = Traffic(engine, rng)
-    outside = [t.end_fill, t.land_late, t.end_lease]
-    for action in rng.choices(
-        [t.step, t.request, t.fork, t.lease, t.cancel, *outside], [12, 3, 2, 1, 1, 2, 1, 1], k=120
-    ):
+    weights = {t.step: 12, t.request: 3, t.fork: 2, t.lease: 1, t.cancel: 1, t.change_role: 0.5}
+    weights |= {t.end_fill: 2, t.land_late: 1, t.end_lease: 1}
+    for action in rng.choices(list(weights), list(weights.values()), k=120):
         action()
     for _ in range(10_000):
         if not (t.step() or t.fills or t.late_reads or t.leases):
             break
-        rng.choice(outside)()
+        rng.choice([t.end_fill, t.land_late, t.end_whole_lease])()
 
     scheduler = engine.scheduler
     for sequence in t.requests:

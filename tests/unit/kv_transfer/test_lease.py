@@ -24,8 +24,8 @@ class Port(EnginePort):
     def in_use(self):
         return self._cache.pool.ledger().in_use
 
-    def begin_fill(self, prompt=PROMPT):
-        sequence = add(self.engine, prompt, {"wants_fill": True}, max_tokens=3)
+    def begin_fill(self, prompt=PROMPT, max_tokens=3):
+        sequence = add(self.engine, prompt, {"wants_fill": True}, max_tokens=max_tokens)
         run(self.engine)
         (reserved,) = self._scheduler.take_events()
         return sequence, FillProgress(self, reserved)
@@ -160,3 +160,23 @@ def test_a_window_that_a_tier_gave_in_part_is_not_mistaken_for_the_peers():
     read(reader, holder, fill, lease.announce_pinned())
     finish(reader, holder, sequence, lease, fill)
     assert first_computed(reader) == 9 * BLOCK
+
+
+@pytest.mark.parametrize("layout", ["full+windows", "latent+state"])
+@pytest.mark.parametrize("fill_ends_last", [False, True])
+def test_a_snapshot_leaves_before_the_blocks_under_it(layout, fill_ends_last):
+    reader, holder = Port(64, layout), Port(64, layout)
+    holder.warm(10 * BLOCK, LONG)
+    sequence, fill = reader.begin_fill(LONG, max_tokens=1)
+    lease = Lease(holder, fill.next_block)
+    lease.pin(holder.hash_prefix(LONG, salt=""))
+    read(reader, holder, fill, lease.announce_pinned())
+    fill.complete()
+    if fill_ends_last:
+        run(reader.engine)
+    fill.release()
+    run(reader.engine)
+    pool = reader.engine.scheduler.cache.pool
+    while any(entry.group for entry in pool.entries.values()):
+        assert len(pool.longest_prefix(sequence.hashes)) == 10
+        pool.allocate(1)

@@ -5,8 +5,10 @@ from collections import defaultdict
 
 import pytest
 
+from splitserve.core.cache_layout import block_key
 from splitserve.core.holding import ON_THE_WAY, TIERS
 from splitserve.kv_transfer.directory.resume_points import ResumePoints, stored_chains
+from splitserve.kv_transfer.tiers.disk_store import DiskStore
 from support.hashing_device import BLOCK, LAYOUTS, add, make, run
 
 DEVICE, DISK = TIERS["device"], TIERS["disk"]
@@ -46,6 +48,38 @@ def test_it_lists_exactly_the_depths_that_hit_and_every_hash_before_them(layout)
     cache.pool.allocate(cache.total_blocks)
     published.points.update(DEVICE, *cache.take_changes())
     assert not any(published.tiers.values())
+
+
+def test_a_gap_anywhere_in_a_window_hides_the_points_that_need_it():
+    published, rng = Published("full+wide windows"), random.Random(0)
+    layout, stem = LAYOUTS["full+wide windows"], [rng.randbytes(32) for _ in range(5)]
+    chains = [stem + [rng.randbytes(32) for _ in range(7)] for _ in range(2)]
+    keys = [block_key(group, each) for chain in chains for each in chain for group in range(3)]
+    held, windows = dict.fromkeys(keys, True), [key for i, key in enumerate(keys) if i % 3]
+    published.points.update(DEVICE, held, [(chain, len(chain)) for chain in chains])
+    for _ in range(500):
+        changes = {key: rng.random() < 0.85 for key in rng.sample(windows, rng.randint(1, 6))}
+        held |= changes
+        published.points.update(DEVICE, changes)
+        for chain in chains:
+            served = [d for d in range(1, 13) if layout.resume_depth(chain[:d], held.get) == d]
+            assert published.depths(DEVICE, chain) == served
+
+
+@pytest.mark.parametrize("layout", ["window", "full+windows", "latent+state"])
+def test_a_restart_lists_what_its_disk_can_serve(layout, tmp_path):
+    engine, restarted = make(128, layout=layout), Published(layout)
+    sequence = add(engine, [1] * (6 * BLOCK + 1), max_tokens=1)
+    run(engine)
+    cache, store = engine.scheduler.cache, DiskStore(tmp_path, bytes(32), block_bytes=1)
+    for entry in cache.pool.entries.values():
+        store.write(entry, memoryview(b"a"))
+    found = store.found()
+    store.close()
+    assert {e.hash: e.parent for e in found} == {k: e.parent for k, e in cache.pool.entries.items()}
+    restarted.points.update(DISK, {entry.hash: True for entry in found}, stored_chains(found))
+    served = [d for d in range(1, 7) if cache.cached_depth(sequence.hashes[:d]) == d]
+    assert restarted.depths(DISK, sequence.hashes) == served and 6 in served
 
 
 def test_a_point_is_as_slow_as_its_snapshot_and_outlasts_a_restart_on_disk():
