@@ -7,6 +7,7 @@ from splitserve.core.check import Check
 from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.directory.connection import connection_to
 from splitserve.kv_transfer.directory.store import key_of
+from splitserve.rpc.network import join_address
 
 _TIMEOUT_S = 3.0
 # The directory needs scripts that write. This one counts as a write, and changes nothing.
@@ -19,7 +20,8 @@ async def check_redis(url: str) -> Check:
         connection = connection_to(url)
     except StartupError as error:
         return Check("redis", "fail", str(error))
-    place = getattr(connection, "path", "") or "{host}:{port}".format(**vars(connection))
+    fields = vars(connection)
+    place = fields.get("path") or join_address(fields["host"], fields["port"])
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             await connection.connect()  # type: ignore[no-untyped-call]

@@ -17,6 +17,7 @@ from splitserve.client import AsyncClient
 from splitserve.config import Config
 from splitserve.router.routing.assignment import clock_ms
 from splitserve.router.server import running_router
+from splitserve.rpc.network import join_address, reachable_host
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.worker.loading import load_engine
 from splitserve.worker.server import running_worker
@@ -90,7 +91,13 @@ class Cluster:
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
         config = self.config.model_copy(update=settings)
         assignment = WorkerSlot(
-            id=name, role=role, pool=pool, port=port, neighbours=64, ranks=config.ranks(role)
+            id=name,
+            role=role,
+            pool=pool,
+            host=reachable_host(config.host),
+            port=port,
+            neighbours=64,
+            ranks=config.ranks(role),
         )
         start_rank = self.start_rank and functools.partial(self.start_rank, config)
         gc.freeze()  # loading collects garbage, and a pass over pytest's heap takes 0.4 s
@@ -115,8 +122,9 @@ class Cluster:
         router = running_router(config, Tokenizer(Path(config.model)))
         running = await stack.enter_async_context(router)
         await until(lambda: running.router.registry.ready)
-        address = f"127.0.0.1:{running.grpc_port}"
-        url = f"http://127.0.0.1:{running.http_port}"
+        host = reachable_host(config.host)
+        address = join_address(host, running.grpc_port)
+        url = f"http://{join_address(host, running.http_port)}"
         http = httpx.AsyncClient(base_url=url, timeout=60, verify=_TLS_CONTEXT)
         return Front(
             running.router,

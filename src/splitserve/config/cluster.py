@@ -1,9 +1,10 @@
 """The settings of the cluster: its workers, their number, their addresses and their upkeep."""
 
+import ipaddress
 from collections.abc import Mapping
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from splitserve.config.engine import Drafts, SpecMethod
 from splitserve.config.fields import (
@@ -23,10 +24,35 @@ from splitserve.core.roles import Counts, Role, Shape
 
 NO_GENERATOR = "decode and colocated are both 0: the cluster needs one of them"
 
+
+def _plain_host(host: str) -> str:
+    """An IP address without brackets, in its shortest spelling. A name is left as it is."""
+    try:
+        return str(ipaddress.ip_address(host.removeprefix("[").removesuffix("]")))
+    except ValueError:
+        return host
+
+
+def _plain_addresses(addresses: str) -> str:
+    """gRPC wants brackets round an IPv6 address, and refuses them round an IPv4 one."""
+
+    def plain(address: str) -> str:
+        host, _, port = address.strip().rpartition(":")
+        try:
+            ip = ipaddress.ip_address(_plain_host(host))
+        except ValueError:
+            return address
+        return f"[{ip}]:{port}" if ip.version == 6 else f"{ip}:{port}"
+
+    return ",".join(map(plain, addresses.split(",")))
+
+
+Host = Annotated[str, AfterValidator(_plain_host)]
 Port = Annotated[int, Field(ge=0, le=65535), WHOLE]
 Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
 _ADDRESS = r"\s*[^\s,]+:\d+\s*"
-Addresses = Annotated[str, matching(f"{_ADDRESS}(,{_ADDRESS})*", "must be host:port")]
+_PLAIN = AfterValidator(_plain_addresses)
+Addresses = Annotated[str, matching(f"{_ADDRESS}(,{_ADDRESS})*", "must be host:port"), _PLAIN]
 RedisUrl = Annotated[
     str, matching("(rediss?|unix)://.*", "must start with redis://, rediss:// or unix://")
 ]
@@ -163,8 +189,9 @@ class TimeoutSettings(Settings):
 class AddressSettings(Settings):
     """Addresses"""
 
-    host: str = "127.0.0.1"
-    """Where a router, or a `splitserve worker`, listens."""
+    host: Host = "127.0.0.1"
+    """Where a router, or a `splitserve worker`, listens. For a router, `::` is every address of
+    both families, or of IPv4 on a machine without IPv6."""
     grpc_port: Port = 50051
     """The router's gRPC port. 0 picks a free one."""
     http_port: Port = 8000
@@ -172,7 +199,7 @@ class AddressSettings(Settings):
     redis_url: RedisUrl | None = setting(None, Trait.WORKER, Trait.SECRET)
     """The Redis of the prefix directory: `redis://`, `rediss://` or `unix://`. Without it, `up`
     starts a private `redis-server` if there is one on PATH."""
-    ray_address: str | None = None
+    ray_address: Annotated[str, _PLAIN] | None = None
     """A Ray cluster to join. Without it, a private one starts on loopback."""
     controller_address: Addresses = "127.0.0.1:50052"
     """Where `controller` listens and `router` finds it. `up` picks its own."""

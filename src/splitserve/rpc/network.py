@@ -28,13 +28,19 @@ def is_loopback(host: str) -> bool:
 
 def reachable_host(host: str) -> str:
     """Where a process on this machine finds a server that listens on `host`."""
-    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return "127.0.0.1" if host in ("0.0.0.0", "::") else host
 
 
 def listen(host: str, port: int, setting: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    """`::` is every address of both families, or of IPv4 on a machine without IPv6, as in gRPC."""
+    if host == "::" and not socket.has_dualstack_ipv6():
+        host = "0.0.0.0"
     try:
-        listener = socket.create_server((host, port), family=family, backlog=2048)
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(
+            address, family=family, backlog=2048, dualstack_ipv6=host == "::"
+        )
     except OSError as error:
         cause = str(error.strerror).partition(" (")[0].lower()
         raise StartupError(
