@@ -7,8 +7,13 @@
 image:
   # `make images` pushes `<repository>-worker` and `<repository>-router`.
   repository: splitserve
-  # If empty, it is the chart's appVersion.
+  # If empty, it is the tag that `make images` last made in this checkout, or else the chart's
+  # appVersion.
   tag: ""
+  # The router image's digest, as `sha256:...`. It takes the place of the tag.
+  routerDigest: ""
+  # The worker image's digest. A group with its own `repository` or `tag` does not inherit it.
+  workerDigest: ""
   # `Always`, `IfNotPresent` or `Never`.
   pullPolicy: IfNotPresent
   # The names of Secrets with a registry's credentials.
@@ -33,10 +38,14 @@ engine:
 # settings that a worker reads. Maps are merged, and lists are replaced. The keys from
 # `nodeSelector` on also apply under `router`, `controller`, `head`, `rayStore` and `redis`.
 workers:
+  # The disruption budget of all the workers together: a number or a percentage. No group has its
+  # own.
+  maxUnavailable: 1
   # `auto` is one for each tensor-parallel rank, and 0 runs the ranks on the CPU. Any other number
   # must equal the tensor-parallel size.
   gpus: auto
-  # The name under which the device plugin offers GPUs.
+  # The name under which the device plugin offers GPUs. A worker with a resource claim named `gpu`
+  # or `gpus` asks the plugin for none. If that claim has another name, set this to `""`.
   gpuResource: nvidia.com/gpu
   # The resources of the whole pod. They do not grow with the ranks, and each rank is a process
   # that needs a core and memory of its own.
@@ -45,8 +54,13 @@ workers:
   # The limit of `/dev/shm`, where NCCL keeps buffers between ranks. What is used counts as the
   # pod's memory. Raise it if NCCL cannot create a segment there.
   shmSize: 1Gi
-  # The name under which the RDMA device plugin offers devices. Each pod asks for one.
+  # The ephemeral storage that a pod requests for the model, if it downloads to its machine's disk.
+  # Set it to the size of your weights. A disk tier there is added to it.
+  downloadSize: 20Gi
+  # The name under which the RDMA device plugin offers devices.
   rdmaResource: ""
+  # How many of them a pod asks for. `auto` is one for each rank.
+  rdmaDevices: auto
   # Lifts the limit on locked memory, for RDMA. It needs the capability `SYS_RESOURCE`.
   unlimitedMemlock: false
   # The pod's runtime class.
@@ -61,15 +75,23 @@ workers:
   priorityClassName: ""
   # The pod's annotations.
   podAnnotations: {}
-  # More environment variables, as `name: text`. No name may start with `SPLITSERVE_`.
+  # More environment variables, as `name: text` or `name: {valueFrom: ...}`. No name may start
+  # with `SPLITSERVE_`.
   env: {}
   # More volumes for the pod.
   volumes: []
   # Where the container mounts them.
   volumeMounts: []
+  # Any `metadata` and `spec` of a pod, merged last over what the chart makes. A group's is merged
+  # over this one. Maps merge, and `null` removes a key. `containers`, `initContainers`, `env` and
+  # `volumes` merge by name, `volumeMounts` by path or else by name, and other lists are replaced.
+  # The chart's container is named `worker`, `router`, `controller`, `head` or `redis`, and any
+  # other name adds a sidecar.
+  podTemplate: {}
 
 prefill:
-  # The number of prefill workers.
+  # The number of prefill workers. For any of the three roles, `null` leaves the number to KEDA or
+  # an HPA.
   replicas: 1
 decode:
   # The number of decode workers.
@@ -99,9 +121,14 @@ canary:
   decode: {replicas: 0}
 
 rollout:
+  # How many more pods than its count a group may have during a rollout: a number or a percentage.
+  maxSurge: 1
+  # How many fewer may be ready. With no spare GPU, set this to 1 and `maxSurge` to 0.
+  maxUnavailable: 0
   # How long a new pod must be ready before the old one drains.
   minReadySeconds: 10
-  # How long a pod may lack a machine. Set it above the time to add one.
+  # How long a pod may lack a machine before the status reports it, and the autoscaler gives it up.
+  # Set it above the time to add one.
   podWaitSeconds: 300
 
 ## Routers
@@ -112,6 +139,9 @@ router:
   # The resources of each router.
   resources:
     requests: {cpu: 2, memory: 2Gi}
+  # The ephemeral storage that a router requests for the tokenizer, if it downloads to its
+  # machine's disk.
+  downloadSize: 100Mi
   # The disruption budget: a number or a percentage.
   maxUnavailable: 1
   service:
@@ -123,6 +153,10 @@ router:
     httpPort: 8000
     # The Service's annotations.
     annotations: {}
+    # `SingleStack`, `PreferDualStack` or `RequireDualStack`. Routers listen on both families.
+    ipFamilyPolicy: ""
+    # `IPv4`, `IPv6` or both. If empty, it is the cluster's default.
+    ipFamilies: []
   autoscaling:
     # Adds an HPA, which scales from `router.replicas` up.
     enabled: false
@@ -131,7 +165,72 @@ router:
     # The target, as a part of the CPU request. A router's event loop can use only one core.
     cpuPercent: 35
 
+## Ingress and gateways
+
+ingress:
+  # Adds an Ingress for the HTTP API.
+  enabled: false
+  # Its class. If empty, it is the cluster's default.
+  className: ""
+  # Its host name. If empty, it serves any.
+  host: ""
+  # The path prefixes that it serves. `/` would add `/metrics`, which needs no key, and `/admin`.
+  paths: [/v1, /tokenize, /detokenize]
+  # Its `spec.tls`.
+  tls: []
+  # Its annotations. The chart adds ingress-nginx's for streaming. With another controller, turn off
+  # buffering and raise the timeout here.
+  annotations: {}
+
+grpcIngress:
+  # Adds an Ingress for the gRPC API.
+  enabled: false
+  # Its class. If empty, it is the cluster's default.
+  className: ""
+  # Its host name. If empty, it serves any.
+  host: ""
+  # Its `spec.tls`. Most controllers serve gRPC only over TLS.
+  tls: []
+  # Its annotations. The chart adds ingress-nginx's for gRPC and streaming.
+  annotations: {}
+
+httpRoute:
+  # Adds a Gateway API route for the HTTP API. With `tls.existingSecret`, either route also needs a
+  # BackendTLSPolicy.
+  enabled: false
+  # The Gateways that it belongs to.
+  parentRefs: []
+  # Its host names.
+  hostnames: []
+  # The path prefixes that it serves. `/` would add `/metrics`, which needs no key, and `/admin`.
+  paths: [/v1, /tokenize, /detokenize]
+  # Its timeouts. `0s` is none, because a gateway's default may cut off a long answer.
+  timeouts: {request: 0s}
+  # Its annotations.
+  annotations: {}
+
+grpcRoute:
+  # Adds a Gateway API route for the gRPC API. It has no field for a timeout, so raise that in your
+  # gateway's own policy.
+  enabled: false
+  # The Gateways that it belongs to.
+  parentRefs: []
+  # Its host names. On one listener, they must differ from those of `httpRoute`.
+  hostnames: []
+  # Its annotations.
+  annotations: {}
+
+inferencePool:
+  # Adds an InferencePool of the routers. `httpRoute` then sends completions and chats through it.
+  enabled: false
+  # The Service of the endpoint picker, which you run.
+  endpointPickerRef: {name: "", port: {number: 9002}, failureMode: FailOpen}
+
 ## The controller, Ray and Redis
+
+# `IPv4` or `IPv6`: the family of the Services between the parts. It must be that of a pod's first
+# address. If empty, it is the cluster's default.
+podIpFamily: ""
 
 controller:
   # The resources of the controller.
@@ -194,6 +293,9 @@ tls:
 networkPolicy:
   # Lets only the release's own parts reach Ray, Redis, the controller and the workers.
   enabled: true
+  # More peers that may, as in a NetworkPolicy's `from`. Pods with `hostNetwork` need an `ipBlock`
+  # of the machines' addresses here. They reach Ray's store only if the head has `hostNetwork`.
+  extraPeers: []
 
 # The security context of every pod. The default meets the `restricted` Pod Security level.
 podSecurityContext:
@@ -216,6 +318,9 @@ modelCache:
   enabled: false
   # A claim of your own instead, which may hold your own weights.
   existingClaim: ""
+  # Mounts your claim read-only. Nothing is downloaded, so a hub name must already be in its `hub`
+  # folder.
+  readOnly: false
   # The size of the new claim.
   size: 100Gi
   # Its storage class. If empty, it is the cluster's default.
@@ -224,6 +329,8 @@ modelCache:
   accessModes: [ReadWriteMany]
   # Adds a Job that fills the volume while the workers still wait for their machines.
   download: false
+  # Merged over that Job's pod, whose container is `download`. It has the routers' other values.
+  podTemplate: {}
 
 ## Monitoring
 
@@ -258,3 +365,13 @@ monitoring:
     # The labels that Grafana's sidecar looks for.
     labels:
       grafana_dashboard: "1"
+
+## Other objects
+
+test:
+  # Merged over the pod of `helm test`, whose container is `test`.
+  podTemplate: {}
+
+# More objects to install with the release, each a map or a text. They are rendered as templates, so
+# they can use `{{ .Release.Name }}`.
+extraObjects: []

@@ -1,8 +1,12 @@
-{{/* Takes a map of variables. Kubernetes would expand a single $. */}}
+{{/* Takes a map of variables, each a text or {valueFrom: ...}. */}}
 {{- define "splitserve.env" -}}
 {{- range $name, $value := . }}
 - name: {{ $name | quote }}
-  value: {{ ternary $value (toJson $value) (kindIs "string" $value) | replace "$" "$$" | quote }}
+  {{- if kindIs "map" $value }}
+  valueFrom: {{ toJson $value.valueFrom }}
+  {{- else }}
+  value: {{ $value | replace "$" "$$" | toJson }}  # Kubernetes would expand a single $
+  {{- end }}
 {{- end }}
 {{- end -}}
 
@@ -10,7 +14,7 @@
 {{- define "splitserve.settings" -}}
 {{- range $key, $value := . }}
 {{- if not (kindIs "invalid" $value) }}
-{{- include "splitserve.env" (dict (printf "SPLITSERVE_%s" (upper $key)) $value) }}
+{{- include "splitserve.env" (dict (printf "SPLITSERVE_%s" (upper $key)) (ternary $value (toJson $value) (kindIs "string" $value))) }}
 {{- end }}
 {{- end }}
 {{- end -}}
@@ -28,14 +32,23 @@
 - name: SPLITSERVE_HOST
   valueFrom: {fieldRef: {fieldPath: status.podIP}}
 - name: SPLITSERVE_RAY_ADDRESS
-  value: {{ include "splitserve.host" (list . "-head-svc") }}:6379
-- name: SPLITSERVE_HTTP_PORT
-  value: "8000"
-- name: RAY_gcs_rpc_server_reconnect_timeout_s  # without this, a node ends 10 minutes after its head
-  value: "86400"
+  value: {{ include "splitserve.host" (list . "-head") }}:6379
 - name: RAY_AUTH_MODE
   value: token
 {{- include "splitserve.secretEnv" (list "RAY_AUTH_TOKEN" (include "splitserve.internalSecret" .) "ray-token") }}
+{{- end -}}
+
+{{- define "splitserve.rayStoreEnv" }}
+{{- $store := .Values.rayStore }}
+- name: RAY_REDIS_ADDRESS
+  value: {{ $store.address | default (printf "%s:6379" (include "splitserve.host" (list . "-ray-store"))) | quote }}
+{{- if not $store.address }}
+{{- include "splitserve.secretEnv" (list "REDIS_PASSWORD" (include "splitserve.internalSecret" .) "ray-token") }}
+{{- else if $store.passwordSecret }}
+{{- include "splitserve.secretEnv" (list "REDIS_PASSWORD" $store.passwordSecret "password") }}
+{{- end }}
+- name: RAY_external_storage_namespace
+  value: "{{ .Release.Namespace }}.{{ .Release.Name }}"
 {{- end -}}
 
 {{/* What routers, workers and the controller know each other by. */}}
@@ -57,8 +70,11 @@
 {{- end -}}
 
 {{- define "splitserve.hubEnv" }}
-- name: HF_HOME
-  value: /models
+{{- if .Values.modelCache.readOnly }}
+{{- include "splitserve.env" (dict "HF_HOME" "/tmp/huggingface" "HF_HUB_CACHE" "/models/hub" "HF_HUB_OFFLINE" "1") }}
+{{- else }}
+{{- include "splitserve.env" (dict "HF_HOME" "/models") }}
+{{- end }}
 {{- with .Values.hub.tokenSecret }}
 {{- include "splitserve.secretEnv" (list "HF_TOKEN" . "token") }}
 {{- end }}

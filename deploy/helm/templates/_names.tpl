@@ -1,5 +1,8 @@
-{{/* Short enough for KubeRay, which cuts the names that it derives from a longer one. */}}
+{{/* Short enough for the longest name that is made from it. */}}
 {{- define "splitserve.name" -}}
+{{- if not .Values.inferencePool }}{{/* Here, because every template starts with a name. */}}
+{{- fail "the values lack this chart's defaults: upgrade with --reset-then-reuse-values, not --reuse-values" }}
+{{- end }}
 {{- $name := ternary .Release.Name (printf "%s-splitserve" .Release.Name) (contains "splitserve" .Release.Name) -}}
 {{- if gt (len $name) 32 -}}
 {{- printf "%s-%s" ($name | trunc 25 | trimSuffix "-") ($name | sha256sum | trunc 6) -}}

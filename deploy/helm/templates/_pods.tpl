@@ -1,6 +1,6 @@
-{{/* Takes (list $ part's values volumes): what every pod's spec has. */}}
+{{/* Takes (list $ part's-values volumes): what every pod's spec has. */}}
 {{- define "splitserve.pod" -}}
-{{- $ := index . 0 }}{{ $part := index . 1 -}}
+{{- $ := first . -}}
 enableServiceLinks: false
 securityContext: {{ toJson $.Values.podSecurityContext }}
 {{- with $.Values.image.pullSecrets }}
@@ -9,68 +9,62 @@ imagePullSecrets:
   - name: {{ quote . }}
 {{- end }}
 {{- end }}
-{{- /* By default a pod stays five minutes on a lost machine. The first toleration of a key counts. */}}
-{{- $tolerations := $part.tolerations | default list }}
-{{- range list "unreachable" "not-ready" }}
-{{- $tolerations = append $tolerations (dict "key" (print "node.kubernetes.io/" .) "operator" "Exists" "effect" "NoExecute" "tolerationSeconds" 60) }}
-{{- end }}
-tolerations: {{ toJson $tolerations }}
-{{- range $key := list "nodeSelector" "affinity" "priorityClassName" "runtimeClassName" }}
-{{- with get $part $key }}
-{{ $key }}: {{ toJson . }}
-{{- end }}
-{{- end }}
-{{- $volumes := list }}
+volumes:
 {{- range include "splitserve.volumes" . | fromYamlArray }}
-{{- $volumes = append $volumes (omit . "at") }}
+  - {{ omit . "mount" | toJson }}
 {{- end }}
-volumes: {{ concat $volumes ($part.volumes | default list) | toJson }}
 {{- end -}}
 
 {{/* Takes the same: what every container has. */}}
 {{- define "splitserve.container" -}}
 {{- $part := index . 1 -}}
-resources: {{ toJson ($part.resources | default dict) }}
 terminationMessagePolicy: FallbackToLogsOnError
 securityContext:
   readOnlyRootFilesystem: true
   {{- /* The image's prlimit gains that one capability as it starts, which counts as an escalation. */}}
   allowPrivilegeEscalation: {{ $part.unlimitedMemlock | default false }}
   capabilities: {drop: [ALL]{{ if $part.unlimitedMemlock }}, add: [SYS_RESOURCE]{{ end }}}
-{{- $mounts := list }}
+volumeMounts:
 {{- range include "splitserve.volumes" . | fromYamlArray }}
-{{- $mounts = append $mounts (dict "name" .name "mountPath" .at) }}
+  - {{ set .mount "name" .name | toJson }}
 {{- end }}
-volumeMounts: {{ concat $mounts ($part.volumeMounts | default list) | toJson }}
 {{- end -}}
 
 {{- define "splitserve.volumes" -}}
 {{- $ := index . 0 }}{{ $part := index . 1 }}{{ $wanted := index . 2 | splitList " " -}}
-- {name: tmp, at: /tmp, emptyDir: {}}
+- {name: tmp, mount: {mountPath: /tmp}, emptyDir: {}}
 {{- if has "shm" $wanted }}
-- {name: shm, at: /dev/shm, emptyDir: {medium: Memory, sizeLimit: {{ $part.shmSize | default "256Mi" | quote }}}}
+- name: shm
+  mount: {mountPath: /dev/shm}
+  emptyDir: {medium: Memory, sizeLimit: {{ $part.shmSize | default "256Mi" | toJson }}}
 {{- end }}
 {{- if has "models" $wanted }}
-{{- if or $.Values.modelCache.enabled $.Values.modelCache.existingClaim }}
+{{- $cache := $.Values.modelCache }}
 - name: models
-  at: /models
+  mount: {mountPath: /models{{ if $cache.readOnly }}, readOnly: true{{ end }}}
+  {{- if or $cache.enabled $cache.existingClaim }}
   persistentVolumeClaim:
-    claimName: {{ $.Values.modelCache.existingClaim | default (printf "%s-models" (include "splitserve.name" $)) | quote }}
-{{- else }}
-- {name: models, at: /models, emptyDir: {}}
-{{- end }}
+    claimName: {{ $cache.existingClaim | default (printf "%s-models" (include "splitserve.name" $)) | quote }}
+    {{- if $cache.readOnly }}
+    readOnly: true
+    {{- end }}
+  {{- else }}
+  emptyDir: {}
+  {{- end }}
 {{- end }}
 {{- range $name, $secret := dict "front" $.Values.tls.existingSecret "cluster" $.Values.tls.clusterSecret }}
 {{- if and $secret (has $name $wanted) }}
-- {name: {{ $name }}-tls, at: /tls/{{ $name }}, secret: {secretName: {{ quote $secret }}}}
+- {name: {{ $name }}-tls, mount: {mountPath: /tls/{{ $name }}}, secret: {secretName: {{ quote $secret }}}}
 {{- end }}
 {{- end }}
 {{- end -}}
 
-{{/* Takes (list $ target image's-own-values). */}}
+{{/* Takes (list $ target image's-values). `make images` writes the file image-tag. */}}
 {{- define "splitserve.image" -}}
-{{- $ := index . 0 }}{{ $image := mergeOverwrite (deepCopy $.Values.image) (index . 2) -}}
-image: "{{ $image.repository }}-{{ index . 1 }}:{{ $image.tag | default $.Chart.AppVersion }}"
+{{- $ := index . 0 }}{{ $target := index . 1 }}{{ $image := index . 2 }}
+{{- $tag := $image.tag | default ($.Files.Get "image-tag" | trim) | default $.Chart.AppVersion }}
+{{- $digest := get $image (print $target "Digest") -}}
+image: "{{ $image.repository }}-{{ $target }}{{ if $digest }}@{{ $digest }}{{ else }}:{{ $tag }}{{ end }}"
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end -}}
 
@@ -79,20 +73,24 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{ add (ceil (.drain_timeout_s | default 30)) 20 }}
 {{- end -}}
 
-{{/* Takes the scheme. The slow start is a download of the tokenizer. */}}
-{{- define "splitserve.probes" -}}
-startupProbe:
-  httpGet: {path: /healthz, port: http, scheme: {{ . }}}
-  periodSeconds: 2
-  timeoutSeconds: 5
-  failureThreshold: 150
-livenessProbe:
-  httpGet: {path: /healthz, port: http, scheme: {{ . }}}
-  timeoutSeconds: 10
-  failureThreshold: 6
-readinessProbe:
-  httpGet: {path: /readyz, port: http, scheme: {{ . }}}
-  periodSeconds: 2
-  timeoutSeconds: 5
-  failureThreshold: 3
+{{/*
+The strategy of a Deployment of one. The old pod is told to end before the new one starts, but the
+new one does not wait for it, as it would with Recreate: on a lost machine a pod never ends.
+*/}}
+{{- define "splitserve.replaceAtOnce" -}}
+{type: RollingUpdate, rollingUpdate: {maxSurge: 0, maxUnavailable: 1}}
+{{- end -}}
+
+{{/* Takes (list $ part port's-name port): a Service for the release's own pods. */}}
+{{- define "splitserve.internalService" -}}
+{{- $part := slice . 0 2 -}}
+apiVersion: v1
+kind: Service
+metadata: {{- include "splitserve.metadata" $part | nindent 2 }}
+spec:
+  {{- with (first .).Values.podIpFamily }}
+  ipFamilies: [{{ . }}]
+  {{- end }}
+  selector: {{- include "splitserve.selector" $part | nindent 4 }}
+  ports: [{name: {{ index . 2 }}, port: {{ index . 3 }}, targetPort: {{ index . 2 }}}]
 {{- end -}}

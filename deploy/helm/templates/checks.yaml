@@ -1,22 +1,34 @@
 {{- /* What a schema cannot say. The controller checks the rest as it starts. */ -}}
 {{- $engine := .Values.engine }}
+{{- $groups := include "splitserve.groups" . | fromJson }}
+
 {{- $generators := 0 }}
-{{- range include "splitserve.groups" . | fromJson }}
-{{- if not (or .about.is_canary (eq .about.role "prefill")) }}{{ $generators = add $generators .about.wanted }}{{ end }}
+{{- range $groups }}
+{{- if not (or .about.is_canary (eq .about.role "prefill")) }}{{ $generators = add $generators .count }}{{ end }}
 {{- end }}
 {{- if not $generators }}
 {{- fail "no worker could generate: set decode.replicas or colocated.replicas to 1 or more" }}
 {{- end }}
+
+{{- $cache := .Values.modelCache }}
+{{- if and $cache.download $cache.readOnly }}
+{{- fail "modelCache.download cannot write to a volume that is modelCache.readOnly: turn one of them off" }}
+{{- end }}
+{{- if and $cache.readOnly (not $cache.existingClaim) }}
+{{- fail "modelCache.readOnly needs a volume that already holds the model: set modelCache.existingClaim" }}
+{{- end }}
+{{- if and $cache.download (not (or $cache.enabled $cache.existingClaim)) }}
+{{- fail "modelCache.download needs a volume: set modelCache.enabled or modelCache.existingClaim" }}
+{{- end }}
+
 {{- $first := dict }}
-{{- range $name, $group := include "splitserve.groups" . | fromJson }}
-{{- if $group.about.wanted }}
-{{- $gpus := int $group.values.gpus }}{{ $ranks := int $group.about.ranks }}{{ $its := $group.values.engine }}
-{{- if and $gpus (ne $gpus $ranks) }}
-{{- fail (printf "%s has gpus: %d and a tensor-parallel size of %d: set the size under engine, and leave gpus at auto" $name $gpus $ranks) }}
-{{- end }}
-{{- if eq ($its.kv_cache_dtype | default "auto") (ternary "int8" "fp8" (gt $gpus 0)) }}
-{{- fail (printf "%s has gpus: %d and kv_cache_dtype: %s; 8-bit KV is fp8 on a GPU, and int8 on the CPU" $name $gpus $its.kv_cache_dtype) }}
-{{- end }}
+{{- range $name, $group := $groups }}
+{{- if $group.count }}
+{{- $its := include "splitserve.workerSettings" $group.values | fromJson }}
+{{- include "splitserve.checkSettings" (list $name $group $its) }}
+{{- include "splitserve.checkDevices" (list $name $group $its) }}
+{{- include "splitserve.checkTiers" (list $name $group $its $) }}
+{{- include "splitserve.checkModels" (list $name $group.pod (list $its.model $its.spec_model)) }}
 {{- /* A canary pairs only with canaries. */}}
 {{- $track := toString $group.about.is_canary }}
 {{- if not (hasKey $first $track) }}{{ $_ := set $first $track (dict "name" $name "engine" $its) }}{{ end }}
@@ -28,13 +40,24 @@
 {{- end }}
 {{- end }}
 {{- end }}
-{{- $total := add .Values.prefill.replicas .Values.decode.replicas }}
+
+{{- range $role, $count := include "splitserve.configured" . | fromJson }}
+{{- if and $engine.autoscale (kindIs "invalid" $count) }}
+{{- fail (printf "%s.replicas is null, for another autoscaler, and engine.autoscale is on too: give a number, or turn it off" $role) }}
+{{- end }}
+{{- end }}
+{{- $total := add $groups.prefill.count $groups.decode.count }}
 {{- if or (lt $total (int ($engine.min_workers | default $total))) (gt $total (int ($engine.max_workers | default $total))) }}
 {{- fail (printf "prefill.replicas + decode.replicas is %d, which is not within engine.min_workers and engine.max_workers" $total) }}
 {{- end }}
-{{- if and (or $engine.autoscale $engine.autoscale_dry_run) (not (and .Values.prefill.replicas .Values.decode.replicas)) }}
+{{- if and (or $engine.autoscale $engine.autoscale_dry_run) (not (and $groups.prefill.count $groups.decode.count)) }}
 {{- fail "the autoscaler needs prefill.replicas and decode.replicas of 1 or more" }}
 {{- end }}
+{{- $rollout := .Values.rollout }}
+{{- if not (or (toString $rollout.maxSurge | trimSuffix "%" | atoi) (toString $rollout.maxUnavailable | trimSuffix "%" | atoi)) }}
+{{- fail "rollout.maxSurge and rollout.maxUnavailable are both 0, so no pod could be replaced: with no spare GPU, set maxUnavailable to 1" }}
+{{- end }}
+
 {{- range $name, $_ := .Values.pools }}
 {{- if not (hasKey ($engine.pools | default dict) $name) }}
 {{- fail (printf "pools.%s is not among engine.pools" $name) }}
@@ -50,13 +73,30 @@
 {{- if and (float64 .Values.canary.share) (not .Values.canary.decode.replicas) }}
 {{- fail "canary.share is set, so canary.decode.replicas must be 1 or more" }}
 {{- end }}
-{{- if and .Values.modelCache.download (not (or .Values.modelCache.enabled .Values.modelCache.existingClaim)) }}
-{{- fail "modelCache.download needs a volume: set modelCache.enabled or modelCache.existingClaim" }}
-{{- end }}
+
 {{- if and .Values.router.autoscaling.enabled (gt (int .Values.router.replicas) (int .Values.router.autoscaling.maxReplicas)) }}
 {{- fail "router.replicas is above router.autoscaling.maxReplicas" }}
 {{- end }}
-{{- /* Only a real cluster has this namespace, so `helm lint` and `helm template` pass. */}}
-{{- if and (not (.Capabilities.APIVersions.Has "ray.io/v1/RayCluster")) (lookup "v1" "ServiceAccount" .Release.Namespace "") }}
-{{- fail "this cluster has no KubeRay: install the KubeRay operator, 1.3 or newer, and then this chart" }}
+{{- $service := .Values.router.service }}
+{{- if eq (int $service.grpcPort) (int $service.httpPort) }}
+{{- fail (printf "router.service.grpcPort and httpPort are both %v: give each its own" $service.httpPort) }}
+{{- end }}
+{{- if and (eq (len ($service.ipFamilies | default list)) 2) (not (contains "DualStack" ($service.ipFamilyPolicy | default ""))) }}
+{{- fail "router.service.ipFamilies has two families: set router.service.ipFamilyPolicy to PreferDualStack or RequireDualStack" }}
+{{- end }}
+
+{{- $http := .Values.httpRoute }}{{ $grpc := .Values.grpcRoute }}
+{{- range $name, $route := dict "httpRoute" $http "grpcRoute" $grpc }}
+{{- if and $route.enabled (not $route.parentRefs) }}
+{{- fail (printf "%s is enabled and belongs to no Gateway: name one in %s.parentRefs" $name $name) }}
+{{- end }}
+{{- end }}
+{{- if and $http.enabled $grpc.enabled (deepEqual $http.parentRefs $grpc.parentRefs) }}
+{{- $hosts := concat ($http.hostnames | default list) ($grpc.hostnames | default list) }}
+{{- if not (and $http.hostnames $grpc.hostnames (eq (len $hosts) (len (uniq $hosts)))) }}
+{{- fail "httpRoute and grpcRoute share a listener and a host, so the Gateway would accept only one: give them different hostnames, or different sectionNames in parentRefs" }}
+{{- end }}
+{{- end }}
+{{- if and .Values.inferencePool.enabled (not .Values.inferencePool.endpointPickerRef.name) }}
+{{- fail "inferencePool is enabled and has no endpoint picker: name its Service in inferencePool.endpointPickerRef.name" }}
 {{- end }}

@@ -14,12 +14,13 @@ spec:
 {{- end }}
 {{- $models := list }}
 {{- range include "splitserve.groups" . | fromJson }}
-{{- $model := pick .values.engine "model" "revision" "spec_model" }}
-{{- range .values.engine.pools }}{{ $model = merge (pick . "spec_model") $model }}{{ end }}
-{{- if and $cache.download .about.wanted }}{{ $models = append $models $model | uniq }}{{ end }}
+{{- $model := pick (include "splitserve.workerSettings" .values | fromJson) "model" "revision" "spec_model" }}
+{{- if and $cache.download .count }}{{ $models = append $models $model | uniq }}{{ end }}
 {{- end }}
+{{- /* It runs where routers do, and reaches the hub as they do. */}}
+{{- $values := set (omit .Values.router "podTemplate") "podTemplate" $cache.podTemplate }}
 {{- range $models }}
-{{- $template := include "splitserve.downloadPod" (list $ .) }}
+{{- $template := include "splitserve.withOverrides" (list "modelCache" $values (include "splitserve.downloadPod" (list $ .))) }}
 ---
 apiVersion: batch/v1
 kind: Job
@@ -31,7 +32,7 @@ spec:
   template: {{- $template | nindent 4 }}
 {{- end }}
 
-{{/* Takes (list $ settings). It runs where routers do, and reaches the hub as they do. */}}
+{{/* Takes (list $ settings). */}}
 {{- define "splitserve.downloadPod" -}}
 {{- $ := first . }}{{ $pod := list $ $.Values.router "models" -}}
 metadata:
@@ -42,11 +43,10 @@ spec:
   restartPolicy: Never
   containers:
     - name: download
-      {{- include "splitserve.image" (list $ "router" dict) | nindent 6 }}
+      {{- include "splitserve.image" (list $ "router" $.Values.image) | nindent 6 }}
       command: [splitserve, download]
       env:
         {{- include "splitserve.hubEnv" $ | indent 8 }}
         {{- include "splitserve.settings" (last .) | indent 8 }}
-        {{- include "splitserve.env" $.Values.router.env | indent 8 }}
       {{- include "splitserve.container" $pod | nindent 6 }}
 {{- end -}}

@@ -1,0 +1,60 @@
+{{- $configured := include "splitserve.configured" . | fromJson }}
+{{- $rollout := .Values.rollout }}
+{{- $part := list . "worker" }}
+{{- range $group, $its := include "splitserve.groups" . | fromJson }}
+{{- $name := printf "%s-%s" $.Release.Name $group }}
+{{- $about := merge $its.about (dict "version" 2 "pod_wait_s" $rollout.podWaitSeconds) }}
+{{- $replicas := $its.count }}
+{{- $has_replicas := true }}
+
+{{- /* Others scale the three roles too, and an upgrade must not undo what they did. */}}
+{{- if hasKey $configured $group }}
+  {{- $_ := set $about "configured" $configured }}
+  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace $name }}
+  {{- $before := dig "metadata" "annotations" "splitserve/chart" "{}" $live | fromJson }}
+  {{- if or (kindIs "invalid" (get $configured $group)) (and $.Values.engine.autoscale (ne $group "colocated")) }}
+    {{- /* Once written, the field stays: taking it out would reset it to 1. */}}
+    {{- $has_replicas = $before.has_replicas | default false }}
+    {{- $replicas = ($live.spec).replicas }}
+  {{- else if eq (toJson $before.configured) (toJson $configured) }}
+    {{- $replicas = $live.spec.replicas }}
+  {{- else if $live }}
+    {{- /* The controller ends a role's last worker, once another one can generate. */}}
+    {{- $replicas = max $replicas (min $live.spec.replicas 1) }}
+  {{- end }}
+{{- end }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $name }}
+  labels:
+    {{- include "splitserve.labels" $part | nindent 4 }}
+    splitserve/group: {{ $group }}
+  annotations:
+    splitserve/chart: {{ set $about "has_replicas" $has_replicas | toJson | quote }}
+spec:
+  {{- if $has_replicas }}
+  replicas: {{ int $replicas }}
+  {{- end }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{ pick $rollout "maxSurge" "maxUnavailable" | toJson }}
+  minReadySeconds: {{ int $rollout.minReadySeconds }}
+  {{- /* An hour to pull the image and load the model. */}}
+  progressDeadlineSeconds: {{ add 3600 $rollout.podWaitSeconds $rollout.minReadySeconds }}
+  selector:
+    matchLabels:
+      {{- include "splitserve.selector" $part | nindent 6 }}
+      splitserve/group: {{ $group }}
+  template: {{- toYaml $its.pod | nindent 4 }}
+{{- end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "splitserve.metadata" $part | nindent 2 }}
+spec:
+  maxUnavailable: {{ .Values.workers.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "splitserve.selector" $part | nindent 6 }}
