@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 STUBS ?= src
 DOCKER ?= docker
-TAG ?= $(shell sed -n 's/^appVersion: //p' deploy/helm/Chart.yaml)
+DEVICE ?= cuda
+images = $(PYTHON) scripts/images.py $(1) --docker="$(DOCKER)" --tag="$(TAG)" --build-args="$(BUILD_ARGS)"
 # A path in ARGS replaces the target's own folders. They run in the order given: put the slowest
 # first, so that short files keep both processes busy at the end.
 pytest = $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -o testpaths='$(1)' $(ARGS)
@@ -11,7 +12,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/bin
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-unit test-toolchain lint stubs reference images constraints
+.PHONY: run test test-unit test-toolchain test-cluster lint stubs reference images install-local constraints
 
 run: .venv/ready ## Start a local cluster, stream a sample answer, and keep serving
 	-@SUDO=false scripts/install-tools redis-server
@@ -27,6 +28,9 @@ test-unit: .venv/ready ## Run the fast tests
 test-toolchain: .venv/ready ## Run the tests that need Helm, Kubernetes, Prometheus or grpcurl
 	@scripts/install-tools redis-server grpcurl helm etcd kube-apiserver promtool
 	$(call pytest,tests/toolchain)
+
+test-cluster: .venv/ready ## Build the images and test them on real pods; it needs root, or it skips
+	scripts/in-cluster pytest -o testpaths=tests/cluster $(ARGS)
 
 lint: .venv/ready ## Check style, types, import rules, the protos, and what is generated
 	@scripts/install-tools buf
@@ -47,12 +51,11 @@ stubs: .venv/ready ## Generate the gRPC stubs from proto/
 reference: .venv/ready ## Generate docs/reference and the chart's schema from the code
 	$(BIN)/python scripts/reference.py
 
-images: ## Build and push $(IMAGE)-router and $(IMAGE)-worker
-	@test -n "$(IMAGE)" || { echo "name the repository: make images IMAGE=REGISTRY/splitserve" >&2; exit 2; }
-	set -e; for target in router worker; do \
-		$(DOCKER) build --file deploy/Dockerfile --target $$target --tag "$(IMAGE)-$$target:$(TAG)" .; \
-		$(DOCKER) push "$(IMAGE)-$$target:$(TAG)"; \
-	done
+images: ## Build and push $(IMAGE)-router and $(IMAGE)-worker; DEVICE=cpu leaves CUDA out
+	@$(call images,push) --repository="$(IMAGE)" --device="$(DEVICE)"
+
+install-local: ## Build the CPU images, and install the chart in the current kind or minikube cluster
+	@$(call images,install-local) --helm-args="$(ARGS)"
 
 constraints: ## Pin what .venv holds now
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -1,4 +1,4 @@
-"""Prints the requirements of the router's image or the worker's, from pyproject.toml."""
+"""Writes each image's requirements, from pyproject.toml and constraints.txt, into a folder."""
 
 import sys
 import tomllib
@@ -6,7 +6,26 @@ from pathlib import Path
 
 WORKERS_ONLY = ("torch", "numba", "nixl-cu12")
 
+
+def requirement_files(root: Path) -> dict[str, str]:
+    pyproject = tomllib.loads((root / "pyproject.toml").read_text())
+    required = pyproject["project"]["dependencies"]
+    files = {
+        "constraints.txt": (root / "constraints.txt").read_text().splitlines(),
+        "build.txt": pyproject["build-system"]["requires"],
+        "router.txt": [line for line in required if not line.startswith(WORKERS_ONLY)],
+        "worker-cpu.txt": required,
+        "worker-cuda.txt": required + pyproject["project"]["optional-dependencies"]["recurrent"],
+    }
+    # UCX's memory hooks link to CUDA's runtime, and the pinned torch brings that of CUDA 13.
+    return {
+        name: "".join(f"{line}\n" for line in lines).replace("nixl-cu12", "nixl-cu13")
+        for name, lines in files.items()
+    }
+
+
 if __name__ == "__main__":
-    for line in tomllib.loads(Path("pyproject.toml").read_text())["project"]["dependencies"]:
-        if sys.argv[1] == "worker" or not line.startswith(WORKERS_ONLY):
-            print(line)
+    folder = Path(sys.argv[1])
+    folder.mkdir()
+    for name, text in requirement_files(Path()).items():
+        (folder / name).write_text(text)
