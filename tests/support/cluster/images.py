@@ -145,7 +145,9 @@ def _building():
 
 def _buildah(*arguments, **options):
     storage = (f"--root={CACHE}/buildah", "--runroot=/run/buildah", "--storage-driver=overlay")
-    return _run("buildah", *storage, *arguments, **options)
+    config = Path("/run/buildah.conf")  # or it makes /etc/cni
+    config.write_text('[network]\nnetwork_config_dir = "/run/cni"\n')
+    return _run("env", f"CONTAINERS_CONF={config}", "buildah", *storage, *arguments, **options)
 
 
 def _ctr(*arguments, **options):

@@ -77,8 +77,7 @@ def divert_writes(folder):
         """
         mount --make-rshared /
         mount -t tmpfs tmpfs /run
-        for path in /etc/cni /var/lib /var/log /var/tmp; do
-            [ -d $path ] || continue
+        for path in /var/lib /var/log /var/tmp; do
             layer=$1/overlays$path
             mkdir -p "$layer/upper" "$layer/work"
             options="lowerdir=$path,upperdir=$layer/upper,workdir=$layer/work"
