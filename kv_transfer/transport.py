@@ -25,7 +25,7 @@ class Transport(Protocol):
         """The transport in use, for operators."""
 
     def peer_lanes(self) -> set[str] | None:
-        """The lanes of its connections with peers, whoever opened them. None if it cannot tell."""
+        """The lanes over which it has read from peers. None if it cannot tell."""
 
     def twin(self, pool: torch.Tensor) -> AbstractAsyncContextManager["Transport"]:
         """One of its kind with no connections yet, to read into another pool."""

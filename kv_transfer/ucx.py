@@ -16,6 +16,7 @@ from splitserve.kv_transfer.connections import Connections
 from splitserve.kv_transfer.shards import ONLY, Offsets, Place, ShardRead, plan_read
 from splitserve.kv_transfer.transport import TransferError, all_ended
 from splitserve.kv_transfer.ucx_log import process_log
+from splitserve.kv_transfer.ucx_setup import default_settings, load_nixl
 from splitserve.v1.transfer_pb2 import PoolEndpoint, UcxEndpoint
 
 Result = TypeVar("Result")
@@ -42,11 +43,11 @@ class UcxTransport:
         self.endpoint = PoolEndpoint(boot_id=boot_id, shards=[self._shard])
 
     def describe(self) -> str:
-        own, with_peers = self._log.lanes(self.endpoint.boot_id, self._pool.is_cuda)
+        own, with_peers = self._log.lanes(self.endpoint.boot_id)
         return "/".join(["ucx", *(own + with_peers)[-1:]])
 
     def peer_lanes(self) -> set[str] | None:
-        own, with_peers = self._log.lanes(self.endpoint.boot_id, self._pool.is_cuda)
+        own, with_peers = self._log.lanes(self.endpoint.boot_id)
         return set(with_peers) if own or with_peers else None
 
     @contextlib.asynccontextmanager
@@ -126,9 +127,7 @@ class UcxTransport:
             await self._call(self._agent.invalidateRemoteMD, await peer)
 
     def _start_agent(self, boot_id: str) -> None:
-        from nixl_cu12 import _bindings  # type: ignore[attr-defined]
-
-        self._nixl: Any = _bindings
+        self._nixl = load_nixl()
         if self._pool.is_cuda:
             torch.cuda.set_device(self._pool.device)  # UCX looks for the thread's context
         options = self._nixl.nixlAgentConfig()
@@ -136,7 +135,9 @@ class UcxTransport:
         options.pthrDelay = _PROGRESS_DELAY_US
         options.useListenThread = False
         self._agent = self._nixl.nixlAgent(boot_id, options)
-        self._backends = [self._agent.createBackend("UCX", {})]
+        settings = default_settings(self._pool.is_cuda) | self._log.settings
+        engine_config = ",".join(f"{name}={value}" for name, value in settings.items())
+        self._backends = [self._agent.createBackend("UCX", {"engine_config": engine_config})]
         region = (self._local.base_address, self._pool.nbytes, self._local.gpu_index, "")
         regions = self._nixl.nixlRegDList(self._segment(self._local), [region])
         self._agent.registerMem(regions, self._backends)

@@ -10,10 +10,11 @@ from splitserve.core.check import Check, Status
 from splitserve.kv_transfer.directory.check import check_redis
 from splitserve.kv_transfer.probe import Prober
 from splitserve.kv_transfer.transport import TransferError
+from splitserve.kv_transfer.ucx_log import STAGED
 from splitserve.v1 import doctor_pb2 as pb
 from splitserve.v1.doctor_pb2_grpc import DoctorServicer
 from splitserve.worker.machine_checks import check_machine, rdma_ports
-from splitserve.worker.open_pool import check_lanes_known
+from splitserve.worker.open_pool import GPUDIRECT_ADVICE, check_lanes_known
 from splitserve.worker.status import WorkerStatus
 
 _NO_REDIS = Check("redis", "warn", "none, so routers go by what they remember: set --redis-url")
@@ -58,6 +59,9 @@ class DoctorService(DoctorServicer):
         elif "tcp" in measured.lanes and (self._config.require_rdma or rdma_ports()):
             status = "fail" if self._config.require_rdma else "warn"
             detail += "; that is TCP, not RDMA: see both workers' rdma checks, then the fabric"
+        elif self._pool.is_cuda and any(lane.endswith(STAGED) for lane in measured.lanes):
+            status = "warn"
+            detail += f"; that is through host memory, not GPUDirect RDMA: {GPUDIRECT_ADVICE}"
         return pb.ProbeResponse(
             finding=_pair(status, detail), transport=measured.transport, bytes_per_s=bytes_per_s
         )

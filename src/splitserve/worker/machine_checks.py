@@ -1,7 +1,6 @@
 """Checks what this process can use of its machine: GPU, RDMA, locked and shared memory."""
 
 import contextlib
-import importlib.util
 import logging
 import os
 import re
@@ -15,6 +14,7 @@ import torch
 from splitserve.config import Config
 from splitserve.core.check import Check, Status
 from splitserve.core.errors import StartupError
+from splitserve.kv_transfer.ucx_setup import RDMA_DRIVER, nixl_advice, nixl_package
 
 logger = logging.getLogger(__name__)
 ROOT = Path("/")
@@ -23,12 +23,7 @@ _UCX_LOCKED_BYTES = 512 * _MIB  # room for its queues and buffers, beside the po
 _SHARED_BYTES = 128 * _MIB  # a private Ray's object store is 80 MiB
 _CAP_IPC_LOCK = 1 << 14
 # The names in UCX_TLS that select each transport that can read a peer's memory.
-_RDMA_NAMES = (
-    {"ib", "rc", "rc_v", "rc_verbs"},
-    {"ib", "rc", "rc_x", "rc_mlx5"},
-    {"ib", "dc", "dc_x", "dc_mlx5"},
-    {"ib", "srd"},
-)
+_RDMA_NAMES = ({"ib", "rc", "rc_v", "rc_verbs"}, {"ib", "rc", "rc_x", "rc_mlx5"})
 
 
 def check_machine(config: Config, pool: torch.Tensor | None = None) -> list[Check]:
@@ -59,9 +54,13 @@ def enforce(worker_id: str, checks: Iterable[Check]) -> None:
 
 
 def rdma_ports() -> dict[str, bool]:
-    """Whether each is active, by its name in UCX, such as mlx5_0:1."""
-    states = sorted(ROOT.glob("sys/class/infiniband/*/ports/*/state"))
-    return {f"{s.parents[2].name}:{s.parent.name}": "ACTIVE" in _text(s) for s in states}
+    """Those that UCX can drive, by their names there, such as mlx5_0:1. True for an active one."""
+    drivers = _rdma_drivers()
+    return {
+        f"{device}:{state.parent.name}": "ACTIVE" in _text(state)
+        for state in sorted(ROOT.glob("sys/class/infiniband/*/ports/*/state"))
+        if drivers[device := state.parents[2].name].startswith(RDMA_DRIVER)
+    }
 
 
 def ucx_allows(variable: str, names: set[str]) -> bool:
@@ -69,6 +68,15 @@ def ucx_allows(variable: str, names: set[str]) -> bool:
     value = os.environ.get(variable) or "all"
     listed = {name.lstrip("\\") for name in value.removeprefix("^").split(",")}
     return bool(listed & {"all", *names}) != value.startswith("^")
+
+
+def _rdma_drivers() -> dict[str, str]:
+    """By device. udev may have renamed one, so its name counts only where it has no driver."""
+    drivers = {}
+    for device in sorted(ROOT.glob("sys/class/infiniband/*")):
+        link = device / "device/driver"
+        drivers[device.name] = link.readlink().name if link.is_symlink() else device.name
+    return drivers
 
 
 def _gpu(device: str) -> Check:
@@ -92,7 +100,14 @@ def _gpu(device: str) -> Check:
 def _rdma(ports: dict[str, bool], transport: str, obstacle: Status) -> Check:
     active = [port for port, is_active in ports.items() if is_active]
     devices = os.environ.get("UCX_NET_DEVICES")
-    if not ports and obstacle == "ok":
+    if not ports and (drivers := _rdma_drivers()):
+        found = ", ".join(f"{device} ({driver})" for device, driver in drivers.items())
+        problem = (
+            f"NIXL's UCX cannot drive {found}, only {RDMA_DRIVER} devices (NVIDIA ConnectX-4 "
+            "and later), so KV blocks would cross machines over TCP"
+        )
+        obstacle = "fail" if obstacle == "fail" else "warn"
+    elif not ports and obstacle == "ok":
         problem = "no device, so KV blocks cross machines over TCP"
     elif not ports:
         problem = "no device in /sys/class/infiniband: use a machine with one, or drop require_rdma"
@@ -102,8 +117,8 @@ def _rdma(ports: dict[str, bool], transport: str, obstacle: Status) -> Check:
         problem = "cannot open /dev/infiniband/uverbs*: give the container an RDMA device"
     elif transport == "grpc":
         problem = "transport is grpc, which has no RDMA: set --transport ucx"
-    elif not importlib.util.find_spec("nixl_cu12"):
-        problem = "NIXL is missing: pip install nixl-cu12"
+    elif not nixl_package():
+        problem = f"NIXL is missing: {nixl_advice()}"
     elif not any(ucx_allows("UCX_TLS", names) for names in _RDMA_NAMES):
         problem = f"UCX_TLS={os.environ['UCX_TLS']} excludes RDMA: unset it, or allow rc"
     elif devices != "lo" and not any(  # a cluster on loopback has no use for the network

@@ -19,6 +19,8 @@ from splitserve.kv_transfer.pool_bytes import PoolBytes
 from splitserve.kv_transfer.shards import Place
 from splitserve.kv_transfer.transport import TransferError, Transport
 from splitserve.kv_transfer.ucx import UcxTransport
+from splitserve.kv_transfer.ucx_log import STAGED
+from splitserve.kv_transfer.ucx_setup import RDMA_LANES, require_gpudirect
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import is_loopback, join_address
 from splitserve.v1.transfer_pb2 import PoolEndpoint
@@ -28,6 +30,7 @@ from splitserve.worker.slot import WorkerSlot
 
 logger = logging.getLogger(__name__)
 _READ_TIMEOUT_S = 30  # not peer_timeout_s: other workers may be warming up on the same cores
+GPUDIRECT_ADVICE = "load nvidia-peermem, or use NVIDIA's open kernel modules on Linux 5.12+"
 
 
 @asynccontextmanager
@@ -43,6 +46,8 @@ async def open_pool(
     """The gRPC transport joins `server`, which is at `address` and has not started."""
     if is_loopback(slot.host):
         os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    if _needs_gpudirect(config, pool):
+        require_gpudirect()
     place = Place(slot.rank, slot.ranks)
     transport = _start_ucx(config, pool, boot_id, place)
     if not transport:
@@ -53,6 +58,10 @@ async def open_pool(
         yield transport
     finally:
         await transport.close()
+
+
+def _needs_gpudirect(config: Config, pool: torch.Tensor) -> bool:
+    return config.require_rdma and pool.is_cuda
 
 
 def _start_ucx(config: Config, pool: torch.Tensor, boot_id: str, place: Place) -> Transport | None:
@@ -90,14 +99,29 @@ async def _check_transport(
         if blocks.get(spans[:1]) != noise:
             raise TransferError("other bytes arrived")
     except (TransferError, TimeoutError) as error:
+        advice = "check --host, --transport and the UCX_* variables"
+        if _needs_gpudirect(config, pool):
+            advice = f"require_rdma on a GPU needs GPUDirect RDMA: {GPUDIRECT_ADVICE}; {advice}"
         raise StartupError(
             f"{transport.describe()} cannot read this worker's own pool "
-            f"({str(error) or 'timed out'}): check --host, --transport and the UCX_* variables"
+            f"({str(error) or 'timed out'}): {advice}"
         ) from error
     blocks.put(spans, before)
     if not is_loopback(slot.host):  # `up` keeps its progress lines clean
         logger.info("%s: read its own pool over %s", slot.id, transport.describe())
-    enforce(slot.id, check_lanes_known(transport, config.require_rdma))
+    checks = check_lanes_known(transport, config.require_rdma)
+    if pool.is_cuda:
+        checks += check_gpudirect(transport.describe(), config.require_rdma)
+    enforce(slot.id, checks)
+
+
+def check_gpudirect(own_read: str, require_rdma: bool) -> list[Check]:
+    """Judges how a pool on a GPU was read by its own worker. Empty if all is well, or unknown."""
+    lane = own_read.partition("/")[2]
+    if not lane or lane in RDMA_LANES or not (require_rdma or lane.endswith(STAGED)):
+        return []
+    problem = f"the GPU's memory is read over {own_read}, not by GPUDirect RDMA: {GPUDIRECT_ADVICE}"
+    return [Check("gpudirect", "fail" if require_rdma else "warn", problem)]
 
 
 def check_lanes_known(transport: Transport, require_rdma: bool) -> list[Check]:
@@ -107,7 +131,7 @@ def check_lanes_known(transport: Transport, require_rdma: bool) -> list[Check]:
         return []
     problem = (
         "UCX's log does not reach the worker, so a fall to TCP would pass unseen: "
-        "unset UCX_LOG_LEVEL and UCX_LOG_FILE, or set UCX_TLS=^tcp"
+        "unset UCX_LOG_LEVEL, UCX_LOG_FILE and UCX_PROTO_INFO, or set UCX_TLS=^tcp"
     )
     return [Check("lanes", "fail" if require_rdma else "warn", problem)]
 

@@ -106,7 +106,7 @@ async def running_worker(
             pages=pages,
             other_ranks=others,
         )
-        transport.on_read = LaneWatch(worker, prober, config.require_rdma).note_read
+        transport.on_read = LaneWatch(worker, config.require_rdma).note_read
         decode = DecodeService(engine, transfers, loaded.grammars, worker)
         add_DecodeServicer_to_server(decode, server)
         add_PrefillServicer_to_server(PrefillService(engine, transfers), server)

@@ -2,13 +2,13 @@
 
 import asyncio
 import itertools
-import sys
 
 import pytest
 import torch
 
 from support.checkpoints import VARIANTS, write_checkpoint
 from support.clusters import GREEDY, cluster_of, random_prompt
+from support.machines import without_nixl
 from support.waiting import until
 
 
@@ -86,7 +86,7 @@ async def test_short_prompts_skip_the_handoff(tiny):
 
 
 async def test_without_nixl_blocks_move_over_grpc_and_the_status_says_so(tiny, monkeypatch):
-    monkeypatch.setitem(sys.modules, "nixl_cu12", None)
+    without_nixl(monkeypatch)
     async with cluster_of(tiny) as cluster:
         assert (await cluster.same(random_prompt(100, 0))).route.transferred_tokens == 96
         status = (await cluster.front.http.get("/admin/status")).json()

@@ -23,6 +23,10 @@ def found(name, pool=None, **settings):
         ({"state": "1: DOWN"}, {}, "warn", "no active port among mlx5_0:1"),
         ({"device_file": False}, {}, "warn", "/dev/infiniband"),
         ({}, {"UCX_TLS": "tcp,cuda_copy"}, "warn", "UCX_TLS"),
+        ({"device": "rdmap0s6", "driver": "efa"}, {}, "warn", "cannot drive rdmap0s6 (efa)"),
+        ({"device": "mlx4_0", "driver": "mlx4_core"}, {}, "warn", "only mlx5 devices"),
+        ({"device": "rxe0", "driver": None}, {}, "warn", "cannot drive rxe0"),
+        ({}, {"UCX_TLS": "dc,cuda_copy"}, "warn", "UCX_TLS"),
         ({}, {"UCX_TLS": "^ib"}, "warn", "UCX_TLS"),
         ({}, {"UCX_NET_DEVICES": "eth0"}, "warn", "UCX_NET_DEVICES"),
     ],
@@ -42,6 +46,12 @@ def test_variables_that_allow_rdma(monkeypatch, tmp_path, lanes):
     monkeypatch.setenv("UCX_TLS", lanes)
     monkeypatch.setenv("UCX_NET_DEVICES", "eth0,mlx5_0:1")
     assert found("rdma", require_rdma=True).status == "ok"
+
+
+def test_a_device_is_known_by_its_driver_whatever_its_name(monkeypatch, tmp_path):
+    fake_machine(monkeypatch, tmp_path, device="ibp24s0")
+    fake_machine(monkeypatch, tmp_path, device="irdma0", driver="ice")
+    assert found("rdma", require_rdma=True)[1:] == ("ok", "active: ibp24s0:1")
 
 
 def test_memlock_must_hold_a_pool_in_host_memory_where_there_is_rdma(monkeypatch, tmp_path):

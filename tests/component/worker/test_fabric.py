@@ -2,7 +2,6 @@
 
 import asyncio
 import resource
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -17,7 +16,7 @@ from splitserve.worker.loading import load_engine
 from splitserve.worker.server import serve_worker
 from splitserve.worker.slot import WorkerSlot
 from support.clusters import DEFAULTS, cluster_of, random_prompt
-from support.machines import fake_machine
+from support.machines import fake_machine, without_nixl
 from support.waiting import until
 
 
@@ -47,7 +46,7 @@ async def test_rdma_required_does_not_fall_back_to_grpc(tiny, monkeypatch, tmp_p
     with pytest.raises(StartupError, match="require_rdma is set, but NIXL does not load"):
         async with cluster_of(tiny, ["decode-0"], require_rdma=True):
             pass
-    monkeypatch.setitem(sys.modules, "nixl_cu12", None)
+    without_nixl(monkeypatch)
     with pytest.raises(StartupError, match="NIXL is missing"):
         async with cluster_of(tiny, ["decode-0"], require_rdma=True):
             pass
@@ -94,9 +93,8 @@ async def test_only_a_workers_own_read_over_tcp_is_fatal(tiny, monkeypatch, tmp_
             strict.engine.layout.groups[0], strict.transfers.transport.endpoint, [0], [0]
         )
         await hand_off(cluster, "prefill-fast", "decode-0")
-        assert strict.transfers.transport.peer_lanes() == {"tcp", "cma"}
-        prober = strict.transfers.transport.on_read.__self__._prober
-        await until(lambda: not prober._running)
+        assert strict.transfers.transport.peer_lanes() == {"cma"}
+        assert strict.transfers.transport.describe() == "ucx/cma"
         assert not strict.fatal.done()
 
         await hand_off(cluster, "prefill-slow", "decode-0")
@@ -105,12 +103,11 @@ async def test_only_a_workers_own_read_over_tcp_is_fatal(tiny, monkeypatch, tmp_
 
 
 async def test_one_rank_of_several_that_reads_over_tcp_is_fatal():
-    lanes, probe = {"rc_mlx5", "tcp"}, asyncio.Future()  # the ranks' together
-    probe.set_result(SimpleNamespace(lanes=lanes))
+    lanes = {"rc_mlx5", "tcp"}  # the ranks' together
     host = SimpleNamespace(fatal=asyncio.Future(), info=SimpleNamespace(id="w"))
     transport = SimpleNamespace(peer_lanes=lambda: lanes)
     host.transfers = SimpleNamespace(transport=transport, counters={})
-    watch = LaneWatch(host, SimpleNamespace(measure=lambda *_: probe), require_rdma=True)
+    watch = LaneWatch(host, require_rdma=True)
     watch.note_read(SimpleNamespace(boot_id="peer"))
     with pytest.raises(StartupError, match="w read KV blocks over TCP"):
         await asyncio.wait_for(host.fatal, 30)
