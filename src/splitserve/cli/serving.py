@@ -75,11 +75,9 @@ def controller(config: Config) -> None:
         if config.ray_cluster:
             from splitserve.control.pods.api import ClusterApi
             from splitserve.control.pods.node import pod_node
-            from splitserve.control.pods.reconciler import mend_head
 
             api = ClusterApi(config.ray_cluster)
-            node = pod_node(config, while_waiting=lambda: mend_head(api))  # a Ray driver needs one
-            home = stack.enter_context(node).home
+            home = stack.enter_context(pod_node(config)).home  # a Ray driver needs a node
         stack.enter_context(ray_runtime(config.ray_address, "splitserve", home))
         from splitserve.control.controller import Controller  # only now may Ray be imported
 

@@ -206,7 +206,7 @@ class AddressSettings(Settings):
     worker_addresses: Addresses | None = None
     """The workers of a router that has no controller, as `host:port,...`."""
     ray_cluster: str | None = None
-    """The RayCluster whose pods hold the workers. The Helm chart sets it."""
+    """The Helm release whose pods are the nodes of Ray. The chart sets it."""
 
 
 class RolloutSettings(Settings):

@@ -20,7 +20,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from splitserve.config import Config, load_config
-from splitserve.control.worker_mark import mark_warm
+from splitserve.control.worker_mark import keep_mark
 from splitserve.core.errors import SplitserveError
 from splitserve.rpc.channels import Channels
 from splitserve.telemetry.logs import configure_logging
@@ -59,6 +59,7 @@ class WorkerActor:
             slot = dataclasses.replace(slot, host=ray.util.get_node_ip_address())
         configure_logging(config)
         self._state = WorkerState()
+        self._mark = threading.Thread(target=keep_mark, daemon=True)
         self._changed = threading.Condition()
         self._drain: Callable[[], object] = lambda: self._set("stopped", end="it was drained")
         # Ray runs only this method on the main thread, and its own handler would exit at once.
@@ -67,6 +68,9 @@ class WorkerActor:
 
     def next_state(self, seen: WorkerState | None) -> WorkerState:
         with self._changed:
+            # A rollout may end an old pod once this one is ready, so routers must know of it first.
+            if self._is_in_pod and seen and seen.address and not self._mark.ident:
+                self._mark.start()
             self._changed.wait_for(lambda: self._state != seen, _POLL_S)
             return self._state
 
@@ -86,8 +90,6 @@ class WorkerActor:
                         loop.call_soon_threadsafe(draining.set)
 
                 self._drain = drain
-                if self._is_in_pod:
-                    mark_warm()
                 self._set("ready", address)
                 self._drain_begun = loop.create_task(note_drain(address))
 
@@ -101,6 +103,8 @@ class WorkerActor:
             uvloop.run(serve_worker(config, slot, loaded, on_ready, draining))
             self._set("stopped", end="it was drained")
         except SplitserveError as error:
+            if self._is_in_pod:  # whose log is where an operator looks first
+                logger.error("%s failed: %s", slot.id, error)
             self._set("failed", end=str(error))
         except BaseException as error:
             logger.exception("%s failed", slot.id)

@@ -11,7 +11,7 @@ from splitserve.config import Config
 from splitserve.control import rank_groups
 from splitserve.control.actor import WorkerActor, WorkerState, in_bundle
 from splitserve.control.ray_calls import call_ray
-from splitserve.core.stall_watchdog import FATAL_TIMEOUTS, watch_for_stall
+from splitserve.core.stall_watchdog import watch_for_stall
 from splitserve.core.tasks import first_to_end
 from splitserve.worker.slot import WorkerSlot
 
@@ -59,9 +59,9 @@ async def fail_if_unplaced(
 
 
 async def follow(
-    actor: Any, on_state: Callable[[WorkerState], None], is_adopted: bool, timeout_s: float
+    actor: Any, on_state: Callable[[WorkerState], None], is_adopted: bool, silence_s: float
 ) -> None:
-    """Reports the actor's states until it ends or has long been silent."""
+    """Reports the actor's states until it ends or has been silent for so long."""
     state = WorkerState("")
     answers = 0
     end = "it does not answer"
@@ -84,6 +84,6 @@ async def follow(
         must_answer = state.was_ready or (is_adopted and not answers)  # one that starts is busy
         return answers if must_answer else object()  # a new object always counts as progress
 
-    await first_to_end(ask(), watch_for_stall(progress, lambda: FATAL_TIMEOUTS * timeout_s))
+    await first_to_end(ask(), watch_for_stall(progress, lambda: silence_s))
     if not state.end:
         on_state(WorkerState("failed", "", end, state.was_ready))

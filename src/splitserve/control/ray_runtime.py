@@ -3,8 +3,8 @@
 Ray reads some variables as it is imported, so nothing may import it before these functions run.
 
 A pod's node is not started by `ray start`. That command's head reports to Ray's makers even that
-usage statistics are off, and its `--block` outlives a raylet that exits cleanly. So `_start_head`
-and `_join` use `ray._private`, which ties this module to the versions of Ray that it was run on.
+usage statistics are off, and its `--block` outlives a raylet that exits cleanly. So this module
+uses `ray._private`, which ties it to the versions of Ray that it was run on.
 """
 
 import contextlib
@@ -77,19 +77,14 @@ def ray_runtime(
 
 
 @contextlib.contextmanager
-def ray_node(
-    host: str,
-    head_address: str,
-    labels: dict[str, str] | None,
-    while_waiting: Callable[[], None] = lambda: None,
-) -> Iterator[RayNode]:
+def ray_node(host: str, head_address: str, labels: dict[str, str] | None) -> Iterator[RayNode]:
     """Runs a node. One with no labels is the head, and any other waits for the head."""
     _prepare(is_loopback(host), starts_node=True)
     import ray
 
     with _private_home() as home, contextlib.ExitStack() as stack:
         if labels is not None:
-            _await_head(head_address, while_waiting)
+            _await_head(head_address)
         try:
             with _as_home(home):
                 if labels is None:
@@ -105,6 +100,19 @@ def ray_node(
             return not any(kind in _ESSENTIAL_PROCESSES for kind, _ in node.dead_processes())
 
         yield RayNode(home, is_alive)
+
+
+def declare_dead(node_id: str) -> None:
+    """Ray's public API only asks a living node to end. This is the call that a node ends with."""
+    import ray
+    from ray._private.gcs_utils import create_gcs_channel
+    from ray.core.generated import gcs_service_pb2, gcs_service_pb2_grpc
+
+    messages: Any = gcs_service_pb2
+    death = {"reason": "UNEXPECTED_TERMINATION", "reason_message": "its container has ended"}
+    request = messages.UnregisterNodeRequest(node_id=bytes.fromhex(node_id), node_death_info=death)
+    with create_gcs_channel(ray.get_runtime_context().gcs_address) as channel:
+        gcs_service_pb2_grpc.NodeInfoGcsServiceStub(channel).UnregisterNode(request, _CONNECT_S)
 
 
 def _prepare(is_loopback_only: bool, starts_node: bool) -> None:
@@ -162,7 +170,7 @@ def _init(address: str, **options: Any) -> None:
 
 
 def _start_head(host: str, port: int, home: str) -> Any:
-    """KubeRay passes the Redis that outlives it in RAY_REDIS_ADDRESS and the variables below."""
+    """The chart passes the Redis that outlives it in RAY_REDIS_ADDRESS and the variables below."""
     from ray._private import worker
 
     os.environ["RAY_GCS_SERVER_PORT"] = str(port)
@@ -198,7 +206,7 @@ def _join(host: str, head_address: str, home: str, labels: dict[str, str]) -> An
     return node.Node(parameters, shutdown_at_exit=False)
 
 
-def _await_head(address: str, while_waiting: Callable[[], None]) -> None:
+def _await_head(address: str) -> None:
     has_logged = False
     while True:
         try:
@@ -207,5 +215,4 @@ def _await_head(address: str, while_waiting: Callable[[], None]) -> None:
             if not has_logged:
                 logger.info("waiting for Ray's head at %s (%s)", address, error)
             has_logged = True
-            while_waiting()
             time.sleep(1)

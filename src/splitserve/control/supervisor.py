@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -18,12 +18,12 @@ from splitserve.control.actor_handles import fail_if_unplaced, follow, kill
 from splitserve.control.children import next_backoff_s
 from splitserve.control.ray_calls import call_ray
 from splitserve.core.errors import StartupError
+from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
 from splitserve.core.tasks import first_to_end
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.role_call import change_role
 
 logger = logging.getLogger(__name__)
-_FORGIVEN_S = 600  # once a worker has lived this long, its earlier crashes no longer count
 _RETRY_S = 0.5  # before a failed role change is tried again
 
 
@@ -34,14 +34,15 @@ class Supervisor:
         actor_name: Callable[[str], str],  # the worker's id, a dash, and a suffix with no dash
         find_or_start: Callable[[str, Role], Any],
         on_phase: Callable[[str, str], None],
+        kills_silent: bool = True,  # rather than leave a frozen worker to its pod
     ) -> None:
         self.desired: dict[str, Role] = {}  # pools included
         self.problems: dict[str, str] = {}  # why workers have failed to start
-        self.crashes: Counter[str] = Counter()  # how often in a row each worker has crashed
         self.changed = asyncio.Event()  # set at each change, and then replaced by a new one
         self._name, self._find_or_start, self._on_phase = actor_name, find_or_start, on_phase
         self._channels = Channels(config)
         self._timeout_s = config.liveness_timeout_s
+        self._silence_s = FATAL_TIMEOUTS * config.liveness_timeout_s if kills_silent else math.inf
         self._drain_limit_s = 2 * config.drain_timeout_s
         self._states: dict[str, WorkerState] = {}  # of the workers that have an actor
         self._held: dict[str, Role] = {}  # the roles that workers have confirmed
@@ -49,7 +50,6 @@ class Supervisor:
         self._kept: set[str] = set()  # the workers that a task looks after
         self._retiring: set[str] = set()  # the names of earlier actors that are draining
         self._drains = 0  # how many are under way
-        self._has_looked = False  # for the actors of an earlier controller
         self._is_stopping = False  # so that even the last worker drains
 
     @property
@@ -73,10 +73,6 @@ class Supervisor:
         """Whether the worker is warm and not draining."""
         return self._states.get(worker_id, WorkerState()).phase == "ready"
 
-    def is_gone(self, worker_id: str) -> bool:
-        is_there = worker_id in self._states or self._name(worker_id) in self._retiring
-        return self._has_looked and not is_there
-
     def desire(self, roles: dict[str, Role], canaries: Collection[str] = ()) -> None:
         self.desired, self._canaries = roles, canaries
         self.problems = {id: text for id, text in self.problems.items() if id in roles}
@@ -96,16 +92,12 @@ class Supervisor:
         self.desire({})
         await self.until(lambda: not self._states)
 
-    async def run(self, must_start: bool, leaving: Collection[str] = ()) -> None:
-        """With `must_start`, it raises if a worker desired by now fails before it is ever ready.
-
-        Workers in `leaving` drain once they can be spared. Any other undesired one drains at once.
-        """
-        first = {self._name(worker_id): worker_id for worker_id in (*self.desired, *leaving)}
+    async def run(self, must_start: bool) -> None:
+        """With `must_start`, it raises if a worker desired by now fails before it is ever ready."""
+        first = {self._name(worker_id): worker_id for worker_id in self.desired}
         found = set(await call_ray(ray.util.list_named_actors))
         await call_ray(rank_groups.release_all_but, found)  # their ranks ended with no controller
         self._retiring = found - first.keys()
-        self._has_looked = True
 
         def keep(worker_id: str, is_adopted: bool, must_start: bool) -> None:
             self._kept.add(worker_id)
@@ -132,7 +124,7 @@ class Supervisor:
             actor = await call_ray(ray.get_actor, name)
             await first_to_end(
                 self._drain(name.rpartition("-")[0], actor),
-                follow(actor, lambda _: None, True, self._timeout_s),
+                follow(actor, lambda _: None, True, self._silence_s),
             )
             await call_ray(ray.kill, actor)
         await call_ray(rank_groups.release, name)
@@ -149,10 +141,6 @@ class Supervisor:
             state = await self._live_once(worker_id, is_adopted)
             lived_s = time.monotonic() - began_s
             was_drained = state.phase == "stopped"
-            if was_drained or lived_s > _FORGIVEN_S:
-                del self.crashes[worker_id]
-            if not was_drained:
-                self.crashes[worker_id] += 1
             if worker_id not in self.desired:
                 self._on_phase(worker_id, "drained")
             elif state.was_ready or was_drained or is_adopted:
@@ -169,7 +157,6 @@ class Supervisor:
             backoff_s = next_backoff_s(backoff_s, lived_s, was_drained)
             await asyncio.sleep(backoff_s)
         self._kept.remove(worker_id)
-        del self.crashes[worker_id]
 
     async def _live_once(self, worker_id: str, is_adopted: bool) -> WorkerState:
         """Follows one actor from its start to its end, and gives its last state."""
@@ -190,7 +177,7 @@ class Supervisor:
         name = self._name(worker_id)
         actor = await call_ray(self._find_or_start, worker_id, role)
         await first_to_end(
-            follow(actor, publish, is_adopted, self._timeout_s),
+            follow(actor, publish, is_adopted, self._silence_s),
             self._steer(worker_id, actor, is_adopted),
             fail_if_unplaced(name, publish, is_stuck),
         )

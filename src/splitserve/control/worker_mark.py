@@ -1,15 +1,26 @@
 """How a pod's first process finds its worker, which Ray has started: by a file in their HOME."""
 
 import os
+import time
 from pathlib import Path
 
 import psutil
 
 _FILE = "worker.pid"
+_BEAT_S = 0.5
 
 
-def mark_warm() -> None:
-    (Path.home() / _FILE).write_text(f"{os.getpid()} {psutil.Process().create_time()}")
+def keep_mark() -> None:
+    """Marks this process as the warm worker, and renews the mark for as long as it runs."""
+    mark = Path.home() / _FILE
+    mark.write_text(f"{os.getpid()} {psutil.Process().create_time()}")
+    while True:
+        time.sleep(_BEAT_S)
+        mark.touch()
+
+
+def last_beat(home: str) -> int:
+    return Path(home, _FILE).stat().st_mtime_ns
 
 
 def warm_worker(home: str) -> psutil.Process | None:

@@ -1,198 +1,169 @@
-"""The plan, round after round, in a world that does what KubeRay and the workers would."""
+"""The plan, round after round, in a world that makes and ends pods as Deployments do."""
 
 import itertools
 from collections import Counter
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.control.pods.plan import Group, Patience, Pod, is_deletable, is_outdated, plan
-
-PATIENCE = Patience(min_ready_s=2, pod_wait_s=8)
-
-
-def groups(prefill=1, decode=1, versions="aa", canary=0, canary_version="c"):
-    fixed = {"is_scaled": False, "is_canary": True}
-    return {
-        "prefill": Group(role="prefill", version=versions[0], wanted=prefill),
-        "decode": Group(role="decode", version=versions[1], wanted=decode),
-        "canary": Group(role="decode", version=canary_version, wanted=canary, **fixed),
-    }
+from splitserve.control.pods.lost_nodes import lost_nodes
+from splitserve.control.pods.node import POD_LABEL, STARTED_LABEL
+from splitserve.control.pods.plan import (
+    Group,
+    Pod,
+    assign_jobs,
+    counts_of,
+    is_outdated,
+    rescale,
+    resized,
+    wanted_replicas,
+)
+from splitserve.core.roles import ROLES
 
 
 class World:
-    """A round is a second. A pod of version x never gets ready."""
+    """A pod is ready a round after it is made, unless its version is x."""
 
-    def __init__(self, groups, gpus=100):
-        self.pods, self.gpus, self.made, self.history = [], gpus, 0, []
-        self.run(groups)
+    def __init__(self, counts, versions="aaa"):
+        self.groups = {
+            role: Group(role=role, version=version, replicas=n, jobs={role: n})
+            for role, n, version in zip(ROLES, counts, versions, strict=True)
+        }
+        self.pods, self.history, self._numbers = [], [], itertools.count()
+        self.run()
         self.history.clear()
 
-    def run(self, groups, rounds=250):
-        for _ in range(rounds):
-            self.plan = plan(groups, self.pods, PATIENCE)
-            self.pods = [self._make(pod, groups) for pod in self.plan.pods if not is_deletable(pod)]
-            placed = sum(not pod.unplaced_s for pod in self.pods)
-            for i, pod in enumerate(self.pods):
-                if pod.is_leaving:
-                    self.pods[i] = replace(pod, is_drained=True, is_ready=False)
-                elif not pod.unplaced_s:
-                    is_ready = pod.version != "x"
-                    self.pods[i] = replace(pod, is_ready=is_ready, ready_s=pod.ready_s + is_ready)
-                else:
-                    fits, placed = placed < self.gpus, placed + 1
-                    self.pods[i] = replace(pod, unplaced_s=0 if fits else pod.unplaced_s + 1)
-            self.history.append(self.ready())
+    def upgrade(self, versions):
+        for role, version in zip(ROLES, versions, strict=True):
+            self.groups[role] = replace(self.groups[role], version=version)
 
-    def _make(self, pod, groups):
-        if pod.name:
-            return pod
-        self.made += 1
-        made = {"group": pod.group, "job": pod.group, "version": groups[pod.group].version}
-        made["ranks"] = groups[pod.group].ranks
-        return Pod(name=f"pod-{self.made:03}", **made, unplaced_s=1, is_drained=False)
+    def run(self, counts=None, rounds=30):
+        counts = dict(zip(ROLES, counts, strict=True)) if counts else counts_of(self.groups)
+        for _ in range(rounds):
+            groups = rescale(self.groups, self.pods, counts)
+            planned = assign_jobs(groups, self.pods)
+            replicas = wanted_replicas(groups, planned)
+            self.groups = {name: replace(g, replicas=replicas[name]) for name, g in groups.items()}
+            self.pods = [pod for role in ROLES for pod in self._deploy(role, planned)]
+            self.history.append(self.ready())
+            counts = counts_of(self.groups)
+
+    def _deploy(self, name, planned):
+        group = self.groups[name]
+        pods = [pod for pod in planned if pod.name and pod.group == name]
+        pods.sort(key=lambda pod: (not pod.is_ready, pod.is_surplus))
+        new = [pod for pod in pods if pod.version == group.version][: group.replicas]
+        old = [pod for pod in pods if pod.version != group.version]
+        old = old[: group.replicas - sum(pod.is_ready for pod in new)]
+        kept = [replace(pod, is_ready=pod.version != "x", is_surplus=False) for pod in new + old]
+        for _ in range(min(group.replicas - len(new), group.replicas + 1 - len(kept))):
+            about = {"group": name, "job": name, "version": group.version, "is_placed": True}
+            kept.append(Pod(name=f"pod-{next(self._numbers):03}", **about))
+        return kept
 
     def ready(self):
         return Counter(pod.job for pod in self.pods if pod.is_ready)
 
-    def least(self, job):
-        return min(ready[job] for ready in self.history)
-
     def names(self):
         return {pod.name for pod in self.pods}
 
-
-counts, versions = st.integers(1, 4), st.text("ab", min_size=2, max_size=2)
-setups = st.builds(groups, counts, counts, versions, st.integers(0, 1), st.sampled_from("cd"))
-
-
-@given(setups, st.lists(st.tuples(setups, st.integers(1, 20)), max_size=4), setups)
-def test_any_changes_at_any_moments_end_as_wanted_with_both_roles_throughout(first, changes, last):
-    world = World(first)
-    for setup, rounds in [*changes, (last, 250)]:
-        world.run(setup, rounds)
-    assert world.ready() == +Counter({name: group.wanted for name, group in last.items()})
-    assert len(world.pods) == world.ready().total()
-    assert not any(is_outdated(pod, last) for pod in world.pods)
-    assert world.least("prefill") and world.least("decode")
+    def replicas(self):
+        return [self.groups[role].replicas for role in ROLES]
 
 
-@given(counts, counts)
-def test_a_rollout_adds_one_pod_at_a_time_and_never_changes_replicas(prefill, decode):
-    world, new = World(groups(prefill, decode)), groups(prefill, decode, "bb")
-    for _ in range(100):
-        world.run(new, 1)
-        assert (world.plan.replicas("prefill"), world.plan.replicas("decode")) == (prefill, decode)
-        assert len(world.pods) <= prefill + decode + 1
-    assert (world.least("prefill"), world.least("decode")) == (prefill, decode)
-    assert {pod.version for pod in world.pods} == {"b"} and world.made == 2 * (prefill + decode)
+counts = st.tuples(*[st.integers(0, 3)] * 3).filter(lambda each: each[1] + each[2])
+setups = st.tuples(counts, st.text("ab", min_size=3, max_size=3))
 
 
-def test_only_the_group_whose_template_changed_is_replaced():
-    world = World(groups(2, 2))
-    prefill = {pod.name for pod in world.pods if pod.job == "prefill"}
-    world.run(groups(2, 2, "ab"))
-    assert prefill < world.names() and world.made == 6
+@given(setups, st.lists(st.tuples(setups, st.integers(1, 6)), max_size=4), setups)
+def test_any_changes_end_in_the_last_counts_and_versions(first, between, last):
+    world = World(*first)
+    for (counts, versions), rounds in [*between, (last, 30)]:
+        world.upgrade(versions)
+        world.run(counts, rounds)
+    assert world.ready() == Counter(dict(zip(ROLES, last[0], strict=True)))
+    assert len(world.pods) == sum(world.replicas()) == sum(last[0])
+    assert not any(is_outdated(pod, world.groups) for pod in world.pods)
+    assert all(pod.version == world.groups[pod.job].version for pod in world.pods)
 
 
-def test_a_version_that_never_gets_ready_costs_no_worker_and_a_rollback_no_restart():
-    world = World(groups(2, 2))
-    before = world.names()
-    world.run(groups(2, 2, "xx"))
-    assert len(world.pods) == 5
-    world.run(groups(2, 2))
-    assert world.names() == before and world.least("decode") == world.least("prefill") == 2
+@given(setups, counts)
+def test_a_worker_generates_throughout_a_change_of_counts(first, counts):
+    world = World(*first)
+    world.run(counts)
+    assert all(ready["decode"] + ready["colocated"] for ready in world.history)
 
 
-def test_with_no_spare_gpu_a_pod_makes_room_unless_it_is_the_last_of_its_role():
-    world = World(groups(2, 2), gpus=4)
-    world.run(groups(2, 2, "bb"))
-    assert {pod.version for pod in world.pods} == {"b"}
-    assert world.least("prefill") == world.least("decode") == 1
-    world = World(groups(1, 1), gpus=2)
-    world.run(groups(1, 1, "bb"))
-    assert {pod.version for pod in world.pods if pod.is_ready} == {"a"} and world.least("decode")
+def test_roles_change_in_place_and_back_with_no_change_of_replicas():
+    world = World((1, 3, 0))
+    names = world.names()
+    world.run((3, 1, 0), rounds=1)
+    assert world.ready() == {"prefill": 3, "decode": 1} and world.replicas() == [1, 3, 0]
+    world.run((1, 3, 0), rounds=1)
+    assert world.names() == names and all(pod.job == pod.group for pod in world.pods)
 
 
-def test_with_no_spare_gpu_a_broken_version_costs_one_worker():
-    world = World(groups(3, 3), gpus=6)
-    world.run(groups(3, 3, "xx"))
-    assert world.ready() == {"prefill": 3, "decode": 2}
+def test_unequal_templates_trade_a_pod_for_another():
+    world = World((1, 3, 0), "abb")
+    world.run((2, 2, 0))
+    assert world.replicas() == [2, 2, 0] and all(pod.job == pod.group for pod in world.pods)
 
 
-def test_with_no_spare_gpu_no_pod_makes_room_for_a_larger_one():
-    def of(version, ranks):
-        return groups(2, 2) | {
-            "decode": Group(role="decode", version=version, wanted=2, ranks=ranks)
-        }
-
-    for ranks, versions in ((4, "aa"), (2, "bb"), (1, "bb")):
-        world = World(of("a", 2), gpus=4)
-        world.run(of("b", ranks))
-        ready = [pod.version for pod in world.pods if pod.is_ready and pod.job == "decode"]
-        assert "".join(ready) == versions
+def test_a_changed_role_outlasts_a_rollout():
+    world = World((0, 3, 0))
+    world.run((1, 2, 0))
+    names = world.names()
+    world.upgrade("bbb")
+    world.run()
+    assert world.ready() == {"prefill": 1, "decode": 2} and world.replicas() == [0, 3, 0]
+    assert not names & world.names()
 
 
-def test_a_role_changes_in_place_only_between_equal_templates():
-    for versions, made in (("aa", 4), ("ab", 6)):
-        world = World(groups(1, 3, versions))
-        world.run(groups(3, 1, versions))
-        assert world.ready() == {"prefill": 3, "decode": 1} and world.made == made
+def test_a_changed_role_moves_to_its_own_group_once_the_templates_differ():
+    world = World((1, 2, 0))
+    world.run((2, 1, 0))
+    world.upgrade("abb")
+    world.run()
+    assert world.replicas() == [2, 1, 0] and world.ready() == {"prefill": 2, "decode": 1}
 
 
-def test_a_pod_is_named_for_deletion_only_once_it_has_drained():
-    world = World(groups(1, 2))
-    world.run(groups(1, 1), 1)
-    assert (world.plan.replicas("decode"), world.plan.named("decode")) == (2, [])
-    (leaving,) = (pod.name for pod in world.pods if pod.is_leaving)
-    world.run(groups(1, 1), 1)
-    assert (world.plan.replicas("decode"), world.plan.named("decode")) == (1, [leaving])
+def test_the_last_worker_that_generates_stays_while_its_successor_cannot_start():
+    world = World((1, 1, 0), "aax")
+    world.run((1, 0, 1))
+    assert world.ready() == {"prefill": 1, "decode": 1} and world.replicas() == [1, 1, 1]
+    world.upgrade("aab")
+    world.run()
+    assert world.ready() == {"prefill": 1, "colocated": 1} and world.replicas() == [1, 0, 1]
 
 
-def test_shrinking_gives_up_the_pods_that_have_no_machine():
-    world = World(groups(1, 1), gpus=2)
-    before = world.names()
-    for decode in (4, 1):
-        world.run(groups(1, decode))
-    assert world.names() == before
+def test_a_pod_that_never_started_is_the_one_given_up():
+    world = World((0, 2, 0))
+    world.run((1, 1, 0))
+    names = world.names()
+    world.run((2, 1, 0), rounds=1)
+    assert world.names() > names
+    world.run((1, 1, 0), rounds=1)
+    assert world.names() == names
 
 
-def test_a_pod_is_replaced_at_its_third_crash():
-    for crashes, is_kept in ((2, True), (3, False)):
-        world = World(groups())
-        world.pods[0] = crashed = replace(world.pods[0], crashes=crashes, is_ready=False)
-        world.run(groups())
-        assert (crashed.name in world.names()) == is_kept and world.ready().total() == 2
+@pytest.mark.parametrize(
+    ("replicas", "jobs"),
+    [
+        (5, {"decode": 3, "prefill": 2}),
+        (3, {"decode": 1, "prefill": 2}),
+        (2, {"decode": 1, "prefill": 1}),
+        (0, {}),
+    ],
+)
+def test_another_scaler_changes_the_groups_own_role_first(replicas, jobs):
+    assert resized("decode", {"decode": 2, "prefill": 2}, replicas) == jobs
 
 
-def test_one_crash_during_a_stuck_rollout_costs_no_pod():
-    world = World(groups(2, 2))
-    before = world.names()
-    world.run(groups(2, 2, "xx"))
-    for name in before:
-        world.pods = [replace(p, is_ready=False) if p.name == name else p for p in world.pods]
-        world.run(groups(2, 2, "xx"), 5)
-    assert before < world.names()
+def test_a_node_is_lost_when_its_pod_has_gone_or_has_a_newer_node():
+    def of(pod, started):
+        return {POD_LABEL: pod, STARTED_LABEL: str(started)}
 
-
-def test_an_evicted_pod_is_never_named_and_changes_no_size():
-    world = World(groups(1, 2))
-    evicted = next(pod for pod in world.pods if pod.job == "decode")
-    world.pods[world.pods.index(evicted)] = replace(evicted, is_evicted=True, is_leaving=True)
-    for _ in range(5):
-        world.run(groups(1, 2), 1)
-        assert (world.plan.replicas("decode"), world.plan.named("decode")) == (2, [])
-    assert evicted.name not in world.names() and world.ready()["decode"] == 2
-
-
-def test_a_broken_canary_does_not_hold_up_a_rollout():
-    world = World(groups(canary=1, canary_version="x"))
-    world.run(groups(versions="bb", canary=1, canary_version="x"))
-    assert sorted(pod.version for pod in world.pods) == ["b", "b", "x"]
-
-
-def test_the_pods_of_a_removed_group_drain():
-    world = World(groups(canary=1))
-    world.run(dict(itertools.islice(groups().items(), 2)))
-    assert sorted(pod.job for pod in world.pods) == ["decode", "prefill"]
+    labels = {"new": of("a", 10), "old": of("a", 9), "gone": of("b", 1), "quiet": of("c", 1)}
+    assert set(lost_nodes(labels | {"head": {}}, {"a", "c", "d"})) == {"old", "gone"}

@@ -1,1 +1,1 @@
-"""Workers in the pods of a RayCluster, one in each."""
+"""Workers in the pods of the chart's Deployments, one in each."""

@@ -11,11 +11,10 @@ from kubernetes import client, config
 
 from splitserve.core.errors import SplitserveError, StartupError
 
-MANAGER = "splitserve-controller"
 Json = dict[str, Any]
 _NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT_S = 5
-_MERGE = "application/merge-patch+json"
+_MERGE = {"_content_type": "application/merge-patch+json", "field_manager": "splitserve-controller"}
 
 
 class KubernetesError(SplitserveError):
@@ -27,9 +26,9 @@ class ConflictError(KubernetesError):
 
 
 class ClusterApi:
-    """Of one RayCluster and its pods. Every call blocks."""
+    """Of one Helm release. Every call blocks."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, release: str) -> None:
         settings = client.Configuration()
         try:
             if file := os.environ.get("KUBECONFIG"):
@@ -45,38 +44,28 @@ class ClusterApi:
             ) from None
         settings.retries = 0  # the next round tries again, on what is true by then
         api = client.ApiClient(settings)
-        self._core, self._custom = client.CoreV1Api(api), client.CustomObjectsApi(api)
-        self._name, self._namespace = name, namespace
-        self._path = ("ray.io", "v1", namespace, "rayclusters", name)
+        self._core, self._apps = client.CoreV1Api(api), client.AppsV1Api(api)
+        self._namespace, self._release = namespace, f"app.kubernetes.io/instance={release}"
 
-    def cluster(self) -> Json:
-        return _call(self._custom.get_namespaced_custom_object, *self._path)
+    def worker_deployments(self) -> list[Json]:
+        return self._list(self._apps.list_namespaced_deployment, "splitserve/part=worker")
 
     def pods(self) -> list[Json]:
-        selector = f"ray.io/cluster={self._name}"
-        found = _call(self._core.list_namespaced_pod, self._namespace, label_selector=selector)
-        return list(found["items"])
+        """Those of all the release's Deployments."""
+        return self._list(self._core.list_namespaced_pod, "pod-template-hash")
 
-    def patch_cluster(self, seen: Json, patch: Json) -> Json:
+    def patch_deployment(self, seen: Json, patch: Json) -> Json:
         """Unless it has changed since it was seen."""
-        metadata = patch.get("metadata", {}) | {
-            "resourceVersion": seen["metadata"]["resourceVersion"]
-        }
-        return _call(
-            self._custom.patch_namespaced_custom_object,
-            *self._path,
-            patch | {"metadata": metadata},
-            field_manager=MANAGER,
-            field_validation="Strict",
-            _content_type=_MERGE,
-        )
+        name, version = seen["metadata"]["name"], seen["metadata"]["resourceVersion"]
+        patch = patch | {"metadata": patch["metadata"] | {"resourceVersion": version}}
+        return _call(self._apps.patch_namespaced_deployment, name, self._namespace, patch, **_MERGE)
 
-    def label_pod(self, name: str, labels: dict[str, str]) -> None:
-        patch = {"metadata": {"labels": labels}}
-        _call(self._core.patch_namespaced_pod, name, self._namespace, patch, _content_type=_MERGE)
+    def patch_pod(self, name: str, patch: Json) -> None:
+        _call(self._core.patch_namespaced_pod, name, self._namespace, patch, **_MERGE)
 
-    def delete_pod(self, name: str) -> None:
-        _call(self._core.delete_namespaced_pod, name, self._namespace)
+    def _list(self, function: Callable[..., Any], selector: str) -> list[Json]:
+        found = _call(function, self._namespace, label_selector=f"{self._release},{selector}")
+        return list(found["items"])
 
 
 def _call(function: Callable[..., Any], *arguments: object, **options: object) -> Json:

@@ -1,39 +1,37 @@
-"""One round: reads the RayCluster and its pods, plans, and writes what differs."""
+"""One round: reads the workers' Deployments and pods, plans, and writes what differs."""
 
 import logging
-import time
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
 
 from splitserve.config import Config
 from splitserve.control.pods import objects
 from splitserve.control.pods.api import ClusterApi, ConflictError, Json, KubernetesError
-from splitserve.control.pods.plan import Group, Pod, PodPlan, is_deletable, is_outdated, plan
-from splitserve.core.roles import Counts, describe_counts
+from splitserve.control.pods.objects import Deployment
+from splitserve.control.pods.plan import (
+    Groups,
+    Pod,
+    assign_jobs,
+    counts_of,
+    rescale,
+    wanted_replicas,
+)
+from splitserve.core.roles import ROLES, Counts
 
 logger = logging.getLogger(__name__)
 _TRIES = 8
 
 
-class Workers(Protocol):
-    @property
-    def crashes(self) -> Mapping[str, int]: ...
-
-    def is_gone(self, worker_id: str) -> bool: ...
-
-
 @dataclass(frozen=True)
 class Round:
-    groups: dict[str, Group]
+    groups: Groups
     pods: list[Pod]  # as planned
     stuck: dict[Pod, str]  # why each does not start
 
 
 class Reconciler:
-    def __init__(self, config: Config, api: ClusterApi, workers: Workers) -> None:
-        self._config, self._api, self._workers = config, api, workers
-        self._since_s: dict[tuple[str, str], float] = {}  # when each fact was first seen
+    def __init__(self, config: Config, api: ClusterApi) -> None:
+        self._config, self._api = config, api
+        self._charted: object = None  # what the chart had written at the last round
 
     def reconcile(self, counts: Counts | None = None) -> Round:
         """With counts, it stores them too. It blocks."""
@@ -45,103 +43,56 @@ class Reconciler:
         return self._try(counts)
 
     def _try(self, counts: Counts | None) -> Round:
-        cluster = objects.RayClusterObject(self._api.cluster())
-        if cluster.configured != self._config.counts:
-            # Helm is replacing this controller, which would undo what the next one is to do.
-            raise KubernetesError(
-                f"the RayCluster is now configured for {describe_counts(cluster.configured)}, "
-                "and awaits that release's controller"
-            )
-        counts = counts or cluster.counts(self._config)
-        cluster = self._patch(cluster, cluster.counts_patch(counts))
-        found = self._api.pods()
-        raws = objects.of_type("worker", found)
-        groups, seen = cluster.groups(counts), self._look(cluster, raws)
-        planned = plan(groups, seen, cluster.patience)
-        self._write_pods({pod.name: pod for pod in seen}, planned, raws)
-        cluster = self._patch(cluster, cluster.groups_patch(planned))
-        cluster = self._patch(cluster, cluster.ownership_patch())
-        stable = (p for p in seen if not (p.job in groups and groups[p.job].is_canary))
-        is_calm = all(p.is_ready and not (p.is_leaving or is_outdated(p, groups)) for p in stable)
-        _replace_head(self._api, cluster, found, is_calm)
-        wait_s = cluster.patience.pod_wait_s
-        causes = {pod: _hindrance(pod, raws.get(pod.name), wait_s) for pod in planned.pods}
-        return Round(groups, planned.pods, {pod: why for pod, why in causes.items() if why})
+        deployments = {each.name: each for each in map(Deployment, self._api.worker_deployments())}
+        if missing := [role for role in ROLES if role not in deployments]:
+            raise KubernetesError(f"the release has no Deployment for {missing[0]} workers")
+        groups: Groups = {name: each.group for name, each in deployments.items()}
+        raws = {r["metadata"]["name"]: r for r in self._api.pods() if not objects.is_ending(r)}
+        seen = [pod for pod in map(objects.read_pod, raws.values()) if pod.group in groups]
+        seen = [pod if pod.job in groups else replace(pod, job=pod.group) for pod in seen]
 
-    def _look(self, cluster: objects.RayClusterObject, raws: dict[str, Json]) -> list[Pod]:
-        """Ages are by this process's clock, which no other machine's can disagree with."""
-        now_s, before, self._since_s = time.monotonic(), self._since_s, {}
+        # Helm writes one Deployment after another, so a change counts once it has stood a round.
+        charted = [(groups[role].version, deployments[role].configured) for role in ROLES]
+        may_scale = bool(counts) or self._charted in (None, charted)
+        if may_scale:
+            groups = rescale(groups, seen, counts or self._counts(deployments["decode"], groups))
+        pods = assign_jobs(groups, seen)
+        for pod in pods:  # first, so that Kubernetes knows which to end
+            if pod.name:
+                self._write_pod(raws[pod.name], pod)
+        if may_scale:
+            replicas = wanted_replicas(groups, pods)
+            for role in ROLES:
+                self._write_size(deployments[role], groups, replicas[role])
+        self._charted = charted
+        causes = {pod: _hindrance(deployments[pod.group], raws.get(pod.name)) for pod in pods}
+        return Round(groups, pods, {pod: why for pod, why in causes.items() if why})
 
-        def age_s(subject: str, fact: str, is_true: bool) -> float:
-            if is_true:
-                self._since_s[subject, fact] = before.get((subject, fact), now_s - 1e-3)
-            return now_s - self._since_s.get((subject, fact), now_s)
+    def _counts(self, deployment: Deployment, groups: Groups) -> Counts:
+        """Whoever set them last is right: the chart, an operator, or any autoscaler."""
+        now, then = counts_of(groups), deployment.configured_then
+        given = deployment.configured
+        configured = {role: now[role] if (n := given[role]) is None else n for role in ROLES}
+        if then is None:
+            return configured
+        counts = now if then == given else configured
+        if self._config.autoscale_mode == "on":
+            autoscaled = configured if self._config.counts_refusal(now) else now
+            return autoscaled | {"colocated": counts["colocated"]}
+        return counts
 
-        pods = [cluster.read_pod(raw) for raw in raws.values()]
-        return [
-            replace(
-                pod,
-                is_drained=pod.is_drained or self._workers.is_gone(pod.name),
-                crashes=max(pod.crashes, self._workers.crashes.get(pod.name, 0)),
-                ready_s=age_s(pod.name, "ready", pod.is_ready),
-                unplaced_s=age_s(pod.name, "unplaced", "nodeName" not in raws[pod.name]["spec"]),
-            )
-            for pod in pods
-        ] + [
-            replace(vacancy, unplaced_s=age_s(vacancy.group, "vacant", True))
-            for vacancy in cluster.vacancies(pods)
-        ]
+    def _write_pod(self, raw: Json, planned: Pod) -> None:
+        if patch := objects.pod_patch(raw, planned):
+            self._api.patch_pod(planned.name, patch)
+        if (job := objects.read_pod(raw).job) != planned.job:
+            logger.info("%s changes from %s to %s", planned.name, job, planned.job)
 
-    def _write_pods(self, seen: dict[str, Pod], planned: PodPlan, raws: dict[str, Json]) -> None:
-        for pod in (pod for pod in planned.pods if pod.name):
-            if labels := objects.changed_labels(seen[pod.name], pod):
-                self._api.label_pod(pod.name, labels)
-                logger.info("%s %s", pod.name, _describe(seen[pod.name], pod))
-            is_deleted = "deletionTimestamp" in raws[pod.name]["metadata"]
-            if pod.is_aside and is_deletable(pod) and not is_deleted:  # KubeRay no longer sees it
-                self._api.delete_pod(pod.name)
-
-    def _patch(self, cluster: objects.RayClusterObject, patch: Json) -> objects.RayClusterObject:
-        return (
-            objects.RayClusterObject(self._api.patch_cluster(cluster.raw, patch))
-            if patch
-            else cluster
-        )
+    def _write_size(self, deployment: Deployment, groups: Groups, replicas: int) -> None:
+        if patch := deployment.size_patch(groups[deployment.name], replicas):
+            deployment = Deployment(self._api.patch_deployment(deployment.raw, patch))
+        if patch := deployment.ownership_patch():
+            self._api.patch_deployment(deployment.raw, patch)
 
 
-def mend_head(api: ClusterApi) -> None:
-    """While there is no Ray to join: an upgrade may hold the cure, and KubeRay applies none."""
-    try:
-        cluster = objects.RayClusterObject(api.cluster())
-        _replace_head(api, cluster, api.pods(), is_calm=False)
-        if patch := cluster.ownership_patch():
-            api.patch_cluster(cluster.raw, patch)
-    except KubernetesError as error:
-        logger.debug("%s", error)
-
-
-def _replace_head(
-    api: ClusterApi, cluster: objects.RayClusterObject, found: list[Json], is_calm: bool
-) -> None:
-    for name, head in objects.of_type("head", found).items():
-        if cluster.is_replaceable_head(head, is_calm):
-            logger.info("replacing Ray's head, which is outdated")
-            api.delete_pod(name)
-
-
-def _describe(seen: Pod, planned: Pod) -> str:
-    if planned.is_leaving:
-        return f"is to go, after {planned.crashes} crashes" if planned.crashes else "is to go"
-    if planned.is_aside != seen.is_aside:
-        return f"has version {planned.version}, and serves until its successor does"
-    return f"changes from {seen.job} to {planned.job}" if seen.job != planned.job else "is ready"
-
-
-def _hindrance(pod: Pod, raw: Json | None, pod_wait_s: float) -> str:
-    if pod.unplaced_s <= pod_wait_s:
-        cause = objects.stuck_container(raw) if raw else ""
-        return f"{pod.name} cannot start: {cause}" if cause else ""
-    if not raw:
-        return f"KubeRay makes no {pod.group} pod: see the RayCluster's events, and the quotas"
-    cause = objects.condition(raw, "PodScheduled").get("message", "it is not scheduled")
-    return f"{pod.name} has no machine: {cause}"
+def _hindrance(deployment: Deployment, raw: Json | None) -> str:
+    return objects.hindrance(raw, deployment.pod_wait_s) if raw else deployment.refusal()
