@@ -20,16 +20,8 @@ from splitserve.rpc.network import check_port
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "deploy" / "helm"
 EXAMPLES = [CHART / "values.yaml", *sorted(CHART.glob("examples/*.yaml"))]
-# KubeRay's own, which is not ours to ship.
-CRD = Path(
-    os.environ.get("RAYCLUSTER_CRD", ROOT.parent / "shared/data/kuberay/ray.io_rayclusters.yaml")
-)
-_GROUPS = {
-    "rayclusters": "ray.io/v1",
-    "jobs": "batch/v1",
-    "networkpolicies": "networking.k8s.io/v1",
-}
-_GROUPS |= dict.fromkeys(("deployments", "statefulsets"), "apps/v1")
+_GROUPS = {"jobs": "batch/v1", "networkpolicies": "networking.k8s.io/v1"}
+_GROUPS |= dict.fromkeys(("deployments", "replicasets", "statefulsets"), "apps/v1")
 MERGE = {"Content-Type": "application/merge-patch+json"}
 
 
@@ -42,13 +34,16 @@ def free_port():
     return check_port("127.0.0.1", 0, "")
 
 
-def open_crd(group, kind):
+def open_crd(group, kind, version="v1"):
     """It takes any fields."""
     plural, anything = f"{kind.lower()}s", {"x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1", "served": True, "storage": True}
+    version = {"name": version, "served": True, "storage": True}
     version["schema"] = {"openAPIV3Schema": {"type": "object"} | anything}
     spec = {"group": group, "scope": "Namespaced", "names": {"kind": kind, "plural": plural}}
-    return {"metadata": {"name": f"{plural}.{group}"}, "spec": spec | {"versions": [version]}}
+    # Which a group under k8s.io needs.
+    approval = {"api-approved.kubernetes.io": "unapproved, for a test"}
+    metadata = {"name": f"{plural}.{group}", "annotations": approval}
+    return {"metadata": metadata, "spec": spec | {"versions": [version]}}
 
 
 def wait(condition, timeout_s=120):
@@ -139,11 +134,6 @@ class KubeServer:
         self.http.post(path, json=crd).raise_for_status()
         as_helm = {"Accept": "application/json;g=apidiscovery.k8s.io;v=v2;as=APIGroupDiscoveryList"}
         wait(lambda: crd["spec"]["names"]["plural"] in self.http.get("/apis", headers=as_helm).text)
-
-    def define_rayclusters(self):
-        if not CRD.exists():
-            return self.define(open_crd("ray.io", "RayCluster"))
-        self.define(yaml.load(CRD.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader)))
 
     def namespace(self, security="restricted"):
         """Which refuses the pods that break that Pod Security Standard."""

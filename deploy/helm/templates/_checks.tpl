@@ -73,6 +73,13 @@
 {{- if and (eq $method "draft_model") (not $engine.spec_model) }}
   {{- fail (printf "%s has spec_method: draft_model: name one in engine.spec_model" $name) }}
 {{- end }}
+{{- if and $engine.spec_model (has $method (list "none" "ngram")) }}
+  {{- fail (printf "%s has spec_method: %s, which has no use for spec_model: remove one of them" $name $method) }}
+{{- end }}
+{{- $tokens := mul $engine.kv_blocks ($engine.block_size | default 16) }}
+{{- if and $tokens (lt $tokens (int64 $engine.max_model_len)) }}
+  {{- fail (printf "%s has kv_blocks for %d tokens, and a max_model_len of %d: raise the one or lower the other" $name $tokens (int64 $engine.max_model_len)) }}
+{{- end }}
 {{- if and $engine.require_rdma (eq ($engine.transport | default "") "grpc") }}
   {{- fail (printf "%s has require_rdma and transport: grpc, which has no RDMA: remove one of them" $name) }}
 {{- end }}
@@ -85,6 +92,11 @@
 {{- $claims := $container.resources.claims | default list }}
 {{- if and $values.gpus (not $values.gpuResource) (not $claims) }}
   {{- fail (printf "%s has no gpuResource and no resource claim, so it would get no GPU: set one of them, or gpus: 0" $name) }}
+{{- end }}
+{{- range $container.env }}
+  {{- if and $values.gpus (eq .name "UCX_TLS") .value (not (regexMatch `^\^|\b(all|cuda|cuda_copy)\b` (toString .value))) }}
+    {{- fail (printf "%s has GPUs and UCX_TLS: %s, which cannot reach their memory: add cuda_copy, or remove the variable" $name .value) }}
+  {{- end }}
 {{- end }}
 {{- $declared := list }}
 {{- range $pod.spec.resourceClaims }}{{ $declared = append $declared .name }}{{ end }}

@@ -66,6 +66,8 @@
 {{- range $name, $pool := $engine.pools }}
 {{- if has $name (list "prefill" "decode" "colocated" "worker") }}
 {{- fail (printf "engine.pools.%s: that name is taken; choose another" $name) }}
+{{- else if hasSuffix "-" $name }}
+{{- fail (printf "engine.pools.%s: a Deployment's name cannot end with a dash; choose another" $name) }}
 {{- else if not (or $pool.shapes $pool.min_prompt_tokens) }}
 {{- fail (printf "engine.pools.%s needs shapes or min_prompt_tokens" $name) }}
 {{- end }}
