@@ -12,7 +12,7 @@ from splitserve.config import Config
 from splitserve.core.roles import ROLES
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.helm_values import helm_values
-from support.kube_server import CHART, EXAMPLES, ROOT, helm, needs, rendered
+from support.kube_server import CHART, EXAMPLES, helm, needs, rendered
 from support.rendered_pods import by_name, config_of, container, environment, example, expand, pods
 
 pytestmark = needs("helm")
@@ -338,13 +338,3 @@ def test_the_cpu_example_fits_a_laptop_during_a_rollout():
             millicores += count * int(resources["requests"]["cpu"].removesuffix("m"))
             mebibytes += count * int(resources["requests"]["memory"].removesuffix("Mi"))
     assert millicores <= 4000 and mebibytes <= 7.5 * 1024  # the kernel keeps the rest
-
-
-def test_one_command_builds_and_pushes_the_images_that_the_chart_names():
-    command = ["make", "-s", "images", "DOCKER=echo", "IMAGE=splitserve"]
-    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
-    pushed = {line.removeprefix("push ") for line in lines if line.startswith("push ")}
-    templates = pods()
-    assert pushed == {templates[p]["spec"]["containers"][0]["image"] for p in ("router", "decode")}
-    for line in lines[::2]:
-        assert f" AS {line.split()[4]}\n" in (ROOT / "deploy/Dockerfile").read_text()

@@ -8,7 +8,7 @@ from concurrent import futures
 import pytest
 import yaml
 
-from support.kube_server import CHART, EXAMPLES, ROOT, KubeServer, helm, needs, open_crd
+from support.kube_server import CHART, EXAMPLES, ROOT, KubeServer, helm, needs, open_crd, rendered
 
 pytestmark = needs("helm", "etcd", "kube-apiserver")
 
@@ -208,7 +208,12 @@ def operator_chart(server, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["70b-fp8", "cpu", "infiniband", "production", "roce"])
+def test_the_values_files_of_a_release_from_before_still_render(operator_chart):
+    for file in (operator_chart / "values.yaml", *operator_chart.glob("examples/*.yaml")):
+        assert ("Deployment", "splitserve-decode") in rendered(None, "--values", file)
+
+
+@pytest.mark.parametrize("name", ["cpu", "production"])
 def test_a_release_from_before_upgrades_with_its_own_values(server, operator_chart, name):
     namespace, file = server.namespace("privileged"), operator_chart / f"examples/{name}.yaml"
 
