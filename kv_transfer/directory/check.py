@@ -3,6 +3,8 @@
 import asyncio
 import time
 
+from redis.asyncio.connection import AbstractConnection
+
 from splitserve.core.check import Check
 from splitserve.core.errors import StartupError
 from splitserve.kv_transfer.directory.connection import connection_to
@@ -20,8 +22,6 @@ async def check_redis(url: str) -> Check:
         connection = connection_to(url)
     except StartupError as error:
         return Check("redis", "fail", str(error))
-    fields = vars(connection)
-    place = fields.get("path") or join_address(fields["host"], fields["port"])
     try:
         async with asyncio.timeout(_TIMEOUT_S):
             await connection.connect()  # type: ignore[no-untyped-call]
@@ -34,7 +34,14 @@ async def check_redis(url: str) -> Check:
         if connection.password:  # Redis quotes the arguments of a command that it does not know
             cause = cause.replace(connection.password, "***")
         advice = "check redis_url, and that it names a primary that allows scripts"
-        return Check("redis", "fail", f"cannot use {place} ({cause}): {advice}")
+        return Check("redis", "fail", f"cannot use {_place(connection)} ({cause}): {advice}")
     finally:
         await connection.disconnect(nowait=True)
-    return Check("redis", "ok", f"{place} answers in {took_ms:.1f} ms")
+    return Check("redis", "ok", f"{_place(connection)} answers in {took_ms:.1f} ms")
+
+
+def _place(connection: AbstractConnection) -> str:
+    fields = vars(connection)
+    if "connection_pool" in fields and not fields["connection_pool"].master_address:
+        return "the Sentinels' primary"
+    return fields.get("path") or join_address(fields["host"], fields["port"])

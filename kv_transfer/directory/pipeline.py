@@ -86,6 +86,7 @@ class Pipeline:
             try:
                 try:
                     async with asyncio.timeout(TIMEOUT_S):
+                        await self._connection.connect()  # type: ignore[no-untyped-call]
                         await self._connection.send_command(*probe)
                         await self._connection.read_response()
                     # Redis and proxies close idle connections: only a failed new one is an outage.

@@ -114,5 +114,6 @@ class Publisher:
 
     async def _call(self, *command: str | bytes | int) -> object:
         async with asyncio.timeout(TIMEOUT_S):
+            await self._connection.connect()  # type: ignore[no-untyped-call]
             await self._connection.send_command(*command)
             return await self._connection.read_response()

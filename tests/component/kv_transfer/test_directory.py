@@ -266,6 +266,16 @@ async def test_wrong_credentials_give_one_warning_each_side(
         ("rediss://:hunter2@127.0.0.1:1?ssl_colour=red", "ssl_colour"),
         ("rediss://:hunter2@127.0.0.1:1?ssl_cert_reqs=maybe", "maybe"),
         ("redis://:hunter2/x@127.0.0.1:1", "percent-encode"),
+        ("redis://:hunter2@127.0.0.1:1?sentinel_password=x", "unknown option"),
+        ("redis+sentinel://:hunter2@127.0.0.1:1", "/SERVICE"),
+        ("redis+sentinel://:hunter2@127.0.0.1:1/main/first", "/SERVICE"),
+        ("redis+sentinel://:hunter2@127.0.0.1:1,/main", "HOST:PORT"),
+        ("redis+sentinel://:hunter2@127.0.0.1:port/main", "HOST:PORT"),
+        ("redis+sentinel://:hunter2/x@127.0.0.1:1/main", "percent-encode"),
+        ("redis+sentinel://:x?hunter2=@127.0.0.1:1/main", "percent-encode"),
+        ("redis+sentinel://:[hunter2]@127.0.0.1:1/main", "percent-encode"),
+        ("redis+sentinel://:hunter2@127.0.0.1:1/main?ssl_ca_certs=ca.crt", "with rediss://"),
+        ("rediss+sentinel://:hunter2@127.0.0.1:1/main?ssl_colour=red", "ssl_colour"),
     ],
 )
 def test_a_bad_url_is_refused_at_startup(url, message):
