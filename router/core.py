@@ -21,6 +21,7 @@ from splitserve.router.streams.client_stream import ClientStream
 from splitserve.router.streams.shadow import Shadow
 from splitserve.router.telemetry.client_faults import ClientFaults
 from splitserve.router.telemetry.metrics import Metrics
+from splitserve.router.telemetry.picker_metrics import PickerMetrics
 from splitserve.router.telemetry.reporter import Call, Reporter
 from splitserve.router.workers.registry import WorkerRegistry
 from splitserve.text.tokenizer import Tokenizer
@@ -49,6 +50,7 @@ class Router:
         self.metrics = Metrics(config, registry, self.dispatcher.placer)
         self.client_faults = ClientFaults(self.metrics.registry)
         self._gate = Gate(config, keys, tokenizer, registry)
+        self.metrics.registry.register(PickerMetrics(self._gate.queue, registry))
         self._reporter = Reporter(config, self.metrics, self.dispatcher)
         self._split: CanarySplit | None = None
         self._shadow: Shadow | None = None

@@ -43,6 +43,7 @@ class Queue:
     def __init__(self, limit: int) -> None:
         self.places = Counter[Tenancy]()
         self.limit = limit
+        self.open_requests = self.waiting_requests = 0  # each counts once, whatever its size
 
     def has_room(self, tenancy: Tenancy, more: int) -> bool:
         """A tenant within its share gets in beyond the limit, up to twice that."""
@@ -96,4 +97,6 @@ class RequestContext:
     def _hold(self, answers: int, places: int) -> None:
         self.quota.open_answers += answers - self._answers
         self._queue.places[self.tenancy] += places - self._places
+        self._queue.open_requests += bool(answers) - bool(self._answers)
+        self._queue.waiting_requests += bool(places) - bool(self._places)
         self._answers, self._places = answers, places

@@ -219,4 +219,21 @@ WORKERS = MetricGroup(
     },
 )
 
-METRIC_GROUPS = (REQUESTS, ADMISSION, ROUTER, REVISIONS, WORKERS)
+ENDPOINT_PICKER = MetricGroup(
+    "For an InferencePool",
+    "The Gateway API Inference Extension's endpoint picker reads these, under vLLM's names. Each "
+    "router counts its own requests, so their sum over routers has each request once.",
+    prefix="vllm:",
+    labels=(),
+    metrics={
+        "num_requests_waiting": _spec(Gauge, "Open requests that await their first token."),
+        "num_requests_running": _spec(Gauge, "Open requests that have had it."),
+        "kv_cache_usage_perc": _spec(
+            Gauge,
+            "The part of the KV blocks in use, from 0 to 1, on the decode and colocated workers "
+            "that this router can use. With no such worker it is 1.",
+        ),
+    },
+)
+
+METRIC_GROUPS = (REQUESTS, ADMISSION, ROUTER, REVISIONS, WORKERS, ENDPOINT_PICKER)

@@ -59,8 +59,11 @@ class WorkerRegistry:
     @property
     def ready(self) -> bool:
         """First true once every worker is warm; after that, while any can serve and is heard."""
-        connections = self.connections.values()
-        return self._was_complete and any(self._serves(x) and not x.is_silent for x in connections)
+        return self._was_complete and bool(self.usable)
+
+    @property
+    def usable(self) -> list[WorkerConnection]:
+        return [x for x in self.connections.values() if self._serves(x) and not x.is_silent]
 
     @property
     def takes_work(self) -> bool:
