@@ -1,17 +1,19 @@
 """Finds a model's files, in a folder or on the hub, and refuses those that would not load."""
 
 import contextlib
+import errno
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, list_repo_files, snapshot_download
+from huggingface_hub import constants, errors, list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.core.errors import StartupError
 from splitserve.core.model_files import is_listed, require_content
+from splitserve.models.dead_downloads import remove_dead_downloads
 from splitserve.models.description import describe
 from splitserve.models.quantisation_config import MODELOPT_FILE
 from splitserve.models.weight_checks import (
@@ -67,7 +69,9 @@ def fetch_checkpoint(model: str, revision: str | None, model_impl: str = "auto")
         commit = folder.name  # which a snapshot is named for, so the weights match the description
         check_listing(model, folder, _list_files(model, commit))
         check_before_download(folder, is_quantised)
+        remove_dead_downloads()
         folder = _download(model, commit, weight_files(folder), shows_progress=True)
+        remove_dead_downloads()  # of those that died while this one waited for their locks
     check_headers(folder, is_quantised)
     return folder
 
@@ -149,4 +153,7 @@ def _explained(model: str, revision: str | None) -> Iterator[None]:
     except Exception as error:  # the hub client passes on its HTTP library's own errors
         first_line = str(error.__cause__ or error).strip().partition("\n")[0]
         cause = f"it is not a folder, and the hub did not serve it ({first_line})"
+        if isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.ENOSPC):
+            cache = constants.HF_HUB_CACHE
+            cause = f"{cache} does not hold all of it, and cannot be written ({error.strerror})"
     raise StartupError(f"cannot load model {model!r}: {cause}")

@@ -1,5 +1,6 @@
 """A model that would not load gets one line, and downloads no weights."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -15,9 +16,11 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from splitserve.core.errors import StartupError
+from splitserve.models import dead_downloads
 from splitserve.models.checkpoint import fetch_checkpoint
 from support.checkpoints import write_checkpoint
 from support.quantised_checkpoints import edit_config
+from support.waiting import until
 
 COMMIT = "a" * 40
 INDEX, WHOLE = "model.safetensors.index.json", "model.safetensors"
@@ -29,11 +32,28 @@ from splitserve.cli.lifetime import without_torch
 without_torch()
 from splitserve.models.checkpoint import fetch_checkpoint
 from splitserve.core.errors import StartupError
+from splitserve.models import dead_downloads
+dead_downloads._QUIET_S = 0
 for name in sys.argv[1:]:
     try:
         print(fetch_checkpoint(f"org/{name}", None))
     except StartupError as error:
         print(error)
+"""
+LOAD = """
+import sys
+from splitserve.config import Config
+from splitserve.models import tensor_hashes
+from splitserve.models.checkpoint import fetch_description
+from splitserve.text.tokenizer import Tokenizer
+from splitserve.worker.loading import load_engine
+from splitserve.worker.slot import WorkerSlot
+tensor_hashes._SMALLEST_CACHED_BYTES = 0  # as for real weights, whose hashes go under HF_HOME
+for model in sys.argv[1:]:
+    Tokenizer(fetch_description(model, None))  # all that a router reads
+    config = Config(model=model, device="cpu", dtype="float32", kv_blocks=8)
+    load_engine(config, WorkerSlot(id="w", role="decode", neighbours=64), lambda _: None)
+    print("loaded")
 """
 
 
@@ -60,7 +80,14 @@ class FakeHub(BaseHTTPRequestHandler):
         return body or b""
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        body = self.do_HEAD()
+        if self.path.endswith(".safetensors") and self.server.stalls:
+            self.server.stalls -= 1
+            self.wfile.write(body[: len(body) // 2])
+            self.server.released.wait()
+            body = body[len(body) // 2 :]
+        with contextlib.suppress(ConnectionError):  # its client may have been killed
+            self.wfile.write(body)
 
     def log_message(self, *_):
         self.server.paths.append(self.path)
@@ -70,16 +97,23 @@ class FakeHub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), FakeHub) as server:
         server.root, server.paths = tmp_path, []
+        server.stalls, server.released = 0, threading.Event()  # so many weights stop halfway
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
+        server.released.set()
         server.shutdown()
 
 
-def fetch(hub, *names):
+def environment(hub):
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "no_proxy": "127.0.0.1"}
-    env |= {"HF_HOME": str(hub.root / "cache"), "TRANSFORMERS_VERBOSITY": "error"}
-    done = subprocess.run([sys.executable, "-c", FETCH, *names], env=env, capture_output=True)
+    env |= {"HF_HUB_DOWNLOAD_TIMEOUT": "600"}  # or a stalled download would start again
+    return env | {"HF_HOME": str(hub.root / "cache"), "TRANSFORMERS_VERBOSITY": "error"}
+
+
+def fetch(hub, *names, script=FETCH, wrapper=()):
+    command = [*wrapper, sys.executable, "-c", script, *names]
+    done = subprocess.run(command, env=environment(hub), capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
     return done.stdout.decode().splitlines(), done.stderr.decode()
 
@@ -121,6 +155,72 @@ def test_a_model_is_downloaded_under_one_progress_bar(hub, folder):
     drawings = shown.strip().split("\r")
     assert all(drawing.startswith("Downloading weights") for drawing in drawings)
     assert "100%" in drawings[-1]
+
+
+def partial_files(hub):
+    return set((hub.root / "cache").rglob("*.incomplete"))
+
+
+def start_fetch(hub, name):
+    command = [sys.executable, "-c", FETCH, name]
+    return subprocess.Popen(command, env=environment(hub), stdout=subprocess.PIPE)
+
+
+@contextlib.asynccontextmanager
+async def stalled_download(hub, name):
+    before = partial_files(hub)
+    hub.stalls = 1
+    with start_fetch(hub, name) as process:
+        try:
+            await until(lambda: not hub.stalls and partial_files(hub) - before)
+            yield process
+        finally:
+            process.kill()
+
+
+async def test_a_download_removes_what_killed_ones_left_and_spares_a_live_one(hub, tiny):
+    for name in ("live", "killed"):
+        shutil.copytree(tiny, hub.root / name)
+    async with stalled_download(hub, "live") as live:
+        growing = partial_files(hub)
+        for _ in range(2):
+            async with stalled_download(hub, "killed"):
+                pass
+            assert len(partial_files(hub) - growing) == 1
+        (fetched,), _ = fetch(hub, "killed")
+        assert contents(fetched) == contents(tiny) and partial_files(hub) == growing
+        hub.released.set()
+        assert contents(live.communicate()[0].decode().strip()) == contents(tiny)
+    assert not partial_files(hub)
+
+
+def test_a_file_that_grows_is_spared_where_locks_do_not_cross_machines(monkeypatch, tmp_path):
+    file = tmp_path / "models--org--model/blobs/etag.0123abcd.incomplete"
+    file.parent.mkdir(parents=True)
+    file.touch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("time.sleep", lambda _: file.write_text("more"))
+    dead_downloads.remove_dead_downloads()
+    assert file.exists()
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    dead_downloads.remove_dead_downloads()
+    assert not file.exists()
+
+
+def test_a_model_loads_from_a_read_only_volume_as_a_folder_and_as_a_cache(hub, tiny):
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("may not make a mount namespace")
+    script = 'mount --bind "$0" "$0" && mount -o remount,bind,ro "$0" && exec "$@"'
+    read_only = [*unshare, "sh", "-c", script, str(hub.root)]
+    for name in ("model", "absent"):
+        shutil.copytree(tiny, hub.root / name)
+    fetch(hub, "model")
+    hub.paths.clear()
+    lines, _ = fetch(hub, str(hub.root / "model"), "org/model", script=LOAD, wrapper=read_only)
+    assert lines == ["loaded", "loaded"] and not hub.paths
+    (line,), _ = fetch(hub, "absent", wrapper=read_only)
+    assert line.endswith("does not hold all of it, and cannot be written (Read-only file system)")
 
 
 def test_what_will_be_refused_downloads_no_weights(hub, tiny, sharded):
