@@ -99,7 +99,7 @@ class _Sentinels(Sentinel):
 class _SentinelClient(Redis):
     """Keeps no connection between questions, and no timeout of redis-py's own."""
 
-    async def sentinel_masters(self) -> Any:  # type: ignore[override]
+    async def sentinel_masters(self) -> Any:
         try:
             async with asyncio.timeout(_ANSWER_S):
                 return await super().sentinel_masters()

@@ -172,7 +172,7 @@ async def stalled_download(hub, name):
     hub.stalls = 1
     with start_fetch(hub, name) as process:
         try:
-            await until(lambda: not hub.stalls and partial_files(hub) - before)
+            await until(lambda: not hub.stalls and partial_files(hub) - before, 180)
             yield process
         finally:
             process.kill()

@@ -5,6 +5,7 @@ import signal
 import psutil
 import pytest
 
+from splitserve.kv_transfer.probe import Prober
 from splitserve.router.api.admin import doctor
 from support.clusters import cluster_of, random_prompt
 from support.machines import fake_machine
@@ -17,9 +18,22 @@ async def examine(front):
     return {(row["subject"], row["name"]): row for row in checks}
 
 
+@pytest.fixture
+def probers(monkeypatch):
+    """Those of the workers in this process, in the order of their starts."""
+    made = []
+
+    def make(*arguments):
+        made.append(Prober(*arguments))
+        return made[-1]
+
+    monkeypatch.setattr("splitserve.worker.server.Prober", make)
+    return made
+
+
 @pytest.mark.parametrize("transport", ["ucx", "grpc"])
 async def test_every_worker_and_pair_is_checked_and_no_block_changes(
-    tiny, redis_server, monkeypatch, tmp_path, transport
+    tiny, redis_server, monkeypatch, tmp_path, transport, probers
 ):
     fake_machine(monkeypatch, tmp_path, state=None)
     names = ["prefill-0", "decode-0", "decode-1"]
@@ -30,7 +44,8 @@ async def test_every_worker_and_pair_is_checked_and_no_block_changes(
 
         def state():
             hosts = cluster.workers.values()
-            pools = [host.transfers.transport.on_read.__self__._prober._pool for host in hosts]
+            pools = [prober._pool for prober in probers]
+            assert len(pools) == len(names)
             books = [(host.engine.ledger, dict(host.transfers.counters)) for host in hosts]
             return books, [pool.numpy().tobytes() for pool in pools]
 
@@ -89,14 +104,14 @@ async def test_pairs_that_time_leaves_out_are_counted(tiny, monkeypatch):
         assert "only 0 of 2" in (await examine(cluster.front))["cluster", "pairs"]["detail"]
 
 
-async def test_a_worker_that_freezes_and_then_dies(tiny, monkeypatch):
+async def test_a_worker_that_freezes_and_then_dies(tiny, monkeypatch, probers):
     flags = ["--device", "cpu", "--dtype", "float32", "--kv-blocks", 64, "--name", "far"]
     with Server("worker", "--model", tiny, *flags) as far:
         async with cluster_of(tiny, [], peer_timeout_s=60) as cluster:
             await cluster.add_worker("decode-0")
             cluster.addresses["far"] = far.wait_for(r"ready on (\S+)\n")[1]
             front = await cluster.add_router("decode-0", "far")
-            prober = cluster.workers["decode-0"].transfers.transport.on_read.__self__._prober
+            (prober,) = probers
             assert (await examine(front))["far -> decode-0", "pair"]["bytes_per_s"]
 
             measure = prober.measure
