@@ -63,10 +63,10 @@ def _read(*command: str) -> str:
 def _build(options: argparse.Namespace, repository: str, device: str) -> tuple[str, list[str]]:
     """Gives the tag and the images."""
     tag = options.tag or code_tag(ROOT, device, options.build_args)
-    images = [f"{repository}-{target}:{tag}" for target in TARGETS]
-    for target, image in zip(TARGETS, images, strict=True):
+    images = {target: f"{repository}-{target}:{tag}" for target in TARGETS}
+    for target, image in images.items():
         _run(*options.docker, *build_command(target, image, device, options.build_args))
-    return tag, images
+    return tag, list(images.values())
 
 
 def push(options: argparse.Namespace) -> None:
