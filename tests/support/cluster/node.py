@@ -125,6 +125,9 @@ class Node(KubeServer):
         self._write("cni/pods.conflist", config)
 
     def _start_containerd(self):
+        # About 2.5 GiB. On disk, each container's end would flush the whole file system.
+        snapshots = self.folder / "containerd/io.containerd.snapshotter.v1.overlayfs"
+        shell('mkdir -p "$1"; mount -t tmpfs tmpfs "$1"', snapshots)
         config = f"""
             version = 2
             root = "{self.folder}/containerd"

@@ -47,7 +47,7 @@ def obstacle():
 def run(folder, command):
     """Runs the command as process 1 of the sandbox, and gives its exit status."""
     folder.mkdir(0o700)
-    cgroups = [parent / folder.name for parent in _parent_cgroups()]
+    cgroups = [parent / f"splitserve-{os.getpid()}" for parent in _parent_cgroups()]
 
     def join_cgroups():
         for cgroup in cgroups:
