@@ -90,6 +90,10 @@ class Namespace:
             },
         }
 
+    def kept_log(self, pod):
+        """Of a pod that may be gone."""
+        return "".join(log.read_text() for log in self._logs.glob(f"{pod}.*"))
+
     def save_logs(self, folder):
         """Of every container that ran here, and of the node."""
         shutil.rmtree(folder, ignore_errors=True)
