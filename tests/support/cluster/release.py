@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
+from scripts.images import CHART, ROOT
 from splitserve.client import Client
 from support import processes
 from support.checkpoints import assert_greedy
@@ -16,7 +17,7 @@ from support.clusters import GREEDY, random_prompt
 from support.processes import HTTP
 
 PARTS = ("prefill", "decode", "router", "controller", "head", "redis", "ray-store")
-WAIT = ("--wait", "--timeout=8m")
+WAIT = ("--wait", "--timeout=6m")
 
 
 class Release:
@@ -32,7 +33,8 @@ class Release:
         self._keys = {name: base64.b64decode(key).decode() for name, key in keys.items()}
 
     def upgrade(self, values, *flags):
-        self.namespace.install(values, "--reuse-values", *flags)
+        command = "upgrade", "splitserve", ROOT / CHART, "--reuse-values"
+        self.namespace.helm(*command, *flags, values=values)
 
     def pods(self, part=None):
         """Those that are not ending. Of workers, `part` is the job."""
