@@ -4,7 +4,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-WORKERS_ONLY = ("torch", "numba", "nixl-cu12")
+WORKERS_ONLY = ("torch", "numba", "nixl-cu13")
 
 
 def requirement_files(root: Path) -> dict[str, str]:
@@ -17,11 +17,7 @@ def requirement_files(root: Path) -> dict[str, str]:
         "worker-cpu.txt": required,
         "worker-cuda.txt": required + pyproject["project"]["optional-dependencies"]["recurrent"],
     }
-    # UCX's memory hooks link to CUDA's runtime, and the pinned torch brings that of CUDA 13.
-    return {
-        name: "".join(f"{line}\n" for line in lines).replace("nixl-cu12", "nixl-cu13")
-        for name, lines in files.items()
-    }
+    return {name: "".join(f"{line}\n" for line in lines) for name, lines in files.items()}
 
 
 if __name__ == "__main__":
