@@ -38,8 +38,8 @@ engine:
 # settings that a worker reads. Maps are merged, and lists are replaced. The keys from
 # `nodeSelector` on also apply under `router`, `controller`, `head`, `rayStore` and `redis`.
 workers:
-  # The disruption budget of all the workers together: a number or a percentage. No group has its
-  # own.
+  # The disruption budget of all the workers but canaries: a number or a percentage. No group has
+  # its own.
   maxUnavailable: 1
   # `auto` is one for each tensor-parallel rank, and 0 runs the ranks on the CPU. Any other number
   # must equal the tensor-parallel size.

@@ -206,12 +206,15 @@ def test_a_group_is_a_deployment_that_tells_the_controller_about_itself():
         "colocated": 0,
     }
     budget = objects["PodDisruptionBudget", "splitserve-worker"]["spec"]
+    (rule,) = budget["selector"]["matchExpressions"]
+    assert rule["operator"] == "NotIn"
     covered = {
         name
         for name, pod in pods(values).items()
         if budget["selector"]["matchLabels"].items() <= pod["metadata"]["labels"].items()
+        and pod["metadata"]["labels"][rule["key"]] not in rule["values"]
     }
-    assert (covered, budget["maxUnavailable"]) == (set(found), 1)
+    assert (covered, budget["maxUnavailable"]) == (set(found) - {"canary-prefill"}, 1)
 
 
 def test_no_deployment_of_one_waits_for_its_old_pod_or_runs_beside_it():

@@ -2,14 +2,15 @@
 
 import pytest
 
-from support.kube_server import needs
-from support.rendered_pods import pods, refusal
+from support.kube_server import CHART, helm, needs
+from support.rendered_pods import config_of, pods, refusal
 
 pytestmark = needs("helm")
 
 READ_ONLY = {"existingClaim": "weights", "readOnly": True}
 ON_HOST = {"podTemplate": {"spec": {"hostNetwork": True}}}
 ROUTE = {"enabled": True, "parentRefs": [{"name": "public"}], "hostnames": ["llm.example.com"]}
+OWN_DRAFT = {"engine": {"spec_model": "a/b"}}
 RDMA = {"engine": {"require_rdma": True}}
 
 
@@ -33,6 +34,10 @@ def disk_tier(**source):
     mounts = [{"name": "disk", "mountPath": "/disk/"}]
     workers = {"volumes": [{"name": "disk"} | source], "volumeMounts": mounts}
     return {"engine": {"kv_disk_path": "/disk/kv", "kv_disk_size": 40}, "workers": workers}
+
+
+def pooled(engine, **own):
+    return {"engine": engine | {"pools": {"long": {"min_prompt_tokens": 9} | own}}}
 
 
 def claim_of(size):
@@ -82,6 +87,20 @@ def claim_of(size):
         ({"engine": {"device": "cuda"}, "workers": {"gpus": 0}}, "gpus: 0 and device: cuda"),
         ({"engine": {"spec_method": "draft_model"}}, "name one in engine.spec_model"),
         ({"engine": {"spec_method": "ngram", "spec_model": "a/b"}}, "no use for spec_model"),
+        (
+            {"engine": {"spec_method": "draft_model"}, "workers": OWN_DRAFT},
+            "engine has spec_method: draft_model",
+        ),
+        (
+            pooled({}, spec_method="draft_model") | {"workers": OWN_DRAFT},
+            "engine.pools.long has spec_method: draft_model",
+        ),
+        (
+            pooled({"spec_method": "ngram"}, spec_method="none") | {"pools": {"long": OWN_DRAFT}},
+            "pool-long has spec_method: ngram",
+        ),
+        ({"engine": {"min_workers": 1}}, "the least is 2"),
+        ({"image": {"tag": "0.1.0-cpu-0123456789ab"}}, "has no CUDA"),
         ({"engine": {"kv_blocks": 10, "max_model_len": 161}}, "kv_blocks for 160 tokens"),
         ({"engine": {"require_rdma": True}}, "no RDMA device: set workers.rdmaResource"),
         ({"engine": {"require_rdma": True, "transport": "grpc"}}, "and transport: grpc"),
@@ -172,6 +191,7 @@ def test_a_mistake_is_refused_by_name(values, message):
         {"engine": {"model": "/models/own"}, "modelCache": READ_ONLY},
         RDMA | {"workers": limited(**{"rdma/hca": 1})},
         RDMA | worker(securityContext={"privileged": True}),
+        {"image": {"tag": "0.1.0-cpu-0123456789ab"}, "workers": {"gpus": 0}},
         {"workers": {"env": {"UCX_TLS": "^tcp"}}},
         {"workers": {"env": {"UCX_TLS": "rc,cuda_copy,self"}}},
         {"workers": ON_HOST, "networkPolicy": {"enabled": False}},
@@ -181,3 +201,23 @@ def test_a_mistake_is_refused_by_name(values, message):
 )
 def test_what_can_work_is_rendered(values):
     assert "decode" in pods(values)
+
+
+@pytest.mark.parametrize(
+    ("values", "draft_model"),
+    [
+        (pooled({"spec_model": "a/b"}, spec_method="ngram"), None),
+        (pooled({"spec_model": "a/b"}, spec_method="none"), None),
+        (pooled({"spec_model": "a/b"}, spec_method="draft_model"), "a/b"),
+        (pooled({"spec_method": "ngram"}, spec_model="c/d"), "c/d"),
+    ],
+)
+def test_a_pool_may_draft_in_its_own_way(values, draft_model):
+    assert config_of(pods(values)["pool-long"]).for_pool("long").spec_model == draft_model
+
+
+@pytest.mark.parametrize("release", ["70b", "qwen2.5"])
+def test_a_release_whose_name_no_service_can_have_is_refused(release):
+    assert (
+        f"the release's name is {release}" in helm("template", release, CHART, check=False).stderr
+    )

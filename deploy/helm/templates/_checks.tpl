@@ -56,19 +56,9 @@
 {{- end }}
 {{- end -}}
 
-{{/* Takes (list name group settings). The worker would refuse these only once it had a machine. */}}
+{{/* Takes (list name settings). A part would refuse these only once it had a machine. */}}
 {{- define "splitserve.checkSettings" -}}
-{{- $name := index . 0 }}{{ $values := (index . 1).values }}{{ $engine := index . 2 }}
-{{- $gpus := int $values.gpus }}{{ $ranks := int $engine.tensor_parallel_size }}
-{{- if and $gpus (ne $gpus $ranks) }}
-  {{- fail (printf "%s has gpus: %d and a tensor-parallel size of %d: set the size under engine, and leave gpus at auto" $name $gpus $ranks) }}
-{{- end }}
-{{- if and (not $gpus) (eq ($engine.device | default "") "cuda") }}
-  {{- fail (printf "%s has gpus: 0 and device: cuda: leave gpus at auto, or remove engine.device" $name) }}
-{{- end }}
-{{- if eq ($engine.kv_cache_dtype | default "auto") (ternary "int8" "fp8" (gt $gpus 0)) }}
-  {{- fail (printf "%s has gpus: %d and kv_cache_dtype: %s; 8-bit KV is fp8 on a GPU, and int8 on the CPU" $name $gpus $engine.kv_cache_dtype) }}
-{{- end }}
+{{- $name := first . }}{{ $engine := last . }}
 {{- $method := $engine.spec_method | default "" }}
 {{- if and (eq $method "draft_model") (not $engine.spec_model) }}
   {{- fail (printf "%s has spec_method: draft_model: name one in engine.spec_model" $name) }}
@@ -85,10 +75,23 @@
 {{- end }}
 {{- end -}}
 
-{{/* Takes the same. */}}
+{{/* Takes (list name group settings). */}}
 {{- define "splitserve.checkDevices" -}}
 {{- $name := index . 0 }}{{ $values := (index . 1).values }}{{ $pod := (index . 1).pod }}{{ $engine := index . 2 }}
 {{- $container := first $pod.spec.containers }}
+{{- $gpus := int $values.gpus }}{{ $ranks := int $engine.tensor_parallel_size }}
+{{- if and $gpus (ne $gpus $ranks) }}
+  {{- fail (printf "%s has gpus: %d and a tensor-parallel size of %d: set the size under engine, and leave gpus at auto" $name $gpus $ranks) }}
+{{- end }}
+{{- if and (not $gpus) (eq ($engine.device | default "") "cuda") }}
+  {{- fail (printf "%s has gpus: 0 and device: cuda: leave gpus at auto, or remove engine.device" $name) }}
+{{- end }}
+{{- if eq ($engine.kv_cache_dtype | default "auto") (ternary "int8" "fp8" (gt $gpus 0)) }}
+  {{- fail (printf "%s has gpus: %d and kv_cache_dtype: %s; 8-bit KV is fp8 on a GPU, and int8 on the CPU" $name $gpus $engine.kv_cache_dtype) }}
+{{- end }}
+{{- if and $gpus (regexMatch `:[0-9.]+-cpu(-[0-9a-f]{12})?$` $container.image) }}
+  {{- fail (printf "%s has GPUs, and its image %s has no CUDA: run `make images` without DEVICE=cpu, or set gpus: 0" $name $container.image) }}
+{{- end }}
 {{- $claims := $container.resources.claims | default list }}
 {{- if and $values.gpus (not $values.gpuResource) (not $claims) }}
   {{- fail (printf "%s has no gpuResource and no resource claim, so it would get no GPU: set one of them, or gpus: 0" $name) }}

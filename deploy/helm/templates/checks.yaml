@@ -2,6 +2,10 @@
 {{- $engine := .Values.engine }}
 {{- $groups := include "splitserve.groups" . | fromJson }}
 
+{{- if regexMatch `^[0-9]|\.` (include "splitserve.name" .) }}
+{{- fail (printf "the release's name is %s, and no Service's name may start with a digit or have a dot: choose another" .Release.Name) }}
+{{- end }}
+
 {{- $generators := 0 }}
 {{- range $groups }}
 {{- if not (or .about.is_canary (eq .about.role "prefill")) }}{{ $generators = add $generators .count }}{{ end }}
@@ -25,7 +29,8 @@
 {{- range $name, $group := $groups }}
 {{- if $group.count }}
 {{- $its := include "splitserve.workerSettings" $group.values | fromJson }}
-{{- include "splitserve.checkSettings" (list $name $group $its) }}
+{{- include "splitserve.checkSettings" (list $name $group.values.engine) }}
+{{- include "splitserve.checkSettings" (list $name $its) }}
 {{- include "splitserve.checkDevices" (list $name $group $its) }}
 {{- include "splitserve.checkTiers" (list $name $group $its $) }}
 {{- include "splitserve.checkModels" (list $name $group.pod (list $its.model $its.spec_model)) }}
@@ -41,10 +46,20 @@
 {{- end }}
 {{- end }}
 
+{{- /* Routers and the controller check these as a worker would, without what the groups override. */}}
+{{- include "splitserve.checkSettings" (list "engine" $engine) }}
+{{- range $name, $pool := $engine.pools }}
+{{- $its := include "splitserve.workerSettings" (dict "engine" (set (deepCopy $engine) "pools" (dict $name $pool))) | fromJson }}
+{{- include "splitserve.checkSettings" (list (print "engine.pools." $name) $its) }}
+{{- end }}
+
 {{- range $role, $count := include "splitserve.configured" . | fromJson }}
 {{- if and $engine.autoscale (kindIs "invalid" $count) }}
 {{- fail (printf "%s.replicas is null, for another autoscaler, and engine.autoscale is on too: give a number, or turn it off" $role) }}
 {{- end }}
+{{- end }}
+{{- if eq (int $engine.min_workers) 1 }}
+{{- fail "engine.min_workers is 1, and each side keeps a worker: the least is 2" }}
 {{- end }}
 {{- $total := add $groups.prefill.count $groups.decode.count }}
 {{- if or (lt $total (int ($engine.min_workers | default $total))) (gt $total (int ($engine.max_workers | default $total))) }}

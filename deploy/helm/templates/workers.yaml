@@ -58,3 +58,5 @@ spec:
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:
     matchLabels: {{- include "splitserve.selector" $part | nindent 6 }}
+    {{- /* A canary that never gets ready would use the budget up, and no machine could be drained. */}}
+    matchExpressions: [{key: splitserve/group, operator: NotIn, values: [canary-prefill, canary-decode]}]
