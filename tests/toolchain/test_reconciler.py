@@ -7,8 +7,9 @@ import httpx
 import pytest
 
 from splitserve.config import Config
-from splitserve.control.pods.api import ClusterApi, KubernetesError
+from splitserve.control.pods.api import ClusterApi, ConflictError, KubernetesError
 from splitserve.control.pods.reconciler import Reconciler
+from splitserve.core.errors import SplitserveError
 from splitserve.core.roles import ROLES
 from support.kube_server import KubeServer, needs, wait
 
@@ -128,6 +129,43 @@ def test_an_upgrade_that_changes_a_count_sets_them_all(site):
     assert site.settle() == {"prefill": 1, "decode": 3} and site.replicas() == [1, 3, 0]
 
 
+def test_writing_the_scaled_counts_into_the_values_ends_no_pod(site):
+    site.scale(2, 1)
+    jobs = site.jobs()
+    site.upgrade({"prefill": {"replicas": 2}, "decode": {"replicas": 1}})
+    site.settle()
+    assert site.jobs() == jobs
+
+
+def test_a_change_of_counts_outlasts_a_conflict_between_the_writes(install, monkeypatch):
+    site = install({"colocated": {"replicas": 1}})
+    site.upgrade({"colocated": {"replicas": 0}})
+    patch, conflicts = site.api.patch_deployment, [ConflictError()]
+
+    def conflict_on_the_last(seen, body):
+        if conflicts and seen["metadata"]["name"] == "splitserve-colocated":
+            raise conflicts.pop()
+        return patch(seen, body)
+
+    monkeypatch.setattr(site.api, "patch_deployment", conflict_on_the_last)
+    assert site.settle() == {"prefill": 1, "decode": 2} and not conflicts
+
+
+def test_a_controller_ends_once_its_pod_is_deleted_or_its_token_is_void(site, monkeypatch):
+    (pod,) = site.namespace.list("pods", "splitserve/part=controller")
+    monkeypatch.setenv("POD_NAME", pod["metadata"]["name"])
+    site.start_controller()
+    site.settle()
+    site.namespace.delete("pods", pod["metadata"]["name"])
+    with pytest.raises(SplitserveError, match="pod has been deleted") as deleted:
+        site.reconciler.reconcile()
+    monkeypatch.setenv("KUBECONFIG", site.namespace.server.kubeconfig("void", site.namespace.name))
+    site.start_controller()
+    with pytest.raises(SplitserveError, match="no longer knows") as void:
+        site.reconciler.reconcile()
+    assert deleted.type is void.type is SplitserveError  # a KubernetesError would be waited out
+
+
 def test_the_last_worker_that_generates_stays_through_an_upgrade_until_another_is_ready(site):
     colocated = {"replicas": 1, "engine": {"max_num_seqs": 32}}  # so that no role changes in place
     site.upgrade({"prefill": {"replicas": 0}, "decode": {"replicas": 0}, "colocated": colocated})
@@ -151,7 +189,7 @@ def test_the_autoscalers_counts_outlast_an_upgrade_and_a_rollback(install):
     site.namespace.helm("rollback", "splitserve")
     assert site.replicas() == [1, 5, 0] and site.settle() == {"prefill": 1, "decode": 5}
     site.start_controller(**BOUNDS | {"max_workers": 4})
-    assert site.settle() == {"prefill": 1, "decode": 2}
+    assert site.settle() == {"prefill": 1, "decode": 3}
 
 
 def test_turning_the_autoscaler_on_ends_no_pod(site):

@@ -1,6 +1,17 @@
 {{- $configured := include "splitserve.configured" . | fromJson }}
 {{- $rollout := .Values.rollout }}
 {{- $part := list . "worker" }}
+
+{{- /* The workers in each role now, which differ from `replicas` once a role has changed in place. */}}
+{{- $lives := dict }}{{ $working := dict "prefill" 0 "decode" 0 "colocated" 0 }}
+{{- range $group, $_ := $configured }}
+  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace (printf "%s-%s" $.Release.Name $group) }}
+  {{- $_ := set $lives $group $live }}
+  {{- range $job, $count := (dig "metadata" "annotations" "splitserve/jobs" "{}" $live | fromJson).jobs }}
+    {{- $_ := set $working $job (add (get $working $job) $count) }}
+  {{- end }}
+{{- end }}
+
 {{- range $group, $its := include "splitserve.groups" . | fromJson }}
 {{- $name := printf "%s-%s" $.Release.Name $group }}
 {{- $about := merge $its.about (dict "version" 2 "pod_wait_s" $rollout.podWaitSeconds) }}
@@ -10,13 +21,13 @@
 {{- /* Others scale the three roles too, and an upgrade must not undo what they did. */}}
 {{- if hasKey $configured $group }}
   {{- $_ := set $about "configured" $configured }}
-  {{- $live := lookup "apps/v1" "Deployment" $.Release.Namespace $name }}
+  {{- $live := get $lives $group }}
   {{- $before := dig "metadata" "annotations" "splitserve/chart" "{}" $live | fromJson }}
   {{- if or (kindIs "invalid" (get $configured $group)) (and $.Values.engine.autoscale (ne $group "colocated")) }}
     {{- /* Once written, the field stays: taking it out would reset it to 1. */}}
     {{- $has_replicas = $before.has_replicas | default false }}
     {{- $replicas = ($live.spec).replicas }}
-  {{- else if eq (toJson $before.configured) (toJson $configured) }}
+  {{- else if and $live (has (toJson $configured) (list (toJson $before.configured) (toJson $working))) }}
     {{- $replicas = $live.spec.replicas }}
   {{- else if $live }}
     {{- /* The controller ends a role's last worker, once another one can generate. */}}

@@ -19,6 +19,7 @@ from splitserve.control.pods.plan import (
     rescale,
     resized,
     wanted_replicas,
+    within_bounds,
 )
 from splitserve.core.roles import ROLES
 
@@ -159,6 +160,17 @@ def test_a_pod_that_never_started_is_the_one_given_up():
 )
 def test_another_scaler_changes_the_groups_own_role_first(replicas, jobs):
     assert resized("decode", {"decode": 2, "prefill": 2}, replicas) == jobs
+
+
+@pytest.mark.parametrize(
+    ("split", "nearest"),
+    [((3, 10), (3, 9)), ((0, 12), (1, 11)), ((1, 1), (1, 3)), ((5, 5), (5, 5))],
+)
+def test_counts_outside_the_autoscalers_bounds_come_to_the_nearest(split, nearest):
+    def counts(prefill, decode):
+        return {"prefill": prefill, "decode": decode, "colocated": 1}
+
+    assert within_bounds(counts(*split), counts(2, 4), 4, 12) == counts(*nearest)
 
 
 def test_a_node_is_lost_when_its_pod_has_gone_or_has_a_newer_node():

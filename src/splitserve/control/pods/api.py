@@ -79,6 +79,8 @@ def _call(function: Callable[..., Any], *arguments: object, **options: object) -
             message = json.loads(error.body or "")["message"]
         except (ValueError, KeyError):
             message = error.reason
+        if error.status == 401:  # a pod's token ends with the pod, so no later call would do
+            raise SplitserveError("Kubernetes no longer knows this controller") from None
         kind = ConflictError if error.status in (404, 409) else KubernetesError
         raise kind(f"Kubernetes refuses: {message}") from None
     except urllib3.exceptions.HTTPError as error:

@@ -72,6 +72,21 @@ def counts_of(groups: Groups) -> Counts:
     return count_roles(job for role in ROLES for job in Counter(groups[role].jobs).elements())
 
 
+def within_bounds(counts: Counts, configured: Counts, least: int, most: int) -> Counts:
+    """The nearest for the autoscaler. A side changes first if it is further from `configured`."""
+    sides: tuple[Role, ...] = "prefill", "decode"
+    split = {side: max(counts[side], 1) for side in sides}
+
+    def excess(side: Role) -> int:
+        return split[side] - configured[side]
+
+    while sum(split.values()) > most:
+        split[max((side for side in sides if split[side] > 1), key=excess)] -= 1
+    while sum(split.values()) < least:
+        split[min(sides, key=excess)] += 1
+    return counts | split
+
+
 def rescale(groups: Groups, seen: Sequence[Pod], counts: Counts) -> dict[str, Group]:
     """Spare pods change job where the templates are equal. Only then do pods come or go."""
 
