@@ -23,13 +23,12 @@ PROGRAMS = (
 _ITSELF = (sys.executable, "-m", "support.cluster")
 
 
-def _obstacle():
-    if reason := sandbox.obstacle():
-        return reason
+def _install_programs():
     installer = images.ROOT / "scripts/install-tools"
-    if subprocess.call([installer, *PROGRAMS, *["cni-plugins"] * (not node.cni_folder())]):
-        return "a program that it needs cannot be installed"
-    return None
+    if status := subprocess.call(
+        [installer, *PROGRAMS, *["cni-plugins"] * (not node.cni_folder())]
+    ):
+        sys.exit(status)
 
 
 def _use(folder):
@@ -111,8 +110,9 @@ def main():
         return _join(folder, [*inside, "--load"] if options.load else options.command, options.load)
     if folder.exists():
         sys.exit(f"{folder} exists: end that cluster, or choose another --name")
-    if reason := _obstacle():
+    if reason := sandbox.obstacle():
         return print(f"SKIPPED: this machine cannot run the test cluster: {reason}")
+    _install_programs()
     return sandbox.run(folder, [*inside, *["--ipv6"] * options.ipv6, *options.command])
 
 

@@ -39,6 +39,8 @@ def obstacle():
         return f"it needs namespaces ({trial.stderr.strip()})"
     if "overlay" not in Path("/proc/filesystems").read_text():
         return "it needs the overlay file system"
+    if not Path("/proc/sys/net/bridge").exists():
+        return "it needs the kernel module br_netfilter"
     if not all(os.access(parent, os.W_OK) for parent in _parent_cgroups()):
         return "it needs to make cgroups"
     return None
