@@ -71,6 +71,10 @@ class HashingRunner:
         self.batches, self.samplings = [], []
         self.previous = []
 
+    def token_in(self, slot):
+        _, kv = self.slots[slot]
+        return _PREFIXES[kv][-1]
+
     def launch(self, batch):
         self.batches.append(batch)
 

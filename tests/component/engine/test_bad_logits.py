@@ -41,7 +41,7 @@ class Spoiling(HashingRunner):
     def run(self, batch, sampling):
         result = super().run(batch, sampling)
         slots = batch.slots[batch.sample_rows].tolist()
-        rows = [row for row, slot in enumerate(slots) if self.slots[slot][0] in self.spoils]
+        rows = [row for row, slot in enumerate(slots) if self.token_in(slot) in self.spoils]
         return dataclasses.replace(result, faults=dict.fromkeys(rows, SampleFault.BAD_LOGITS))
 
 

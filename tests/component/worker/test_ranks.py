@@ -243,8 +243,8 @@ def test_every_row_is_summed_in_rank_order(tmp_path):
 
 async def test_what_only_another_rank_finds_wrong_is_told_and_none_is_left(tmp_path):
     weights = write_checkpoint(tmp_path, "mixtral") / "model.safetensors"
-    tensors, name = load_file(weights), "model.layers.1.block_sparse_moe.experts.2.w1.weight"
-    del tensors[name]
+    tensors, experts = load_file(weights), "model.layers.1.block_sparse_moe.experts"
+    del tensors[f"{experts}.2.w1.weight"]
     save_file(tensors, weights)
     ranks = []
 
@@ -252,8 +252,7 @@ async def test_what_only_another_rank_finds_wrong_is_told_and_none_is_left(tmp_p
         ranks.append(psutil.Process(fork_rank(*arguments)))
         return ranks[-1].pid
 
-    with pytest.raises(
-        SplitserveError, match=f"rank 2 failed: the checkpoint has no tensor {name}"
-    ):
+    cause = f"the checkpoint has no gate weights for expert 2 of {experts}"
+    with pytest.raises(SplitserveError, match=f"rank 2 failed: {cause}"):
         load(tmp_path, 4, start)
     await until(lambda: not still_running(ranks))
