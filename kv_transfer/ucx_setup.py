@@ -15,7 +15,7 @@ RDMA_LANES = ("rc_mlx5", "rc_verbs")  # their UCX is built without dc
 # Without these, UCX quietly stages a GPU's bytes through host memory where GPUDirect is missing.
 _GPUDIRECT_ONLY = {
     "UCX_PROTO_EMULATION_ENABLE": "n",
-    "UCX_RMA_PPLN_ENABLE": "n",
+    "UCX_PROTOS": "^get/rndv",  # the pipeline through host buffers
     "UCX_IB_TX_INLINE_RESP": "0",  # or the smallest reads would need the emulation
     "UCX_CUDA_IPC_ENABLE_SAME_PROCESS": "n",  # so that a read of its own pool tries the device
 }
