@@ -16,7 +16,6 @@ import torch
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
 from splitserve.models.spec import MoeConfig
-from splitserve.tools.doctor.comparisons import TOLERANCES
 from splitserve.tools.doctor.engine_checks import (
     FAMILIES,
     MIXTURE_FAMILIES,
@@ -35,6 +34,7 @@ from splitserve.tools.doctor.runner_checks import check_ranks, check_runner
 from splitserve.tools.doctor.step_checks import RECURRENCES, check_layer, check_recurrence
 from splitserve.tools.doctor.synthetic import Form
 
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PROMPT_LENGTHS = [1100, 1, 15, 16, 17, 33, 300]
 # Sequences as (new tokens, context length).
 MIXED = [(1, 1), (1, 700), (3, 64), (16, 2049), (200, 200), (130, 1000)]
@@ -113,16 +113,16 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
         shape: dict[str, Any] = {"heads": heads, "kv_heads": kv_heads, "head_dim": head_dim}
         check = checks[name] = partial(check_attention, card, dtype, BATCHES, block_size, **shape)
         checks[f"{name}, FP8 KV"] = partial(check, has_8_bit_kv=True)
-    for dtype, window, has_8_bit_kv in itertools.product(TOLERANCES, (5, 1000), (False, True)):
+    for dtype, window, has_8_bit_kv in itertools.product(DTYPES, (5, 1000), (False, True)):
         name = f"attention in a window of {window}, {dtype}"
         checks[f"{name}, FP8 KV" if has_8_bit_kv else name] = partial(
             check_attention, card, dtype, BATCHES, has_8_bit_kv=has_8_bit_kv, sliding_window=window
         )
-    for dtype, form in itertools.product(TOLERANCES, FORMS):
+    for dtype, form in itertools.product(DTYPES, FORMS):
         checks[f"linear layers, {form}, {dtype}"] = partial(
             check_linear, card, dtype, form, TOKEN_COUNTS, outputs=1000, inputs=4000
         )
-    for dtype, mixture in itertools.product(TOLERANCES, MIXTURES):
+    for dtype, mixture in itertools.product(DTYPES, MIXTURES):
         for kind in (None, Form("int8"), Form("fp8"), Form("int4")):
             checks[f"{mixture.experts} experts, {kind or 'plain'}, {dtype}"] = partial(
                 check_experts, card, dtype, kind, TOKEN_COUNTS, mixture, hidden_size=1024
@@ -133,7 +133,7 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
         model |= changes
         checks[f"runner, {name}"] = partial(check_runner, CudaRunner, batches, **model)
         checks[f"{TWO_RANKS}, {name}"] = partial(check_ranks, "nccl", CudaRunner, batches, **model)
-    for dtype in TOLERANCES:
+    for dtype in DTYPES:
         checks[f"forward pass, {dtype}"] = partial(
             check_forward, card, dtype, MIXED, hidden_size=4096, qk_norm=True, qkv_bias=True
         )
