@@ -8,10 +8,10 @@ from benchmarks.cpu.plan_accuracy import profiler_of
 from benchmarks.cpu.servers import call, http_session, splitserve
 from benchmarks.cpu.swings import Swings, reversals
 from benchmarks.cpu.table import print_table
+from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.config import Config
 from splitserve.loadtest.driver import drive
 from splitserve.loadtest.targets.connect import open_target
-from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.goodput import Setup
 from splitserve.tools.planner.hardware import Hardware
 from splitserve.tools.planner.roofline import estimate

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from benchmarks.cpu.front_costs import FrontCosts
 from benchmarks.cpu.table import print_table
+from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.config import Config
 from splitserve.loadtest.load.workload import Load, Workload
-from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.cluster import VirtualCluster
 from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.requests import Sample

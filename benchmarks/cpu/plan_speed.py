@@ -8,8 +8,8 @@ import time
 from pathlib import Path
 
 from benchmarks.cpu.table import figure
+from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.core.errors import SplitserveError
-from splitserve.tools.doctor.synthetic import LLAMA_8B
 
 _CONFIG_JSON = {
     "model_type": "llama",

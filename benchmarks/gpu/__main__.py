@@ -38,8 +38,8 @@ def _benchmark(shape: str, weights: str | None, has_8_bit_kv: bool) -> None:
     from benchmarks.gpu.general_attention import general_attention_figures
     from benchmarks.gpu.layers import layer_figures
     from benchmarks.gpu.timing import CardLimits
+    from splitserve.backends.checks.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form
     from splitserve.backends.cuda.card import Card
-    from splitserve.tools.doctor.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form
 
     card, ceilings = Card.current(), CardLimits.measure()
     bandwidth, rate = ceilings.bytes_per_s / 1e12, ceilings.flops_per_s / 1e12

@@ -7,12 +7,12 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from benchmarks.gpu.timing import Figure, replay_ms
+from splitserve.backends.checks.comparisons import to_fp8_pool
+from splitserve.backends.checks.synthetic import LLAMA_8B as SPEC
+from splitserve.backends.checks.synthetic import scattered_batch
 from splitserve.backends.cuda.attention import PagedAttention, Scoring
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
-from splitserve.tools.doctor.comparisons import to_fp8_pool
-from splitserve.tools.doctor.synthetic import LLAMA_8B as SPEC
-from splitserve.tools.doctor.synthetic import scattered_batch
 
 BLOCK_SIZE, WINDOW = 16, 4096
 SHAPES = [

@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.gpu.layers import busy_experts
 from benchmarks.gpu.timing import CardLimits, Figure
+from splitserve.backends.checks.synthetic import LLAMA_8B, Form, RandomWeights, server_options
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
 from splitserve.core.cache_layout import CacheLayout
@@ -18,7 +19,6 @@ from splitserve.engine.sequence import GenerationParams, Sequence
 from splitserve.engine.step import SchedulerLimits
 from splitserve.models.spec import ModelSpec
 from splitserve.tools.doctor.engine_checks import warmed_up
-from splitserve.tools.doctor.synthetic import LLAMA_8B, Form, RandomWeights, server_options
 
 DECODE_STEPS = 64
 

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 
 from benchmarks.gpu.timing import CardLimits, Figure, replay_ms
+from splitserve.backends.checks.synthetic import scattered_batch, server_options
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.step_attention import StepAttention
 from splitserve.models.cache_plan import LatentCache, plan_cache
 from splitserve.tools.doctor.published_layers import LAYERS, Layer
-from splitserve.tools.doctor.synthetic import scattered_batch, server_options
 
 BLOCK_SIZE = 16
 DEPTH = 16  # layers that run in turn, so that few find their keys in the L2 cache

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu.timing import CardLimits, Figure, replay_ms
+from splitserve.backends.checks.layer_checks import layer_kernels
+from splitserve.backends.checks.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form, RandomWeights
 from splitserve.backends.cuda.card import Card
 from splitserve.models.spec import ModelSpec, MoeConfig
-from splitserve.tools.doctor.layer_checks import layer_kernels
-from splitserve.tools.doctor.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form, RandomWeights
 
 DTYPE = torch.bfloat16
 FORMS = [None, Form("int8"), Form("fp8"), Form("int4"), Form("int4", is_reordered=True)]

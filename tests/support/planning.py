@@ -2,11 +2,11 @@ import math
 
 from typer.testing import CliRunner
 
+from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.cli import app
 from splitserve.config import Config
 from splitserve.loadtest.load.synthetic import parse_mix
 from splitserve.loadtest.load.workload import Load, Workload
-from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.roofline import estimate
 
 A100 = estimate("a100", LLAMA_8B, Config())

@@ -132,7 +132,9 @@ class ReferenceKernels:
 def round_kv(heads: Tensor, dtype: torch.dtype) -> Tensor:
     """Each token's key or value in each head has a scale, which puts its peak at the limit."""
     limit = torch.finfo(dtype).max if dtype.is_floating_point else torch.iinfo(dtype).max
-    scales = heads.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / limit
+    peaks = heads.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30)
+    # On a GPU, torch would multiply by a plain number's reciprocal, which moves exact ties.
+    scales = peaks / torch.full_like(peaks, limit)
     scaled = (heads / scales).clamp(-limit, limit)
     return (scaled.to(dtype).float() if dtype.is_floating_point else scaled.round()) * scales
 

@@ -1,7 +1,7 @@
 """Chooses a worker's device, and the runner for it."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -39,7 +39,7 @@ def load_runner(
     """One rank's runner, and the model's tensors. All the ranks call it together."""
     weights = SafetensorsWeights(folder, spec.quantisation)
     if isinstance(spec, ModelSpec):
-        runner = _tuned_runner(device)(spec, weights, options)
+        runner = _tuned_runner(spec, weights, options, device)
         if options.ranks.index == 0:
             weights.refuse_unread()
         return runner, weights
@@ -58,15 +58,18 @@ def load_runner(
     return TorchRunner(model, plan, spec.vocab_size, options, place), weights
 
 
-def _tuned_runner(device: str) -> Callable[[ModelSpec, Weights, RunnerOptions], Runner]:
+def _tuned_runner(spec: ModelSpec, weights: Weights, options: RunnerOptions, device: str) -> Runner:
     # Imported on demand: each needs a compiler that the other's machine may lack.
     if device == "cuda":
+        from splitserve.backends.checks.at_start import check_kernels
+        from splitserve.backends.cuda.card import Card
         from splitserve.backends.cuda.runner import CudaRunner
 
-        return CudaRunner
+        check_kernels(Card.current(), spec, options)  # while the GPU's memory is free
+        return CudaRunner(spec, weights, options)
     from splitserve.backends.cpu.runner import CpuRunner
 
-    return CpuRunner
+    return CpuRunner(spec, weights, options)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 
+from splitserve.backends.checks.synthetic import without_freed_blocks
 from splitserve.backends.cpu.runner import CpuRunner
 from splitserve.backends.reference import ReferenceKernels, ReferenceStep
 from splitserve.engine.batch import NO_BLOCK, Batch, greedy_sampling
@@ -21,7 +22,6 @@ from splitserve.models.decoder import Decoder
 from splitserve.models.quantised import Quantised, to_int8
 from splitserve.models.rope import rope_table
 from splitserve.models.spec import ModelSpec, MoeConfig
-from splitserve.tools.doctor.synthetic import without_freed_blocks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.08, torch.float16: 5e-3}

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from splitserve.backends import reference
+from splitserve.backends.checks.synthetic import edited_sampling, faulty_rows
 from splitserve.backends.cpu.program import EMPTY_STEP, OP_RECORD, SAMPLE, Model, Op
 from splitserve.backends.cpu.replay import new_counters, replay
 from splitserve.backends.cpu.sampler import Drawn, scratch_bytes
@@ -17,7 +18,6 @@ from splitserve.engine.runner import faults_by_sample, scores_by_sample
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.sequence import GenerationParams, SampleFault, Sequence
 from splitserve.engine.step import SchedulerOutput
-from splitserve.tools.doctor.synthetic import edited_sampling, faulty_rows
 
 ROWS = 64
 

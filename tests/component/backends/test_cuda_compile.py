@@ -12,6 +12,13 @@ pytest.importorskip("triton")
 import triton
 from triton.backends.compiler import GPUTarget
 
+from splitserve.backends.checks.synthetic import (
+    Form,
+    RandomWeights,
+    scattered_batch,
+    server_options,
+    small_spec,
+)
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.model import DeviceModel
 from splitserve.backends.cuda.step_attention import StepAttention
@@ -19,13 +26,6 @@ from splitserve.engine.batch import greedy_sampling
 from splitserve.models.cache_plan import LatentCache, plan_cache
 from splitserve.models.spec import MoeConfig
 from splitserve.tools.doctor.published_layers import LAYERS
-from splitserve.tools.doctor.synthetic import (
-    Form,
-    RandomWeights,
-    scattered_batch,
-    server_options,
-    small_spec,
-)
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448}
 INT4 = Form("int4", is_reordered=True)

@@ -11,6 +11,14 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
+from splitserve.backends.checks.kernel_checks import (
+    check_attention,
+    check_faults,
+    check_forward,
+    check_sampler,
+)
+from splitserve.backends.checks.layer_checks import check_experts, check_linear
+from splitserve.backends.checks.synthetic import Form
 from splitserve.backends.cuda import sampler
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.fp8 import from_fp8, to_fp8
@@ -20,15 +28,7 @@ from splitserve.engine.batch import SamplingBatch
 from splitserve.engine.runner import StepResult, faults_by_sample, scores_by_sample
 from splitserve.models.spec import MoeConfig
 from splitserve.tools.doctor.engine_checks import check_family
-from splitserve.tools.doctor.kernel_checks import (
-    check_attention,
-    check_faults,
-    check_forward,
-    check_sampler,
-)
-from splitserve.tools.doctor.layer_checks import check_experts, check_linear
 from splitserve.tools.doctor.runner_checks import check_ranks, check_runner
-from splitserve.tools.doctor.synthetic import Form
 from support.bad_token import BAD_TOKEN, write_checkpoint_with_a_bad_token
 from support.engines import generate, make_engine
 from support.interpreter import prepare_interpreter
@@ -152,7 +152,7 @@ def test_blocks_past_two_billion_values_into_the_pool_are_reached(interpreted):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_padded_step_gives_the_logits_of_the_reference(interpreted, dtype):
     shape = {"heads": 4, "kv_heads": 2, "head_dim": 24, "qk_norm": True, "out_bias": True}
-    interpreted(check_forward, CARD, dtype, [(1, 20), (10, 10)], **shape)
+    interpreted(check_forward, CARD, dtype, [[(1, 20), (10, 10)]], **shape)
 
 
 def check_both_paths(*arguments):

@@ -12,6 +12,13 @@ pytest.importorskip("triton")
 import triton
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from splitserve.backends.checks.synthetic import (
+    Form,
+    RandomWeights,
+    scattered_batch,
+    server_options,
+    small_spec,
+)
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.model import DeviceModel
 from splitserve.backends.cuda.runner import (
@@ -24,13 +31,6 @@ from splitserve.core.errors import StartupError
 from splitserve.engine.batch import greedy_sampling
 from splitserve.engine.ranks import Ranks
 from splitserve.models.spec import MoeConfig
-from splitserve.tools.doctor.synthetic import (
-    Form,
-    RandomWeights,
-    scattered_batch,
-    server_options,
-    small_spec,
-)
 
 GIB = 2**30
 CARD = Card(device=torch.device("cpu"), capability=90, processors=8, shared_bytes=232_448)
@@ -151,7 +151,8 @@ others = importlib.metadata.packages_distributions().keys() - sys.modules.keys()
 sys.modules.update(dict.fromkeys(others))
 from splitserve.models.rope import rope_table
 from benchmarks.gpu import attention, engine, general_attention
-from splitserve.tools.doctor import device, gpu_checks, synthetic
+from splitserve.backends.checks import synthetic
+from splitserve.tools.doctor import device, gpu_checks
 rope_table(synthetic.small_spec(), 1)
 print(*gpu_checks.list_checks(None), sep="\\n")
 """

@@ -9,13 +9,13 @@ pytest.importorskip("triton")
 
 from benchmarks.gpu import general_attention
 from benchmarks.gpu.timing import CardLimits
+from splitserve.backends.checks.comparisons import CheckError
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.step_attention import StepAttention
 from splitserve.backends.torch import readers
 from splitserve.backends.torch.states import StatePiece
 from splitserve.core.errors import StartupError
 from splitserve.models.cache_plan import AttentionCache, LatentCache
-from splitserve.tools.doctor.comparisons import CheckError
 from splitserve.tools.doctor.published_layers import Layer
 from splitserve.tools.doctor.step_checks import RECURRENCES, check_layer, check_recurrence
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
+from splitserve.backends.checks.synthetic import scattered_batch, server_options, small_spec
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.padding import Padding, blank_inputs, token_buckets
 from splitserve.backends.cuda.tiling import SPLITS, HeadShape, Tiling
 from splitserve.backends.cuda.upload import upload, views
-from splitserve.tools.doctor.synthetic import scattered_batch, server_options, small_spec
 
 H100 = Card(device=torch.device("cpu"), capability=90, processors=132, shared_bytes=232_448)
 OPTIONS = server_options(torch.bfloat16)

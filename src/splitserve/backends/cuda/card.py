@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from splitserve.core.errors import StartupError
+
 
 @dataclass(frozen=True, kw_only=True)
 class Card:
@@ -19,10 +21,13 @@ class Card:
     def current(cls) -> "Card":
         device = torch.device("cuda", torch.cuda.current_device())
         properties = torch.cuda.get_device_properties(device)
+        capability = 10 * properties.major + properties.minor
+        if capability < 80:
+            raise StartupError(f"the GPU is sm_{capability}; sm_80 or newer is needed")
         limits = triton.runtime.driver.active.utils.get_device_properties(device.index)
         return cls(
             device=device,
-            capability=10 * properties.major + properties.minor,
+            capability=capability,
             processors=properties.multi_processor_count,
             shared_bytes=limits["max_shared_mem"],
         )

@@ -19,7 +19,9 @@ from splitserve.backends.cuda.panels import Panels, stack, to_panels
 from splitserve.backends.cuda.products import Products
 from splitserve.backends.cuda.thin_linear import suits, thin_linear
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
+from splitserve.core.errors import StartupError
 from splitserve.engine.runner import RunnerOptions
+from splitserve.models.cache_plan import KV_SCALE_BYTES
 from splitserve.models.kernels import Expert
 from splitserve.models.quantised import Weight, join_rows
 from splitserve.models.rope import rope_table
@@ -51,6 +53,11 @@ class CudaKernels:
     """`spec` is this rank's."""
 
     def __init__(self, spec: ModelSpec, options: RunnerOptions, tiling: Tiling, card: Card) -> None:
+        if options.has_8_bit_kv and spec.head_dim % KV_SCALE_BYTES:
+            raise StartupError(
+                f"8-bit KV on a GPU needs a head_dim that is a multiple of {KV_SCALE_BYTES}, "
+                f"and the model's is {spec.head_dim}; leave --kv-cache-dtype at auto"
+            )
         self._spec, self._dtype, self._ranks, self._card = spec, options.dtype, options.ranks, card
         self._rope = rope_table(spec, options.max_model_len).to(card.device)
         self._narrow = PagedAttention(HeadShape.of(spec), options.block_size, tiling.narrow, card)

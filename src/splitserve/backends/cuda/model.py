@@ -15,10 +15,8 @@ from splitserve.backends.cuda.padding import Padding, blank_inputs
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.cuda.upload import Arrays, packed_bytes, upload, views
 from splitserve.backends.pool_layout import block_shape
-from splitserve.core.errors import StartupError
 from splitserve.engine.batch import SamplingBatch
 from splitserve.engine.runner import RunnerOptions
-from splitserve.models.cache_plan import KV_SCALE_BYTES
 from splitserve.models.decoder import Decoder
 from splitserve.models.spec import ModelSpec
 from splitserve.models.weights import Weights
@@ -28,11 +26,6 @@ class DeviceModel:
     def __init__(
         self, spec: ModelSpec, weights: Weights, options: RunnerOptions, card: Card
     ) -> None:
-        if options.has_8_bit_kv and spec.head_dim % KV_SCALE_BYTES:
-            raise StartupError(
-                f"8-bit KV on a GPU needs a head_dim that is a multiple of {KV_SCALE_BYTES}, "
-                f"and the model's is {spec.head_dim}; leave --kv-cache-dtype at auto"
-            )
         ranks, share = options.ranks, spec.per_rank(options.ranks.count)
         tiling = Tiling.choose(HeadShape.of(share), options.dtype.itemsize, card)
         self.padding = Padding(tiling, options)

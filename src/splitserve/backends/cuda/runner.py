@@ -34,8 +34,6 @@ class CudaRunner:
 
     def __init__(self, spec: ModelSpec, weights: Weights, options: RunnerOptions) -> None:
         self._card = Card.current()
-        if self._card.capability < 80:
-            raise StartupError(f"the GPU is sm_{self._card.capability}; sm_80 or newer is needed")
         torch.set_float32_matmul_precision("highest")  # no TF32
         self._options = options
         plane = "[token][dim]:e4m3,[token]:float32" if options.has_8_bit_kv else "[token][dim]"

@@ -79,8 +79,6 @@ class Gpu(Device):
         self.sample, self.score = sampler.sample, logits.score
         self.enter()
         self.card = card.Card.current()
-        if self.card.capability < 80:
-            raise StartupError(f"the GPU is sm_{self.card.capability}; sm_80 or newer is needed")
 
     def enter(self) -> None:
         """A new thread is on device 0."""

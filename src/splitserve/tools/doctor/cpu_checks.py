@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
+from splitserve.backends.checks.synthetic import Form
 from splitserve.backends.cpu.host import HAS_INT8_DOT
 from splitserve.backends.cpu.runner import CpuRunner
 from splitserve.tools.doctor.engine_checks import FAMILIES, check_family
 from splitserve.tools.doctor.runner_checks import check_runner
-from splitserve.tools.doctor.synthetic import Form
 
 _PROMPT_LENGTHS = [300, 1, 15, 16, 17, 33]
 _WHOLE_PROMPTS = [(1, 1), (17, 17), (70, 70)]  # as (new tokens, context length)

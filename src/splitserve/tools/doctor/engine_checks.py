@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from splitserve.backends.checks.comparisons import CheckError
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KVCache
@@ -19,7 +20,6 @@ from splitserve.engine.sequence import GenerationParams, Sequence, Token
 from splitserve.engine.step import SchedulerLimits
 from splitserve.models.spec import ModelSpec, load_spec
 from splitserve.models.weights import SafetensorsWeights, Weights
-from splitserve.tools.doctor.comparisons import CheckError
 
 RunnerType = Callable[[ModelSpec, Weights, RunnerOptions], Runner]
 

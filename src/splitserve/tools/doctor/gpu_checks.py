@@ -13,6 +13,15 @@ from typing import Any
 
 import torch
 
+from splitserve.backends.checks.at_start import check_kernels
+from splitserve.backends.checks.kernel_checks import (
+    check_attention,
+    check_faults,
+    check_forward,
+    check_sampler,
+)
+from splitserve.backends.checks.layer_checks import check_experts, check_linear
+from splitserve.backends.checks.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form, server_options
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
 from splitserve.models.spec import MoeConfig
@@ -22,17 +31,9 @@ from splitserve.tools.doctor.engine_checks import (
     NEAR_TIES,
     check_family,
 )
-from splitserve.tools.doctor.kernel_checks import (
-    check_attention,
-    check_faults,
-    check_forward,
-    check_sampler,
-)
-from splitserve.tools.doctor.layer_checks import check_experts, check_linear
 from splitserve.tools.doctor.published_layers import LAYERS
 from splitserve.tools.doctor.runner_checks import check_ranks, check_runner
 from splitserve.tools.doctor.step_checks import RECURRENCES, check_layer, check_recurrence
-from splitserve.tools.doctor.synthetic import Form
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PROMPT_LENGTHS = [1100, 1, 15, 16, 17, 33, 300]
@@ -74,6 +75,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "int8, torch.bfloat16": {"dtype": torch.bfloat16, "form": Form("int8")},
     "torch.bfloat16": {"dtype": torch.bfloat16},
 }
+STARTED_MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
 TWO_RANKS, TRANSFORMERS = "two ranks over NCCL", "against transformers"
 
 
@@ -97,7 +99,11 @@ def run_checks(card: Card) -> Iterator[tuple[str, BaseException | None]]:
 
 
 def list_checks(card: Card) -> dict[str, Callable[[], None]]:
+    """The most telling first, for a run that is cut short."""
     checks: dict[str, Callable[[], None]] = {}
+    for name, spec in STARTED_MODELS.items():
+        options = server_options(torch.bfloat16)
+        checks[f"a worker's start, {name}"] = partial(check_kernels, card, spec, options)
     for family, dtype in itertools.product(FAMILIES, NEAR_TIES):
         if family in MIXTURE_FAMILIES and dtype != torch.float32:
             continue  # rounding can change which experts a token picks
@@ -135,10 +141,10 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
         checks[f"{TWO_RANKS}, {name}"] = partial(check_ranks, "nccl", CudaRunner, batches, **model)
     for dtype in DTYPES:
         checks[f"forward pass, {dtype}"] = partial(
-            check_forward, card, dtype, MIXED, hidden_size=4096, qk_norm=True, qkv_bias=True
+            check_forward, card, dtype, [MIXED], hidden_size=4096, qk_norm=True, qkv_bias=True
         )
         checks[f"forward pass of five tokens, {dtype}"] = partial(
-            check_forward, card, dtype, MIXED[:3], hidden_size=2000, out_bias=True
+            check_forward, card, dtype, [MIXED[:3]], hidden_size=2000, out_bias=True
         )
         checks[f"sampler, {dtype}"] = partial(
             check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]

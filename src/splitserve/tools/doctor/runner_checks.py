@@ -10,13 +10,8 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import spawn
 
-from splitserve.backends.reference import ReferenceKernels
-from splitserve.engine.batch import greedy_sampling
-from splitserve.engine.ranks import ALONE, Ranks
-from splitserve.models.decoder import Decoder
-from splitserve.tools.doctor.comparisons import FP8, expect_close, from_fp8_pool, to_fp8_pool
-from splitserve.tools.doctor.engine_checks import RunnerType, warmed_up
-from splitserve.tools.doctor.synthetic import (
+from splitserve.backends.checks.comparisons import FP8, expect_close, from_fp8_pool, to_fp8_pool
+from splitserve.backends.checks.synthetic import (
     Form,
     RandomWeights,
     reference_step,
@@ -24,6 +19,11 @@ from splitserve.tools.doctor.synthetic import (
     server_options,
     small_spec,
 )
+from splitserve.backends.reference import ReferenceKernels
+from splitserve.engine.batch import greedy_sampling
+from splitserve.engine.ranks import ALONE, Ranks
+from splitserve.models.decoder import Decoder
+from splitserve.tools.doctor.engine_checks import RunnerType, warmed_up
 
 Batches = Sequence[Sequence[tuple[int, int]]]  # each sequence's new tokens and context length
 TIMEOUT = datetime.timedelta(minutes=15)  # one rank may still be compiling

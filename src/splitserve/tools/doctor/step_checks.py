@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from splitserve.backends.checks.comparisons import FP8, CheckError, expect_close
+from splitserve.backends.checks.synthetic import server_options
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.reference import round_kv
 from splitserve.backends.torch.made_up import Chunk, blocks_needed, made_up_batch
@@ -19,9 +21,7 @@ from splitserve.models.cache_plan import (
     StateCache,
     plan_cache,
 )
-from splitserve.tools.doctor.comparisons import FP8, CheckError, expect_close
 from splitserve.tools.doctor.published_layers import Layer
-from splitserve.tools.doctor.synthetic import server_options
 
 LAYER = "checked"
 RECURRENCES = ("convolution", "delta rule", "delta rule by channel", "Mamba-2")

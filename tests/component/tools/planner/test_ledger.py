@@ -8,6 +8,7 @@ import re
 import pytest
 import torch
 
+from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.backends.cpu.runner import CpuRunner
 from splitserve.backends.reference import ReferenceKernels
 from splitserve.config import Config
@@ -19,7 +20,6 @@ from splitserve.models.description import describe
 from splitserve.models.quantisation import INT8_AT_LOAD
 from splitserve.models.spec import MoeConfig, load_spec
 from splitserve.models.weights import SafetensorsWeights
-from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.footprint import Experts, Footprint
 from splitserve.tools.planner.roofline import at_lengths, busiest_experts, estimate
 from support.checkpoints import write_checkpoint

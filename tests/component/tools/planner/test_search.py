@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.load.trace import TraceRequest
 from splitserve.loadtest.load.workload import Load, Workload
-from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner import search
 from splitserve.tools.planner.goodput import Setup, Simulator, in_processes
 from splitserve.tools.planner.report import verdict

@@ -2,10 +2,10 @@
 
 import pytest
 
+from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.config import Config
 from splitserve.loadtest.load.outline import Outline, Piece
 from splitserve.loadtest.summary import summarize
-from splitserve.tools.doctor.synthetic import LLAMA_8B
 from splitserve.tools.planner.cluster import VirtualCluster
 from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.requests import coarse_block_tokens, requests_of

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 import torch
 
+from splitserve.backends.checks.comparisons import TOLERANCES, CheckError, expect_close
+from splitserve.backends.checks.kernel_checks import device_step
+from splitserve.backends.checks.synthetic import Form, RandomWeights, server_options, small_spec
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.kernels import CudaKernels
 from splitserve.backends.cuda.padding import Shape, blank_inputs
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.reference import ReferenceKernels
 from splitserve.models.spec import ModelSpec, MoeConfig
-from splitserve.tools.doctor.comparisons import TOLERANCES, CheckError, expect_close
-from splitserve.tools.doctor.kernel_checks import device_step
-from splitserve.tools.doctor.synthetic import Form, RandomWeights, server_options, small_spec
 
 
 def check_linear(

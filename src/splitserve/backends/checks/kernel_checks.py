@@ -11,6 +11,25 @@ import torch
 from torch import Tensor
 
 from splitserve.backends import reference
+from splitserve.backends.checks.comparisons import (
+    FP8,
+    CheckError,
+    expect_close,
+    expect_rounded_alike,
+    from_fp8_pool,
+    to_fp8_pool,
+)
+from splitserve.backends.checks.synthetic import (
+    Form,
+    RandomWeights,
+    edited_sampling,
+    faulty_rows,
+    reference_step,
+    scattered_batch,
+    server_options,
+    small_spec,
+    without_freed_blocks,
+)
 from splitserve.backends.cuda import sampler
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.kernels import CudaKernels, CudaStep
@@ -23,24 +42,6 @@ from splitserve.backends.pool_layout import block_shape
 from splitserve.engine.batch import NO_BLOCK, SamplingBatch
 from splitserve.engine.runner import faults_by_sample, scores_by_sample
 from splitserve.models.decoder import Decoder
-from splitserve.tools.doctor.comparisons import (
-    FP8,
-    CheckError,
-    expect_close,
-    expect_rounded_alike,
-    from_fp8_pool,
-    to_fp8_pool,
-)
-from splitserve.tools.doctor.synthetic import (
-    RandomWeights,
-    edited_sampling,
-    faulty_rows,
-    reference_step,
-    scattered_batch,
-    server_options,
-    small_spec,
-    without_freed_blocks,
-)
 
 
 def check_attention(
@@ -97,23 +98,25 @@ def check_attention(
 def check_forward(
     card: Card,
     dtype: torch.dtype,
-    sequences: Sequence[tuple[int, int]],
+    batches: Sequence[Sequence[tuple[int, int]]],
+    form: Form | None = None,
     **shape: Any,
 ) -> None:
-    """The logits of a whole padded step, which go through every kernel but the sampler."""
+    """The logits of whole padded steps, which go through every kernel but the sampler."""
     spec, options = small_spec(**shape), server_options(dtype)
-    weights, batch = RandomWeights(card.device, dtype), scattered_batch(sequences, 16)
-    torch.manual_seed(0)
-    expected = reference_step(spec, batch, options.block_size, dtype, card.device)
+    weights = RandomWeights(card.device, dtype, form)
     model = DeviceModel(spec, weights, options, card)
-    _, inputs = model.padding.pad(batch)
-    model.stage(inputs)
-    model.forward(inputs, expected.pool.clone())
-    wanted = Decoder(spec, weights, reference.ReferenceKernels(spec, str(card.device))).forward(
-        expected
-    )
-    assert wanted is not None
-    expect_close("the logits", model.logits[: len(sequences)], wanted, dtype)
+    decoder = Decoder(spec, weights, reference.ReferenceKernels(spec, str(card.device)))
+    torch.manual_seed(0)
+    for sequences in batches:
+        batch = scattered_batch(sequences, options.block_size)
+        expected = reference_step(spec, batch, options.block_size, dtype, card.device)
+        _, inputs = model.padding.pad(batch)
+        model.stage(inputs)
+        model.forward(inputs, expected.pool.clone())
+        wanted = decoder.forward(expected)
+        assert wanted is not None
+        expect_close(f"the logits of {sequences}", model.logits[: len(sequences)], wanted, dtype)
 
 
 def check_faults(card: Card, dtype: torch.dtype, vocab_size: int) -> None:
