@@ -27,7 +27,7 @@ from benchmarks.cpu.role_change import role_change_rows
 from benchmarks.cpu.router_cost import router_rows
 from benchmarks.cpu.scheduler_cost import scheduler_rows
 from benchmarks.cpu.servers import SPLIT, splitserve
-from benchmarks.cpu.table import print_figures, print_table
+from benchmarks.table import print_figures, print_table
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.targets.connect import open_target

@@ -7,7 +7,7 @@ import time
 from benchmarks.cpu.plan_accuracy import profiler_of
 from benchmarks.cpu.servers import call, http_session, splitserve
 from benchmarks.cpu.swings import Swings, reversals
-from benchmarks.cpu.table import print_table
+from benchmarks.table import print_table
 from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.config import Config
 from splitserve.loadtest.driver import drive

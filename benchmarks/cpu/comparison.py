@@ -9,7 +9,7 @@ from benchmarks.cpu.ceilings import Ceilings
 from benchmarks.cpu.goodput import goodput, slo_from, unloaded_times
 from benchmarks.cpu.race import Figures, medians, race
 from benchmarks.cpu.servers import COLOCATED, SPLIT, splitserve
-from benchmarks.cpu.table import print_table
+from benchmarks.table import print_table
 from splitserve.loadtest.report.display import number
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target

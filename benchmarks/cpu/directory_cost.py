@@ -12,7 +12,7 @@ from redis.asyncio import Redis
 
 from benchmarks.cpu import servers
 from benchmarks.cpu.placement_cost import placement_rows
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.core.block_hash import extend_hashes
 from splitserve.core.holding import Holding
 from splitserve.kv_transfer.directory.lookup import Directory

@@ -13,8 +13,8 @@ from typing import Unpack
 
 from benchmarks.cpu.race import request
 from benchmarks.cpu.servers import COLOCATED, SPLIT, splitserve
-from benchmarks.cpu.table import figure
 from benchmarks.cpu.texts import EDITS, STORIES
+from benchmarks.table import figure
 from splitserve.client import AsyncClient, Prompt, Sampling
 
 Trial = Callable[[int], Awaitable[float]]  # a round's number, to its time in seconds

@@ -3,7 +3,7 @@
 import asyncio
 
 from benchmarks.cpu.servers import Server
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.loadtest.targets.connect import open_target
 
 _IDLE_S = 20

@@ -12,7 +12,7 @@ import torch
 
 from benchmarks.cpu.race import LONG_TOKENS, request
 from benchmarks.cpu.servers import Server
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.backends.cpu.memory import map_zeros
 from splitserve.client import AsyncClient
 from splitserve.core.cache_layout import CacheGroup

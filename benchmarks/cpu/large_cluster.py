@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from benchmarks.cpu.front_costs import FrontCosts
-from benchmarks.cpu.table import print_table
+from benchmarks.table import print_table
 from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.config import Config
 from splitserve.loadtest.load.workload import Load, Workload

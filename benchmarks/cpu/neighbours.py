@@ -11,7 +11,7 @@ import psutil
 
 from benchmarks.cpu.instant_worker import TICK_S, instant_workers
 from benchmarks.cpu.servers import splitserve
-from benchmarks.cpu.table import print_table
+from benchmarks.table import print_table
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
 

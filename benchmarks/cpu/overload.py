@@ -11,7 +11,7 @@ import psutil
 from benchmarks.cpu.goodput import KINDS, chats_and_documents, slo_from, unloaded_times
 from benchmarks.cpu.race import is_refused
 from benchmarks.cpu.servers import splitserve, workers
-from benchmarks.cpu.table import figure, print_figures, print_table
+from benchmarks.table import figure, print_figures, print_table
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.driver import Watch, drive
 from splitserve.loadtest.load.outline import PlannedRequest

@@ -8,7 +8,7 @@ from itertools import pairwise
 from benchmarks.chaos.faults import Saboteur, Worker
 from benchmarks.cpu.race import request
 from benchmarks.cpu.servers import http_session, splitserve
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.client import AsyncClient
 from splitserve.core.errors import SplitserveError
 

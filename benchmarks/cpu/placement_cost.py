@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from benchmarks.cpu.instant_worker import REPORT
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.config import Config
 from splitserve.core.holding import Holding
 from splitserve.router.placement.facts import RequestFeatures

@@ -8,7 +8,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from benchmarks.cpu.servers import SPLIT, Server, splitserve
-from benchmarks.cpu.table import figure, print_figures, print_table
+from benchmarks.table import figure, print_figures, print_table
 from splitserve.cli.admin import ask_router
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError

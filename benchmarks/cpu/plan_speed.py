@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.core.errors import SplitserveError
 

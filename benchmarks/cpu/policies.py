@@ -9,7 +9,7 @@ from dataclasses import replace
 from benchmarks.cpu.explained import ask_all
 from benchmarks.cpu.goodput import chats_and_documents, goodput, slo_from, unloaded_times
 from benchmarks.cpu.servers import splitserve, workers
-from benchmarks.cpu.table import figure, print_figures, print_table
+from benchmarks.table import figure, print_figures, print_table
 from splitserve.client import AsyncClient
 from splitserve.core.errors import SplitserveError
 from splitserve.loadtest.summary import Slo

@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.cpu.explained import ask, ask_all
 from benchmarks.cpu.race import request
 from benchmarks.cpu.servers import splitserve, workers
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.client import AsyncClient
 from splitserve.config import Config
 from splitserve.loadtest.load.outline import PlannedRequest, text, token_ids

@@ -7,7 +7,7 @@ import aiohttp
 
 from benchmarks.cpu.race import request
 from benchmarks.cpu.servers import SPLIT, call, http_session, splitserve
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.client import AsyncClient
 from splitserve.core.errors import SplitserveError
 

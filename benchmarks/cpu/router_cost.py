@@ -8,7 +8,7 @@ import psutil
 from benchmarks.cpu.instant_worker import instant_workers
 from benchmarks.cpu.race import request, serve, ttft_s
 from benchmarks.cpu.servers import Server, redis, splitserve
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 

@@ -4,7 +4,7 @@ import random
 import statistics
 import time
 
-from benchmarks.cpu.table import figure
+from benchmarks.table import figure
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.kv_cache import KVCache

@@ -1,64 +1,67 @@
 """python -m benchmarks.gpu"""
 
 import argparse
-import itertools
+import json
+import os
+import signal
 import sys
-import warnings
+from functools import partial
 
 import torch
 
-from splitserve.core.errors import SplitserveError
+from benchmarks.gpu.engine import SHAPES, EngineSetup
+from benchmarks.gpu.isolation import run_parts
+from benchmarks.gpu.parts import PARTS, steps
+from benchmarks.gpu.results import HEADER, row, table_rows
+from benchmarks.table import print_table
+from splitserve.backends.checks.synthetic import Form
+from splitserve.core.check import Check
 
 
 def main() -> int | str:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks.gpu",
-        description="Time the GPU path on random weights.",
-    )
-    model = parser.add_argument_group("the model whose whole steps are timed")
-    model.add_argument("--shape", choices=["llama-8b", "qwen3-30b-a3b"], default="llama-8b")
-    model.add_argument("--weights", choices=["int8", "fp8", "int4"], help="default: bfloat16")
-    model.add_argument("--kv-cache-dtype", choices=["auto", "fp8"], default="auto")
-    arguments = parser.parse_args()
+    arguments = _parse_arguments()
     if not torch.cuda.is_available():
         return f"no CUDA GPU is visible to torch {torch.__version__}; this command needs one"
-    warnings.filterwarnings("ignore", "Synchronization debug mode")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    parts = {name: PARTS[name] for name in arguments.only or ()}
+    if arguments.shape or arguments.weights or arguments.kv_cache_dtype:
+        form = Form(arguments.weights) if arguments.weights else None
+        name, spec = SHAPES[arguments.shape or "llama-8b"]
+        setup = EngineSetup(name, spec, form, arguments.kv_cache_dtype == "fp8")
+        parts["steps"] = partial(steps, setup)
+    machine = f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    print(machine, flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    results = []
     try:
-        _benchmark(arguments.shape, arguments.weights, arguments.kv_cache_dtype == "fp8")
-    except (SplitserveError, torch.OutOfMemoryError) as error:
-        return f"the benchmarks stopped: {error}"
-    return 0
+        for part, result in run_parts(parts or PARTS, 60 * arguments.minutes):
+            results.append(result)
+            print(*filter(None, row(result)), sep=" | ", flush=True)
+            line = json.dumps({"machine": machine, "part": part, **result._asdict()})
+            print(line, file=arguments.out, flush=True)
+    except KeyboardInterrupt:
+        results.append(Check("the run", "fail", "interrupted"))
+    print_table(machine, HEADER, table_rows(results))
+    return int(any(isinstance(result, Check) and result.status == "fail" for result in results))
 
 
-def _benchmark(shape: str, weights: str | None, has_8_bit_kv: bool) -> None:
-    # These import Triton, which a machine without a GPU may lack.
-    from benchmarks.gpu.attention import attention_figures
-    from benchmarks.gpu.engine import EngineSetup, engine_figures
-    from benchmarks.gpu.general_attention import general_attention_figures
-    from benchmarks.gpu.layers import layer_figures
-    from benchmarks.gpu.timing import CardLimits
-    from splitserve.backends.checks.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form
-    from splitserve.backends.cuda.card import Card
-
-    card, ceilings = Card.current(), CardLimits.measure()
-    bandwidth, rate = ceilings.bytes_per_s / 1e12, ceilings.flops_per_s / 1e12
-    print(f"\nmeasured: bandwidth {bandwidth:.2f} TB/s, matrix rate {rate:.0f} TFLOP/s\n")
-    print(f"{'':58}{'ms':>9}{'against':>17}{'ms':>9}{'speed':>7}{'target':>8}")
-    spec = LLAMA_8B if shape == "llama-8b" else QWEN3_30B_A3B
-    setup = EngineSetup(spec, Form(weights) if weights else None, has_8_bit_kv)
-    for figure in itertools.chain(
-        attention_figures(card),
-        general_attention_figures(card, ceilings),
-        layer_figures(card, ceilings),
-        engine_figures(card, ceilings, setup),
-    ):
-        speed = figure.limit_ms / figure.ms
-        line = f"{figure.name:58}{figure.ms:9.4g}{figure.limit:>17}{figure.limit_ms:9.4g}"
-        line += f"{speed:7.0%}"
-        if figure.target:
-            line += f"{figure.target:8.0%}  {'met' if speed >= figure.target else 'MISSED'}"
-        print(line, flush=True)
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu",
+        description="Check and time the GPU path on random weights.",
+    )
+    parser.add_argument("--only", action="append", choices=PARTS, help="may be repeated")
+    parser.add_argument("--minutes", type=float, default=9, help="the limit for the whole run")
+    parser.add_argument(
+        "--out",
+        type=argparse.FileType("a"),
+        default=os.devnull,
+        help="a file to add each result to, as a line of JSON",
+    )
+    model = parser.add_argument_group("time the steps of this model, in place of the usual parts")
+    model.add_argument("--shape", choices=SHAPES, help="default: llama-8b")
+    model.add_argument("--weights", choices=["int8", "fp8", "int4"], help="default: bfloat16")
+    model.add_argument("--kv-cache-dtype", choices=["auto", "fp8"])
+    return parser.parse_args()
 
 
 if __name__ == "__main__":

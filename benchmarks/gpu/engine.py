@@ -1,5 +1,6 @@
 """Times whole steps of the real engine on the wall clock, scheduling and sampling included."""
 
+import dataclasses
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,8 +8,16 @@ from dataclasses import dataclass
 import torch
 
 from benchmarks.gpu.layers import busy_experts
+from benchmarks.gpu.results import Measured
 from benchmarks.gpu.timing import CardLimits, Figure
-from splitserve.backends.checks.synthetic import LLAMA_8B, Form, RandomWeights, server_options
+from splitserve.backends.checks.comparisons import CheckError
+from splitserve.backends.checks.synthetic import (
+    LLAMA_8B,
+    QWEN3_30B_A3B,
+    Form,
+    RandomWeights,
+    server_options,
+)
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
 from splitserve.core.cache_layout import CacheLayout
@@ -21,13 +30,18 @@ from splitserve.models.spec import ModelSpec
 from splitserve.tools.doctor.engine_checks import warmed_up
 
 DECODE_STEPS = 64
+SHAPES = {"llama-8b": ("Llama-3.1-8B", LLAMA_8B), "qwen3-30b-a3b": ("Qwen3-30B-A3B", QWEN3_30B_A3B)}
 
 
 @dataclass(frozen=True)
 class EngineSetup:
+    name: str
     spec: ModelSpec
-    form: Form | None
-    has_8_bit_kv: bool
+    form: Form | None = None
+    has_8_bit_kv: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.name} in {self.form.format if self.form else 'bfloat16'}"
 
     @property
     def kv_token_bytes(self) -> int:
@@ -46,14 +60,22 @@ class EngineSetup:
         return weights * (self.form.weight_bytes if self.form else 2)
 
 
-def engine_figures(card: Card, ceilings: CardLimits, setup: EngineSetup) -> Iterator[Figure]:
-    engine = build_engine(card, setup)
-    has_targets = setup == EngineSetup(LLAMA_8B, None, False)
-    of_bandwidth, of_rate = (0.75, 0.65) if has_targets else (None, None)
+DENSE, EXPERTS = EngineSetup(*SHAPES["llama-8b"]), EngineSetup(*SHAPES["qwen3-30b-a3b"])
+FP8 = dataclasses.replace(DENSE, form=Form("fp8"), has_8_bit_kv=True)
+
+
+def engine_figures(engine: Engine, ceilings: CardLimits, setup: EngineSetup) -> Iterator[Measured]:
+    """The targets are for an H100."""
+    of_bandwidth = {str(DENSE): 0.8, str(EXPERTS): 0.7}.get(str(setup))
     with warmed_up():
-        yield decode(engine, ceilings, setup, 1, 1024, of_bandwidth)
+        single = decode(engine, ceilings, setup, 1, 1024, of_bandwidth)
+        yield single
+        if setup == DENSE:
+            yield _rate(f"{setup}, one stream", 1e3 / single.value, 165)
         yield decode(engine, ceilings, setup, 64, 1024, of_bandwidth)
-        yield prefill(engine, ceilings, setup, 4096, of_rate)
+        yield prefill(engine, ceilings, setup, 4096, 0.7 if setup == DENSE else None)
+        if setup == FP8:
+            yield throughput(engine, setup, 1000, 15_000)
         yield decode(engine, ceilings, setup, 1, 32_768)
         yield decode(engine, ceilings, setup, 256, 256)
         yield decode(engine, ceilings, setup, 64, 1024, top_p=0.9)
@@ -61,7 +83,8 @@ def engine_figures(card: Card, ceilings: CardLimits, setup: EngineSetup) -> Iter
     engine.runner.close()
 
 
-def build_engine(card: Card, setup: EngineSetup) -> Engine:
+def build_engine(setup: EngineSetup) -> Engine:
+    card = Card.current()
     options = server_options(torch.bfloat16, has_8_bit_kv=setup.has_8_bit_kv)
     runner = CudaRunner(setup.spec, RandomWeights(card.device, options.dtype, setup.form), options)
     blocks = runner.spare_bytes() // (setup.kv_token_bytes * options.block_size)
@@ -82,12 +105,12 @@ def decode(
     context: int,
     target: float | None = None,
     top_p: float | None = None,
-) -> Figure:
+) -> Measured:
     """The mean step while the contexts grow through `context`. It reads weights and KV once."""
     params = GenerationParams(
         max_tokens=4 * DECODE_STEPS, temperature=1 if top_p else 0, top_p=top_p or 1
     )
-    running = [_add(engine, context - DECODE_STEPS, params) for _ in range(sequences)]
+    running = [_add(engine, setup, context - DECODE_STEPS, params) for _ in range(sequences)]
     while len(running[-1].tokens) < context - DECODE_STEPS // 2 and engine.step():
         pass
     kv_tokens = sum(len(sequence.tokens) + DECODE_STEPS / 2 for sequence in running)
@@ -101,8 +124,11 @@ def decode(
         engine.scheduler.finish(sequence)
     _drain(engine)
     read_bytes = setup.read_bytes(sequences) + kv_tokens * setup.kv_token_bytes
-    name = f"decode step, {sequences} x {context:,}" + (f", top_p {top_p}" if top_p else "")
-    return Figure(name, step_ms, read_bytes / ceilings.bytes_per_s * 1e3, "bandwidth", target)
+    name = f"{setup}, decode step, {sequences} x {context:,}"
+    name += f", top_p {top_p}" if top_p else ""
+    name += ", FP8 KV" if setup.has_8_bit_kv else ""
+    limit_ms = read_bytes / ceilings.bytes_per_s * 1e3
+    return Measured.of(Figure(name, step_ms, limit_ms, "bandwidth", target))
 
 
 def prefill(
@@ -111,23 +137,42 @@ def prefill(
     setup: EngineSetup,
     tokens: int,
     target: float | None = None,
-) -> Figure:
+) -> Measured:
     """The median time to the first token of fresh prompts, sent back to back."""
     spec, times_ms = setup.spec, []
     for _ in range(9):
-        _add(engine, tokens, GenerationParams(max_tokens=1))
+        _add(engine, setup, tokens, GenerationParams(max_tokens=1))
         began_ms = clock_ms()
         _drain(engine)
         times_ms.append(clock_ms() - began_ms)
     attention = spec.heads * spec.head_dim * tokens**2  # two products, over the causal half
     flops = 2 * (tokens * spec.body_weights + spec.layers * attention + setup.head_weights)
     limit_ms = flops / ceilings.flops_per_s * 1e3
-    name = f"prefill, {tokens:,} tokens"
-    return Figure(name, statistics.median(times_ms), limit_ms, "matrix rate", target)
+    name = f"{setup}, prefill, {tokens:,} tokens"
+    return Measured.of(Figure(name, statistics.median(times_ms), limit_ms, "matrix rate", target))
 
 
-def _add(engine: Engine, tokens: int, params: GenerationParams) -> Sequence:
-    sequence = Sequence(torch.randint(LLAMA_8B.vocab_size, (tokens,)).tolist(), tokens, params)
+def throughput(engine: Engine, setup: EngineSetup, tokens: int, target: float) -> Measured:
+    """Output tokens over the wall time, for as many requests at once as the worker runs."""
+    params = GenerationParams(max_tokens=tokens)
+    requests = engine.scheduler.limits.max_num_seqs
+    sequences = [_add(engine, setup, tokens, params) for _ in range(requests)]
+    began_ms = clock_ms()
+    _drain(engine)
+    took_ms = clock_ms() - began_ms
+    if any(len(sequence.tokens) != 2 * tokens for sequence in sequences):
+        raise CheckError("a request ended before its last token")
+    name = f"{setup}, {requests} requests of {tokens:,} in and {tokens:,} out"
+    return _rate(name, requests * tokens / took_ms * 1e3, target)
+
+
+def _rate(name: str, tokens_per_s: float, target: float) -> Measured:
+    against = f"{target:,} tokens/s"
+    return Measured(name, tokens_per_s, "tokens/s", against, tokens_per_s / target, 1)
+
+
+def _add(engine: Engine, setup: EngineSetup, tokens: int, params: GenerationParams) -> Sequence:
+    sequence = Sequence(torch.randint(setup.spec.vocab_size, (tokens,)).tolist(), tokens, params)
     engine.scheduler.add(sequence)
     return sequence
 

@@ -44,7 +44,8 @@ def general_attention_figures(
             (1e3 * flops / ceilings.flops_per_s, "matrix rate"),
         ]
         phase = "prefill" if tokens > 1 else "decode"
-        yield Figure(f"{name}, {phase} {sequences} x {context:,}", ms, *max(limits), None)
+        target = 0.7 if name == "DeepSeek-V3 latent" and tokens == 1 else None
+        yield Figure(f"{name}, {phase} {sequences} x {context:,}", ms, *max(limits), target)
 
 
 def _every_layer(

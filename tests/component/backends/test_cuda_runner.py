@@ -150,7 +150,7 @@ import importlib.metadata, sys, numpy, torch, triton
 others = importlib.metadata.packages_distributions().keys() - sys.modules.keys() - {"splitserve"}
 sys.modules.update(dict.fromkeys(others))
 from splitserve.models.rope import rope_table
-from benchmarks.gpu import attention, engine, general_attention
+from benchmarks.gpu import __main__
 from splitserve.backends.checks import synthetic
 from splitserve.tools.doctor import device, gpu_checks
 rope_table(synthetic.small_spec(), 1)

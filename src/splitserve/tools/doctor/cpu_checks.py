@@ -1,5 +1,6 @@
 """The checks for a CPU."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -8,22 +9,17 @@ import torch
 from splitserve.backends.checks.synthetic import Form
 from splitserve.backends.cpu.host import HAS_INT8_DOT
 from splitserve.backends.cpu.runner import CpuRunner
+from splitserve.core.check import Check
 from splitserve.tools.doctor.engine_checks import FAMILIES, check_family
 from splitserve.tools.doctor.runner_checks import check_runner
+from splitserve.tools.doctor.running import run_check
 
 _PROMPT_LENGTHS = [300, 1, 15, 16, 17, 33]
 _WHOLE_PROMPTS = [(1, 1), (17, 17), (70, 70)]  # as (new tokens, context length)
 
 
-def run_checks() -> Iterator[tuple[str, BaseException | None]]:
-    """Each check's name and failure."""
-    for name, check in _list_checks().items():
-        try:
-            check()
-        except Exception as error:
-            yield name, error
-        else:
-            yield name, None
+def run_checks() -> Iterator[Check]:
+    return itertools.starmap(run_check, _list_checks().items())
 
 
 def _list_checks() -> dict[str, Callable[[], None]]:

@@ -15,7 +15,7 @@ def check_device(as_json: bool = False) -> bool:
     if not as_json:
         print(f"{device}, torch {torch.__version__}", flush=True)
     checks = []
-    for check in _gpu_checks() if has_gpu else _cpu_checks():
+    for check in gpu_checks() if has_gpu else _cpu_checks():
         checks.append(check)
         if not as_json:
             print(f"{check.status:4}  {check.name}  {check.detail}".rstrip(), flush=True)
@@ -31,22 +31,14 @@ def check_device(as_json: bool = False) -> bool:
 # Each device's checks import a compiler that the other's machine may lack.
 
 
-def _gpu_checks() -> Iterator[Check]:
+def gpu_checks() -> Iterator[Check]:
     from splitserve.backends.cuda.card import Card
-    from splitserve.tools.doctor.gpu_checks import run_checks, skipped_checks
+    from splitserve.tools.doctor.gpu_checks import run_checks
 
-    for name, error in run_checks(Card.current()):
-        yield _outcome(name, error)
-    for name, reason in skipped_checks().items():
-        yield Check(name, "warn", f"skipped: {reason}")
+    return run_checks(Card.current())
 
 
 def _cpu_checks() -> Iterator[Check]:
     from splitserve.tools.doctor.cpu_checks import run_checks
 
-    for name, error in run_checks():
-        yield _outcome(name, error)
-
-
-def _outcome(name: str, error: BaseException | None) -> Check:
-    return Check(name, "fail", repr(error)) if error else Check(name, "ok", "")
+    return run_checks()

@@ -3,11 +3,8 @@
 import dataclasses
 import importlib.util
 import itertools
-import multiprocessing
 import os
-import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -24,6 +21,7 @@ from splitserve.backends.checks.layer_checks import check_experts, check_linear
 from splitserve.backends.checks.synthetic import LLAMA_8B, QWEN3_30B_A3B, Form, server_options
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.runner import CudaRunner
+from splitserve.core.check import Check
 from splitserve.models.spec import MoeConfig
 from splitserve.tools.doctor.engine_checks import (
     FAMILIES,
@@ -33,6 +31,7 @@ from splitserve.tools.doctor.engine_checks import (
 )
 from splitserve.tools.doctor.published_layers import LAYERS
 from splitserve.tools.doctor.runner_checks import check_ranks, check_runner
+from splitserve.tools.doctor.running import run_apart
 from splitserve.tools.doctor.step_checks import RECURRENCES, check_layer, check_recurrence
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -89,13 +88,12 @@ def skipped_checks() -> dict[str, str]:
     return reasons
 
 
-def run_checks(card: Card) -> Iterator[tuple[str, BaseException | None]]:
-    """Each check's name and failure. They run in several processes, because compiling is slow."""
-    workers = min(os.cpu_count() or 1, max(1, torch.cuda.mem_get_info()[0] // (6 << 30)))
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _quieten) as pool:
-        futures = {name: pool.submit(check) for name, check in list_checks(card).items()}
-        for name, future in futures.items():
-            yield name, future.exception()
+def run_checks(card: Card) -> Iterator[Check]:
+    """They run in several processes, because compiling is slow."""
+    processes = min(os.cpu_count() or 1, max(1, torch.cuda.mem_get_info()[0] // (6 << 30)))
+    yield from run_apart(list_checks(card), processes)
+    for name, reason in skipped_checks().items():
+        yield Check(name, "warn", f"skipped: {reason}")
 
 
 def list_checks(card: Card) -> dict[str, Callable[[], None]]:
@@ -166,8 +164,3 @@ def _general_path_checks(card: Card) -> dict[str, Callable[[], None]]:
             check_recurrence, card, dtype, name, heads=8, dim=128
         )
     return checks
-
-
-def _quieten() -> None:
-    torch.set_num_threads(1)
-    warnings.filterwarnings("ignore", "Synchronization debug mode")
