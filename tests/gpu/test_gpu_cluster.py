@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a G
 async def test_handoffs_under_preemption_give_the_tokens_of_transformers(tiny, transport):
     settings = ["--model", tiny, "--device", "cuda", "--handoff", "always", "--kv-blocks", 64]
     settings += ["--transport", transport, "--max-num-batched-tokens", 64, "--max-num-seqs", 8]
+    settings += ["--dtype", "float32"]
     prompts = [random_prompt(length, length) for length in range(17, 400, 16)]
     with Server("up", *settings, *FREE_PORTS) as up:
         async with AsyncClient(up.wait_until_up().address) as client:

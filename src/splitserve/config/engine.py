@@ -29,8 +29,9 @@ class EngineSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = setting("auto", Trait.WORKER)
     """Where the model runs. `auto` is a GPU if there is one."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting("auto", Trait.WORKER)
-    """The type of weights and KV that are not quantised. `auto` is the checkpoint's. With
-    `float32`, greedy tokens equal those of `transformers`."""
+    """The type of weights and KV that are not quantised. `auto` is the checkpoint's, but a GPU
+    serves a float32 checkpoint in bfloat16. With `float32`, greedy tokens equal those of
+    `transformers`."""
     model_impl: Literal["auto", "transformers"] = setting("auto", Trait.WORKER)
     """`transformers` serves a model on the general path even if its family has a tuned one."""
     quantization: Literal["none", "int8"] = setting("none", Trait.WORKER)

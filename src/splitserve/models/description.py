@@ -26,3 +26,10 @@ def describe(folder: Path, quantization: str = "none", model_impl: str = "auto")
     from splitserve.models.general.survey import survey  # takes seconds to import
 
     return survey(stored, quantisation)
+
+
+def served_dtype(spec: Described, asked: str, device: str) -> str:
+    """`asked` is the setting `dtype`. A GPU's matrix units do no true float32."""
+    if asked != "auto":
+        return asked
+    return "bfloat16" if spec.dtype == "float32" and device == "cuda" else spec.dtype

@@ -26,7 +26,7 @@ from splitserve.engine.speculation.ngram import NgramDrafter
 from splitserve.engine.speculation.speculator import Drafter, Speculator
 from splitserve.engine.step import SchedulerLimits
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
-from splitserve.models.description import Described, describe
+from splitserve.models.description import Described, describe, served_dtype
 from splitserve.models.spec import ModelSpec
 from splitserve.text.vocabulary import load_tokenizer, tokenizer_digest
 from splitserve.worker.cores import claim_cores, pin_rank
@@ -98,7 +98,7 @@ def _load(
     device: str,
     group: RankGroup | None,
 ) -> Loaded:
-    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = served_dtype(spec, config.dtype, device)
     if dtype not in ("float32", "bfloat16", "float16"):
         raise StartupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
     ranks = slot.ranks

@@ -8,7 +8,7 @@ from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.errors import StartupError
 from splitserve.core.model_files import is_listed, read_json, read_optional_json
 from splitserve.models.checkpoint import fetch_config, fetch_description
-from splitserve.models.description import Described, describe
+from splitserve.models.description import Described, describe, served_dtype
 from splitserve.text.tokenizer import Tokenizer
 from splitserve.text.vocabulary import processor_template, vocabulary_file
 from splitserve.tools.planner.hardware import VALUE_BYTES
@@ -30,7 +30,7 @@ def read_facts(config: Config) -> ModelFacts:
     folder = fetch_config(config.model, config.revision, ["config.json", "hf_quant_config.json"])
     spec = describe(folder, config.quantization, config.model_impl)
     spec.check_ranks(config.tensor_parallel_size)
-    dtype = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = served_dtype(spec, config.dtype, config.device)
     if dtype not in VALUE_BYTES:
         raise StartupError(f"the checkpoint's dtype {dtype} is not supported; set --dtype")
     value_bytes = VALUE_BYTES[dtype] if config.kv_cache_dtype == "auto" else 1

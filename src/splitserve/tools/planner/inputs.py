@@ -8,7 +8,7 @@ from splitserve.core.errors import SplitserveError
 from splitserve.core.output_files import check_outputs
 from splitserve.loadtest.options import RANGES, check_ranges, refuse_first
 from splitserve.models.checkpoint import fetch_config
-from splitserve.models.description import Described, describe
+from splitserve.models.description import Described, describe, served_dtype
 from splitserve.tools.planner.deployment import MAX_WORKERS
 from splitserve.tools.planner.hardware import Hardware, read_profile
 from splitserve.tools.planner.options import PlanOptions
@@ -80,8 +80,9 @@ def read_costs(options: PlanOptions) -> tuple[Config, Described, dict[int, Hardw
     if not profiles:
         return config, spec, {n: estimate(options.hardware or "", spec, config, n) for n in sizes}
     costs = _by_size(profiles, config, spec)
-    if (dtype := costs[sizes[0]].dtype) != spec.dtype:
-        config = config.model_copy(update={"dtype": dtype})
+    measured = costs[sizes[0]]
+    if measured.dtype != served_dtype(spec, "auto", measured.device):
+        config = config.model_copy(update={"dtype": measured.dtype})
     return config, spec, costs
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from splitserve.config import Config
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.errors import SplitserveError
-from splitserve.models.description import Described
+from splitserve.models.description import Described, served_dtype
 from splitserve.models.quantisation import INT8_AT_LOAD, Quantisation
 from splitserve.tools.planner.attention_work import AttentionWork, attention_work
 from splitserve.tools.planner.footprint import Experts, Footprint
@@ -65,7 +65,7 @@ def parse_gpu(text: str) -> Gpu:
 def estimate(description: str, spec: Described, config: Config, ranks: int = 1) -> Hardware:
     """The costs of a worker with `ranks` GPUs, for short requests: see `at_lengths`."""
     gpu = parse_gpu(description)
-    dtype: Any = spec.dtype if config.dtype == "auto" else config.dtype
+    dtype: Any = served_dtype(spec, config.dtype, "cuda")
     if dtype not in ("bfloat16", "float16"):
         raise SplitserveError(f"the roofline is for 16 bits, not {dtype}: give --dtype bfloat16")
     if config.kv_cache_dtype == "int8":

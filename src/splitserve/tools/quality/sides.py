@@ -66,12 +66,13 @@ def describe(name: str, config: Config) -> Side:
     longest = spec.context_tokens(config.max_model_len)
     if config.kv_blocks and spec.cache_layout(config.block_size, 2).groups[0].keeps_all:
         longest = min(longest, config.kv_blocks * config.block_size)
+    device = choose_device(config, ranks)
     return Side(
         name=name,
         config=config,
         folder=folder.resolve(),
-        dtype=spec.dtype if config.dtype == "auto" else config.dtype,
-        device=choose_device(config, ranks),
+        dtype=description.served_dtype(spec, config.dtype, device),
+        device=device,
         ranks=ranks,
         vocab_size=spec.vocab_size,
         max_model_len=longest,

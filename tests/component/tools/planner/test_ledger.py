@@ -247,3 +247,7 @@ def test_ranks_share_the_layers_and_pay_for_two_all_reduces_in_each():
     assert free_ms == pytest.approx(1 + 64 * 0.01 + (prefill_ms("a100", 1) - 1) / 4, rel=0.001)
     sent_bytes = 64 * 2 * 3 / 4 * 8192 * 4096 * 2
     assert prefill_ms("a100", 4) - free_ms == pytest.approx(sent_bytes / (0.8 * 300e6), rel=0.001)
+
+
+def test_a_float32_checkpoint_is_planned_for_a_gpu_in_bfloat16(ledger):
+    assert ledger(MISTRAL | {"dtype": "float32"}) == ledger(MISTRAL)
