@@ -69,13 +69,15 @@ class RepetitionPenalty:
         self._read = 0
 
     def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
-        fresh = Entries(set(tokens[self._read :]) - self._seen, self._penalty)
+        if fresh := set(tokens[self._read :]) - self._seen:
+            self._seen |= fresh
+            self._entries.token_ids.extend(fresh)
+            self._entries.values.fromlist([self._penalty] * len(fresh))
         self._read = len(tokens)
-        self._seen.update(fresh.token_ids)
-        self._entries.token_ids += fresh.token_ids
-        self._entries.values += fresh.values
-        for i, row in enumerate(rows):
-            row.penalties += self._entries, Entries(set(drafts[:i]) - self._seen, self._penalty)
+        for row in rows:
+            row.penalties.append(self._entries)
+        for count in range(1, len(rows)):
+            rows[count].penalties.append(Entries(set(drafts[:count]) - self._seen, self._penalty))
 
 
 class CountPenalty:

@@ -1,7 +1,6 @@
 """Flattens what a step's sequences ask of the sampler."""
 
 import logging
-from array import array
 from collections.abc import Callable
 
 import numpy as np
@@ -95,16 +94,17 @@ def _with_edits(sampling: SamplingBatch, rows: dict[int, Row]) -> SamplingBatch:
 
 
 def _edits(parts: dict[int, list[Entries]], samples: int) -> Edits:
-    counts = np.zeros(samples + 1, np.int32)
-    token_ids, values = array("i"), array("f")
+    counts = [0] * (samples + 1)
+    every: list[Entries] = []
     for sample, entries in parts.items():
+        every += entries
         for entry in entries:
             counts[sample + 1] += len(entry.token_ids)
-            token_ids += entry.token_ids
-            values += entry.values
-    if not token_ids:
+    if not any(counts):
         return Edits()
-    starts = counts.cumsum(dtype=np.int32)
+    token_ids = bytearray().join([entry.token_ids for entry in every])
+    values = bytearray().join([entry.values for entry in every])
+    starts = np.cumsum(counts, dtype=np.int32)
     return Edits(starts, np.frombuffer(token_ids, np.int32), np.frombuffer(values, np.float32))
 
 

@@ -50,7 +50,7 @@ def score(logits: Tensor, sampling: SamplingBatch, samples: Tensor) -> tuple[Ten
 
 def _staged(edits: Edits, logits: Tensor) -> tuple[Tensor, Tensor]:
     """Each entry's place in the flattened logits, and its value."""
-    rows = np.arange(len(logits), dtype=np.int64).repeat(np.diff(edits.starts))
-    places = rows * logits.shape[1] + edits.token_ids
-    staged = stage({"places": places, "values": edits.values}, logits.device)
-    return staged["places"], staged["values"]
+    starts, token_ids, values = stage(edits._asdict(), logits.device).values()
+    entries = torch.arange(len(values), dtype=torch.int32, device=logits.device)
+    rows = torch.searchsorted(starts, entries, right=True) - 1
+    return rows * logits.shape[1] + token_ids, values
