@@ -120,6 +120,8 @@ def _notes(facts: ModelFacts) -> list[str]:
             f"Some layers have a window of {spec.sliding_window:,} tokens. The tuned path keeps "
             "all their tokens; --model-impl transformers frees those outside it."
         )
+    if facts.dtype == spec.dtype == "float32":
+        notes.append("By default a GPU serves it in bfloat16; --dtype bfloat16 gives those sizes.")
     if not facts.has_tokenizer:
         notes.append("The folder has no tokenizer.json, which serving needs.")
     check = "" if isinstance(spec, ModelSpec) else ", and compares its answers with transformers'"

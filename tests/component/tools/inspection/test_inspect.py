@@ -45,6 +45,11 @@ def test_settings_change_the_answer(inspect):
     assert inspect(LLAMA, "--json", "--dtype", "float32")["token_bytes"] == 262_144
 
 
+def test_a_float32_checkpoint_is_said_to_be_narrowed_on_a_gpu(inspect):
+    assert "a GPU serves it in bfloat16" in inspect(LLAMA | {"dtype": "float32"})
+    assert "a GPU" not in inspect(LLAMA)
+
+
 def test_only_the_general_path_frees_a_window_that_some_layers_have(inspect):
     assert "--model-impl transformers frees" in inspect(WINDOWED_QWEN)
     found = inspect(WINDOWED_QWEN, "--json", "--model-impl", "transformers")
