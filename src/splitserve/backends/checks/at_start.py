@@ -1,6 +1,6 @@
 """Checks a GPU's kernels before a worker serves, so that an untried card cannot answer wrongly.
 
-The shapes are the model's, since Triton compiles a kernel for each. The weights are made up: a
+The widths are the model's, since Triton compiles a kernel for each. The weights are made up: a
 real model's outliers would widen the rounding that has to be allowed.
 """
 
@@ -8,6 +8,8 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+
+import torch
 
 from splitserve.backends.checks.comparisons import CheckError
 from splitserve.backends.checks.kernel_checks import (
@@ -29,12 +31,13 @@ _STEPS = [[(1, 700)], [(1, 33), (39, 39)], [(3, 64), (130, 300)], [(530, 530)]]
 _LONGEST_WINDOW = 8192  # whose edge is checked
 _SHAPE_FIELDS = (
     *("hidden_size", "intermediate_size", "heads", "kv_heads", "head_dim"),
-    *("qkv_bias", "out_bias", "qk_norm", "sliding_window"),
+    *("qkv_bias", "out_bias", "qk_norm", "norm_eps", "sliding_window"),
 )
 
 
 def check_kernels(card: Card, spec: ModelSpec, options: RunnerOptions) -> None:
     """Raises StartupError. Each rank checks its own card, and needs no other."""
+    torch.set_float32_matmul_precision("highest")  # no TF32, as in the runner
     for name, check in _list_checks(card, spec.per_rank(options.ranks.count), options).items():
         try:
             check()

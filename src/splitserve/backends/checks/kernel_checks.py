@@ -149,13 +149,15 @@ def check_sampler(
         min_ps=rows[:, 3].astype(np.float32),
         noise_keys=np.random.default_rng(0).integers(-(2**63), 2**63, len(rows)),
     )
-    sampling = edited_sampling(sampling, logits)
-    wanted, logits = reference.sample(logits, sampling), logits.to(card.device)
+    plain, host_logits, logits = sampling, logits, logits.to(card.device)
     tokens = torch.full((len(rows),), -1, dtype=torch.int32, device=card.device)
-    sampler.sample(tokens, edited(logits, sampling), sampling)
-    for row, token, wanted_token in zip(rows, tokens.tolist(), wanted, strict=True):
-        if token != wanted_token:
-            raise CheckError(f"temperature and cuts {row} drew {token}, not {wanted_token}")
+    # Without edits the kernel reads the logits in `dtype`, and with them in float32.
+    for sampling in (plain, edited_sampling(plain, host_logits)):
+        wanted = reference.sample(host_logits, sampling)
+        sampler.sample(tokens, edited(logits, sampling), sampling)
+        for row, token, wanted_token in zip(rows, tokens.tolist(), wanted, strict=True):
+            if token != wanted_token:
+                raise CheckError(f"temperature and cuts {row} drew {token}, not {wanted_token}")
     scores = scores_by_sample(sampling, *(t.tolist() for t in score(logits, sampling, tokens)))
     for sample, (logprob, _, top_logprobs) in reference.score(logits, sampling, wanted).items():
         got = scores[sample]

@@ -38,7 +38,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 PROMPT_LENGTHS = [1100, 1, 15, 16, 17, 33, 300]
 # Sequences as (new tokens, context length).
 MIXED = [(1, 1), (1, 700), (3, 64), (16, 2049), (200, 200), (130, 1000)]
-BATCHES = [MIXED, [(1, 9000)], [(40, 5000)], [(900, 1300)], [(1, 7 * n + 1) for n in range(200)]]
+BATCHES = [MIXED, [(1, 9000)], [(40, 5000)], [(900, 1300)], [(1, n + 1) for n in range(200)]]
 ATTENTION_SHAPES = [
     # dtype, heads, kv_heads, head_dim, block size
     (torch.float16, 9, 3, 64, 16),
@@ -74,6 +74,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "int8, torch.bfloat16": {"dtype": torch.bfloat16, "form": Form("int8")},
     "torch.bfloat16": {"dtype": torch.bfloat16},
 }
+_LARGEST_CHECK_BYTES, _PROCESS_BYTES = 14 << 30, 6 << 30  # estimates; one check is that large
 STARTED_MODELS = {"Llama-3.1-8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
 TWO_RANKS, TRANSFORMERS = "two ranks over NCCL", "against transformers"
 
@@ -90,7 +91,8 @@ def skipped_checks() -> dict[str, str]:
 
 def run_checks(card: Card) -> Iterator[Check]:
     """They run in several processes, because compiling is slow."""
-    processes = min(os.cpu_count() or 1, max(1, torch.cuda.mem_get_info()[0] // (6 << 30)))
+    room_bytes = torch.cuda.mem_get_info()[0] - _LARGEST_CHECK_BYTES
+    processes = min(os.cpu_count() or 1, 1 + max(0, room_bytes // _PROCESS_BYTES))
     yield from run_apart(list_checks(card), processes)
     for name, reason in skipped_checks().items():
         yield Check(name, "warn", f"skipped: {reason}")
@@ -109,6 +111,24 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
         checks[f"{family} {TRANSFORMERS}, {dtype}"] = partial(
             check_family, CudaRunner, family, PROMPT_LENGTHS, max_tokens=40, budget=600, dtype=dtype
         )
+    batches = [MIXED[:1], MIXED, [(900, 1300)]]  # in graphs and outside
+    for name, changes in MODELS.items():
+        model: dict[str, Any] = {"hidden_size": 512, "intermediate_size": 1024, "out_bias": True}
+        model |= changes
+        checks[f"runner, {name}"] = partial(check_runner, CudaRunner, batches, **model)
+        checks[f"{TWO_RANKS}, {name}"] = partial(check_ranks, "nccl", CudaRunner, batches, **model)
+    for dtype in DTYPES:
+        checks[f"forward pass, {dtype}"] = partial(
+            check_forward, card, dtype, [MIXED], hidden_size=4096, qk_norm=True, qkv_bias=True
+        )
+        checks[f"forward pass of five tokens, {dtype}"] = partial(
+            check_forward, card, dtype, [MIXED[:3]], hidden_size=2000, out_bias=True
+        )
+        checks[f"sampler, {dtype}"] = partial(
+            check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]
+        )
+        checks[f"NaN and infinite logits, {dtype}"] = partial(check_faults, card, dtype, 128_256)
+    checks |= _general_path_checks(card)
     checks["attention at 131,072 tokens, past 2^31 values into the pool"] = partial(
         check_attention, card, torch.bfloat16, [*BATCHES, [(1, 131_072)]], pool_offset=2**31
     )
@@ -131,24 +151,6 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
             checks[f"{mixture.experts} experts, {kind or 'plain'}, {dtype}"] = partial(
                 check_experts, card, dtype, kind, TOKEN_COUNTS, mixture, hidden_size=1024
             )
-    batches = [MIXED[:1], MIXED, [(900, 1300)]]  # in graphs and outside
-    for name, changes in MODELS.items():
-        model: dict[str, Any] = {"hidden_size": 512, "intermediate_size": 1024, "out_bias": True}
-        model |= changes
-        checks[f"runner, {name}"] = partial(check_runner, CudaRunner, batches, **model)
-        checks[f"{TWO_RANKS}, {name}"] = partial(check_ranks, "nccl", CudaRunner, batches, **model)
-    for dtype in DTYPES:
-        checks[f"forward pass, {dtype}"] = partial(
-            check_forward, card, dtype, [MIXED], hidden_size=4096, qk_norm=True, qkv_bias=True
-        )
-        checks[f"forward pass of five tokens, {dtype}"] = partial(
-            check_forward, card, dtype, [MIXED[:3]], hidden_size=2000, out_bias=True
-        )
-        checks[f"sampler, {dtype}"] = partial(
-            check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]
-        )
-        checks[f"NaN and infinite logits, {dtype}"] = partial(check_faults, card, dtype, 128_256)
-    checks |= _general_path_checks(card)
     skipped = skipped_checks()
     return {name: check for name, check in checks.items() if not any(s in name for s in skipped)}
 

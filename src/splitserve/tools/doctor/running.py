@@ -16,6 +16,7 @@ def run_check(name: str, check: Callable[[], None]) -> Check:
         check()
     except Exception as error:
         return Check(name, "fail", repr(error))
+    torch.cuda.empty_cache()  # or each process would keep the memory of its largest check
     return Check(name, "ok", "")
 
 
@@ -51,9 +52,10 @@ def run_apart(checks: Mapping[str, Callable[[], None]], processes: int) -> Itera
 
 
 def _new_process() -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _quieten)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _prepare)
 
 
-def _quieten() -> None:
+def _prepare() -> None:
     torch.set_num_threads(1)
+    torch.set_float32_matmul_precision("highest")  # no TF32, as in a worker
     warnings.filterwarnings("ignore", "Synchronization debug mode")
