@@ -1,6 +1,7 @@
 """Random schemas, checked against a validator."""
 
 import json
+import math
 
 import jsonschema
 
@@ -22,7 +23,7 @@ def test_random_walks_through_tangled_schemas_give_only_valid_documents():
 
 
 def test_no_tangled_schema_is_refused_or_loses_a_valid_value(monkeypatch):
-    monkeypatch.setattr("splitserve.text.grammar_compiler.RELAXING_S", 600)
+    monkeypatch.setattr("splitserve.text.grammar_compiler.RELAXING_S", math.inf)
     values = [None, True, 0, 1, 1.5, "", "ab", [], [1], ["a"], {}, {"a": 1}, {"not": "a"}]
     for seed in range(150):
         text = json.dumps(beside_a_code(tangled_schema(seed)))

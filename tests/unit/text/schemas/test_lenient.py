@@ -1,5 +1,7 @@
 """A tool that is not strict loses what cannot be enforced, and keeps the rest."""
 
+import math
+
 import pytest
 
 from support.schemas import CODE, beside_a_code, can_call, tools
@@ -92,7 +94,7 @@ ARGUMENTS = {
 
 @pytest.fixture(autouse=True)
 def unhurried(monkeypatch):
-    monkeypatch.setattr("splitserve.text.grammar_compiler.RELAXING_S", 600)
+    monkeypatch.setattr("splitserve.text.grammar_compiler.RELAXING_S", math.inf)
 
 
 @pytest.mark.parametrize(("schema", "taken", "refused"), ARGUMENTS.values(), ids=ARGUMENTS)
