@@ -251,6 +251,16 @@ def test_8_bit_kv_matches_the_reference_in_any_block_size(shape, block_size):
     assert error.mean() < loss.mean() / 10 and error.max() < 0.02
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("coding", CODINGS)
+def test_a_lone_row_times_quantised_weights_has_the_bits_of_a_row_in_a_batch(coding, dtype):
+    weights = functools.partial(quantised_weights, coding)
+    logits = functools.partial(cpu_logits, make_spec(**SHAPES["deep-matrices"]), dtype)
+    # The longest sequence runs alone at the end.
+    ends_alone = (max(LENGTHS) - 3, 1, 1, 1)
+    assert torch.equal(logits(weights=weights), logits(chunk_sizes=ends_alone, weights=weights))
+
+
 @pytest.mark.parametrize("coding", ["int8", "int4"])
 def test_quantised_experts_and_kv_do_not_depend_on_the_batch(coding):
     spec = make_spec(mixture=MIXTURES["top-3"])

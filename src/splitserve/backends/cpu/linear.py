@@ -19,6 +19,7 @@ from splitserve.backends.cpu.program import (
     first_row,
     row_count,
 )
+from splitserve.backends.cpu.quantised_row import multiply_row
 from splitserve.backends.cpu.simd import (
     LOG2_E,
     ceil_div,
@@ -95,6 +96,11 @@ def _multiply_slice(
 ) -> None:
     weights, vector_bytes, _ = task_weights(op, panel)
     steps, address = min(op.slice_steps, op.steps - start), weights + start * op.step_bytes
+    adds = int(start > 0 or op.kind == ADD_LINEAR)
+    if op.coding and op.form != BYTE_BLOCKS and inputs.rows == 1:
+        product = Product(sums.address, sums.row_bytes, LANES * 4, adds)
+        multiply_row(op, weights, panel, start, steps, inputs.address, product, scratch + _WIDENED)
+        return
     tiles = ceil_div(inputs.rows, TILE_ROWS)
     pace = ceil_div(op.step_bytes, tiles)  # spreads the next slice's reads over all of the tiles
     upcoming, apart = address + steps * op.step_bytes, vector_bytes
@@ -115,7 +121,7 @@ def _multiply_slice(
     for column in range(TILE_VECTORS):
         int64s(scratch)[column] = column * vector_bytes
 
-    adds, row = int(start > 0 or op.kind == ADD_LINEAR), 0
+    row = 0
     for tile in range(tiles):
         count = ceil_div(inputs.rows - row, tiles - tile)
         source = inputs.address + row * inputs.row_bytes + start * op.input_step_bytes

@@ -7,9 +7,10 @@ from splitserve.backends.cpu.formats import BF16_PAIRS, F32, cases, pairing
 from splitserve.backends.cpu.host import HAS_BF16_DOT, LANES, TILE_COLUMNS, TILE_VECTORS
 from splitserve.backends.cpu.jit import Builder, Value, kernel, primitive
 from splitserve.backends.cpu.program import Op
-from splitserve.backends.cpu.simd import FLOATS, I64, INTS, ceil_div, pointer, prefetch
+from splitserve.backends.cpu.simd import FLOATS, I64, INTS, advance, ceil_div, pointer, prefetch
 
-INT8, INT4, FP8 = 1, 2, 3  # an op's `coding`
+CODINGS = INT8, INT4, FP8 = 1, 2, 3  # an op's `coding`
+WIDE_FORMS = [F32] + [BF16_PAIRS] * HAS_BF16_DOT
 WIDENED_BYTES = 24 << 10  # stay in the first-level cache
 WIDENED_STEPS = WIDENED_BYTES // (TILE_COLUMNS * 4)
 _AHEAD_BYTES = 2048
@@ -22,16 +23,21 @@ def panel_scales(op: Op, panel: int) -> int:
 
 
 @kernel
+def word_values(op: Op) -> int:
+    return 8 if op.coding == INT4 else 4
+
+
+@kernel
 def widen(
     op: Op, form: int, strip: int, scales: int, start: int, end: int, target: int, step_bytes: int
 ) -> None:
     """One vector's values from depth `start` to `end`, both whole words, as steps of `form`."""
-    word_values = 8 if op.coding == INT4 else 4
+    per_word = word_values(op)
     while start < end:
         group = start // op.group
         count = min(end, (group + 1) * op.group) - start
-        source, scale = strip + start // word_values * LANES * 4, scales + group * TILE_COLUMNS * 4
-        _widen(op.coding, form, source, scale, count // word_values, target, step_bytes)
+        source, scale = strip + start // per_word * LANES * 4, scales + group * TILE_COLUMNS * 4
+        _widen(op.coding, form, source, scale, count // per_word, target, step_bytes)
         start, target = start + count, target + count // pairing(form) * step_bytes
 
 
@@ -49,19 +55,27 @@ def widen_slice(op: Op, weights: int, panel: int, start: int, steps: int, target
 def _widen(builder: Builder, *arguments: Value) -> None:
     any_coding, any_form, source, scales, words, target, step_bytes = arguments
     scale = builder.load(pointer(builder, INTS, scales), align=4)
-    for coding in cases(builder, any_coding, (INT8, INT4, FP8)):
-        for form in cases(builder, any_form, [F32] + [BF16_PAIRS] * HAS_BF16_DOT):
+    for coding in cases(builder, any_coding, CODINGS):
+        for form in cases(builder, any_form, WIDE_FORMS):
             with cgutils.for_range(builder, words) as loop:
-                address = builder.add(source, builder.mul(loop.index, I64(LANES * 4)))
-                prefetch(builder, builder.add(address, I64(_AHEAD_BYTES)))
-                word = builder.load(pointer(builder, INTS, address), align=4)
-                steps = [builder.bitcast(v, INTS) for v in _values(builder, coding, word, scale)]
-                if form == BF16_PAIRS:
-                    steps = [_pair(builder, *steps[i : i + 2]) for i in range(0, len(steps), 2)]
+                steps = widen_word(builder, coding, form, source, loop.index, scale)
                 for i, bits in enumerate(steps):
                     step = builder.add(builder.mul(loop.index, I64(len(steps))), I64(i))
                     place = builder.add(target, builder.mul(step, step_bytes))
                     builder.store(bits, pointer(builder, INTS, place), align=4)
+
+
+def widen_word(
+    builder: Builder, coding: int, form: int, strip: Value, index: Value, scale: Value
+) -> list[Value]:
+    """The bits of the steps of `form` that one vector of words holds."""
+    address = advance(builder, strip, index, I64(LANES * 4))
+    prefetch(builder, builder.add(address, I64(_AHEAD_BYTES)))
+    word = builder.load(pointer(builder, INTS, address), align=4)
+    steps = [builder.bitcast(value, INTS) for value in _values(builder, coding, word, scale)]
+    if form == BF16_PAIRS:
+        return [_pair(builder, *steps[i : i + 2]) for i in range(0, len(steps), 2)]
+    return steps
 
 
 def _values(builder: Builder, coding: int, word: Value, scale: Value) -> list[Value]:
