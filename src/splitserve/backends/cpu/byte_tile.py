@@ -1,8 +1,8 @@
-"""The product of int8 weights and inputs that are rounded to integers, on x86's dot products.
+"""The product of int8 or int4 weights and inputs that are rounded to integers, on x86.
 
 The inputs are int8 with AVX-512 VNNI. Without it they are int16, since the older product of bytes
 saturates. They have outliers, so each block of them gets a scale of its own. A block is its levels,
-its scale, and the sum that takes the weights' offset of 128 back out.
+its scale, and the negated sum of its levels, which takes the weights' zero point back out.
 """
 
 from typing import NamedTuple
@@ -48,6 +48,7 @@ from splitserve.backends.cpu.simd import (
     vector,
 )
 from splitserve.backends.cpu.tile import Ahead, Left, Product
+from splitserve.backends.cpu.widening import INT4, INT8, split_scales
 
 _LEVEL_BYTES = 1 if HAS_INT8_DOT else 2
 _TOP_LEVEL = 2 ** (8 * _LEVEL_BYTES - 1) - 1
@@ -59,6 +60,7 @@ _SHORT_PAIRS = ir.VectorType(I16, 2 * LANES)
 class Bytes(NamedTuple):
     """Some blocks of a panel's depth."""
 
+    coding: int
     address: int
     vector_bytes: int
     blocks: int
@@ -82,7 +84,7 @@ def quantise(form: int, source: int, blocks: int, target: int) -> None:
         if np.isnan(level_sum):  # no integer holds a NaN, so the scale passes it on
             scale, level_sum = level_sum, np.float32(0)
         float32s(place + _SCALE_AT)[0] = scale
-        int32s(place + _SCALE_AT)[1] = -128 * int(level_sum)
+        int32s(place + _SCALE_AT)[1] = -int(level_sum)
 
 
 @primitive(void(int64, int64, vector))
@@ -117,30 +119,55 @@ def _multiply(builder: Builder, *arguments: Value) -> None:
     )
     scales = cgutils.alloca_once_value(builder, right.scales)
     in_group = cgutils.alloca_once_value(builder, right.first_in_group)
-    for rows in cases(builder, left.rows, range(1, TILE_ROWS + 1)):
-        with cgutils.for_range(builder, right.blocks) as loop:
-            start = advance(builder, left.address, loop.index, I64(BLOCK_BYTES))
-            inputs = [advance(builder, start, I64(row), left.row_bytes) for row in range(rows)]
-            sums = _emit_sums(builder, inputs, loop.index, right, ahead)
-            _emit_scaling(builder, sums, inputs, builder.load(scales), product)
-            following = builder.add(builder.load(in_group), I64(1))
-            is_last = builder.icmp_signed("==", following, right.group_blocks)
-            builder.store(builder.select(is_last, I64(0), following), in_group)
-            groups = builder.zext(is_last, I64)
-            builder.store(
-                advance(builder, builder.load(scales), groups, I64(TILE_COLUMNS * 4)), scales
-            )
+    for coding in cases(builder, right.coding, (INT8, INT4)):
+        for rows in cases(builder, left.rows, range(1, TILE_ROWS + 1)):
+            with cgutils.for_range(builder, right.blocks) as loop:
+                start = advance(builder, left.address, loop.index, I64(BLOCK_BYTES))
+                inputs = [advance(builder, start, I64(row), left.row_bytes) for row in range(rows)]
+                group = builder.load(scales)
+                sums = _zero_point_sums(builder, coding, inputs, group)
+                _emit_sums(builder, coding, sums, inputs, loop.index, right, ahead)
+                _emit_scaling(builder, coding, sums, inputs, group, product)
+                following = builder.add(builder.load(in_group), I64(1))
+                is_last = builder.icmp_signed("==", following, right.group_blocks)
+                builder.store(builder.select(is_last, I64(0), following), in_group)
+                groups = builder.zext(is_last, I64)
+                builder.store(advance(builder, group, groups, I64(TILE_COLUMNS * 4)), scales)
+
+
+def _word(builder: Builder, address: Value, index: Value) -> Value:
+    return broadcast(builder, builder.load(pointer(builder, I32, address, index)))
+
+
+def _group(builder: Builder, coding: int, scales: Value) -> list[tuple[Value, Value]]:
+    """Each vector's scales and zero points."""
+    places = (pointer(builder, INTS, scales, I64(i)) for i in range(0, TILE_COLUMNS, LANES))
+    return [split_scales(builder, coding, builder.load(place, align=4)) for place in places]
+
+
+def _zero_point_sums(
+    builder: Builder, coding: int, inputs: list[Value], scales: Value
+) -> list[list[Value]]:
+    """A variable for each row and vector, which starts with what the zero points take away."""
+    group = _group(builder, coding, scales)
+    negated_sums = [_word(builder, address, I64(_SCALE_AT // 4 + 1)) for address in inputs]
+    return [
+        [cgutils.alloca_once_value(builder, builder.mul(zeros, negated)) for _, zeros in group]
+        for negated in negated_sums
+    ]
 
 
 def _emit_sums(
-    builder: Builder, inputs: list[Value], block: Value, right: Value, ahead: Value
-) -> list[list[Value]]:
-    def word(address: Value, index: Value) -> Value:
-        return broadcast(builder, builder.load(pointer(builder, I32, address, index)))
-
-    words = BLOCK // 4
-    offsets = [word(address, I64(_SCALE_AT // 4 + 1)) for address in inputs]
-    sums = [[cgutils.alloca_once_value(builder, o) for _ in range(TILE_VECTORS)] for o in offsets]
+    builder: Builder,
+    coding: int,
+    sums: list[list[Value]],
+    inputs: list[Value],
+    block: Value,
+    right: Value,
+    ahead: Value,
+) -> None:
+    halves = 2 if coding == INT4 else 1
+    words, turns = BLOCK // 4 // halves, _LEVEL_BYTES * halves
     pace = builder.sdiv(ahead.step_bytes, I64(words))
     with cgutils.for_range(builder, I64(words)) as loop:
         step = advance(builder, loop.index, block, I64(words))
@@ -150,25 +177,28 @@ def _emit_sums(
         for column in map(I64, range(TILE_VECTORS)):
             prefetch(builder, advance(builder, upcoming, column, ahead.vector_bytes))
             columns.append(advance(builder, start, column, right.vector_bytes))
-        for turn in range(_LEVEL_BYTES):
-            weights = [_load_weights(builder, address, turn) for address in columns]
-            at = advance(builder, I64(turn), loop.index, I64(_LEVEL_BYTES))
+        for turn in range(turns):
+            weights = [_load_weights(builder, coding, address, turn) for address in columns]
+            at = advance(builder, I64(turn), loop.index, I64(turns))
             for address, row in zip(inputs, sums, strict=True):
-                x = word(address, at)
+                x = _word(builder, address, at)
                 for weight, total in zip(weights, row, strict=True):
                     builder.store(_add_dot(builder, weight, x, builder.load(total)), total)
-    return [[builder.load(total) for total in row] for row in sums]
 
 
-def _load_weights(builder: Builder, address: Value, turn: int) -> Value:
-    if HAS_INT8_DOT:
-        return builder.load(pointer(builder, INTS, address), align=4)
+def _load_weights(builder: Builder, coding: int, address: Value, turn: int) -> Value:
+    """Those that a word of the inputs multiplies, each as wide as an input."""
+    kind = INTS if HAS_INT8_DOT else _SHORT_PAIRS
     if turn:
-        return builder.lshr(
-            load_again(builder, _SHORT_PAIRS, address), _SHORT_PAIRS([8] * 2 * LANES)
-        )
-    pairs = builder.load(pointer(builder, _SHORT_PAIRS, address), align=4)
-    return builder.and_(pairs, _SHORT_PAIRS([255] * 2 * LANES))
+        bits = load_again(builder, kind, address)
+    else:
+        bits = builder.load(pointer(builder, kind, address), align=4)
+    half, byte = divmod(turn, _LEVEL_BYTES)
+    mask = 15 if coding == INT4 else 255
+    if HAS_INT8_DOT:
+        mask *= 0x01010101
+    shifted = builder.lshr(bits, kind([8 * byte + 4 * half] * kind.count))
+    return builder.and_(shifted, kind([mask] * kind.count))
 
 
 def _add_dot(builder: Builder, weights: Value, x: Value, total: Value) -> Value:
@@ -181,16 +211,21 @@ def _add_dot(builder: Builder, weights: Value, x: Value, total: Value) -> Value:
 
 
 def _emit_scaling(
-    builder: Builder, sums: list[list[Value]], inputs: list[Value], scales: Value, product: Value
+    builder: Builder,
+    coding: int,
+    sums: list[list[Value]],
+    inputs: list[Value],
+    scales: Value,
+    product: Value,
 ) -> None:
     """The integer sums fill the registers, so the float32 ones stay in memory."""
     columns = [I64(column * LANES) for column in range(TILE_VECTORS)]
-    weight_scales = [load(builder, scales, column) for column in columns]
+    group = _group(builder, coding, scales)
     for row, (address, totals) in enumerate(zip(inputs, sums, strict=True)):
         scale = broadcast(
             builder, builder.load(pointer(builder, FLOAT, address, I64(_SCALE_AT // 4)))
         )
         target = advance(builder, product.address, I64(row), product.row_bytes)
-        for column, total, weight_scale in zip(columns, totals, weight_scales, strict=True):
-            part = builder.fmul(builder.sitofp(total, FLOATS), weight_scale)
+        for column, total, (weight_scale, _) in zip(columns, totals, group, strict=True):
+            part = builder.fmul(builder.sitofp(builder.load(total), FLOATS), weight_scale)
             store(builder, target, column, fma(builder, part, scale, load(builder, target, column)))

@@ -39,7 +39,7 @@ from splitserve.backends.cpu.widening import WIDENED_BYTES, panel_scales, widen_
 TASK_ROWS = (32 if HAS_AVX512_BF16 else 16) * TILE_ROWS
 _STREAM_AHEAD_BYTES = 2048  # weights that one tile alone reads are prefetched just in time
 _ROW_BYTES = TILE_COLUMNS * 4  # of a panel
-_NO_BYTES = Bytes(0, 0, 0, 0, 0, 0)
+_NO_BYTES = Bytes(0, 0, 0, 0, 0, 0, 0)
 
 # A thread's scratch memory starts with a `Right`'s offsets.
 _WIDENED = 64
@@ -113,7 +113,7 @@ def _multiply_slice(
     if op.form == BYTE_BLOCKS:
         group, in_group = divmod(start, op.group // BLOCK)
         scales = panel_scales(op, panel) + group * _ROW_BYTES
-        blocks = Bytes(address, vector_bytes, steps, scales, op.group // BLOCK, in_group)
+        blocks = Bytes(op.coding, address, vector_bytes, steps, scales, op.group // BLOCK, in_group)
     elif op.coding:
         widen_slice(op, weights, panel, start, steps, scratch + _WIDENED)
         right = Right(op.form, scratch + _WIDENED, scratch, _ROW_BYTES, steps, steps)

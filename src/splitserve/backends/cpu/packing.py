@@ -78,15 +78,17 @@ def _pack_quantised(parts: list[Quantised], dtype: torch.dtype, arena: Arena) ->
     first, coding = parts[0], _CODINGS[parts[0].values.dtype]
     scales = _panels([_scale_words(part) for part in parts], 1)
     group = first.group if scales.shape[1] > 1 else ceil_div(first.shape[1], BLOCK) * BLOCK
-    has_dot = coding == INT8 and HAS_INT16_DOT and dtype != torch.float32 and group % BLOCK == 0
+    has_dot = coding != FP8 and HAS_INT16_DOT and dtype != torch.float32 and group % BLOCK == 0
     rows = _panels([part.values.view(torch.uint8) for part in parts], BLOCK if has_dot else 8)
     depth = rows.shape[1]
     if coding == INT8:
         rows = rows ^ 128  # the dot product takes one side unsigned
     elif coding == INT4:
-        rows = rows[:, ::2] | rows[:, 1::2] << 4
+        first_four, last_four = rows.unflatten(1, (-1, 2, 4)).unbind(2)  # of each word's eight
+        rows = (first_four | last_four << 4).flatten(1)
     if has_dot:
-        steps, step_bytes = depth // BLOCK, BLOCK * LANES
+        steps = depth // BLOCK
+        step_bytes = rows.shape[1] * LANES // steps
         packed = Packed(
             BYTE_BLOCKS, steps, step_bytes, BLOCK_BYTES, _slice_steps(steps, step_bytes)
         )

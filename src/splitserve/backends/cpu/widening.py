@@ -78,20 +78,28 @@ def widen_word(
     return steps
 
 
-def _values(builder: Builder, coding: int, word: Value, scale: Value) -> list[Value]:
+def split_scales(builder: Builder, coding: int, words: Value) -> tuple[Value, Value]:
+    """The scales, and the zero points of a coding of integers."""
+    zeros = _all(128)
+    if coding == INT4:
+        words, zeros = builder.and_(words, _all(~15)), builder.and_(words, _all(15))
+    return builder.bitcast(words, FLOATS), zeros
+
+
+def _values(builder: Builder, coding: int, word: Value, scale_words: Value) -> list[Value]:
+    scale, zero = split_scales(builder, coding, scale_words)
     if coding == FP8:
         # Under float32's sign, its other seven bits read as the value over 2**120.
         tops = [builder.ashr(builder.shl(word, _all(24 - 8 * i)), _all(4)) for i in range(4)]
         tiny = [builder.bitcast(builder.and_(top, _all(-0x78100000)), FLOATS) for top in tops]
         values = [builder.fmul(value, FLOATS([2.0**120] * LANES)) for value in tiny]
     else:
-        bits, zero = 8, _all(128)
-        if coding == INT4:
-            bits, zero, scale = 4, builder.and_(scale, _all(15)), builder.and_(scale, _all(~15))
-        shifted = [builder.lshr(word, _all(shift)) for shift in range(0, 32, bits)]
+        bits = 4 if coding == INT4 else 8
+        shifts = [byte + half for half in range(0, 8, bits) for byte in range(0, 32, 8)]
+        shifted = [builder.lshr(word, _all(shift)) for shift in shifts]
         levels = [builder.sub(builder.and_(s, _all(2**bits - 1)), zero) for s in shifted]
         values = [builder.sitofp(level, FLOATS) for level in levels]
-    return [builder.fmul(value, builder.bitcast(scale, FLOATS)) for value in values]
+    return [builder.fmul(value, scale) for value in values]
 
 
 def _pair(builder: Builder, first: Value, second: Value) -> Value:

@@ -28,7 +28,7 @@ def _list_checks() -> dict[str, Callable[[], None]]:
     for dtype in (torch.float32, torch.bfloat16):
         checks[f"runner, {dtype}"] = partial(runner, dtype)
     for form in (Form("int8"), Form("fp8"), Form("int4")):
-        precision = torch.int8 if form == Form("int8") and HAS_INT8_DOT else None
+        precision = torch.int8 if form != Form("fp8") and HAS_INT8_DOT else None
         checks[f"runner, {form}"] = partial(runner, torch.bfloat16, form, precision=precision)
     for family in FAMILIES:
         checks[f"{family} against transformers"] = partial(
