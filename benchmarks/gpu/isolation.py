@@ -9,7 +9,6 @@ import os
 import signal
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from multiprocessing.connection import Connection
 
@@ -56,7 +55,6 @@ def _run(name: str, part: Part, allowed_s: float) -> Generator[Result, None, Non
 
 def _report(name: str, part: Part, pipe: Connection) -> None:
     os.setpgid(0, 0)  # so that the processes that it starts end with it
-    warnings.filterwarnings("ignore", "Synchronization debug mode")
     try:
         for result in part():
             pipe.send(result)

@@ -149,17 +149,29 @@ def check_sampler(
         min_ps=rows[:, 3].astype(np.float32),
         noise_keys=np.random.default_rng(0).integers(-(2**63), 2**63, len(rows)),
     )
-    plain, host_logits, logits = sampling, logits, logits.to(card.device)
-    tokens = torch.full((len(rows),), -1, dtype=torch.int32, device=card.device)
+    with_edits, logits = edited_sampling(sampling, logits), logits.to(card.device)
     # Without edits the kernel reads the logits in `dtype`, and with them in float32.
-    for sampling in (plain, edited_sampling(plain, host_logits)):
-        wanted = reference.sample(host_logits, sampling)
-        sampler.sample(tokens, edited(logits, sampling), sampling)
-        for row, token, wanted_token in zip(rows, tokens.tolist(), wanted, strict=True):
-            if token != wanted_token:
-                raise CheckError(f"temperature and cuts {row} drew {token}, not {wanted_token}")
+    _checked_draw(logits, sampling)
+    _check_scores(logits, with_edits, _checked_draw(logits, with_edits))
+
+
+def _checked_draw(logits: Tensor, sampling: SamplingBatch) -> Tensor:
+    tokens = torch.full((len(logits),), -1, dtype=torch.int32, device=logits.device)
+    sampler.sample(tokens, edited(logits, sampling), sampling)
+    rows = np.column_stack(
+        [sampling.temperatures, sampling.top_ks, sampling.top_ps, sampling.min_ps]
+    )
+    wanted = reference.sample(logits, sampling)
+    for row, token, wanted_token in zip(rows, tokens.tolist(), wanted, strict=True):
+        if token != wanted_token:
+            raise CheckError(f"temperature and cuts {row} drew {token}, not {wanted_token}")
+    return tokens
+
+
+def _check_scores(logits: Tensor, sampling: SamplingBatch, tokens: Tensor) -> None:
     scores = scores_by_sample(sampling, *(t.tolist() for t in score(logits, sampling, tokens)))
-    for sample, (logprob, _, top_logprobs) in reference.score(logits, sampling, wanted).items():
+    wanted = reference.score(logits, sampling, tokens.tolist())
+    for sample, (logprob, _, top_logprobs) in wanted.items():
         got = scores[sample]
         values = [got.logprob, *got.top_logprobs]
         # Tied tokens may come in any order, so their ids are checked by their logits.

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -126,6 +127,7 @@ def warmed_up() -> Iterator[None]:
             stack.enter_context(triton.knobs.runtime.scope())
             triton.knobs.runtime.jit_cache_hook = refuse
         if torch.cuda.is_initialized():
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
             torch.cuda.set_sync_debug_mode("error")
             stack.callback(torch.cuda.set_sync_debug_mode, "default")
         yield

@@ -1,7 +1,6 @@
 """Runs checks so that one's failure does not spoil the next."""
 
 import multiprocessing
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from queue import SimpleQueue
@@ -58,4 +57,3 @@ def _new_process() -> ProcessPoolExecutor:
 def _prepare() -> None:
     torch.set_num_threads(1)
     torch.set_float32_matmul_precision("highest")  # no TF32, as in a worker
-    warnings.filterwarnings("ignore", "Synchronization debug mode")
