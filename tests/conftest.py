@@ -50,6 +50,14 @@ def unhurried_masks(monkeypatch):
 
 
 @pytest.fixture
+def drafts_look_free(monkeypatch):
+    """With true costs, whether a tiny model drafts at all would depend on the machine."""
+    monkeypatch.setattr("splitserve.core.costs.StepCost.predict_ms", lambda *_: 1)
+    for drafter in ("draft_model.ModelDrafter", "medusa.MedusaDrafter"):
+        monkeypatch.setattr(f"splitserve.engine.speculation.{drafter}.cost_ms", lambda *_: 0)
+
+
+@pytest.fixture
 def redis_server():
     with RedisServer() as server:
         yield server

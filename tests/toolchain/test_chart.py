@@ -321,6 +321,13 @@ def test_a_pod_requests_what_it_writes_to_its_machines_disk(values, worker, rout
     assert [its.get("ephemeral-storage") for its in requests] == [worker, router]
 
 
+def test_the_download_is_told_that_spec_model_is_a_head():
+    engine = {"spec_method": "eagle3", "spec_model": "a/b"}
+    found = pods({"modelCache": {"enabled": True, "download": True}, "engine": engine})
+    (config,) = [config_of(pod) for name, pod in found.items() if name.startswith("download")]
+    assert (config.spec_method, config.spec_model) == ("eagle3", "a/b")
+
+
 def test_nothing_is_written_to_a_read_only_cache():
     found = pods({"modelCache": {"existingClaim": "weights", "readOnly": True}})
     for pod in (found["decode"], found["router"]):

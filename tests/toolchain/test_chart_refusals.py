@@ -87,6 +87,8 @@ def claim_of(size):
         ({"engine": {"device": "cuda"}, "workers": {"gpus": 0}}, "gpus: 0 and device: cuda"),
         ({"engine": {"spec_method": "draft_model"}}, "name one in engine.spec_model"),
         ({"engine": {"spec_method": "ngram", "spec_model": "a/b"}}, "no use for spec_model"),
+        ({"engine": {"spec_method": "eagle3"}}, "eagle3: name one in engine.spec_model"),
+        ({"engine": {"spec_method": "mtp", "spec_model": "a/b"}}, "no use for spec_model"),
         (
             {"engine": {"spec_method": "draft_model"}, "workers": OWN_DRAFT},
             "engine has spec_method: draft_model",
@@ -208,6 +210,8 @@ def test_what_can_work_is_rendered(values):
     [
         (pooled({"spec_model": "a/b"}, spec_method="ngram"), None),
         (pooled({"spec_model": "a/b"}, spec_method="none"), None),
+        (pooled({"spec_model": "a/b"}, spec_method="mtp"), None),
+        (pooled({"spec_model": "a/b", "spec_method": "medusa"}, spec_method="medusa"), "a/b"),
         (pooled({"spec_model": "a/b"}, spec_method="draft_model"), "a/b"),
         (pooled({"spec_method": "ngram"}, spec_model="c/d"), "c/d"),
     ],

@@ -60,10 +60,10 @@
 {{- define "splitserve.checkSettings" -}}
 {{- $name := first . }}{{ $engine := last . }}
 {{- $method := $engine.spec_method | default "" }}
-{{- if and (eq $method "draft_model") (not $engine.spec_model) }}
-  {{- fail (printf "%s has spec_method: draft_model: name one in engine.spec_model" $name) }}
+{{- if and (has $method (list "draft_model" "eagle3" "medusa")) (not $engine.spec_model) }}
+  {{- fail (printf "%s has spec_method: %s: name one in engine.spec_model" $name $method) }}
 {{- end }}
-{{- if and $engine.spec_model (has $method (list "none" "ngram")) }}
+{{- if and $engine.spec_model (has $method (list "none" "ngram" "mtp")) }}
   {{- fail (printf "%s has spec_method: %s, which has no use for spec_model: remove one of them" $name $method) }}
 {{- end }}
 {{- $tokens := mul $engine.kv_blocks ($engine.block_size | default 16) }}

@@ -71,7 +71,7 @@ JSON: for each worker group, its `values`, the `count` that it starts with, its 
 {{- range .engine.pools }}
   {{- /* A pool that says how it drafts inherits at most the draft model. */}}
   {{- if or .spec_method .spec_model }}{{ $_ := unset $settings "spec_method" }}{{ end }}
-  {{- if has .spec_method (list "none" "ngram") }}{{ $_ := unset $settings "spec_model" }}{{ end }}
+  {{- if has .spec_method (list "none" "ngram" "mtp") }}{{ $_ := unset $settings "spec_model" }}{{ end }}
   {{- range $key, $value := . }}{{ if $value }}{{ $_ := set $settings $key $value }}{{ end }}{{ end }}
 {{- end }}
 {{- toJson $settings }}

@@ -14,7 +14,9 @@ spec:
 {{- end }}
 {{- $models := list }}
 {{- range include "splitserve.groups" . | fromJson }}
-{{- $model := pick (include "splitserve.workerSettings" .values | fromJson) "model" "revision" "spec_model" }}
+{{- $settings := include "splitserve.workerSettings" .values | fromJson }}
+{{- $model := pick $settings "model" "revision" "spec_model" }}
+{{- if has $settings.spec_method (list "eagle3" "medusa") }}{{ $_ := set $model "spec_method" $settings.spec_method }}{{ end }}
 {{- if and $cache.download .count }}{{ $models = append $models $model | uniq }}{{ end }}
 {{- end }}
 {{- /* It runs where routers do, and reaches the hub as they do. */}}

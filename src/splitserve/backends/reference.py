@@ -1,7 +1,7 @@
 """Plain torch versions of every kernel: slow, and the definition that the tuned ones must meet."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ class ReferenceStep:
     batch: Batch
     pool: Tensor  # [block, kv_head, layer, 2, token, dim]
     rope: Tensor  # see `rope_table`
+    kept: dict[int, Tensor] = field(default_factory=dict)  # by their place in `kept_layers`
 
 
 @dataclass(frozen=True)
@@ -120,6 +121,33 @@ class ReferenceKernels:
             )
             contexts.append(context.transpose(0, 1).flatten(1))
         return torch.cat(contexts)
+
+    def norm(self, hidden: Tensor, norm: Tensor) -> Tensor:
+        return self._norm(hidden, norm)
+
+    def keep(self, hidden: Tensor, place: int, step: ReferenceStep) -> None:
+        step.kept[place] = hidden
+
+    def head_inputs(self, target_width: int, step: ReferenceStep) -> tuple[Tensor, Tensor]:
+        tokens, widths = len(step.batch.token_ids), (self.spec.hidden_size, target_width)
+        own, targets = (torch.zeros(tokens, width, device=self.device) for width in widths)
+        if step.batch.head_inputs:
+            step.batch.head_inputs.put(own, targets)
+        return own, targets
+
+    def norm_pair_linear(
+        self, pair: tuple[Tensor, Tensor], norms: tuple[Tensor, Tensor], matrix: Linear
+    ) -> Tensor:
+        return F.linear(torch.cat(list(map(self._norm, pair, norms)), 1), *matrix)
+
+    def token_ids(self, ids: Tensor) -> Tensor:
+        return ids.to(self.device)
+
+    def some_logits(
+        self, hidden: Tensor, norm: Tensor, head: Linear, ids: Tensor, step: ReferenceStep
+    ) -> Tensor:
+        some = self.logits(hidden, norm, head, step)
+        return some.new_full((len(some), self.spec.vocab_size), -torch.inf).index_copy(1, ids, some)
 
     def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self.spec.norm_eps)

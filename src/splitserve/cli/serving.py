@@ -155,8 +155,8 @@ def node(
 def download(config: Config) -> None:
     """Fetch the model, and any draft model, into the hub's cache."""
     without_torch()
-    from splitserve.models.checkpoint import fetch_checkpoint
+    from splitserve.models.checkpoint import fetch_checkpoint, fetch_drafter
 
-    for model, revision in ((config.spec_model, None), (config.model, config.revision)):
-        if model:
-            print(f"{model} is in {fetch_checkpoint(model, revision)}", flush=True)
+    if drafter := config.spec_model:
+        print(f"{drafter} is in {fetch_drafter(drafter, config.spec_method)}", flush=True)
+    print(f"{config.model} is in {fetch_checkpoint(config.model, config.revision)}", flush=True)

@@ -76,7 +76,7 @@ class Config(
             return self
         own = self.pools[name].model_dump(include=set(Config.model_fields), exclude_none=True)
         if own.keys() & {"spec_method", "spec_model"}:
-            inherits = own.get("spec_method") == "draft_model"
+            inherits = own.get("spec_method") in engine.WITH_SPEC_MODEL
             own = {"spec_method": None, "spec_model": self.spec_model if inherits else None} | own
         return self.model_copy(update=own)
 
@@ -108,9 +108,9 @@ class Config(
             )
         if self.require_rdma and self.transport == "grpc":
             raise ValueError("require_rdma is set, and transport is grpc, which has no RDMA")
-        if self.spec_method == "draft_model" and not self.spec_model:
-            raise ValueError("spec_method is draft_model, so spec_model must name one")
-        if self.spec_model and self.spec_method not in (None, "draft_model"):
+        if self.spec_method in engine.WITH_SPEC_MODEL and not self.spec_model:
+            raise ValueError(f"spec_method is {self.spec_method}, so spec_model must name one")
+        if self.spec_model and self.spec_method not in (None, *engine.WITH_SPEC_MODEL):
             raise ValueError(f"spec_method is {self.spec_method}, which has no use for spec_model")
 
 

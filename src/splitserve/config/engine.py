@@ -6,7 +6,8 @@ from pydantic import Field, field_validator
 
 from splitserve.config.fields import WHOLE, Amount, Positive, Settings, Trait, setting
 
-SpecMethod = Literal["none", "ngram", "draft_model"]
+SpecMethod = Literal["none", "ngram", "draft_model", "mtp", "eagle3", "medusa"]
+WITH_SPEC_MODEL = ("draft_model", "eagle3", "medusa")
 Drafts = Annotated[int, Field(ge=1, le=32), WHOLE]
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
@@ -96,6 +97,6 @@ class SpeculationSettings(Settings):
     spec_method: SpecMethod | None = setting(None, Trait.WORKER)
     """How tokens are drafted. Default: `none`, or `draft_model` if `spec_model` is set."""
     spec_model: str | None = setting(None, Trait.WORKER, Trait.NAME)
-    """The draft model: a hub name or a folder."""
+    """The draft model, or the EAGLE-3 or Medusa head: a hub name or a folder."""
     spec_tokens: Drafts = setting(8, Trait.WORKER)
     """The most tokens drafted for a sequence in a step. The worker picks how many."""

@@ -1,10 +1,12 @@
 """One step's work as flat arrays: all that a runner is told."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
+
+Tensor: TypeAlias = Any  # torch's; the planner builds batches, and runs without it
 
 # Beyond one for each sequence, a step may draw this many samples: for drafts and scored prompts.
 SPARE_SAMPLES = 128
@@ -31,6 +33,20 @@ class StateMoves(NamedTuple):
     targets: NDArray[np.int32]  # [writes, state blocks]
 
 
+class HeadInputs(NamedTuple):
+    """What a draft head reads beside each token: the hidden states that led to that token."""
+
+    hidden_states: Tensor  # [tokens, width], on the runner's device
+    are_own: bool  # from the head's last step, and not the target's
+
+    def put(self, own: Tensor, targets: Tensor) -> None:
+        """Into the first rows of one of a head's two buffers. Those of the other become zeros."""
+        tokens, width = self.hidden_states.shape
+        used, unused = (own, targets) if self.are_own else (targets, own)
+        used[:tokens, :width] = self.hidden_states
+        unused[:tokens] = 0
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Sequence `s` brings tokens `query_starts[s]:query_starts[s + 1]`, the end of its context.
@@ -51,6 +67,7 @@ class Batch:
     # The fields above are for the first cache group, and these for the others.
     windows: tuple[BlockTables, ...] = ()
     states: StateMoves | None = None
+    head_inputs: HeadInputs | None = None  # for a draft head
 
     def tables(self, group: int) -> BlockTables:
         if group:

@@ -56,7 +56,7 @@ class Engine:
         """
         began_ms = clock_ms()
         speculator = self.speculator
-        launched = self._ahead or self._launch(on_scheduled, speculator)
+        launched = self._ahead or self._launch(on_scheduled, may_draft=True)
         if not launched:
             return None
         scheduled, batch, prepare_ms, draft_ms = launched
@@ -66,7 +66,7 @@ class Engine:
         prepare_ms += clock_ms() - launched_ms
         wait = self.runner.sample(sampling)
         overlaps = self.runner.overlaps and not (speculator and speculator.is_active(scheduled))
-        self._ahead = self._launch(on_scheduled, None) if overlaps else None
+        self._ahead = self._launch(on_scheduled, may_draft=False) if overlaps else None
         result = wait()
         self.awaited = None
         ran_ms = clock_ms()
@@ -85,17 +85,17 @@ class Engine:
         if self.speculator:
             self.speculator.drafter.close()
 
-    def _launch(
-        self, on_scheduled: Callable[[], None], speculator: Speculator | None
-    ) -> _Launched | None:
+    def _launch(self, on_scheduled: Callable[[], None], may_draft: bool) -> _Launched | None:
         began_ms, draft_ms = clock_ms(), 0.0
         scheduled = self.scheduler.schedule(began_ms)
         if scheduled is None:
             return None
         self.awaited = self.awaited or scheduled
-        if speculator:
+        if self.speculator:
             scheduled_ms = clock_ms()
-            speculator.add_drafts(scheduled)
+            self.speculator.follow(scheduled)
+            if may_draft:
+                self.speculator.add_drafts(scheduled)
             draft_ms = clock_ms() - scheduled_ms
         batch = build_batch(scheduled, self.scheduler.cache.block_size)
         prepare_ms = clock_ms() - began_ms - draft_ms

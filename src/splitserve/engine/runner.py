@@ -12,6 +12,8 @@ from splitserve.engine.batch import SPARE_SAMPLES, Batch, SamplingBatch
 from splitserve.engine.ranks import ALONE, Ranks
 from splitserve.engine.sequence import SampleFault, Score
 
+FINAL = -1  # in `kept_layers`: the hidden states that the vocabulary's head reads
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunnerOptions:
@@ -26,6 +28,8 @@ class RunnerOptions:
     # On a GPU, the part of its total memory that this process may take, weights included.
     # On the CPU, the part of the free memory that the pool may take.
     memory_fraction: float = 0.9
+    # For a draft head: each step keeps the hidden states after so many layers, for each of these.
+    kept_layers: tuple[int, ...] = ()
 
     @property
     def kv_value_bytes(self) -> int:
@@ -99,6 +103,13 @@ class Runner(Protocol):
 
     def logits(self, samples: int) -> torch.Tensor:
         """A float32 copy in host memory, of the last step. Its draw must have edited none."""
+
+    def hidden_states(self) -> torch.Tensor:
+        """The last step's `kept_layers`, side by side, with a row for each token and maybe more.
+
+        They are on the device until the next launch. On the tuned path, `FINAL` need be right only
+        for the tokens that are sampled.
+        """
 
     def close(self) -> None:
         """End the threads that the runner started."""

@@ -20,11 +20,12 @@ _SCORING_ONLY = GenerationParams(max_tokens=0)
 
 
 def build_sampling(
-    scheduled: SchedulerOutput, batch: Batch, fail: Callable[[Failed], object]
+    scheduled: SchedulerOutput, batch: Batch, fail: Callable[[Failed], object], shift: int = 0
 ) -> SamplingBatch:
     """Call it once every earlier step has been handed to `Scheduler.update`.
 
-    Processors then see every token, while the device is already busy with this step.
+    Processors then see every token, while the device is already busy with this step. A draft
+    head's draws get the noise of the position `shift` further on, which is the one that it guesses.
     """
     draws: list[bytes] = []
     rows: dict[int, Row] = {}
@@ -57,7 +58,7 @@ def build_sampling(
                 fail(Failed(sequence, cause, is_server_fault=True))
 
     draw = np.frombuffer(b"".join(draws), _PACKED_PARAMS)
-    positions = batch.positions[batch.sample_rows] + 1
+    positions = batch.positions[batch.sample_rows] + (1 + shift)
     sampling = SamplingBatch(
         temperatures=draw["temperature"].copy(),
         top_ks=draw["top_k"].copy(),

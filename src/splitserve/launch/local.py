@@ -24,7 +24,7 @@ from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
 from splitserve.core.tasks import first_to_end
 from splitserve.launch.private_redis import PrivateRedis, supervised_redis
 from splitserve.launch.progress import StartupProgress
-from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
+from splitserve.models.checkpoint import fetch_checkpoint, fetch_description, fetch_drafter
 from splitserve.models.description import describe
 from splitserve.router.admission.keys import Keys
 from splitserve.rpc.channels import Channels
@@ -152,7 +152,7 @@ def _local_paths(config: Config) -> dict[str, object]:
 
 def _fetch_draft(settings: Config | Pool) -> dict[str, str]:
     name = settings.spec_model
-    return {"spec_model": str(fetch_checkpoint(name, None).resolve())} if name else {}
+    return {"spec_model": str(fetch_drafter(name, settings.spec_method).resolve())} if name else {}
 
 
 def _start_redis(

@@ -12,20 +12,27 @@ from huggingface_hub import constants, errors, list_repo_files, snapshot_downloa
 from huggingface_hub.utils.tqdm import tqdm
 
 from splitserve.core.errors import StartupError
-from splitserve.core.model_files import is_listed, require_content
+from splitserve.core.model_files import is_listed, read_json, require_content
 from splitserve.models.dead_downloads import remove_dead_downloads
 from splitserve.models.description import describe
 from splitserve.models.quantisation_config import MODELOPT_FILE
 from splitserve.models.weight_checks import (
+    HEAD_FILES,
     check_before_download,
     check_headers,
     check_listing,
+    choose_head_file,
+    head_file,
     other_format,
     weight_files,
 )
 from splitserve.text.vocabulary import end_token_ids, load_tokenizer, vocabulary_file
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_HEAD_KEYS = {
+    "eagle3": {"draft_vocab_size", "eagle_config"},
+    "medusa": {"medusa_num_heads", "truncated_vocab_size"},
+}
 _TOTAL_BYTES_BAR = "huggingface_hub.snapshot_download"  # others count files and network bytes
 _LOGGED_BAR_INTERVAL_S = 30
 
@@ -74,6 +81,32 @@ def fetch_checkpoint(model: str, revision: str | None, model_impl: str = "auto")
         remove_dead_downloads()  # of those that died while this one waited for their locks
     check_headers(folder, is_quantised)
     return folder
+
+
+def fetch_drafter(model: str, method: str | None) -> Path:
+    """The folder of `spec_model`, which is a head or a whole model, as `spec_method` says."""
+    is_head = method in ("eagle3", "medusa")
+    cached = _cached_head(model) if is_head and not _is_local(model) else None
+    folder = cached or fetch_config(model, None)
+    keys = read_json(folder / "config.json").keys()
+    for kind, marks in _HEAD_KEYS.items():
+        if marks & keys and method != kind:
+            raise StartupError(f"spec_model {model!r} is a head: set --spec-method {kind}")
+    if not is_head:
+        return fetch_checkpoint(model, None)
+    if not cached and not _is_local(model):
+        name = choose_head_file(model, _list_files(model, folder.name))
+        folder = _download(model, folder.name, [name], shows_progress=True)
+    require_content(head_file(folder))
+    return folder
+
+
+def _cached_head(model: str) -> Path | None:
+    with contextlib.suppress(OSError, errors.HFValidationError):
+        folder = _snapshot(model, None, ["config.json"], local_files_only=True)
+        if (folder / "config.json").exists() and any((folder / f).exists() for f in HEAD_FILES):
+            return folder
+    return None
 
 
 def _is_local(model: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Generic
 import torch
 
 from splitserve.engine.ranks import ALONE, Ranks
+from splitserve.engine.runner import FINAL
 from splitserve.models.kernels import Array, Expert, Experts, Kernels, Matrix, Step
 from splitserve.models.quantised import Weight, join_rows
 from splitserve.models.spec import ModelSpec, MoeConfig
@@ -40,9 +41,11 @@ class Decoder(Generic[Array, Matrix, Experts, Step]):
         weights: Weights,
         kernels: Kernels[Array, Matrix, Experts, Step],
         ranks: Ranks = ALONE,
+        kept_layers: tuple[int, ...] = (),
     ) -> None:
         table = (spec.vocab_size, spec.hidden_size)
         self.kernels = kernels
+        self.kept_layers = kept_layers
         self.embedding = self.head = None
         if ranks.index == 0:
             self.embedding = kernels.matrix(weights("model.embed_tokens.weight", *table), None)
@@ -50,15 +53,16 @@ class Decoder(Generic[Array, Matrix, Experts, Step]):
             if not spec.tied_embeddings:
                 self.head = kernels.matrix(weights("lm_head.weight", *table), None)
         self.layers = [
-            _LayerLoader(spec, weights, kernels, ranks, i).layer() for i in range(spec.layers)
+            LayerLoader(spec, weights, kernels, ranks, i).layer() for i in range(spec.layers)
         ]
-        self.norm = kernels.vector(_plain(weights("model.norm.weight", spec.hidden_size)))
+        self.norm = kernels.vector(plain(weights("model.norm.weight", spec.hidden_size)))
 
     def forward(self, step: Step) -> Array | None:
         """Write the step's KV to the pool. The first rank returns logits [samples, vocab]."""
         k = self.kernels
         hidden = k.embed(self.embedding, step)
         for index, layer in enumerate(self.layers):
+            self._keep(hidden, index, step)
             qkv = k.norm_linear(hidden, layer.attention_norm, layer.qkv)
             context = k.attend(qkv, layer.q_norm, layer.k_norm, index, step)
             hidden = k.add_linear(hidden, context, layer.out)
@@ -67,11 +71,19 @@ class Decoder(Generic[Array, Matrix, Experts, Step]):
                 hidden = k.add_linear(hidden, gated, layer.mlp.down)
             else:
                 hidden = k.add_experts(hidden, layer.mlp_norm, layer.mlp)
+        self._keep(hidden, len(self.layers), step)
+        if FINAL in self.kept_layers:
+            self._keep(k.norm(hidden, self.norm), FINAL, step)
         return None if self.head is None else k.logits(hidden, self.norm, self.head, step)
+
+    def _keep(self, hidden: Array, depth: int, step: Step) -> None:
+        for place, kept in enumerate(self.kept_layers):
+            if kept == depth:
+                self.kernels.keep(hidden, place, step)
 
 
 @dataclass(frozen=True)
-class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
+class LayerLoader(Generic[Array, Matrix, Experts, Step]):
     """A rank takes some heads, and some of the MLP's width or of its experts."""
 
     spec: ModelSpec
@@ -80,35 +92,35 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
     ranks: Ranks
     index: int
 
-    def layer(self) -> Layer[Array, Matrix, Experts]:
+    def layer(self, attention_inputs: int = 0) -> Layer[Array, Matrix, Experts]:
         spec = self.spec
         return Layer(
-            attention_norm=self._norm("input_layernorm", spec.hidden_size),
-            qkv=self._qkv(),
-            q_norm=self._norm("self_attn.q_norm", spec.head_dim) if spec.qk_norm else None,
-            k_norm=self._norm("self_attn.k_norm", spec.head_dim) if spec.qk_norm else None,
+            attention_norm=self.norm("input_layernorm", spec.hidden_size),
+            qkv=self._qkv(attention_inputs or spec.hidden_size),
+            q_norm=self.norm("self_attn.q_norm", spec.head_dim) if spec.qk_norm else None,
+            k_norm=self.norm("self_attn.k_norm", spec.head_dim) if spec.qk_norm else None,
             out=self._out(),
-            mlp_norm=self._norm("post_attention_layernorm", spec.hidden_size),
+            mlp_norm=self.norm("post_attention_layernorm", spec.hidden_size),
             mlp=self._experts() if spec.has_experts(self.index) else self._dense(),
         )
 
-    def _qkv(self) -> Matrix:
+    def _qkv(self, inputs: int) -> Matrix:
         spec = self.spec
         weights, biases = [], []
         for name, heads in (("q", spec.heads), ("k", spec.kv_heads), ("v", spec.kv_heads)):
             module = f"self_attn.{name}_proj"
             width = heads * spec.head_dim
             own = self.ranks.share(heads, spec.head_dim)
-            weights.append(self._part(module, (width, spec.hidden_size), own, ALL))
+            weights.append(self._part(module, (width, inputs), own, ALL))
             if spec.qkv_bias:
-                biases.append(_plain(self._read(f"{module}.bias", width))[own])
+                biases.append(plain(self._read(f"{module}.bias", width))[own])
         return self.kernels.matrix(join_rows(weights), torch.cat(biases) if biases else None)
 
     def _out(self) -> Matrix:
         spec = self.spec
         bias = None
         if spec.out_bias and self.ranks.index == 0:
-            bias = _plain(self._read("self_attn.o_proj.bias", spec.hidden_size))
+            bias = plain(self._read("self_attn.o_proj.bias", spec.hidden_size))
         own = self.ranks.share(spec.heads, spec.head_dim)
         shape = spec.hidden_size, spec.heads * spec.head_dim
         return self.kernels.matrix(self._part("self_attn.o_proj", shape, ALL, own), bias)
@@ -129,7 +141,7 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
         router = self._read(f"{mixture.module}.gate.weight", mixture.experts, self.spec.hidden_size)
         own = range(mixture.experts)[self.ranks.share(mixture.experts)]
         experts = (self._expert(mixture, index) for index in own)
-        return self.kernels.experts(_plain(router), own, experts)
+        return self.kernels.experts(plain(router), own, experts)
 
     def _expert(self, mixture: MoeConfig, index: int) -> Expert:
         module = f"{mixture.module}.experts"
@@ -148,8 +160,8 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
             self._part(down, (hidden, width), ALL, own),
         )
 
-    def _norm(self, name: str, width: int) -> Array:
-        return self.kernels.vector(_plain(self._read(f"{name}.weight", width)))
+    def norm(self, name: str, width: int) -> Array:
+        return self.kernels.vector(plain(self._read(f"{name}.weight", width)))
 
     def _part(self, module: str, shape: tuple[int, int], rows: slice, columns: slice) -> Weight:
         name = f"model.layers.{self.index}.{module}.weight"
@@ -159,5 +171,5 @@ class _LayerLoader(Generic[Array, Matrix, Experts, Step]):
         return self.weights(f"model.layers.{self.index}.{name}", *shape)
 
 
-def _plain(weight: Weight) -> torch.Tensor:
+def plain(weight: Weight) -> torch.Tensor:
     return weight if isinstance(weight, torch.Tensor) else weight.widened()

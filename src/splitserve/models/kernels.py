@@ -56,3 +56,27 @@ class Kernels(Protocol[Array, Matrix, Experts, Step]):  # type: ignore[misc]  # 
 
     def logits(self, hidden: Array, norm: Array, head: Matrix, step: Step) -> Array:
         """`norm_linear` of the step's `sample_rows` alone."""
+
+    # The rest are for draft heads, and for the targets that feed them.
+
+    def norm(self, hidden: Array, norm: Array) -> Array:
+        """rms_norm(hidden), which can take the place of `hidden`."""
+
+    def keep(self, hidden: Array, place: int, step: Step) -> None:
+        """Copy it out, as that one of the step's `kept_layers`."""
+
+    def head_inputs(self, target_width: int, step: Step) -> tuple[Array, Array]:
+        """The head's own hidden states, and the target's. One of the two is zeros."""
+
+    def norm_pair_linear(
+        self, pair: tuple[Array, Array], norms: tuple[Array, Array], matrix: Matrix
+    ) -> Array:
+        """linear(the rms_norm of each, side by side)"""
+
+    def token_ids(self, ids: torch.Tensor) -> Array:
+        """Store the ids of a part of the vocabulary."""
+
+    def some_logits(
+        self, hidden: Array, norm: Array, head: Matrix, ids: Array, step: Step
+    ) -> Array:
+        """`logits`, where the head has a row for each of `ids`. The other tokens get -inf."""

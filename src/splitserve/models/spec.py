@@ -161,7 +161,10 @@ class ModelSpec:
 
 def load_spec(folder: Path, quantization: str = "none") -> ModelSpec:
     """Read `config.json`, refusing by name whatever the engine would not run exactly."""
-    stored = read_json(folder / "config.json")
+    return read_spec(read_json(folder / "config.json"), folder, quantization)
+
+
+def read_spec(stored: dict[str, Any], folder: Path, quantization: str = "none") -> ModelSpec:
     model_type = find_family(stored)
     family = FAMILIES[model_type]
     quantisation = read_quantisation(stored, quantization, folder)

@@ -48,7 +48,7 @@ class TensorFiles:
 
     def take(self, name: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]) -> Tensor:
         """A tensor that the model needs, which must have one of these dtypes and shapes."""
-        return _checked(name, self.take_any(name), dtypes, shapes)
+        return checked(name, self.take_any(name), dtypes, shapes)
 
     def take_any(self, name: str, is_stack: bool = False) -> Tensor:
         if name not in self.places:
@@ -94,13 +94,13 @@ class ModuleTensors:
     def take(
         self, suffix: str, dtypes: Collection[torch.dtype], *shapes: tuple[int, ...]
     ) -> Tensor:
-        return _checked(self.name(suffix), self.take_any(suffix), dtypes, shapes)
+        return checked(self.name(suffix), self.take_any(suffix), dtypes, shapes)
 
     def take_any(self, suffix: str) -> Tensor:
         return self.files.take_any(self.name(suffix))
 
 
-def _checked(
+def checked(
     name: str, tensor: Tensor, dtypes: Collection[torch.dtype], shapes: tuple[tuple[int, ...], ...]
 ) -> Tensor:
     if tensor.shape not in shapes:

@@ -9,6 +9,7 @@ from splitserve.core.model_files import is_listed, read_json, require_content
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 WHOLE_WEIGHTS = "model.safetensors"
+HEAD_FILES = (WHOLE_WEIGHTS, "medusa_lm_head.safetensors", "pytorch_model.bin", "medusa_lm_head.pt")
 _QUANTISED = ("qweight", "weight_packed", "weight_scale", "_scale_inv", "_proj_blocks")
 _QUANTISER_FILES = ("quantize_config.json", "quant_config.json")
 _OTHER_FORMATS = {
@@ -32,6 +33,18 @@ def weight_map(folder: Path) -> dict[str, str]:
 
 def weight_files(folder: Path) -> list[str]:
     return sorted(set(weight_map(folder).values())) or [WHOLE_WEIGHTS]
+
+
+def head_file(folder: Path) -> Path:
+    """A draft head's weights, which are in one file."""
+    return folder / choose_head_file(str(folder), [f for f in HEAD_FILES if is_listed(folder / f)])
+
+
+def choose_head_file(head: str, files: Collection[str]) -> str:
+    for name in HEAD_FILES:
+        if name in files:
+            return name
+    raise StartupError(f"the draft head {head!r} has none of {', '.join(HEAD_FILES)}")
 
 
 def other_format(files: Iterable[str]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -10,8 +11,12 @@ from splitserve.config import Config
 from splitserve.core.errors import StartupError
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.models.description import Described
+from splitserve.models.general.spec import GeneralSpec
 from splitserve.models.spec import ModelSpec
 from splitserve.models.weights import SafetensorsWeights, Weights
+
+if TYPE_CHECKING:
+    from splitserve.models.heads.mtp import MtpHead
 
 _8_BIT_KV = {"cuda": "fp8", "cpu": "int8"}
 
@@ -33,32 +38,48 @@ def choose_device(config: Config, ranks: int) -> str:
     return device
 
 
+def torch_device(device: str) -> torch.device:
+    """A GPU by its number, because steps run on another thread."""
+    return torch.device(f"cuda:{torch.cuda.current_device()}" if device == "cuda" else device)
+
+
 def load_runner(
     folder: Path, spec: Described, options: RunnerOptions, device: str
 ) -> tuple[Runner, SafetensorsWeights]:
     """One rank's runner, and the model's tensors. All the ranks call it together."""
     weights = SafetensorsWeights(folder, spec.quantisation)
     if isinstance(spec, ModelSpec):
-        runner = _tuned_runner(spec, weights, options, device)
+        runner = tuned_runner(spec, weights, options, device)
         if options.ranks.index == 0:
             weights.refuse_unread()
         return runner, weights
+    return general_runner(spec, weights, options, device)
+
+
+def general_runner(
+    spec: GeneralSpec,
+    weights: SafetensorsWeights,
+    options: RunnerOptions,
+    device: str,
+    head: "MtpHead | None" = None,
+) -> tuple[Runner, SafetensorsWeights]:
     from splitserve.backends.torch.runner import TorchRunner
     from splitserve.models.general.loading import load_model  # takes seconds to import
     from splitserve.worker.model_check import check_model
 
-    place, ranks = torch.device(device), options.ranks
-    if device == "cuda":  # by its number, because steps run on another thread
-        place = torch.device(device, torch.cuda.current_device())
+    place, ranks = torch_device(device), options.ranks
     model, weights = load_model(spec, weights, options.dtype, place, ranks, options.max_model_len)
     if ranks.index == 0:
         weights.refuse_unread()
     check_model(model, spec, options, place)
+    model.keep_layers(options.kept_layers)
+    if head:
+        head.attach(model, options.dtype, place)
     plan = spec.cache_plan(options.block_size, options.kv_value_bytes, ranks.count)
     return TorchRunner(model, plan, spec.vocab_size, options, place), weights
 
 
-def _tuned_runner(spec: ModelSpec, weights: Weights, options: RunnerOptions, device: str) -> Runner:
+def tuned_runner(spec: ModelSpec, weights: Weights, options: RunnerOptions, device: str) -> Runner:
     # Imported on demand: each needs a compiler that the other's machine may lack.
     if device == "cuda":
         from splitserve.backends.checks.at_start import check_kernels

@@ -13,24 +13,20 @@ import torch
 
 from splitserve.config import Config, Role
 from splitserve.core.block_hash import chain_root
-from splitserve.core.cache_layout import CacheLayout
-from splitserve.core.costs import StepCost
 from splitserve.core.errors import StartupError
 from splitserve.engine.engine import Engine
 from splitserve.engine.kv_cache import KVCache
-from splitserve.engine.ranks import ALONE
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.scheduler import Scheduler
-from splitserve.engine.speculation.draft_model import ModelDrafter
-from splitserve.engine.speculation.ngram import NgramDrafter
-from splitserve.engine.speculation.speculator import Drafter, Speculator
+from splitserve.engine.speculation.speculator import Speculator
 from splitserve.engine.step import SchedulerLimits
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description
 from splitserve.models.description import Described, describe, served_dtype
 from splitserve.models.spec import ModelSpec
-from splitserve.text.vocabulary import load_tokenizer, tokenizer_digest
+from splitserve.text.vocabulary import tokenizer_digest
 from splitserve.worker.cores import claim_cores, pin_rank
 from splitserve.worker.devices import choose_device, load_runner, memory_explained
+from splitserve.worker.drafters import Reserved, drafter_loader
 from splitserve.worker.grammars import Grammars
 from splitserve.worker.pool_size import pool_blocks
 from splitserve.worker.profiles import role_profiles
@@ -42,8 +38,6 @@ from splitserve.worker.step_timing import measure_step_cost
 
 logger = logging.getLogger(__name__)
 PROTOCOL = "7"
-_CATCH_UP_FACTOR = 4  # of the target's prefill beside decode: the draft model is that much cheaper
-_MAX_DRAFT_STEP_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -120,6 +114,8 @@ def _load(
         memory_fraction=memory / slot.neighbours,
     )
     torch.set_num_threads(options.threads)
+    loader = drafter_loader(config, folder, spec)
+    options = dataclasses.replace(options, kept_layers=loader.kept_layers if loader else ())
     grammars = Grammars(folder, spec.vocab_size)
     runner: Runner
     if group:
@@ -127,13 +123,10 @@ def _load(
         weights = runner.weights
     else:
         runner, weights = load_runner(folder, spec, options, device)
-    draft = None
     layout = spec.cache_layout(config.block_size, options.kv_value_bytes, ranks)
-    block_bytes = layout.block_bytes
-    if config.spec_model:
-        draft = DraftModel(config.spec_model, folder, layout, options, device)
-        block_bytes += draft.layout.block_bytes
-    spare_bytes = runner.spare_bytes() - (draft.step_bytes if draft and device == "cuda" else 0)
+    reserved = loader.load(layout, options, device) if loader else Reserved()
+    block_bytes = layout.block_bytes + reserved.block_bytes
+    spare_bytes = runner.spare_bytes() - (reserved.step_bytes if device == "cuda" else 0)
     blocks = pool_blocks(config, layout, options, spare_bytes // block_bytes, device)
     if device == "cpu":  # before any other rank needs the kernels
         _await_cpu_kernels(report)
@@ -155,8 +148,9 @@ def _load(
     growth = cost.growth(config.block_size, limits.max_num_batched_tokens)
     cache = KVCache(blocks, layout, chain_root(fingerprint), growth)
     engine = Engine(runner, Scheduler(cache, limits), cost)
-    if draft or config.spec_method == "ngram":
-        engine.speculator = _make_speculator(config, draft, spec, engine.scheduler, cost)
+    if loader:
+        drafter = loader.start(runner, engine.scheduler)
+        engine.speculator = Speculator(engine.scheduler, drafter, cost, config.spec_tokens)
     max_model_len = layout.longest_tokens(
         blocks, options.max_num_batched_tokens, options.max_model_len
     )
@@ -193,59 +187,3 @@ def _architecture(spec: Described, context_tokens: int) -> dict[str, str]:
         "attention": attention,
         "quantization": quantisation.fingerprint if quantisation else "none",
     }
-
-
-class DraftModel:
-    """Loaded before the pools are sized, because a block then costs its KV as well."""
-
-    def __init__(
-        self, name: str, target: Path, layout: CacheLayout, options: RunnerOptions, device: str
-    ) -> None:
-        folder = fetch_checkpoint(name, None)
-        ours, theirs = (load_tokenizer(path).get_vocab() for path in (target, folder))
-        if any(ours.get(token, token_id) != token_id for token, token_id in theirs.items()):
-            raise StartupError(f"spec_model {name!r} numbers its tokens differently from the model")
-        self.spec = describe(folder)
-        # It uses the block table of the target's first group, which has no blocks before a window.
-        window = layout.groups[0].window
-        if window and isinstance(self.spec, ModelSpec):
-            own = min(self.spec.sliding_window or window, window)
-            self.spec = dataclasses.replace(self.spec, sliding_window=own, full_layers=frozenset())
-        self.layout = self.spec.cache_layout(options.block_size, options.kv_value_bytes)
-        if len(self.layout.groups) > 1:
-            kinds = " and ".join(dict.fromkeys(group.kind for group in self.layout.groups))
-            raise StartupError(
-                f"spec_model {name!r} has {kinds} cache groups, and a draft model must have one; "
-                "choose another, or --spec-method ngram"
-            )
-        if window and not 0 < self.layout.groups[0].window <= window:
-            raise StartupError(
-                f"spec_model {name!r} attends further back than the {window:,} tokens that the "
-                "model keeps; choose another, or --spec-method ngram"
-            )
-        step_tokens = min(options.max_num_batched_tokens, _MAX_DRAFT_STEP_TOKENS)
-        self.options = dataclasses.replace(
-            options,
-            ranks=ALONE,  # it lives on the first rank
-            max_model_len=min(options.max_model_len, self.spec.context_tokens(None)),
-            max_num_batched_tokens=step_tokens,
-        )
-        # On a GPU, an estimate: four float32 copies of its logits, and its activations and graphs.
-        self.step_bytes = 16 * self.options.max_samples * self.spec.vocab_size + (256 << 20)
-        self.runner, _ = load_runner(folder, self.spec, self.options, device)
-
-
-def _make_speculator(
-    config: Config, draft: DraftModel | None, spec: Described, scheduler: Scheduler, cost: StepCost
-) -> Speculator:
-    drafter: Drafter = NgramDrafter()
-    if draft:
-        draft.runner.allocate_pool(scheduler.cache.total_blocks)
-        drafter = ModelDrafter(
-            draft.runner,
-            draft.options,
-            measure_step_cost(draft.runner, draft.options, draft.spec, draft.layout),
-            vocab_sizes=(spec.vocab_size, draft.spec.vocab_size),
-            catch_up_tokens=_CATCH_UP_FACTOR * scheduler.limits.max_prefill_beside_decode,
-        )
-    return Speculator(scheduler, drafter, cost, config.spec_tokens)

@@ -15,6 +15,7 @@ from splitserve.backends.checks.kernel_checks import (
     check_attention,
     check_faults,
     check_forward,
+    check_head,
     check_sampler,
 )
 from splitserve.backends.checks.layer_checks import check_experts, check_linear
@@ -255,6 +256,11 @@ def test_the_sampler_draws_the_tokens_of_the_reference(
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_the_sampler_finds_each_kind_of_fault_in_its_own_row(interpreted, dtype):
     interpreted(check_faults, CARD, dtype, 259)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_draft_head_computes_what_the_reference_does(interpreted, dtype):
+    interpreted(check_head, CARD, dtype, [(1, 20), (5, 9)], heads=2, kv_heads=1, head_dim=16)
 
 
 def outputs_beside_a_nan(folder, has_8_bit_kv):

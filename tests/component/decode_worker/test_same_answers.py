@@ -11,10 +11,14 @@ from prometheus_client.parser import text_string_to_metric_families
 from splitserve.core.errors import InvalidRequestError, StartupError
 from support.checkpoints import byte_tokenizer, write_checkpoint
 from support.clusters import Brake, cluster_of, random_prompt
+from support.draft_heads import write_eagle3, write_medusa, write_with_mtp
 from support.schemas import random_schema
 from support.waiting import until
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [
+    pytest.mark.asyncio(loop_scope="module"),
+    pytest.mark.usefixtures("drafts_look_free", "unhurried_masks"),
+]
 
 LOOPING = {"logit_bias": {40: 12, 41: 12, 42: 11}, "ignore_eos": True}  # so that look-up is right
 LIST = {"type": "array", "items": {"enum": ["alpha", "beta"]}, "minItems": 5, "maxItems": 5}
@@ -70,23 +74,18 @@ def methods(tiny, tmp_path_factory):
         parameter.data += torch.randn_like(parameter) * 0.01
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
-    return {"none": {}, "ngram": {"spec_method": "ngram"}, "model": {"spec_model": str(folder)}}
-
-
-@pytest.fixture(autouse=True)
-def drafts_look_free(monkeypatch, unhurried_masks):
-    """With true costs, whether a tiny model drafts at all would depend on the machine."""
-    monkeypatch.setattr("splitserve.core.costs.StepCost.predict_ms", lambda *_: 1)
-    monkeypatch.setattr(
-        "splitserve.engine.speculation.draft_model.ModelDrafter.cost_ms", lambda *_: 0
-    )
+    methods = {"none": {}, "ngram": {"spec_method": "ngram"}, "model": {"spec_model": str(folder)}}
+    for method, write in (("eagle3", write_eagle3), ("medusa", write_medusa)):
+        write(head := tmp_path_factory.mktemp(method), tiny)
+        methods[method] = {"spec_method": method, "spec_model": str(head)}
+    return methods
 
 
 def kept_drafts(host):
     return sum(kept * checks for kept, checks in enumerate(host.report().kept_drafts))
 
 
-@pytest.mark.parametrize("method", ["none", "ngram", "model"])
+@pytest.mark.parametrize("method", ["none", "ngram", "model", "eagle3"])
 @pytest.mark.parametrize("kv_blocks", [128, 7])
 async def test_handed_off_batched_preempted_and_speculating(
     tiny, expected, methods, method, kv_blocks
@@ -104,7 +103,34 @@ async def test_handed_off_batched_preempted_and_speculating(
         await cluster.clean()
 
 
-@pytest.mark.parametrize("method", ["ngram", "model"])
+async def test_medusas_guesses_change_nothing(tiny, expected, methods):
+    """Its heads see no bias or grammar, so random ones are seldom right."""
+    async with cluster_of(tiny, **methods["medusa"]) as cluster:
+        assert await together(cluster) == expected
+        decode = cluster.workers["decode-0"]
+        assert decode.transfers.counters["transfers"] and kept_drafts(decode)
+        await cluster.clean()
+
+
+async def test_a_hybrids_mtp_head_changes_nothing(tmp_path):
+    write_with_mtp(tmp_path, "qwen3_next")
+    some = (0, 2, 5, 7)
+
+    async def tokens(cluster):
+        answers = await asyncio.gather(*(ask(cluster, index) for index in some))
+        return [[choice.token_ids for choice in choices] for choices, _ in answers]
+
+    async with cluster_of(str(tmp_path), ["colocated-0"]) as cluster:
+        plain = await tokens(cluster)
+    async with cluster_of(str(tmp_path), spec_method="mtp", spec_tokens=3) as cluster:
+        for _ in ("handed off", "from the prefix cache"):
+            assert await tokens(cluster) == plain
+        decode = cluster.workers["decode-0"]
+        assert decode.transfers.counters["transfers"] and kept_drafts(decode) > 50
+        await cluster.clean()
+
+
+@pytest.mark.parametrize("method", ["ngram", "model", "eagle3"])
 @pytest.mark.parametrize("speculating", ["prefill-0", "decode-0"])
 async def test_speculation_on_one_side_only(tiny, expected, methods, method, speculating):
     async with cluster_of(tiny, []) as cluster:

@@ -39,9 +39,11 @@ from splitserve.backends.cuda.padding import Padding
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.cuda.upload import Arrays
 from splitserve.backends.pool_layout import block_shape
-from splitserve.engine.batch import NO_BLOCK, SamplingBatch
-from splitserve.engine.runner import faults_by_sample, scores_by_sample
+from splitserve.engine.batch import NO_BLOCK, HeadInputs, SamplingBatch
+from splitserve.engine.runner import FINAL, faults_by_sample, scores_by_sample
 from splitserve.models.decoder import Decoder
+from splitserve.models.heads.eagle3 import Eagle3
+from splitserve.models.heads.eagle3_spec import Eagle3Spec
 
 
 def check_attention(
@@ -119,6 +121,39 @@ def check_forward(
         expect_close(f"the logits of {sequences}", model.logits[: len(sequences)], wanted, dtype)
 
 
+def check_head(
+    card: Card, dtype: torch.dtype, sequences: Sequence[tuple[int, int]], **shape: Any
+) -> None:
+    """An EAGLE-3 head's logits and hidden states, from a target's hidden states and its own."""
+    layer, options = small_spec(layers=1, **shape), server_options(dtype, kept_layers=(FINAL,))
+    spec = Eagle3Spec(
+        **vars(layer),
+        target_layers=(0, 1),
+        target_width=2 * layer.hidden_size,
+        token_ids=tuple(range(1, layer.vocab_size, 2)),
+        norm_before_residual=True,
+    )
+    weights = RandomWeights(card.device, dtype, None)
+    model = DeviceModel(spec, weights, options, card)
+    head = Eagle3(spec, weights, reference.ReferenceKernels(spec, str(card.device)))
+    torch.manual_seed(0)
+    batch = scattered_batch(sequences, options.block_size)
+    tokens, guessed = len(batch.token_ids), list(spec.token_ids)
+    for are_own, width in ((False, spec.target_width), (True, spec.hidden_size)):
+        given = HeadInputs(torch.randn(tokens, width, device=card.device).to(dtype), are_own)
+        batch = dataclasses.replace(batch, head_inputs=given)
+        expected = reference_step(spec, batch, options.block_size, dtype, card.device)
+        _, inputs = model.padding.pad(batch)
+        given.put(*model.head_inputs)
+        model.stage(inputs)
+        model.forward(inputs, expected.pool.clone())
+        logits, wanted = model.logits[: len(sequences)], head.forward(expected)
+        if not torch.equal(logits.isneginf(), wanted.isneginf()):
+            raise CheckError("the head has logits for other tokens than its own")
+        expect_close("the head's logits", logits[:, guessed], wanted[:, guessed], dtype)
+        expect_close("the head's hidden states", model.kept[:tokens, 0], expected.kept[0], dtype)
+
+
 def check_faults(card: Card, dtype: torch.dtype, vocab_size: int) -> None:
     """Rows that cannot be drawn from are found, and still give ids that a next step may read."""
     logits, sampling, wanted = faulty_rows(vocab_size)
@@ -183,4 +218,7 @@ def _check_scores(logits: Tensor, sampling: SamplingBatch, tokens: Tensor) -> No
 def device_step(inputs: Arrays, pool: Tensor) -> CudaStep:
     staged = {name: torch.tensor(array, device=pool.device) for name, array in inputs.items()}
     samples = pool.new_zeros(1, dtype=torch.int32)
-    return CudaStep(**staged, pool=pool, last_samples=samples, logits=torch.empty(0))
+    unused = torch.empty(0)
+    return CudaStep(
+        **staged, pool=pool, last_samples=samples, logits=unused, kept=unused, head_inputs=()
+    )

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from splitserve.backends.cpu.jit import kernel
 
-EMBED, NORM, REORDER, QUANTISE, STORE_KV, SCATTER, COMBINE = range(7)  # go row by row
-ATTEND, ROUTE, SAMPLE, EXPERTS, LINEAR, ADD_LINEAR, GATED_LINEAR = range(7, 14)
+EMBED, NORM, REORDER, QUANTISE, STORE_KV, SCATTER, COMBINE, COPY = range(8)  # go row by row
+SPREAD, ATTEND, ROUTE, SAMPLE, EXPERTS, LINEAR, ADD_LINEAR, GATED_LINEAR = range(8, 16)
 
 
 class Op(NamedTuple):
@@ -39,7 +39,7 @@ class Op(NamedTuple):
     layer: int = 0
     window: int = 0
     first_expert: int = 0  # where its experts' own ops start, in their table
-    trailing: int = 0  # whether it follows the last KV store, so that only samples need it
+    trailing: int = 0  # whether it comes so late that only samples need it
     next_linear: int = 0  # the op whose weights are read after this one's
 
 

@@ -18,7 +18,7 @@ from splitserve.backends.cpu.formats import (
     input_format,
     native_format,
 )
-from splitserve.backends.cpu.host import TILE_COLUMNS
+from splitserve.backends.cpu.host import LANES, TILE_COLUMNS
 from splitserve.backends.cpu.memory import Arena
 from splitserve.backends.cpu.packing import Packed, pack
 from splitserve.backends.cpu.program import OP_RECORD, Op
@@ -123,21 +123,66 @@ class KernelRecorder:
         return self._add(program.COMBINE, outputs, hidden)
 
     def logits(self, hidden: Rows, norm: Rows, head: Packed, step: None) -> Rows:
-        logits = self._buffer("logits", self.spec.vocab_size, rows=self.options.max_samples)
-        x = self._input(self._norm(hidden, norm, sampled=True), head, sampled=True)
-        return self._record(program.LINEAR, x, logits, sampled=True, **head._asdict())
+        return self._head(hidden, norm, head, self._logits("logits", self.spec.vocab_size))
+
+    def norm(self, hidden: Rows, norm: Rows) -> Rows:
+        normed = self._buffer(f"normed from {hidden.address}", self.spec.hidden_size)
+        return self._record(program.NORM, hidden, normed, weights=norm.address)
+
+    def keep(self, hidden: Rows, place: int, step: None) -> None:
+        kept = self._buffer("kept", len(self.options.kept_layers) * self.spec.hidden_size)
+        self._record(program.COPY, hidden, self._part(kept, place))
+
+    def head_inputs(self, target_width: int, step: None) -> tuple[Rows, Rows]:
+        own = self._buffer("own inputs", self.spec.hidden_size)
+        targets = self._buffer("target's inputs", target_width, self._form)
+        self.head_buffers = self.buffers["own inputs"], self.buffers["target's inputs"]
+        return own, targets
+
+    def norm_pair_linear(
+        self, pair: tuple[Rows, Rows], norms: tuple[Rows, Rows], matrix: Packed
+    ) -> Rows:
+        width = 2 * self.spec.hidden_size  # a norm writes whole vectors, so it needs some more
+        both = self._buffer("normed pair", width + LANES, self._form)._replace(width=width)
+        for place, (x, norm) in enumerate(zip(pair, norms, strict=True)):
+            self._record(program.NORM, x, self._part(both, place), weights=norm.address)
+        qkv = self._buffer("qkv", matrix.panels * TILE_COLUMNS)
+        return self._record(program.LINEAR, self._input(both, matrix), qkv, **matrix._asdict())
+
+    def token_ids(self, ids: torch.Tensor) -> Rows:
+        stored = self.arena.zeros(len(ids), dtype=torch.int32).copy_(ids)
+        return Rows(stored.data_ptr(), width=len(ids))
+
+    def some_logits(self, hidden: Rows, norm: Rows, head: Packed, ids: Rows, step: None) -> Rows:
+        some = self._head(hidden, norm, head, self._logits("some logits", ids.width))
+        logits = self._logits("logits", self.spec.vocab_size)
+        fields = {"order": ids.address, "steps": ids.width}
+        return self._record(program.SPREAD, some, logits, sampled=True, **fields)
 
     def finish(self, logits: Rows | None) -> tuple[NDArray[Any], NDArray[Any]]:
         """End the recording with a draw from `logits`, and give the table and the experts'."""
         if logits:
             self._record(program.SAMPLE, logits, Rows(), sampled=True)
         table = np.array(self._ops, OP_RECORD)
-        last_store = np.flatnonzero(table["kind"] == program.STORE_KV)[-1]
-        table["trailing"][last_store + 1 :] = True
+        # The last op that every token needs.
+        kind = program.COPY if self.spec.layers in self.options.kept_layers else program.STORE_KV
+        table["trailing"][np.flatnonzero(table["kind"] == kind)[-1] + 1 :] = True
         linears = np.flatnonzero(table["kind"] >= program.LINEAR)
         following = np.searchsorted(linears, np.arange(len(table)), side="right")
         table["next_linear"] = linears[following % len(linears)]
         return table, np.array(self._expert_ops, OP_RECORD)
+
+    def _logits(self, name: str, width: int) -> Rows:
+        return self._buffer(name, width, rows=self.options.max_samples)
+
+    def _head(self, hidden: Rows, norm: Rows, head: Packed, logits: Rows) -> Rows:
+        x = self._input(self._norm(hidden, norm, sampled=True), head, sampled=True)
+        return self._record(program.LINEAR, x, logits, sampled=True, **head._asdict())
+
+    def _part(self, rows: Rows, place: int) -> Rows:
+        """One of the hidden states that lie side by side in `rows`."""
+        part_bytes = self.spec.hidden_size * (4 if rows.form == F32 else 2)
+        return rows._replace(address=rows.address + place * part_bytes)
 
     def _norm(self, hidden: Rows, norm: Rows, sampled: bool = False) -> Rows:
         normed = self._buffer("normed", self.spec.hidden_size, self._form)

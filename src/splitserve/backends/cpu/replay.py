@@ -19,6 +19,7 @@ from splitserve.backends.cpu.kv_store import store_kv
 from splitserve.backends.cpu.linear import linear, linear_tasks, task_rows, task_weights
 from splitserve.backends.cpu.program import (
     ATTEND,
+    COPY,
     EMBED,
     EXPERTS,
     LINEAR,
@@ -28,6 +29,7 @@ from splitserve.backends.cpu.program import (
     ROUTE,
     SAMPLE,
     SCATTER,
+    SPREAD,
     STORE_KV,
     Model,
     Op,
@@ -35,7 +37,7 @@ from splitserve.backends.cpu.program import (
     first_row,
     row_count,
 )
-from splitserve.backends.cpu.rowwise import embed, norm, reorder
+from splitserve.backends.cpu.rowwise import copy, embed, norm, reorder, spread
 from splitserve.backends.cpu.sampler import Drawn, sample
 from splitserve.backends.cpu.simd import ceil_div
 from splitserve.backends.cpu.sync import clock_ns, fetch_add, peek, wait_for
@@ -143,5 +145,9 @@ def _run_row(op: Op, model: Model, step: Step, row: int, scratch: int) -> None:
         store_kv(op, model, step, row, scratch)
     elif op.kind == SCATTER:
         scatter(op, model, row)
+    elif op.kind == COPY:
+        copy(op, model, row)
+    elif op.kind == SPREAD:
+        spread(op, model, row)
     else:
         combine(op, model, row)

@@ -69,3 +69,20 @@ def reorder(op: Op, row: int) -> None:
     source, target = op.source + row * op.source_row_bytes, op.target + row * op.target_row_bytes
     for i in range(op.steps):
         store_as(op.form, target, i, load_as(op.form, source, int32s(op.order)[i]), 1)
+
+
+@kernel
+def copy(op: Op, model: Model, row: int) -> None:
+    source, target = op.source + row * op.source_row_bytes, op.target + row * op.target_row_bytes
+    for i in range(0, model.hidden_size, LANES):
+        store_as(F32, target, i, load(source, i), min(LANES, model.hidden_size - i))
+
+
+@kernel
+def spread(op: Op, model: Model, row: int) -> None:
+    """Put the logits of a part of the vocabulary in their places in the whole."""
+    source, target = op.source + row * op.source_row_bytes, op.target + row * op.target_row_bytes
+    for i in range(0, model.vocab_size, LANES):
+        store_as(F32, target, i, splat(-np.inf), LANES)
+    for i in range(op.steps):
+        float32s(target)[int32s(op.order)[i]] = float32s(source)[i]

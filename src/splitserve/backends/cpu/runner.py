@@ -20,9 +20,9 @@ from splitserve.backends.cpu.replay import new_counters, replay
 from splitserve.backends.pool_layout import block_shape
 from splitserve.engine.batch import Batch, SamplingBatch, greedy_sampling
 from splitserve.engine.runner import RunnerOptions, StepResult, faults_by_sample, scores_by_sample
-from splitserve.models.decoder import Decoder
 from splitserve.models.rope import rope_table
 from splitserve.models.spec import ModelSpec, MoeConfig
+from splitserve.models.tuned import tuned_model
 from splitserve.models.weights import Weights
 
 
@@ -35,7 +35,7 @@ class CpuRunner:
         self._options = options
         self._block_shape = block_shape(spec, options)
         self._recorder = recorder = KernelRecorder(spec.per_rank(options.ranks.count), options)
-        decoder = Decoder(spec, weights, recorder, options.ranks)
+        decoder = tuned_model(spec, weights, recorder, options)
         self._ops, self._expert_ops = recorder.finish(decoder.forward(None))
         spec = recorder.spec
         pair = pairing(recorder.kv_form)
@@ -95,6 +95,8 @@ class CpuRunner:
         for source, target in batch.copies:
             blocks = self._pool.view(torch.uint8).numpy()  # torch would start threads of its own
             blocks[target] = blocks[source]
+        if batch.head_inputs:
+            batch.head_inputs.put(*self._recorder.head_buffers)
         self._step = _make_step(batch, self._model.group)
 
     def sample(self, sampling: SamplingBatch) -> Callable[[], StepResult]:
@@ -112,6 +114,10 @@ class CpuRunner:
 
     def logits(self, samples: int) -> torch.Tensor:
         return self._recorder.buffers["logits"][:samples, : self._model.vocab_size].clone()
+
+    def hidden_states(self) -> torch.Tensor:
+        width = len(self._options.kept_layers) * self._model.hidden_size
+        return self._recorder.buffers["kept"][:, :width]
 
     def close(self) -> None:
         while self._helpers:

@@ -47,6 +47,8 @@ class CudaStep:
     pool: Tensor
     last_samples: Tensor  # of the step before
     logits: Tensor  # [max_num_seqs, vocab]: where the result goes; every graph shares it
+    kept: Tensor  # [most tokens, kept layers, hidden]
+    head_inputs: tuple[Tensor, ...]  # a draft head's two, each [most tokens, its width]
 
 
 class CudaKernels:
@@ -156,6 +158,33 @@ class CudaKernels:
         if isinstance(weight, Panels):  # never widened: that would take gigabytes from the pool
             return self._products(logits, self._ordered(x, weight), weight)
         return torch.mm(x, weight.T, out=logits)
+
+    def norm(self, hidden: Tensor, norm: Tensor) -> Tensor:
+        return self._norm(hidden, norm)
+
+    def keep(self, hidden: Tensor, place: int, step: CudaStep) -> None:
+        step.kept[: len(hidden), place] = hidden
+
+    def head_inputs(self, target_width: int, step: CudaStep) -> tuple[Tensor, Tensor]:
+        own, targets = (rows[: len(step.token_ids)] for rows in step.head_inputs)
+        return own, targets
+
+    def norm_pair_linear(
+        self, pair: tuple[Tensor, Tensor], norms: tuple[Tensor, Tensor], matrix: Linear
+    ) -> Tensor:
+        return self._linear(torch.cat(list(map(self._norm, pair, norms)), 1), matrix)
+
+    def token_ids(self, ids: Tensor) -> Tensor:
+        return ids.to(self._card.device)
+
+    def some_logits(
+        self, hidden: Tensor, norm: Tensor, head: Linear, ids: Tensor, step: CudaStep
+    ) -> Tensor:
+        logits = step.logits[: len(step.sample_rows)]
+        if not len(logits):
+            return logits
+        some = self._linear(self._norm(hidden, norm, step.sample_rows), head)
+        return logits.fill_(-math.inf).index_copy_(1, ids, some)
 
     def _linear(self, x: Tensor, matrix: Linear) -> Tensor:
         x, weight = self._operands(x, matrix.weight)

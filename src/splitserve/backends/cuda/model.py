@@ -17,8 +17,9 @@ from splitserve.backends.cuda.upload import Arrays, packed_bytes, upload, views
 from splitserve.backends.pool_layout import block_shape
 from splitserve.engine.batch import SamplingBatch
 from splitserve.engine.runner import RunnerOptions
-from splitserve.models.decoder import Decoder
+from splitserve.models.heads.eagle3_spec import Eagle3Spec
 from splitserve.models.spec import ModelSpec
+from splitserve.models.tuned import tuned_model
 from splitserve.models.weights import Weights
 
 
@@ -29,7 +30,8 @@ class DeviceModel:
         ranks, share = options.ranks, spec.per_rank(options.ranks.count)
         tiling = Tiling.choose(HeadShape.of(share), options.dtype.itemsize, card)
         self.padding = Padding(tiling, options)
-        self._decoder = Decoder(spec, weights, CudaKernels(share, options, tiling, card), ranks)
+        kernels = CudaKernels(share, options, tiling, card)
+        self._decoder = tuned_model(spec, weights, kernels, options)
         self._block_shape = block_shape(spec, options)
         self._pool_dtype = torch.uint8 if options.has_8_bit_kv else options.dtype
 
@@ -40,6 +42,11 @@ class DeviceModel:
         self._inputs = torch.empty(input_bytes, dtype=torch.uint8, device=device)
         self._samples = torch.zeros(samples, dtype=torch.int32, device=device)
         self.logits = torch.empty(samples, spec.vocab_size, dtype=options.dtype, device=device)
+        tokens, zeros = options.max_num_batched_tokens, self.logits.new_zeros
+        self.kept = zeros(tokens, len(options.kept_layers), spec.hidden_size)
+        self.head_inputs: tuple[Tensor, ...] = ()
+        if isinstance(spec, Eagle3Spec):
+            self.head_inputs = zeros(tokens, spec.hidden_size), zeros(tokens, spec.target_width)
 
     def new_pool(self, blocks: int) -> Tensor:
         return self.logits.new_empty(blocks, *self._block_shape, dtype=self._pool_dtype)
@@ -51,7 +58,14 @@ class DeviceModel:
     def forward(self, inputs: Arrays, pool: Tensor) -> None:
         """Run on what was staged; `inputs` gives only its sizes."""
         staged = views(inputs, self._inputs)
-        step = CudaStep(**staged, pool=pool, last_samples=self._samples, logits=self.logits)
+        step = CudaStep(
+            **staged,
+            pool=pool,
+            last_samples=self._samples,
+            logits=self.logits,
+            kept=self.kept,
+            head_inputs=self.head_inputs,
+        )
         self._decoder.forward(step)
 
     def sample(self, sampling: SamplingBatch) -> list[Tensor]:

@@ -87,6 +87,9 @@ class CudaRunner:
             self._began.record(self._stream)
             for source, target in batch.copies:
                 self._pool[target].copy_(self._pool[source])
+            if batch.head_inputs:
+                batch.head_inputs.put(*self._model.head_inputs)
+                batch.head_inputs.hidden_states.record_stream(self._stream)  # it may be freed first
             self._model.stage(inputs)
             if graph := self._graphs.get(shape):
                 graph.replay()
@@ -115,6 +118,10 @@ class CudaRunner:
     def logits(self, samples: int) -> Tensor:
         with torch.cuda.stream(self._stream):
             return self._model.logits[:samples].to("cpu", torch.float32, copy=True)
+
+    def hidden_states(self) -> Tensor:
+        torch.cuda.current_stream(self._card.device).wait_stream(self._stream)
+        return self._model.kept.flatten(1)
 
     def close(self) -> None:
         self._stream.synchronize()

@@ -36,6 +36,8 @@ class TorchStep:
         self.token_ids = indices(batch.token_ids, pool.device)
         self.positions = indices(batch.positions, pool.device)
         self.sample_rows = indices(batch.sample_rows, pool.device)
+        self.head_inputs = batch.head_inputs.hidden_states if batch.head_inputs else None
+        self.kept: dict[int, Tensor] = {}
         self._batch = batch
         self._pool = StepPool(batch, plan, pool, options, is_fp8=pool.is_cuda or card is not None)
         self._reader = Reader(self._pool)

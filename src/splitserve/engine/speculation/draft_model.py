@@ -1,30 +1,21 @@
 """Drafts with a smaller model, which draws with the target's own noise."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from splitserve.core.costs import StepCost
-from splitserve.engine.batch import NO_BLOCK
+from splitserve.engine.batch import NO_BLOCK, HeadInputs
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.processors import Row
-from splitserve.engine.runner import Runner, RunnerOptions
+from splitserve.engine.runner import Runner, RunnerOptions, StepResult
 from splitserve.engine.sampling_builder import build_sampling
 from splitserve.engine.sequence import Sequence, State
+from splitserve.engine.speculation.odds import Odds
 from splitserve.engine.step import Chunk, SchedulerOutput
 
-_HOPEFUL_ODDS = 0.8  # what is assumed until drafts have been checked, and again long after
-_FORGETTING = 0.002  # for each look at the odds
-_SEQUENCE_RATE, _OVERALL_RATE = 0.08, 0.02  # of learning, for each draft checked
 _HORIZON_TOKENS = 256  # max_tokens is often far above what is produced
-_CATCH_UP_SHARE = 0.25  # of what drafting the rest of the answer would cost
-
-
-@dataclass(slots=True)
-class _Shadow:
-    sequence: Sequence  # as the draft model has it; `computed` counts its own KV
-    odds: float  # that a draft is kept
 
 
 @dataclass(slots=True)
@@ -32,9 +23,10 @@ class _TargetEdits:
     """Gives the draft model the penalties and masks that the target will have in its place."""
 
     target: Sequence
+    known: int  # the draft model's tokens that are not drafts
 
     def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
-        drafts = tokens[len(self.target.tokens) :]
+        drafts = tokens[self.known :]
         for processor in self.target.processors:
             processor.edit(
                 self.target.tokens, drafts, [*(Row(wanted=False) for _ in drafts), rows[0]]
@@ -46,6 +38,9 @@ class ModelDrafter:
 
     If the target frees blocks that leave a window, the draft model must have that window too.
     """
+
+    _shift = 0  # its token at a position is the target's so many positions on
+    _catch_up_share = 0.25  # of what drafting the rest of the answer would cost
 
     def __init__(
         self,
@@ -61,46 +56,50 @@ class ModelDrafter:
         self._last_id = min(vocab_sizes) - 1  # one family's sizes may be padded differently
         self._takes_edits = min(vocab_sizes) == max(vocab_sizes)  # or they could overrun its logits
         self._catch_up_tokens = catch_up_tokens
-        self._shadows: WeakKeyDictionary[Sequence, _Shadow] = WeakKeyDictionary()
+        # Each sequence as the draft model has it: `computed` counts the draft model's own KV.
+        self._shadows: WeakKeyDictionary[Sequence, Sequence] = WeakKeyDictionary()
         self._contents: dict[int, bytes] = {}  # the hash of what a block of this pool holds
-        self._odds = _HOPEFUL_ODDS
+        self._odds = Odds()
+
+    def follow(self, launched: SchedulerOutput) -> None:
+        """It needs only the tokens."""
 
     def chances(self, sequence: Sequence, most: int) -> list[float]:
         assert sequence.params
         shadow, length = self._shadow(sequence), len(sequence.tokens)
-        shadow.odds += _FORGETTING * (_HOPEFUL_ODDS - shadow.odds)
-        self._odds += _FORGETTING * (_HOPEFUL_ODDS - self._odds)
         left = min(sequence.prompt_tokens + sequence.params.max_tokens - length, _HORIZON_TOKENS)
-        catch_up_ms = self.cost_ms(length - shadow.sequence.computed) - self.cost_ms(1)
-        if catch_up_ms > _CATCH_UP_SHARE * left * self.cost_ms(1):
-            return []
-        most = min(most, self._options.max_model_len - length)
-        return [shadow.odds**depth for depth in range(1, most + 1)]
+        catch_up_ms = self.cost_ms(len(shadow.tokens) - shadow.computed) - self.cost_ms(1)
+        if catch_up_ms > self._catch_up_share * left * self.cost_ms(1):
+            most = 0
+        return self._odds.chances(sequence, min(most, self._options.max_model_len - length))
 
     def cost_ms(self, sequences: int) -> float:
         return self._cost.predict_ms(sequences, 0)
 
     def draft(self, counts: Mapping[Sequence, int]) -> dict[Sequence, list[int]]:
-        shadows = {sequence: self._shadow(sequence).sequence for sequence in counts}
+        shadows = {sequence: self._shadow(sequence) for sequence in counts}
+        known = {shadow: len(shadow.tokens) for shadow in shadows.values()}
         spare = min(self._catch_up_tokens, self._options.max_num_batched_tokens - len(counts))
-        wanted = {shadows[s]: len(s.tokens) + count for s, count in counts.items()}
         chunks: list[Chunk] = []
         for sequence, shadow in shadows.items():
             if sequence.processors and self._takes_edits:
-                shadow.processors.append(_TargetEdits(sequence))
-            start = shadow.computed
-            end = min(len(shadow.tokens), start + 1 + spare)
+                shadow.processors.append(_TargetEdits(sequence, known[shadow]))
+            start = min(shadow.computed, known[shadow] - 1)
+            end = min(known[shadow], start + 1 + spare)
             spare -= end - start - 1
-            chunks.append((shadow, start, end, end == len(shadow.tokens)))
+            chunks.append((shadow, start, end, end == known[shadow]))
+        targets, before = list(counts), None
         while chunks:
-            drawn = self._run(chunks)
-            chunks = [
-                (s, s.computed, s.computed + 1, 1) for s in drawn if len(s.tokens) < wanted[s]
+            self._draw(chunks, targets, before)
+            targets = [
+                s for s in targets if 0 < len(shadows[s].tokens) - known[shadows[s]] < counts[s]
             ]
+            going_on = (shadows[target] for target in targets)
+            before, chunks = chunks, [(s, s.computed, s.computed + 1, 1) for s in going_on]
 
         drafts = {}
         for sequence, shadow in shadows.items():
-            length = len(sequence.tokens)
+            length = known[shadow]
             if len(shadow.tokens) > length:
                 drafts[sequence] = shadow.tokens[length:]
             del shadow.tokens[length:]
@@ -110,37 +109,34 @@ class ModelDrafter:
         return drafts
 
     def learn(self, sequence: Sequence, drafted: int, kept: int) -> None:
-        shadow = self._shadows[sequence]
-        shadow.sequence.computed += min(kept, drafted - 1)  # the last draft was never read
-        for index in range(min(kept + 1, drafted)):
-            shadow.odds += _SEQUENCE_RATE * ((index < kept) - shadow.odds)
-            self._odds += _OVERALL_RATE * ((index < kept) - self._odds)
+        self._shadows[sequence].computed += min(kept, drafted - 1)  # the last was never read
+        self._odds.learn(sequence, drafted, kept)
 
     def close(self) -> None:
         self._runner.close()
 
-    def _shadow(self, sequence: Sequence) -> _Shadow:
+    def _shadow(self, sequence: Sequence) -> Sequence:
         shadow = self._shadows.get(sequence)
-        if shadow is None or shadow.sequence.blocks is not sequence.blocks:  # or it was preempted
+        if shadow is None or shadow.blocks is not sequence.blocks:  # or it was preempted
             assert sequence.params
             params = sequence.params.without_scores()
-            copy = Sequence([], sequence.prompt_tokens, params, blocks=sequence.blocks)
-            copy.state = State.RUNNING
-            copy.committed = self._blocks_held(sequence)
-            copy.computed = copy.committed * self._options.block_size
-            shadow = self._shadows[sequence] = _Shadow(copy, self._odds)
+            shadow = Sequence([], sequence.prompt_tokens, params, blocks=sequence.blocks)
+            shadow.state = State.RUNNING
+            shadow.committed = self._blocks_held(sequence)
+            shadow.computed = shadow.committed * self._options.block_size
+            self._shadows[sequence] = shadow
         if sequence.blocks and sequence.blocks[0] == NO_BLOCK:  # it cannot catch up on those
             gone = sequence.blocks.count(NO_BLOCK)
-            copy = shadow.sequence
-            copy.computed = max(copy.computed, gone * self._options.block_size)
-            copy.committed = max(copy.committed, gone)
-        tokens = shadow.sequence.tokens
-        tokens += [min(token, self._last_id) for token in sequence.tokens[len(tokens) :]]
+            shadow.computed = max(shadow.computed, gone * self._options.block_size)
+            shadow.committed = max(shadow.committed, gone)
+        fresh = sequence.tokens[len(shadow.tokens) + self._shift :]
+        shadow.tokens += [min(token, self._last_id) for token in fresh]
         return shadow
 
     def _blocks_held(self, sequence: Sequence) -> int:
         """The leading blocks that were caught up for another sequence with this prefix."""
-        usable = sequence.blocks[: (len(sequence.tokens) - 1) // self._options.block_size]
+        last = max(len(sequence.tokens) - 1 - self._shift, 0)  # which must be computed
+        usable = sequence.blocks[: last // self._options.block_size]
         for index, (block, content) in enumerate(zip(usable, sequence.hashes, strict=False)):
             if block != NO_BLOCK and self._contents.get(block) != content:
                 return index
@@ -152,24 +148,37 @@ class ModelDrafter:
             self._contents[sequence.blocks[index]] = sequence.hashes[index]
         shadow.committed = complete
 
-    def _run(self, chunks: list[Chunk]) -> list[Sequence]:
-        """One step of the draft model. Returns the sequences that drew a token."""
+    def _inputs(
+        self, chunks: list[Chunk], targets: list[Sequence], before: list[Chunk] | None
+    ) -> HeadInputs | None:
+        """`targets` are the chunks' real sequences. `before` is the step that drew their tokens."""
+        return None
+
+    def _draw(
+        self, chunks: list[Chunk], targets: list[Sequence], before: list[Chunk] | None
+    ) -> None:
+        """One step of the draft model, which adds a token to each sequence that has caught up."""
         began_s = time.monotonic()
-        size = self._options.block_size
-        scheduled = SchedulerOutput(chunks)
-        batch = build_batch(scheduled, size)
-        batch.block_tables.clip(0, out=batch.block_tables)  # the wrong keys only spoil a guess
-        self._runner.launch(batch)
-        wait = self._runner.sample(build_sampling(scheduled, batch, lambda _: None))
-        samples = wait().samples
-        for block in set((batch.slots // size).tolist()):
-            self._contents.pop(block, None)
-        for shadow, _, end, _ in chunks:
-            shadow.computed = end
+        samples = self._launch(chunks, targets, before)().samples
         drawn = [shadow for shadow, *_, sampled in chunks if sampled]
         for shadow, token in zip(drawn, samples, strict=True):
             shadow.tokens.append(min(token, self._last_id))
         # In the terms that `cost_ms` asks in, so the time for the context is part of the line.
         took_ms = (time.monotonic() - began_s) * 1e3
-        self._cost.observe(took_ms=took_ms, tokens=len(batch.token_ids), attended_tokens=0)
-        return drawn
+        tokens = sum(end - start for _, start, end, _ in chunks)
+        self._cost.observe(took_ms=took_ms, tokens=tokens, attended_tokens=0)
+
+    def _launch(
+        self, chunks: list[Chunk], targets: list[Sequence], before: list[Chunk] | None
+    ) -> Callable[[], StepResult]:
+        size = self._options.block_size
+        scheduled = SchedulerOutput(chunks)
+        batch = build_batch(scheduled, size)
+        batch.block_tables.clip(0, out=batch.block_tables)  # the wrong keys only spoil a guess
+        self._runner.launch(replace(batch, head_inputs=self._inputs(chunks, targets, before)))
+        wait = self._runner.sample(build_sampling(scheduled, batch, lambda _: None, self._shift))
+        for block in set((batch.slots // size).tolist()):
+            self._contents.pop(block, None)
+        for shadow, _, end, _ in chunks:
+            shadow.computed = end
+        return wait

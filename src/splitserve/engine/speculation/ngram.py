@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
 from splitserve.engine.sequence import Sequence
+from splitserve.engine.step import SchedulerOutput
 
 _SUFFIX_TOKENS = (2, 4)  # looked for; the longer wins
 _LONG_MATCH = 12  # longer matches are taken to be no surer
@@ -29,8 +30,11 @@ class NgramDrafter:
         # That a match of each length goes on.
         self._odds = [length / (length + 4) for length in range(_LONG_MATCH + 1)]
 
+    def follow(self, launched: SchedulerOutput) -> None:
+        """It needs only the tokens."""
+
     def chances(self, sequence: Sequence, most: int) -> list[float]:
-        length = self._follow(sequence).length
+        length = self._match(sequence).length
         chance = 1.0
         chances = []
         for depth in range(most if length else 0):
@@ -57,7 +61,7 @@ class NgramDrafter:
     def close(self) -> None:
         self._matches.clear()
 
-    def _follow(self, sequence: Sequence) -> _Match:
+    def _match(self, sequence: Sequence) -> _Match:
         if (match := self._matches.get(sequence)) is None:
             match = self._matches[sequence] = _Match()
         tokens = sequence.tokens

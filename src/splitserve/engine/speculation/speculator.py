@@ -18,6 +18,9 @@ _IDLE_LOOKS = 4  # sequences asked for their odds in a step, on average, while n
 class Drafter(Protocol):
     """A source of guesses. A wrong one only costs time. It belongs to the engine's thread."""
 
+    def follow(self, launched: SchedulerOutput) -> None:
+        """The target's last step, which may be in flight, before its next is launched."""
+
     def chances(self, sequence: Sequence, most: int) -> list[float]:
         """The odds that the first draft is kept, that the first two are, and so on."""
 
@@ -43,6 +46,13 @@ class Speculator:
         self._cost = cost
         self._max_drafts = max_drafts
         self._resting_steps = 0
+        self._launched: SchedulerOutput | None = None
+
+    def follow(self, scheduled: SchedulerOutput) -> None:
+        """Before each launch, while the runner still has the hidden states of the one before."""
+        if self._launched:
+            self.drafter.follow(self._launched)
+        self._launched = scheduled
 
     def add_drafts(self, scheduled: SchedulerOutput) -> None:
         """To the only step in flight. No other may be scheduled until it has run."""

@@ -15,6 +15,8 @@ class CacheStep(Protocol):
     token_ids: Tensor  # int64 [tokens]
     positions: Tensor  # int64 [tokens]
     sample_rows: Tensor  # int64 [samples]
+    head_inputs: Tensor | None  # [tokens, hidden], for a draft head
+    kept: dict[int, Tensor]  # the model puts each of its `kept_layers` here: [tokens, hidden]
 
     def attend(
         self,

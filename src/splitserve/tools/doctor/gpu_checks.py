@@ -15,6 +15,7 @@ from splitserve.backends.checks.kernel_checks import (
     check_attention,
     check_faults,
     check_forward,
+    check_head,
     check_sampler,
 )
 from splitserve.backends.checks.layer_checks import check_experts, check_linear
@@ -124,6 +125,7 @@ def list_checks(card: Card) -> dict[str, Callable[[], None]]:
         checks[f"forward pass of five tokens, {dtype}"] = partial(
             check_forward, card, dtype, [MIXED[:3]], hidden_size=2000, out_bias=True
         )
+        checks[f"EAGLE-3 head, {dtype}"] = partial(check_head, card, dtype, MIXED, hidden_size=4096)
         checks[f"sampler, {dtype}"] = partial(
             check_sampler, card, dtype, 128_256, [0, 1e-45, 1e-6, 0.7, 1, 2]
         )

@@ -112,7 +112,7 @@ def _one_setup(
 
 def _cautions(config: Config, spec: Described, hardware: Hardware) -> list[str]:
     left_out = {
-        "speculation": config.spec_model or config.spec_method == "ngram",
+        "speculation": config.spec_model or config.spec_method not in (None, "none"),
         "the host and disk tiers": config.kv_offloading_size or config.kv_disk_path,
         "pools": config.pools,
         "tenants": config.tenants,

@@ -67,6 +67,9 @@ class RankedRunner:
     def logits(self, samples: int) -> torch.Tensor:
         return self._own.logits(samples)
 
+    def hidden_states(self) -> torch.Tensor:
+        return self._own.hidden_states()
+
     def close(self) -> None:
         try:
             self._own.close()  # first, since a step that was launched ahead needs the others

@@ -79,7 +79,7 @@ def _differences(values: Mapping[WorkerWindow, dict[str, str]]) -> list[str]:
 
 
 def spec_method(settings: dict[str, str]) -> str:
-    return "draft_model" if settings.get("spec_model") else settings.get("spec_method") or "none"
+    return settings.get("spec_method") or ("draft_model" if settings.get("spec_model") else "none")
 
 
 def useless_speculation(window: Window, _: Goals) -> Iterator[Finding]:

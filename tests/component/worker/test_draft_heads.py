@@ -1,0 +1,214 @@
+"""A worker's heads guess what their checkpoints say, and change no answer."""
+
+import contextlib
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from splitserve.config import Config
+from splitserve.core.errors import StartupError
+from splitserve.worker.loading import load_engine
+from splitserve.worker.slot import WorkerSlot
+from support.checkpoints import VOCAB_SIZE, assert_greedy, write_checkpoint
+from support.clusters import random_prompt
+from support.draft_heads import MTP_FAMILIES, write_eagle3, write_medusa, write_with_mtp
+from support.engines import generate
+from support.families import write_family
+from support.quantised_checkpoints import quantise
+
+pytestmark = pytest.mark.usefixtures("drafts_look_free")
+
+SMALL = {"device": "cpu", "dtype": "float32", "kv_blocks": 32, "max_num_batched_tokens": 32}
+SMALL |= {"max_model_len": 128, "spec_tokens": 3}
+ALLOWED = [7, 70]  # so that even a random head is often right
+
+
+@contextlib.contextmanager
+def engine_of(model, method, head=None, **settings):
+    settings |= {"spec_method": method, "spec_model": head and str(head)}
+    config = Config(model=str(model), **SMALL | settings)
+    loaded = load_engine(config, WorkerSlot(id="w", role="decode", neighbours=2), lambda _: None)
+    with contextlib.closing(loaded.engine):
+        yield loaded.engine
+
+
+def guesses(engine, prompts, **params):
+    """The answers, and each draft with the tokens that it followed."""
+    drafter, made = engine.speculator.drafter, []
+
+    def draft(counts):
+        drafts = type(drafter).draft(drafter, counts)
+        made.extend((list(sequence.tokens), list(tokens)) for sequence, tokens in drafts.items())
+        return drafts
+
+    drafter.draft = draft
+    return generate(engine, prompts, **params), made
+
+
+def assert_guesses_right(engine, model, logits_of, prompt, unseen=0, is_biased=True):
+    allowed = ALLOWED if is_biased else None
+    bias = dict.fromkeys(allowed or (), 100.0)
+    (answer,), made = guesses(engine, [prompt], max_tokens=14, logit_bias=bias)
+    assert_greedy(model, prompt, answer, allowed)
+    assert sum(len(drafts) for _, drafts in made) > 6
+    for tokens, drafts in made:
+        logits = logits_of(tokens, drafts, unseen).clone()
+        logits[:, ALLOWED] += 100 * is_biased
+        shortfall = logits.amax(1) - logits[range(len(drafts)), drafts]
+        assert shortfall.max() < 1e-3, f"{drafts} after {len(tokens)} tokens"
+
+
+def assert_head_is_followed(engine, model, logits_of):
+    """The first prompt takes two chunks. The last hits blocks that the head has computed."""
+    prompt = random_prompt(41, "head")
+    assert_guesses_right(engine, model, logits_of, prompt, is_biased=False)
+    assert_guesses_right(engine, model, logits_of, random_prompt(19, "other"))
+    assert_guesses_right(engine, model, logits_of, prompt, is_biased=False)
+    kept_counts = engine.speculator.kept_counts
+    assert kept_counts[0] and sum(kept_counts[1:])
+
+
+@pytest.mark.parametrize("layout", ["specforge", "eagle", "speculators", "modelopt"])
+def test_an_eagle3_head_guesses_as_its_layer_does(tiny, tmp_path, layout):
+    logits_of = write_eagle3(tmp_path, tiny, layout)
+    with engine_of(tiny, "eagle3", tmp_path) as engine:
+        assert_head_is_followed(engine, tiny, logits_of)
+
+
+def test_an_eagle3_head_reads_a_hybrid_on_the_general_path(tmp_path):
+    model = write_family(tmp_path / "model", "qwen3_next")
+    logits_of = write_eagle3(tmp_path / "head", model)
+    with engine_of(model, "eagle3", tmp_path / "head") as engine:
+        assert_head_is_followed(engine, model, logits_of)
+
+
+def test_a_head_reads_zeros_for_a_prefix_that_it_never_saw(tiny, tmp_path):
+    logits_of, prompt = write_eagle3(tmp_path, tiny), random_prompt(41, "cached")
+    with engine_of(tiny, "eagle3", tmp_path) as engine:
+        generate(engine, [prompt[:32]], max_tokens=1)  # it has ended before the head would follow
+        assert_guesses_right(engine, tiny, logits_of, prompt, unseen=32, is_biased=False)
+
+
+def test_sequences_in_one_batch_get_their_own_hidden_states(tiny, tmp_path):
+    logits_of = write_eagle3(tmp_path, tiny)
+    with engine_of(tiny, "eagle3", tmp_path) as engine:
+        _, made = guesses(engine, [random_prompt(n, n) for n in (1, 6, 9)], max_tokens=8)
+    assert len(made) > 9
+    for tokens, drafts in made:
+        assert drafts == logits_of(tokens, drafts).argmax(1).tolist()
+
+
+def test_a_head_draws_with_the_noise_of_the_token_that_it_guesses(tiny, tmp_path):
+    """So hot that only the noise decides, and so the head is right wherever it has the token."""
+    write_eagle3(tmp_path, tiny, "modelopt")
+    with engine_of(tiny, "eagle3", tmp_path) as engine:
+        generate(engine, [random_prompt(9, 0)], max_tokens=41, temperature=1e6)
+        assert engine.speculator.kept_counts == [0, 0, 0, 10]
+
+
+@pytest.mark.parametrize("family", MTP_FAMILIES)
+def test_an_mtp_head_guesses_as_a_layer_of_its_family_does(tmp_path, family):
+    logits_of = write_with_mtp(tmp_path, family)
+    with engine_of(tmp_path, "mtp") as engine:
+        assert_head_is_followed(engine, tmp_path, logits_of)
+
+
+def test_a_quantised_mtp_head_guesses_as_its_widened_twin_does(tmp_path):
+    write_with_mtp(tmp_path / "twin", "deepseek_v3")
+    made = []
+    for folder in quantise(tmp_path / "twin", "deepseek-fp8", ("lm_head", "head", "eh_proj")):
+        with engine_of(folder, "mtp") as engine:
+            made.append(guesses(engine, [random_prompt(9, 0)], max_tokens=8)[1])
+    assert made[0] and made[0] == made[1]
+
+
+@pytest.mark.parametrize("layout", ["original", "vllm"])
+def test_medusas_heads_guess_as_their_layers_do(tiny, tmp_path, layout):
+    logits_of = write_medusa(tmp_path, tiny, layout)
+    with engine_of(tiny, "medusa", tmp_path) as engine:
+        assert_guesses_right(engine, tiny, logits_of, random_prompt(41, 0), is_biased=False)
+
+
+@pytest.mark.parametrize(
+    ("changes", "problem"),
+    [
+        ({"target_hidden_size": 128}, r"is for a model whose .* are \(128, 259\)"),
+        ({"vocab_size": 300}, r"is for a model whose .* are \(64, 300\)"),
+        ({"num_hidden_layers": 2}, "num_hidden_layers"),
+        ({"eagle_aux_hidden_state_layer_ids": [0, 1, 3]}, "from 0 to 2"),
+        ({"eagle_aux_hidden_state_layer_ids": "1"}, "from 0 to 2"),
+        ({"eagle_aux_hidden_state_layer_ids": [0, 1]}, r"fc.weight is \(64, 192\)"),
+        ({"draft_vocab_size": 100}, "d2t is"),
+        ({"draft_vocab_size": "many"}, "draft_vocab_size"),
+        ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ({"eagle_config": 3}, "eagle_config"),
+    ],
+)
+def test_a_head_whose_configuration_does_not_fit_is_refused(tiny, tmp_path, changes, problem):
+    write_eagle3(tmp_path, tiny, **changes)
+    with pytest.raises(StartupError, match=f"cannot load spec_model .*{problem}"):
+        engine_of(tiny, "eagle3", tmp_path).__enter__()
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        (lambda stored: stored.pop("fc.weight"), "has no tensor model.fc.weight"),
+        (lambda stored: stored.update(mask_hidden=torch.ones(1)), "mask_hidden .* not supported"),
+        (lambda stored: stored["d2t"].add_(VOCAB_SIZE), "d2t names tokens outside the vocabulary"),
+    ],
+)
+def test_a_head_whose_tensors_do_not_fit_is_refused(tiny, tmp_path, change, problem):
+    write_eagle3(tmp_path, tiny)
+    stored = {name: t.clone() for name, t in load_file(tmp_path / "model.safetensors").items()}
+    change(stored)
+    save_file(stored, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=problem):
+        engine_of(tiny, "eagle3", tmp_path).__enter__()
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_pickle_is_read_for_its_tensors_alone(tiny, tmp_path):
+    write_eagle3(tmp_path, tiny, "eagle")
+    path = tmp_path / "pytorch_model.bin"
+    whole = path.read_bytes()
+    torch.save({"fc.weight": MakesAFolder(tmp_path / "made")}, path)
+    for content in (path.read_bytes(), whole[:5000], b"not a pickle"):
+        path.write_bytes(content)
+        with pytest.raises(StartupError, match="damaged, or holds more than named tensors"):
+            engine_of(tiny, "eagle3", tmp_path).__enter__()
+    assert not (tmp_path / "made").exists()
+
+
+def test_the_wrong_method_for_a_head_is_named(tiny, tmp_path):
+    write_eagle3(tmp_path / "eagle3", tiny)
+    write_medusa(tmp_path / "medusa", tiny)
+    for kind, other in (("eagle3", "medusa"), ("medusa", "eagle3")):
+        for method in (None, other):
+            with pytest.raises(StartupError, match=f"set --spec-method {kind}"):
+                engine_of(tiny, method, tmp_path / kind).__enter__()
+
+
+def test_a_model_without_an_mtp_head_says_so(tiny):
+    with pytest.raises(StartupError, match="the checkpoint has no MTP head"):
+        engine_of(tiny, "mtp").__enter__()
+
+
+def test_a_head_guesses_for_a_target_that_frees_its_window(tmp_path):
+    model, prompt = write_checkpoint(tmp_path / "model", "mistral-window"), random_prompt(70, 0)
+    write_eagle3(tmp_path / "head", model)
+    with engine_of(model, "eagle3", tmp_path / "head") as engine:
+        (answer,) = generate(
+            engine, [prompt], max_tokens=40, logit_bias=dict.fromkeys(ALLOWED, 100)
+        )
+        assert sum(engine.speculator.kept_counts[1:])
+    assert_greedy(model, prompt, answer, ALLOWED)
