@@ -85,7 +85,7 @@ def engine_figures(engine: Engine, ceilings: CardLimits, setup: EngineSetup) -> 
 
 def build_engine(setup: EngineSetup) -> Engine:
     card = Card.current()
-    options = server_options(torch.bfloat16, has_8_bit_kv=setup.has_8_bit_kv)
+    options = server_options(torch.bfloat16, has_8_bit_kv=setup.has_8_bit_kv, may_round_inputs=True)
     runner = CudaRunner(setup.spec, RandomWeights(card.device, options.dtype, setup.form), options)
     blocks = runner.spare_bytes() // (setup.kv_token_bytes * options.block_size)
     runner.allocate_pool(blocks)

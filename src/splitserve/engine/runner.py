@@ -19,6 +19,9 @@ FINAL = -1  # in `kept_layers`: the hidden states that the vocabulary's head rea
 class RunnerOptions:
     dtype: torch.dtype  # of KV and unquantised weights; float32 also makes all arithmetic float32
     has_8_bit_kv: bool = False  # int8 on the CPU, FP8 on a GPU
+    # On a GPU, whether a large step may round the inputs of FP8 weights to FP8. The checks that
+    # compare whole steps leave it off; `fp8_product` has a check of its own.
+    may_round_inputs: bool = False
     ranks: Ranks = ALONE
     block_size: int  # a power of two from 1 to 256
     max_model_len: int

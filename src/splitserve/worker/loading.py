@@ -106,6 +106,7 @@ def _load(
     options = RunnerOptions(
         dtype=getattr(torch, dtype),
         has_8_bit_kv=config.kv_cache_dtype != "auto",
+        may_round_inputs=dtype == "bfloat16",
         block_size=config.block_size,
         max_model_len=spec.context_tokens(config.max_model_len),
         max_num_seqs=max(p.max_num_seqs for p in profiles.values()),

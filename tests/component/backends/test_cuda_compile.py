@@ -20,7 +20,9 @@ from splitserve.backends.checks.synthetic import (
     small_spec,
 )
 from splitserve.backends.cuda.card import Card
+from splitserve.backends.cuda.fp8_product import fp8_product
 from splitserve.backends.cuda.model import DeviceModel
+from splitserve.backends.cuda.panels import to_panels
 from splitserve.backends.cuda.step_attention import StepAttention
 from splitserve.engine.batch import greedy_sampling
 from splitserve.models.cache_plan import LatentCache, plan_cache
@@ -132,6 +134,18 @@ def test_quantised_layers_and_experts_fit_the_card_and_its_registers(
             assert ("wgmma" if capability == 90 else "mma.sync") in kernel.asm["ptx"]
             assert "cp.async" in kernel.asm["ptx"]  # it reads ahead
             assert spilled_bytes(kernel, tmp_path / "cubin") == 0
+
+
+@pytest.mark.parametrize("group", [None, 128])
+def test_one_kernel_rounds_any_number_of_tokens_to_fp8(compiling, monkeypatch, tmp_path, group):
+    card, kernels = compiling(90)
+    monkeypatch.setattr(torch, "_scaled_mm", lambda values, *_, **__: values)
+    weight = RandomWeights(card.device, torch.bfloat16, Form("fp8", group))("a.b.c", 16, 14_336)
+    for tokens in (1, 16, 47):
+        x = torch.empty(tokens, weight.shape[1], dtype=torch.bfloat16)
+        fp8_product(x, to_panels(weight, x.dtype, card.device))
+    (kernel,) = kernels
+    assert spilled_bytes(kernel, tmp_path / "cubin") == 0
 
 
 def launch_layer(card, layer, sequences, dtype=torch.bfloat16, has_8_bit_kv=False):

@@ -43,8 +43,13 @@ QWEN3_30B_A3B = dataclasses.replace(
 
 
 def small_spec(**changes: Any) -> ModelSpec:
-    changes = {"vocab_size": 259, "hidden_size": 72, "intermediate_size": 1100} | changes
-    return dataclasses.replace(LLAMA_8B, **{"layers": 2} | changes)
+    changes = {
+        "layers": 2,
+        "vocab_size": 259,
+        "hidden_size": 72,
+        "intermediate_size": 1100,
+    } | changes
+    return dataclasses.replace(LLAMA_8B, **changes)
 
 
 def server_options(dtype: torch.dtype, block_size: int = 16, **changes: Any) -> RunnerOptions:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from splitserve.backends.cuda.attention import PagedAttention, Scoring
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.decoding import reorder, widen
 from splitserve.backends.cuda.experts import ExpertLayer, Experts
+from splitserve.backends.cuda.fp8_product import Fp8Products, fp8_product
 from splitserve.backends.cuda.padding import graph_tokens
 from splitserve.backends.cuda.panels import Panels, stack, to_panels
 from splitserve.backends.cuda.products import Products
@@ -65,6 +66,7 @@ class CudaKernels:
         self._narrow = PagedAttention(HeadShape.of(spec), options.block_size, tiling.narrow, card)
         self._wide = PagedAttention(HeadShape.of(spec), options.block_size, tiling.wide, card)
         self._products = Products(card)
+        self._fp8_products = Fp8Products(card) if options.may_round_inputs else None
         self._fused_tokens = graph_tokens(options)
         self._experts = spec.mixture and ExpertLayer(spec.mixture, self._products, card)
 
@@ -124,7 +126,7 @@ class CudaKernels:
         return context
 
     def add_linear(self, hidden: Tensor, x: Tensor, matrix: Linear) -> Tensor:
-        if self._ranks.count > 1:
+        if self._ranks.count > 1 or self._is_in_fp8(matrix.weight, x):
             return self._add_summed(hidden, self._linear(x, matrix))
         x, weight = self._operands(x, matrix.weight)
         if isinstance(weight, Panels):
@@ -136,7 +138,10 @@ class CudaKernels:
         return hidden.addmm_(x, weight.T)
 
     def norm_gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
-        x, weight = self._operands(self._norm(hidden, norm), gate_up.weight)
+        x = self._norm(hidden, norm)
+        if self._is_in_fp8(gate_up.weight, x):
+            return rowwise.swiglu(self._linear(x, gate_up), self._card)
+        x, weight = self._operands(x, gate_up.weight)
         if isinstance(weight, Panels):
             return self._products(x.new_empty(len(x), weight.rows // 2), x, weight, gated=True)
         if suits(x, self._card):
@@ -186,7 +191,16 @@ class CudaKernels:
         some = self._linear(self._norm(hidden, norm, step.sample_rows), head)
         return logits.fill_(-math.inf).index_copy_(1, ids, some)
 
+    def _is_in_fp8(self, weight: Tensor | Panels, x: Tensor) -> TypeGuard[Panels]:
+        if not self._fp8_products or len(x) <= self._fused_tokens or isinstance(weight, Tensor):
+            return False
+        return self._fp8_products.suit(x, weight)
+
     def _linear(self, x: Tensor, matrix: Linear) -> Tensor:
+        stored = matrix.weight
+        if self._is_in_fp8(stored, x):
+            product = fp8_product(self._ordered(x, stored), stored)
+            return product if matrix.bias is None else product.add_(matrix.bias)
         x, weight = self._operands(x, matrix.weight)
         if isinstance(weight, Panels):
             return self._products(x.new_empty(len(x), weight.rows), x, weight, matrix.bias)
