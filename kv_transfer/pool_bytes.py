@@ -31,23 +31,39 @@ class PoolBytes:
         return [(b * step, min(step, size - at)) for b, at in zip(blocks, starts, strict=True)]
 
     def get(self, spans: Iterable[Span]) -> memoryview:
-        parts = [self._bytes[offset : offset + length] for offset, length in spans]
+        parts = self._parts(spans)
         if not self._stream:
             return np.concatenate([part.numpy() for part in parts]).data
         with _on(self._stream):
-            return np.concatenate([part.cpu().numpy() for part in parts]).data
+            staging, pieces = _staging(parts)
+            for piece, part in zip(pieces, parts, strict=True):
+                piece.copy_(part, non_blocking=True)
+        self._stream.synchronize()
+        return staging.numpy().copy().data  # a tier keeps it, and pinned memory is scarce
 
     def put(self, spans: Iterable[Span], data: bytes | memoryview) -> None:
         """Returns once the bytes are there."""
-        values, start = np.frombuffer(data, np.uint8), 0
-        for offset, length in spans:
-            part, target = values[start : start + length], self._bytes[offset : offset + length]
-            start += length
-            if not self._stream:
-                target.numpy()[:] = part
-                continue
-            with _on(self._stream):
-                target.copy_(torch.from_numpy(np.require(part, requirements="W")))
+        parts, values = self._parts(spans), np.frombuffer(data, np.uint8)
+        if not self._stream:
+            for part in parts:
+                part.numpy()[:], values = values[: len(part)], values[len(part) :]
+            return
+        with _on(self._stream):
+            staging, pieces = _staging(parts)
+            staging.numpy()[:] = values[: len(staging)]
+            for piece, part in zip(pieces, parts, strict=True):
+                part.copy_(piece, non_blocking=True)
+        self._stream.synchronize()
+
+    def _parts(self, spans: Iterable[Span]) -> list[torch.Tensor]:
+        return [self._bytes[offset : offset + length] for offset, length in spans]
+
+
+def _staging(parts: list[torch.Tensor]) -> tuple[torch.Tensor, Sequence[torch.Tensor]]:
+    """Pinned memory, which torch reuses, and its piece for each part."""
+    lengths = [len(part) for part in parts]
+    staging = torch.empty(sum(lengths), dtype=torch.uint8, pin_memory=parts[0].is_cuda)
+    return staging, torch.split(staging, lengths)
 
 
 def _on(stream: torch.cuda.Stream) -> torch.cuda.StreamContext:

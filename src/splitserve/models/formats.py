@@ -35,6 +35,7 @@ class StoredMatrix:
     form: Quantisation
     outputs: int
     inputs: int
+    device: str = "cpu"  # where packed values are unpacked and left; a GPU is far faster at it
 
     def read(self, rows: slice, columns: slice) -> Quantised | None:
         """None if the checkpoint left it plain. No value outside the part is unpacked."""
@@ -59,7 +60,8 @@ class StoredMatrix:
         zeros = None if zeros is None else zeros[rows]
         part = take_columns(Quantised(outline, scales, self._group, zeros, parts.order), columns)
         assert isinstance(part, Quantised)
-        return dataclasses.replace(part, values=values)
+        zeros = None if part.zeros is None else part.zeros.to(values.device)
+        return Quantised(values, part.scales.to(values.device), part.group, zeros, part.order)
 
     @property
     def _group(self) -> int:
@@ -86,7 +88,9 @@ class StoredMatrix:
         words = self._take("qweight", _WORDS, (self.inputs, self._words(self.outputs))).T
         zeros = self._take("qzeros", _WORDS, (self._groups, self._words(self.outputs))).T
         return _Parts(
-            lambda rows, columns: self._unpack(words[:, columns], 0, rows, _AWQ_PLACES),
+            lambda rows, columns: self._unpack(
+                words[:, columns], 0, rows, _AWQ_PLACES, self.device
+            ),
             self._take("scales", FLOATS, (self._groups, self.outputs)).T,
             self._unpack(zeros, 0, slice(None), _AWQ_PLACES),
         )
@@ -98,7 +102,7 @@ class StoredMatrix:
         # The offset is added to whole words, as GPTQModel subtracted it: a 0 borrows from the next.
         zeros = zeros + self.form.zero_offset * (0x11111111 if self.form.bits == 4 else 0x01010101)
         return _Parts(
-            lambda rows, columns: self._unpack(words[rows], 1, columns),
+            lambda rows, columns: self._unpack(words[rows], 1, columns, device=self.device),
             self._take("scales", FLOATS, (self._groups, self.outputs)).T,
             self._unpack(zeros, 0, slice(None)),
             self._order("g_idx"),
@@ -118,7 +122,7 @@ class StoredMatrix:
             is_packed = stored.dtype == torch.int32  # early releases did not pack them
             zeros[:] = self._unpack(stored, 0, slice(None)) if is_packed else stored.int() + middle
         return _Parts(
-            lambda rows, columns: self._unpack(words[rows], 1, columns),
+            lambda rows, columns: self._unpack(words[rows], 1, columns, device=self.device),
             scales,
             zeros,
             self._order("weight_g_idx"),
@@ -182,13 +186,15 @@ class StoredMatrix:
             raise StartupError(f"{name} reorders inputs; config.json sets no desc_act or actorder")
         return order.int()
 
-    def _unpack(self, words: Tensor, dim: int, part: slice, places: Sequence[int] = ()) -> Tensor:
+    def _unpack(
+        self, words: Tensor, dim: int, part: slice, places: Sequence[int] = (), device: str = "cpu"
+    ) -> Tensor:
         """A part of the outputs (`dim` 0) or inputs (1), packed from a word's low bits upward."""
         bits = self.form.bits
         per_word = 32 // bits
         start, stop, _ = part.indices((self.outputs, self.inputs)[dim])
         words = words.narrow(dim, start // per_word, self._words(stop) - start // per_word)
-        words = words.contiguous()
+        words = words.to(device).contiguous()
         if bits == 4 and dim == 1 and not places:  # the commonest, in a quarter of the passes
             return unpack_nibbles(words.view(torch.uint8)).narrow(1, start % per_word, stop - start)
         fields = [(words >> bits * place).to(torch.uint8) for place in places or range(per_word)]

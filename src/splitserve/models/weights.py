@@ -43,8 +43,10 @@ def read_part(
 
 
 class SafetensorsWeights:
-    def __init__(self, folder: Path, quantisation: Quantisation | None = None) -> None:
-        self._files = TensorFiles(folder)
+    def __init__(
+        self, folder: Path, quantisation: Quantisation | None = None, unpack_on: str = "cpu"
+    ) -> None:
+        self._files, self._unpack_on = TensorFiles(folder), unpack_on
         is_at_load = quantisation is not None and quantisation.method == "int8"
         self._stored = None if is_at_load else quantisation
         self._at_load = quantisation if is_at_load else None
@@ -117,7 +119,9 @@ class SafetensorsWeights:
         self, tensors: ModuleTensors, shape: tuple[int, int], rows: slice, columns: slice
     ) -> Weight:
         if self._stored:
-            weight = StoredMatrix(tensors, self._stored, *shape).read(rows, columns)
+            weight = StoredMatrix(tensors, self._stored, *shape, self._unpack_on).read(
+                rows, columns
+            )
             self._refuse_unlike(tensors.module, weight)
             if weight:
                 return weight

@@ -47,13 +47,13 @@ def load_runner(
     folder: Path, spec: Described, options: RunnerOptions, device: str
 ) -> tuple[Runner, SafetensorsWeights]:
     """One rank's runner, and the model's tensors. All the ranks call it together."""
-    weights = SafetensorsWeights(folder, spec.quantisation)
-    if isinstance(spec, ModelSpec):
-        runner = tuned_runner(spec, weights, options, device)
-        if options.ranks.index == 0:
-            weights.refuse_unread()
-        return runner, weights
-    return general_runner(spec, weights, options, device)
+    if not isinstance(spec, ModelSpec):
+        return general_runner(spec, SafetensorsWeights(folder, spec.quantisation), options, device)
+    weights = SafetensorsWeights(folder, spec.quantisation, unpack_on=device)
+    runner = tuned_runner(spec, weights, options, device)
+    if options.ranks.index == 0:
+        weights.refuse_unread()
+    return runner, weights
 
 
 def general_runner(

@@ -97,6 +97,15 @@ def test_a_last_group_may_be_short(tmp_path, form):
     assert_logits_of(twin, folder)
 
 
+@pytest.mark.parametrize("form", ["awq", "gptq-desc-act", "gptq-int8", "ct-int4-zeros"])
+def test_packed_weights_can_be_unpacked_on_another_device(tmp_path, form):
+    folder, _ = write_quantised(tmp_path, form)
+    weights = SafetensorsWeights(folder, load_spec(folder).quantisation, unpack_on="meta")
+    weight = weights("model.layers.0.mlp.down_proj.weight", 128, 384)
+    assert all(part.is_meta for part in (weight.values, weight.scales, weight.widened()))
+    assert weight.zeros is None or weight.zeros.is_meta
+
+
 def test_a_zero_point_of_0_survives_the_first_gptq_format(tmp_path):
     def with_positive_rows(matrices, folder):
         for weight in matrices.values():
