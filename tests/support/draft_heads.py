@@ -65,6 +65,11 @@ def write_eagle3(folder, model, layout="specforge", **changes):
     is_speculators = layout == "speculators"
     keys = SHAPE | {"model_type": "llama", "num_hidden_layers": 1, "num_key_value_heads": 1}
     config = transformers.LlamaConfig(**keys, attn_implementation="sdpa")
+    window = 9 if layout == "windowed" else 0
+    if window:  # and heads that do not divide the width, which Llama's configuration refuses
+        config.num_attention_heads = 3
+        keys |= {"num_attention_heads": 3, "head_dim": 16, "sliding_window": window}
+        keys |= {"use_sliding_window": True, "layer_types": ["sliding_attention"]}
     layer, rope = LlamaDecoderLayer(config, 0), LlamaRotaryEmbedding(config)
     for name in ("q_proj", "k_proj", "v_proj"):
         outputs = getattr(layer.self_attn, name).out_features
@@ -73,22 +78,26 @@ def write_eagle3(folder, model, layout="specforge", **changes):
         weight.data = _gains() if weight.dim() == 1 else 0.15 * torch.randn_like(weight)
     prefix = "layers.0." if is_speculators else "midlayer."
     ids = torch.arange(VOCAB_SIZE) if layout == "modelopt" else GUESSED
+    own_table = 0.15 * torch.randn(len(ids), WIDTH)
+    table = reference_model(str(model)).lm_head.weight if layout == "modelopt" else own_table
     stored = {prefix + name: weight for name, weight in layer.state_dict().items()} | {
         f"{prefix}hidden_norm.weight": _gains(),
         "fc.weight": 0.05 * torch.randn(WIDTH, 3 * WIDTH),
         "norm.weight": _gains(),
-        "lm_head.weight": 0.15 * torch.randn(len(ids), WIDTH),
     }
     own = {"draft_vocab_size": len(ids), "eagle_aux_hidden_state_layer_ids": LAYERS}
     layers, embedding = LAYERS, reference_model(str(model)).get_input_embeddings().weight
     if layout == "modelopt":
         layers, own = [1, 2, 1], {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 0]}}
+        own["eagle_config"]["return_hidden_post_norm"] = True
         stored |= {f"fc_norm.{part}.weight": _gains() for part in range(3)}
     else:
+        stored["lm_head.weight"] = table
         stored["d2t"] = ids - torch.arange(len(ids))
         stored["t2d"] = torch.isin(torch.arange(VOCAB_SIZE), ids)
     if is_speculators:
-        embedding = stored["embed_tokens.weight"] = torch.randn(VOCAB_SIZE, WIDTH)
+        embedding = stored["embed_tokens.weight"] = torch.randn(VOCAB_SIZE + 1, WIDTH)
+        keys["vocab_size"] += 1  # padded otherwise than the model's
         stored["input_norm.weight"] = _gains(3 * WIDTH)
         own |= {"norm_before_residual": True, "norm_output": True, "norm_before_fc": True}
         keys = {"architectures": ["Eagle3Speculator"], "transformer_layer_config": keys}
@@ -115,13 +124,14 @@ def write_eagle3(folder, model, layout="specforge", **changes):
         normed = _norm(hidden, stored[f"{prefix}hidden_norm.weight"])
         pair = torch.cat([layer.input_layernorm(embedding[tokens]), normed], 1)[None]
         angles = rope(pair, torch.arange(len(tokens))[None])
-        attended, _ = layer.self_attn(pair, position_embeddings=angles, attention_mask=None)
+        mask = torch.ones(len(tokens), len(tokens)).tril().triu(1 - (window or len(tokens))).bool()
+        attended, _ = layer.self_attn(pair, position_embeddings=angles, attention_mask=mask)
         hidden = (normed if is_speculators else hidden) + attended[0]
         hidden = hidden + layer.mlp(layer.post_attention_layernorm(hidden))
         last = _norm(hidden, stored["norm.weight"])
         logits = torch.full((len(tokens), VOCAB_SIZE), -torch.inf)
-        logits[:, ids] = last @ stored["lm_head.weight"].T
-        return last if is_speculators else hidden, logits
+        logits[:, ids] = last @ table.T
+        return last if layout in ("speculators", "modelopt") else hidden, logits
 
     return _recurrent(first_inputs, step)
 

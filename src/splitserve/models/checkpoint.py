@@ -96,6 +96,7 @@ def fetch_drafter(model: str, method: str | None) -> Path:
         return fetch_checkpoint(model, None)
     if not cached and not _is_local(model):
         name = choose_head_file(model, _list_files(model, folder.name))
+        remove_dead_downloads()
         folder = _download(model, folder.name, [name], shows_progress=True)
     require_content(head_file(folder))
     return folder

@@ -23,8 +23,8 @@ from splitserve.engine.speculation.ngram import NgramDrafter
 from splitserve.engine.speculation.speculator import Drafter
 from splitserve.models.checkpoint import fetch_drafter
 from splitserve.models.description import Described, describe
-from splitserve.models.heads.eagle3 import InputNorms, read_eagle3_tensors
-from splitserve.models.heads.eagle3_spec import Eagle3Spec, read_eagle3_spec
+from splitserve.models.heads.eagle3 import InputNorms, read_eagle3
+from splitserve.models.heads.eagle3_spec import Eagle3Spec
 from splitserve.models.heads.medusa import Medusa
 from splitserve.models.spec import ModelSpec
 from splitserve.text.vocabulary import load_tokenizer
@@ -140,8 +140,7 @@ class _Eagle3Loader(_RunnerLoader):
     def __init__(self, name: str, folder: Path, target_folder: Path, target: Described) -> None:
         self.name = name
         with _blamed_on(name):
-            self._tensors = read_eagle3_tensors(folder, target_folder)
-            self.spec = read_eagle3_spec(folder, target, self._tensors)
+            self.spec, self._tensors = read_eagle3(folder, target_folder, target)
         self.kept_layers = self.spec.target_layers
 
     def start(self, target: Runner, scheduler: Scheduler) -> Drafter:

@@ -19,16 +19,16 @@ from splitserve.backends.reference import ReferenceKernels
 
 CARD = Card(device=torch.device("cpu"), capability=89, processors=8, shared_bytes=101_376)
 ROWS, INPUTS = 48, 384
-real_scaled_mm = torch._scaled_mm
 
 
 def scaled_mm(a, b, scale_a, scale_b, out_dtype):
-    """The CPU's has no groups. These are the layouts that CUDA's asks for."""
+    """The CPU's lacks these kinds of scale. It asserts the layouts that CUDA's asks for."""
     assert a.is_contiguous() and b.T.is_contiguous()
     assert not any(side % 16 for side in (*a.shape, *b.shape))
     if len(scale_b) == 1:
         assert scale_a.is_contiguous() and scale_b.is_contiguous()
-        return real_scaled_mm(a, b, scale_a, scale_b, out_dtype=out_dtype)
+        assert (scale_a.shape, scale_b.shape) == ((len(a), 1), (1, b.shape[1]))
+        return (a.float() @ b.float() * scale_a * scale_b).to(out_dtype)
     assert (scale_a.stride(), scale_b.T.stride()) == ((1, len(a)), (1, b.shape[1]))
     a, b = a.float() * scale_a.repeat_interleave(128, 1), b.float()
     return (a @ (b * scale_b.repeat_interleave(128, 0))).to(out_dtype)

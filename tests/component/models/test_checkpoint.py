@@ -19,6 +19,7 @@ from splitserve.core.errors import StartupError
 from splitserve.models import dead_downloads
 from splitserve.models.checkpoint import fetch_checkpoint
 from support.checkpoints import write_checkpoint
+from support.draft_heads import write_eagle3
 from support.quantised_checkpoints import edit_config
 from support.waiting import until
 
@@ -155,6 +156,18 @@ def test_a_model_is_downloaded_under_one_progress_bar(hub, folder):
     drawings = shown.strip().split("\r")
     assert all(drawing.startswith("Downloading weights") for drawing in drawings)
     assert "100%" in drawings[-1]
+
+
+def test_a_head_downloads_one_file_of_weights_and_then_needs_no_hub(hub, tiny):
+    head = hub.root / "head"
+    write_eagle3(head, tiny)
+    wanted = contents(head)
+    (head / "pytorch_model.bin").write_bytes(b"the same weights again")
+    script = FETCH.replace("fetch_checkpoint", "fetch_drafter").replace("None", "'eagle3'")
+    (first,), _ = fetch(hub, "head", script=script)
+    assert contents(first) == wanted
+    hub.paths.clear()
+    assert fetch(hub, "head", script=script)[0] == [first] and not hub.paths
 
 
 def partial_files(hub):

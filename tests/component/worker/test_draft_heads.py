@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from splitserve.config import Config
 from splitserve.core.errors import StartupError
+from splitserve.engine.sequence import GenerationParams, PromptScoring, Sequence
 from splitserve.worker.loading import load_engine
 from splitserve.worker.slot import WorkerSlot
 from support.checkpoints import VOCAB_SIZE, assert_greedy, write_checkpoint
@@ -60,6 +61,30 @@ def assert_guesses_right(engine, model, logits_of, prompt, unseen=0, is_biased=T
         assert shortfall.max() < 1e-3, f"{drafts} after {len(tokens)} tokens"
 
 
+def assert_all_right(made, logits_of):
+    assert len(made) > 2
+    for tokens, drafts in made:
+        assert drafts == logits_of(tokens, drafts).argmax(1).tolist()
+
+
+class Overlapping:
+    """Makes the CPU's runner take steps ahead, as a GPU's does."""
+
+    overlaps = True
+
+    def __init__(self, runner):
+        self.runner, self.close = runner, runner.close
+
+    def launch(self, batch):
+        for row in (batch.token_ids < 0).nonzero()[0]:
+            batch.token_ids[row] = self.result.samples[-1 - batch.token_ids[row]]
+        self.runner.launch(batch)
+
+    def sample(self, sampling):
+        result = self.result = self.runner.sample(sampling)()
+        return lambda: result
+
+
 def assert_head_is_followed(engine, model, logits_of):
     """The first prompt takes two chunks. The last hits blocks that the head has computed."""
     prompt = random_prompt(41, "head")
@@ -70,7 +95,7 @@ def assert_head_is_followed(engine, model, logits_of):
     assert kept_counts[0] and sum(kept_counts[1:])
 
 
-@pytest.mark.parametrize("layout", ["specforge", "eagle", "speculators", "modelopt"])
+@pytest.mark.parametrize("layout", ["specforge", "eagle", "speculators", "modelopt", "windowed"])
 def test_an_eagle3_head_guesses_as_its_layer_does(tiny, tmp_path, layout):
     logits_of = write_eagle3(tmp_path, tiny, layout)
     with engine_of(tiny, "eagle3", tmp_path) as engine:
@@ -84,20 +109,47 @@ def test_an_eagle3_head_reads_a_hybrid_on_the_general_path(tmp_path):
         assert_head_is_followed(engine, model, logits_of)
 
 
-def test_a_head_reads_zeros_for_a_prefix_that_it_never_saw(tiny, tmp_path):
-    logits_of, prompt = write_eagle3(tmp_path, tiny), random_prompt(41, "cached")
+@pytest.mark.parametrize(("cached", "length"), [(16, 17), (32, 41), (48, 110)])
+def test_a_head_reads_zeros_only_for_a_prefix_that_it_never_saw(tiny, tmp_path, cached, length):
+    logits_of, prompt = write_eagle3(tmp_path, tiny), random_prompt(length, "cached")
     with engine_of(tiny, "eagle3", tmp_path) as engine:
-        generate(engine, [prompt[:32]], max_tokens=1)  # it has ended before the head would follow
-        assert_guesses_right(engine, tiny, logits_of, prompt, unseen=32, is_biased=False)
+        speculator, engine.speculator = engine.speculator, None
+        generate(engine, [prompt[:cached]], max_tokens=1)
+        engine.speculator = speculator
+        generate(engine, [[5]], max_tokens=2)
+        assert_guesses_right(engine, tiny, logits_of, prompt, unseen=cached, is_biased=False)
+
+
+@pytest.mark.parametrize("method", ["eagle3", "medusa"])
+def test_a_prompt_may_end_in_a_step_of_one_token(tiny, tmp_path, method):
+    logits_of = {"eagle3": write_eagle3, "medusa": write_medusa}[method](tmp_path, tiny)
+    with engine_of(tiny, method, tmp_path) as engine:
+        for prompt in ([5], random_prompt(33, 0)):
+            assert_guesses_right(engine, tiny, logits_of, prompt, is_biased=False)
+
+
+def test_a_scored_prompt_is_followed(tiny, tmp_path):
+    logits_of, prompt = write_eagle3(tmp_path, tiny), random_prompt(70, "scored")
+    sequence = Sequence(prompt[:], len(prompt), GenerationParams(max_tokens=6))
+    sequence.scoring = PromptScoring(prompt[1:], 0)
+    with engine_of(tiny, "eagle3", tmp_path) as engine:
+        engine.scheduler.add(sequence)
+        assert_all_right(guesses(engine, [])[1], logits_of)
+
+
+def test_a_step_launched_ahead_loses_no_hidden_state(tiny, tmp_path):
+    logits_of = write_eagle3(tmp_path, tiny)
+    with engine_of(tiny, "eagle3", tmp_path) as engine:
+        engine.runner = Overlapping(engine.runner)
+        assert_all_right(guesses(engine, [random_prompt(40, 0)], max_tokens=8)[1], logits_of)
 
 
 def test_sequences_in_one_batch_get_their_own_hidden_states(tiny, tmp_path):
+    """The short ones decode beside the long prompt, in steps that draft nothing."""
     logits_of = write_eagle3(tmp_path, tiny)
     with engine_of(tiny, "eagle3", tmp_path) as engine:
-        _, made = guesses(engine, [random_prompt(n, n) for n in (1, 6, 9)], max_tokens=8)
-    assert len(made) > 9
-    for tokens, drafts in made:
-        assert drafts == logits_of(tokens, drafts).argmax(1).tolist()
+        _, made = guesses(engine, [random_prompt(n, n) for n in (1, 6, 100)], max_tokens=12)
+    assert_all_right(made, logits_of)
 
 
 def test_a_head_draws_with_the_noise_of_the_token_that_it_guesses(tiny, tmp_path):
@@ -143,6 +195,7 @@ def test_medusas_heads_guess_as_their_layers_do(tiny, tmp_path, layout):
         ({"draft_vocab_size": 100}, "d2t is"),
         ({"draft_vocab_size": "many"}, "draft_vocab_size"),
         ({"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
+        ({"eagle_config": {"use_input_layernorm_in_first_layer": False}}, "use_input_layernorm"),
         ({"eagle_config": 3}, "eagle_config"),
     ],
 )

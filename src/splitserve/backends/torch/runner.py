@@ -53,7 +53,9 @@ class TorchRunner:
         self._device.enter()
         self._logits, self._began = self._no_logits, self._device.mark()
         step = TorchStep(batch, self._plan, self._pool, self._options, self._device.card)
-        logits, self._kept = self._model(step), step.kept
+        logits = self._model(step)
+        if depths := self._options.kept_layers:
+            self._kept = torch.cat([step.kept[depth] for depth in depths], 1)
         if logits is not None:
             self._logits = logits[:, : self._no_logits.shape[1]].contiguous()
         self._forwarded = self._device.mark()
@@ -87,7 +89,7 @@ class TorchRunner:
         return self._logits[:samples].to("cpu", torch.float32, copy=True)
 
     def hidden_states(self) -> Tensor:
-        return torch.cat([self._kept[depth] for depth in self._options.kept_layers], 1)
+        return self._kept
 
     def close(self) -> None:
         """It starts no threads."""

@@ -84,8 +84,8 @@ class ModelDrafter:
         for sequence, shadow in shadows.items():
             if sequence.processors and self._takes_edits:
                 shadow.processors.append(_TargetEdits(sequence, known[shadow]))
-            start = min(shadow.computed, known[shadow] - 1)
-            end = min(known[shadow], start + 1 + spare)
+            start = shadow.computed
+            end = min(self._catch_up_end(shadow), start + 1 + spare)
             spare -= end - start - 1
             chunks.append((shadow, start, end, end == known[shadow]))
         targets, before = list(counts), None
@@ -147,6 +147,9 @@ class ModelDrafter:
         for index in range(shadow.committed, complete):
             self._contents[sequence.blocks[index]] = sequence.hashes[index]
         shadow.committed = complete
+
+    def _catch_up_end(self, shadow: Sequence) -> int:
+        return len(shadow.tokens)
 
     def _inputs(
         self, chunks: list[Chunk], targets: list[Sequence], before: list[Chunk] | None

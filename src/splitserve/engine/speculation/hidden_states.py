@@ -1,35 +1,40 @@
-"""Finds a token's hidden state among those that a runner kept of its last step."""
+"""Finds a token's hidden state among those of a runner's last steps."""
 
+from collections.abc import Iterable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from splitserve.engine.runner import Runner
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import Chunk
 
 
 class HiddenStates:
-    """It holds until the runner's next launch. A step that nobody asks about costs nothing."""
+    """Of one step, with a row for each token of its chunks."""
 
-    def __init__(self, runner: Runner, chunks: list[Chunk]) -> None:
-        self._runner, self._chunks = runner, chunks
+    def __init__(self, rows: Tensor, chunks: list[Chunk]) -> None:
+        self.rows, self._chunks = rows, chunks
 
-    def has(self, sequence: Sequence, position: int) -> bool:
-        return position in self._places.get(sequence, (0, ()))[1]
+    def sampled(self) -> "HiddenStates":
+        """A copy of the sampled tokens' rows, which outlasts the runner's next launch."""
+        rows: list[int] = []
+        chunks, row = [], 0
+        for sequence, start, end, samples in self._chunks:
+            row += end - start
+            rows += range(row - samples, row)
+            chunks.append((sequence, end - samples, end, samples))
+        return HiddenStates(self.copy_of(rows), chunks)
 
-    def take(self, wanted: list[tuple[Sequence, range]]) -> Tensor:
-        """A row for each position. It is zeros for a token that the step did not compute."""
-        rows = []
-        for sequence, positions in wanted:
-            shift, computed = self._places.get(sequence, (0, ()))
-            rows += [position + shift if position in computed else -1 for position in positions]
-        kept, first = self._runner.hidden_states(), rows[0]
-        if first >= 0 and rows == list(range(first, first + len(rows))):
-            return kept[first : first + len(rows)].clone()
-        places = torch.tensor(rows).to(kept.device, non_blocking=True)
-        return kept[places].masked_fill_(places[:, None] < 0, 0)
+    def row(self, sequence: Sequence, position: int) -> int | None:
+        shift, positions = self._places.get(sequence, (0, ()))
+        return position + shift if position in positions else None
+
+    def copy_of(self, rows: list[int]) -> Tensor:
+        first = rows[0] if rows else 0
+        if rows == list(range(first, first + len(rows))):
+            return self.rows[first : first + len(rows)].clone()
+        return self.rows[_indices(rows, self.rows)]
 
     @cached_property
     def _places(self) -> dict[Sequence, tuple[int, range]]:
@@ -39,3 +44,25 @@ class HiddenStates:
             places[sequence] = row - start, range(start, end)
             row += end - start
         return places
+
+
+def gather(steps: Iterable[HiddenStates], wanted: list[tuple[Sequence, int]]) -> Tensor:
+    """Each position's row in the first of the steps that has one, or else zeros."""
+    missing, gathered = dict(enumerate(wanted)), None
+    for step in steps:
+        rows = {at: row for at, place in missing.items() if (row := step.row(*place)) is not None}
+        if len(rows) == len(wanted):
+            return step.copy_of(list(rows.values()))
+        if gathered is None:
+            gathered = step.rows.new_zeros(len(wanted), step.rows.shape[1])
+        if rows:
+            gathered[_indices(list(rows), gathered)] = step.copy_of(list(rows.values()))
+            missing = {at: place for at, place in missing.items() if at not in rows}
+        if not missing:
+            break
+    assert gathered is not None
+    return gathered
+
+
+def _indices(rows: list[int], like: Tensor) -> Tensor:
+    return torch.tensor(rows).to(like.device, non_blocking=True)

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from splitserve.engine.ranks import ALONE
 from splitserve.models.decoder import Dense, LayerLoader, plain
-from splitserve.models.heads.eagle3_spec import Eagle3Spec
+from splitserve.models.description import Described
+from splitserve.models.heads.eagle3_spec import Eagle3Spec, read_eagle3_spec
 from splitserve.models.heads.tensors import HeadTensors, embedding_name
 from splitserve.models.kernels import Array, Experts, Kernels, Matrix, Step
 from splitserve.models.tensor_files import TensorFiles
 from splitserve.models.weights import Weights
 
-_EMBEDDING = "model.embed_tokens.weight"
+_EMBEDDING, _TABLE = "model.embed_tokens.weight", "model.lm_head.weight"
 
 
 class Eagle3(Generic[Array, Matrix, Experts, Step]):
@@ -33,7 +34,7 @@ class Eagle3(Generic[Array, Matrix, Experts, Step]):
         self.layer = loader.layer(attention_inputs=2 * width)
         self.hidden_norm = loader.norm("hidden_norm", width)
         self.norm = kernels.vector(plain(weights("model.norm.weight", width)))
-        table = weights("model.lm_head.weight", len(spec.token_ids), width)
+        table = weights(_TABLE, len(spec.token_ids), width)
         self.head = kernels.matrix(table, None)
         self.token_ids = kernels.token_ids(torch.tensor(spec.token_ids))
 
@@ -74,12 +75,18 @@ class InputNorms:
         return hidden_states
 
 
-def read_eagle3_tensors(folder: Path, target: Path) -> HeadTensors:
-    tensors = HeadTensors(folder, _name)
+def read_eagle3(
+    folder: Path, target_folder: Path, target: Described
+) -> tuple[Eagle3Spec, HeadTensors]:
+    """A head that lacks one of the two tables of tokens uses the target's."""
+    tensors, files = HeadTensors(folder, _name), TensorFiles(target_folder)
+    spec = read_eagle3_spec(folder, target, tensors)
     if _EMBEDDING not in tensors:
-        files = TensorFiles(target)
         tensors.add(_EMBEDDING, files.mapped(embedding_name(files.names)))
-    return tensors
+    if _TABLE not in tensors and len(spec.token_ids) == spec.vocab_size:
+        names = (name for name in files.names if name.endswith("lm_head.weight"))
+        tensors.add(_TABLE, files.mapped(next(names, None) or embedding_name(files.names)))
+    return spec, tensors
 
 
 def _name(stored: str) -> str:
