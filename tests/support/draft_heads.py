@@ -15,11 +15,25 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaRotaryEmbedding
 
 from support.checkpoints import SHAPE, VOCAB_SIZE, reference_model
+from support.engines import generate
 from support.families import write_family
 
 WIDTH = SHAPE["hidden_size"]
 LAYERS = [0, 1, 2]
 GUESSED = torch.tensor([token for token in range(VOCAB_SIZE) if token % 5 != 4])
+
+
+def guesses(engine, prompts, **params):
+    """The answers, and each draft with the tokens that it followed."""
+    drafter, made = engine.speculator.drafter, []
+
+    def draft(counts):
+        drafts = type(drafter).draft(drafter, counts)
+        made.extend((list(sequence.tokens), list(tokens)) for sequence, tokens in drafts.items())
+        return drafts
+
+    drafter.draft = draft
+    return generate(engine, prompts, **params), made
 
 
 def _norm(x, gains):

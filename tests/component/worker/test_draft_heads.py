@@ -14,7 +14,7 @@ from splitserve.worker.loading import load_engine
 from splitserve.worker.slot import WorkerSlot
 from support.checkpoints import VOCAB_SIZE, assert_greedy, write_checkpoint
 from support.clusters import random_prompt
-from support.draft_heads import MTP_FAMILIES, write_eagle3, write_medusa, write_with_mtp
+from support.draft_heads import MTP_FAMILIES, guesses, write_eagle3, write_medusa, write_with_mtp
 from support.engines import generate
 from support.families import write_family
 from support.quantised_checkpoints import quantise
@@ -33,19 +33,6 @@ def engine_of(model, method, head=None, **settings):
     loaded = load_engine(config, WorkerSlot(id="w", role="decode", neighbours=2), lambda _: None)
     with contextlib.closing(loaded.engine):
         yield loaded.engine
-
-
-def guesses(engine, prompts, **params):
-    """The answers, and each draft with the tokens that it followed."""
-    drafter, made = engine.speculator.drafter, []
-
-    def draft(counts):
-        drafts = type(drafter).draft(drafter, counts)
-        made.extend((list(sequence.tokens), list(tokens)) for sequence, tokens in drafts.items())
-        return drafts
-
-    drafter.draft = draft
-    return generate(engine, prompts, **params), made
 
 
 def assert_guesses_right(engine, model, logits_of, prompt, unseen=0, is_biased=True):

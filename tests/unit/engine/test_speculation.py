@@ -9,6 +9,7 @@ from splitserve.core.costs import StepCost
 from splitserve.engine.batch import SPARE_SAMPLES
 from splitserve.engine.sequence import Sequence
 from splitserve.engine.speculation.ngram import NgramDrafter
+from splitserve.engine.speculation.odds import Odds
 from support.hashing_device import (
     BLOCK,
     add,
@@ -98,3 +99,13 @@ def test_look_up_goes_on_as_the_text_did_before(tokens, drafts):
     drafter, sequence = NgramDrafter(), Sequence(tokens, len(tokens), None)
     guessed = drafter.chances(sequence, 3) and drafter.draft({sequence: 3})[sequence]
     assert guessed == drafts
+
+
+def test_a_run_of_misses_is_soon_forgotten_where_drafts_are_mostly_kept():
+    odds, (usual, unlucky) = Odds(), (Sequence([1], 1, None) for _ in range(2))
+    for sequence, kept, checks in ((usual, 1, 200), (unlucky, 0, 12)):
+        for _ in range(checks):
+            odds.chances(sequence, 1)
+            odds.learn(sequence, 1, kept)
+    (at_once,), *_, (later,) = (odds.chances(unlucky, 1) for _ in range(30))
+    assert at_once < 0.5 and later > 0.7
