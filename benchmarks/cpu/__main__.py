@@ -27,6 +27,7 @@ from benchmarks.cpu.role_change import role_change_rows
 from benchmarks.cpu.router_cost import router_rows
 from benchmarks.cpu.scheduler_cost import scheduler_rows
 from benchmarks.cpu.servers import SPLIT, splitserve
+from benchmarks.cpu.speculation_gain import eagle3_rows, speculation_rows
 from benchmarks.table import print_figures, print_table
 from splitserve.config import Config
 from splitserve.core.errors import SplitserveError
@@ -40,7 +41,7 @@ from splitserve.worker.cores import usable_cores
 _PARTS = (
     *("speed", "goodput", "quantisation", "features", "overheads", "cache", "policies"),
     *("directory", "pauses", "overload", "simulation", "planning", "fleet", "roles"),
-    *("autoscaler", "neighbours"),
+    *("autoscaler", "neighbours", "speculation", "eagle3"),
 )
 
 
@@ -70,7 +71,11 @@ async def run(given: argparse.Namespace) -> None:
     if "quantisation" in parts:
         await compare_int8(model, dict(given.int8_peer), rounds=3)
     if "features" in parts:
-        print_figures("Features", await feature_rows(model, given.large_model))
+        print_figures("Features", await feature_rows(model))
+    if "speculation" in parts:
+        print_figures("Speed over plain decoding", await speculation_rows(model, given.large_model))
+    if "eagle3" in parts and given.eagle3:
+        print_figures("Speed over plain decoding", await eagle3_rows(model, given.eagle3))
     if "overheads" in parts:
         block_bytes = 2 * spec.kv_values_per_token * Config().block_size
         weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
@@ -121,7 +126,10 @@ def main() -> None:
     parser.add_argument("--only", choices=_PARTS, action="append")
     parser.add_argument("--goodput-requests", type=int, default=60, help="the least at each rate")
     parser.add_argument("--mooncake", type=Path, metavar="TRACE", help="its conversation trace")
+    parser.add_argument("--eagle3", metavar="HEAD", help="an EAGLE-3 head for --model")
     given = parser.parse_args()
+    if "eagle3" in (given.only or ()) and not given.eagle3:
+        parser.error("eagle3 needs --eagle3; `python -m benchmarks.eagle3` trains a head")
     if "goodput" in (given.only or ()) and not given.peer:
         parser.error("goodput takes its SLOs from the peers: give at least one --peer")
     if "planning" in (given.only or ()) and not given.mooncake:

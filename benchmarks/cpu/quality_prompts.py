@@ -13,18 +13,8 @@ import textwrap
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
-from benchmarks.cpu.texts import EDITS, STORIES
+from benchmarks.cpu.texts import EDITS, QUESTIONS, STORIES
 
-_QUESTIONS = (
-    "Why is the sky blue in the day and red at sunset?",
-    "Give me a packing list for three days of walking in the hills.",
-    "A train covers 180 km in two and a half hours. What is its average speed? Show your steps.",
-    "Write a polite email that asks my landlord to repair the heating.",
-    "Explain the difference between a process and a thread.",
-    "Translate into French: The museum opens at nine and closes at five.",
-    "Write a Python function that tells whether a string is a palindrome.",
-    "Write an SQL query that lists the ten customers who spent the most last year.",
-)
 _TOPICS = ["exceptions", "naming", "try", "function", "import", "calls", "comparisons"]
 _TOPICS += ["assignment", "formatstrings", "attribute-access", "customization", "types"]
 _TASKS = ("Summarise this text.", "List its main points.", "Explain this to a beginner.")
@@ -32,7 +22,7 @@ _CHARS = (500, 1400, 2400, 3000, 5000, 7400)
 
 
 def prompts() -> Iterator[object]:
-    for text in (*_QUESTIONS, *STORIES, *EDITS):
+    for text in (*QUESTIONS, *STORIES, *EDITS):
         yield _chat(text)
     for number, topic in enumerate(_TOPICS):
         text = _start(topics[topic], _CHARS[number // 2])

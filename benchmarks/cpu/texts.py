@@ -42,3 +42,13 @@ STORIES = [
     f"Write a story about {subject}."
     for subject in ("a lighthouse keeper", "a lost key", "the first snow", "two rival bakers")
 ]
+QUESTIONS = (
+    "Why is the sky blue in the day and red at sunset?",
+    "Give me a packing list for three days of walking in the hills.",
+    "A train covers 180 km in two and a half hours. What is its average speed? Show your steps.",
+    "Write a polite email that asks my landlord to repair the heating.",
+    "Explain the difference between a process and a thread.",
+    "Translate into French: The museum opens at nine and closes at five.",
+    "Write a Python function that tells whether a string is a palindrome.",
+    "Write an SQL query that lists the ten customers who spent the most last year.",
+)
