@@ -36,6 +36,12 @@ def guesses(engine, prompts, **params):
     return generate(engine, prompts, **params), made
 
 
+def assert_all_right(made, logits_of):
+    assert len(made) > 2
+    for tokens, drafts in made:
+        assert drafts == logits_of(tokens, drafts).argmax(1).tolist()
+
+
 def _norm(x, gains):
     return F.rms_norm(x, gains.shape, gains, 1e-6)
 

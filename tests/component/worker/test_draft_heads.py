@@ -14,7 +14,14 @@ from splitserve.worker.loading import load_engine
 from splitserve.worker.slot import WorkerSlot
 from support.checkpoints import VOCAB_SIZE, assert_greedy, write_checkpoint
 from support.clusters import random_prompt
-from support.draft_heads import MTP_FAMILIES, guesses, write_eagle3, write_medusa, write_with_mtp
+from support.draft_heads import (
+    MTP_FAMILIES,
+    assert_all_right,
+    guesses,
+    write_eagle3,
+    write_medusa,
+    write_with_mtp,
+)
 from support.engines import generate
 from support.families import write_family
 from support.quantised_checkpoints import quantise
@@ -46,12 +53,6 @@ def assert_guesses_right(engine, model, logits_of, prompt, unseen=0, is_biased=T
         logits[:, ALLOWED] += 100 * is_biased
         shortfall = logits.amax(1) - logits[range(len(drafts)), drafts]
         assert shortfall.max() < 1e-3, f"{drafts} after {len(tokens)} tokens"
-
-
-def assert_all_right(made, logits_of):
-    assert len(made) > 2
-    for tokens, drafts in made:
-        assert drafts == logits_of(tokens, drafts).argmax(1).tolist()
 
 
 class Overlapping:

@@ -1,6 +1,7 @@
 """Workers of several processes give the same tokens, whatever sizes the blocks pass between."""
 
 import asyncio
+import contextlib
 import functools
 import subprocess
 import sys
@@ -28,6 +29,7 @@ from splitserve.worker.slot import WorkerSlot
 from support import clusters
 from support.checkpoints import REAL_MODEL, assert_greedy, write_checkpoint
 from support.clusters import DEFAULTS, GREEDY, hit_tokens, random_prompt
+from support.draft_heads import assert_all_right, guesses, write_eagle3, write_with_mtp
 from support.engines import generate
 from support.processes import still_running
 from support.real_clusters import fork_rank
@@ -174,6 +176,18 @@ async def test_an_evicted_prefix_returns_from_host_memory_and_is_lent_on(tiny):
         await cluster.same(random_prompt(127, 1), 1, alone)
         reply = await cluster.same(prompt, 20, split)
         assert reply.usage.cached_tokens >= 80 and reply.route.transferred_tokens == 96
+
+
+@pytest.mark.parametrize("method", ["eagle3", "mtp"])
+def test_a_head_reads_the_sum_of_the_ranks(tiny, tmp_path, drafts_look_free, method):
+    if method == "mtp":
+        model, logits_of, head = tmp_path, write_with_mtp(tmp_path, "glm4_moe"), None
+    else:
+        model, logits_of, head = tiny, write_eagle3(tmp_path, tiny), str(tmp_path)
+    loaded = load(model, 2, spec_method=method, spec_model=head, spec_tokens=2)
+    with contextlib.closing(loaded.engine):
+        _, made = guesses(loaded.engine, [random_prompt(21, 0)], max_tokens=8)
+    assert_all_right(made, logits_of)
 
 
 async def test_drafts_and_copied_blocks_reach_every_rank(tiny):
