@@ -51,6 +51,9 @@ class Guessing:
     def __init__(self, token):
         self.token = token
 
+    def follow(self, launched):
+        pass
+
     def chances(self, sequence, most):
         return [1.0][:most]
 
