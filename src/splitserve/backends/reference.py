@@ -57,7 +57,7 @@ class ReferenceKernels:
         return self._summed(table[0][ids] if table else nothing)
 
     def norm_linear(self, hidden: Tensor, norm: Tensor, matrix: Linear) -> Tensor:
-        return F.linear(self._norm(hidden, norm), *matrix)
+        return F.linear(self.norm(hidden, norm), *matrix)
 
     def add_linear(self, hidden: Tensor, x: Tensor, matrix: Linear) -> Tensor:
         return hidden + self._summed(F.linear(x, *matrix))
@@ -97,7 +97,7 @@ class ReferenceKernels:
         heads = qkv.float().view(len(qkv), -1, spec.head_dim)
         q, k, v = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
         if q_norm is not None and k_norm is not None:
-            q, k = self._norm(q, q_norm), self._norm(k, k_norm)
+            q, k = self.norm(q, q_norm), self.norm(k, k_norm)
         angles = step.rope[batch.positions.tolist()]
         q, k = _rotate(q, angles), _rotate(k, angles)
         slots = torch.tensor(batch.slots)
@@ -122,9 +122,6 @@ class ReferenceKernels:
             contexts.append(context.transpose(0, 1).flatten(1))
         return torch.cat(contexts)
 
-    def norm(self, hidden: Tensor, norm: Tensor) -> Tensor:
-        return self._norm(hidden, norm)
-
     def keep(self, hidden: Tensor, place: int, step: ReferenceStep) -> None:
         step.kept[place] = hidden
 
@@ -138,7 +135,7 @@ class ReferenceKernels:
     def norm_pair_linear(
         self, pair: tuple[Tensor, Tensor], norms: tuple[Tensor, Tensor], matrix: Linear
     ) -> Tensor:
-        return F.linear(torch.cat(list(map(self._norm, pair, norms)), 1), *matrix)
+        return F.linear(torch.cat(list(map(self.norm, pair, norms)), 1), *matrix)
 
     def token_ids(self, ids: Tensor) -> Tensor:
         return ids.to(self.device)
@@ -149,8 +146,8 @@ class ReferenceKernels:
         some = self.logits(hidden, norm, head, step)
         return some.new_full((len(some), self.spec.vocab_size), -torch.inf).index_copy(1, ids, some)
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.rms_norm(x, weight.shape, weight, self.spec.norm_eps)
+    def norm(self, hidden: Tensor, norm: Tensor) -> Tensor:
+        return F.rms_norm(hidden, norm.shape, norm, self.spec.norm_eps)
 
     def _summed(self, part: Tensor) -> Tensor:
         self.ranks.all_reduce(part)

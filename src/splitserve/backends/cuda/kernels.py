@@ -99,7 +99,7 @@ class CudaKernels:
         return hidden
 
     def norm_linear(self, hidden: Tensor, norm: Tensor, matrix: Linear) -> Tensor:
-        return self._linear(self._norm(hidden, norm), matrix)
+        return self._linear(self.norm(hidden, norm), matrix)
 
     def attend(
         self, qkv: Tensor, q_norm: Tensor | None, k_norm: Tensor | None, layer: int, step: CudaStep
@@ -138,7 +138,7 @@ class CudaKernels:
         return hidden.addmm_(x, weight.T)
 
     def norm_gated(self, hidden: Tensor, norm: Tensor, gate_up: Linear) -> Tensor:
-        x = self._norm(hidden, norm)
+        x = self.norm(hidden, norm)
         if self._is_in_fp8(gate_up.weight, x):
             return rowwise.swiglu(self._linear(x, gate_up), self._card)
         x, weight = self._operands(x, gate_up.weight)
@@ -150,7 +150,7 @@ class CudaKernels:
 
     def add_experts(self, hidden: Tensor, norm: Tensor, experts: Experts) -> Tensor:
         assert self._experts
-        x = self._norm(hidden, norm)
+        x = self.norm(hidden, norm)
         if self._ranks.count > 1:
             return self._add_summed(hidden, self._experts(x, experts))
         return self._experts(x, experts, add_to=hidden)
@@ -159,13 +159,10 @@ class CudaKernels:
         logits = step.logits[: len(step.sample_rows)]
         if not len(logits):
             return logits
-        x, weight = self._norm(hidden, norm, step.sample_rows), head.weight
+        x, weight = self.norm(hidden, norm, step.sample_rows), head.weight
         if isinstance(weight, Panels):  # never widened: that would take gigabytes from the pool
             return self._products(logits, self._ordered(x, weight), weight)
         return torch.mm(x, weight.T, out=logits)
-
-    def norm(self, hidden: Tensor, norm: Tensor) -> Tensor:
-        return self._norm(hidden, norm)
 
     def keep(self, hidden: Tensor, place: int, step: CudaStep) -> None:
         step.kept[: len(hidden), place] = hidden
@@ -177,7 +174,7 @@ class CudaKernels:
     def norm_pair_linear(
         self, pair: tuple[Tensor, Tensor], norms: tuple[Tensor, Tensor], matrix: Linear
     ) -> Tensor:
-        return self._linear(torch.cat(list(map(self._norm, pair, norms)), 1), matrix)
+        return self._linear(torch.cat(list(map(self.norm, pair, norms)), 1), matrix)
 
     def token_ids(self, ids: Tensor) -> Tensor:
         return ids.to(self._card.device)
@@ -188,7 +185,7 @@ class CudaKernels:
         logits = step.logits[: len(step.sample_rows)]
         if not len(logits):
             return logits
-        some = self._linear(self._norm(hidden, norm, step.sample_rows), head)
+        some = self._linear(self.norm(hidden, norm, step.sample_rows), head)
         return logits.fill_(-math.inf).index_copy_(1, ids, some)
 
     def _is_in_fp8(self, weight: Tensor | Panels, x: Tensor) -> TypeGuard[Panels]:
@@ -234,5 +231,5 @@ class CudaKernels:
     def _panels(self, weight: Weight) -> Panels:
         return to_panels(weight, self._dtype, self._card.device)
 
-    def _norm(self, hidden: Tensor, weight: Tensor, rows: Tensor | None = None) -> Tensor:
-        return rowwise.rms_norm(hidden, weight, self._spec.norm_eps, self._card, rows)
+    def norm(self, hidden: Tensor, norm: Tensor, rows: Tensor | None = None) -> Tensor:
+        return rowwise.rms_norm(hidden, norm, self._spec.norm_eps, self._card, rows)

@@ -52,7 +52,7 @@ def read_eagle3_spec(folder: Path, target: Described, tensors: HeadTensors) -> E
     if type(draft_vocab_size) is not int or not 0 < draft_vocab_size <= spec.vocab_size:
         raise unsupported("draft_vocab_size", draft_vocab_size, f"1 to {spec.vocab_size:,}")
     layers = _target_layers(stored, section, target.layers)
-    if "model.embed_tokens.weight" in tensors:
+    if spec.vocab_size != target.vocab_size and "model.embed_tokens.weight" in tensors:
         table = tensors("model.embed_tokens.weight", spec.vocab_size, spec.hidden_size)
         missing = target.vocab_size - len(table)
         tensors.add("model.embed_tokens.weight", F.pad(table, (0, 0, 0, missing)))
