@@ -220,5 +220,11 @@ def device_step(inputs: Arrays, pool: Tensor) -> CudaStep:
     samples = pool.new_zeros(1, dtype=torch.int32)
     unused = torch.empty(0)
     return CudaStep(
-        **staged, pool=pool, last_samples=samples, logits=unused, kept=unused, head_inputs=()
+        **staged,
+        pool=pool,
+        last_samples=samples,
+        logits=unused,
+        kept=unused,
+        head_inputs=(),
+        long_chunks=(),
     )

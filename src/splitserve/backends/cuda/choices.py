@@ -21,6 +21,14 @@ class WrongResultError(RuntimeError):
     """A library's kernel ran, and did not compute what we take it to."""
 
 
+def check_rows(name: str, got: torch.Tensor, wanted: torch.Tensor, limit: float) -> None:
+    """The limit is for each row's error, relative to its norm."""
+    got, wanted = got.float(), wanted.float()
+    error = float(((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max())
+    if not error < limit:
+        raise WrongResultError(f"{name}: relative error {error:.1e}; the limit is {limit}")
+
+
 def library_wins(
     task: str,
     card: Card,

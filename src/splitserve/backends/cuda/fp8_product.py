@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.backends.cuda.card import Card
-from splitserve.backends.cuda.choices import WrongResultError, library_wins
+from splitserve.backends.cuda.choices import check_rows, library_wins
 from splitserve.backends.cuda.decoding import widen
 from splitserve.backends.cuda.fp8 import LIMIT, to_fp8
 from splitserve.backends.cuda.panels import Panels
@@ -58,15 +58,10 @@ def check_fp8_product(x: Tensor, weight: Panels, card: Card) -> None:
     group = weight.group or weight.inputs
     values, scales = _rounded(x, group)
     rounded = (values.float() * scales.T.repeat_interleave(group, 1))[: len(x)]
-    wanted = (rounded.to(x.dtype) @ widen(weight, x.dtype, card).T).float()
+    wanted = rounded.to(x.dtype) @ widen(weight, x.dtype, card).T
     # FP8 has three bits of mantissa, so rounding moves a value by at most a sixteenth.
-    for name, got, exact, limit in (
-        ("the rounded inputs", rounded, x.float(), 1 / 16),
-        ("torch._scaled_mm", fp8_product(x, weight).float(), wanted, _TOLERANCE),
-    ):
-        error = float(((got - exact).norm(dim=1) / exact.norm(dim=1)).max())
-        if not error < limit:
-            raise WrongResultError(f"{name}: relative error {error:.1e}; the limit is {limit}")
+    check_rows("the rounded inputs", rounded, x, 1 / 16)
+    check_rows("torch._scaled_mm", fp8_product(x, weight), wanted, _TOLERANCE)
 
 
 def _rounded(x: Tensor, group: int) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """The model's operations on a GPU. What is not quantised is all of one dtype."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
@@ -14,6 +14,7 @@ from splitserve.backends.cuda.attention import PagedAttention, Scoring
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.decoding import reorder, widen
 from splitserve.backends.cuda.experts import ExpertLayer, Experts
+from splitserve.backends.cuda.flash_prefill import FlashPrefill
 from splitserve.backends.cuda.fp8_product import Fp8Products, fp8_product
 from splitserve.backends.cuda.padding import graph_tokens
 from splitserve.backends.cuda.panels import Panels, stack, to_panels
@@ -50,12 +51,20 @@ class CudaStep:
     logits: Tensor  # [max_num_seqs, vocab]: where the result goes; every graph shares it
     kept: Tensor  # [most tokens, kept layers, hidden]
     head_inputs: tuple[Tensor, ...]  # a draft head's two, each [most tokens, its width]
+    long_chunks: Sequence[Sequence[int]]  # which have no items; on the host
 
 
 class CudaKernels:
     """`spec` is this rank's."""
 
-    def __init__(self, spec: ModelSpec, options: RunnerOptions, tiling: Tiling, card: Card) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        options: RunnerOptions,
+        tiling: Tiling,
+        card: Card,
+        flash: FlashPrefill | None = None,
+    ) -> None:
         if options.has_8_bit_kv and spec.head_dim % KV_SCALE_BYTES:
             raise StartupError(
                 f"8-bit KV on a GPU needs a head_dim that is a multiple of {KV_SCALE_BYTES}, "
@@ -65,6 +74,7 @@ class CudaKernels:
         self._rope = rope_table(spec, options.max_model_len).to(card.device)
         self._narrow = PagedAttention(HeadShape.of(spec), options.block_size, tiling.narrow, card)
         self._wide = PagedAttention(HeadShape.of(spec), options.block_size, tiling.wide, card)
+        self._flash = flash
         self._products = Products(card)
         self._fp8_products = Fp8Products(card) if options.may_round_inputs else None
         self._fused_tokens = graph_tokens(options)
@@ -123,6 +133,8 @@ class CudaKernels:
         )
         self._narrow(context, qkv, cache, step.narrow_items, step.block_tables, scoring)
         self._wide(context, qkv, cache, step.wide_items, step.block_tables, scoring)
+        if self._flash:
+            self._flash(context, qkv, cache, step.long_chunks, step.block_tables)
         return context
 
     def add_linear(self, hidden: Tensor, x: Tensor, matrix: Linear) -> Tensor:

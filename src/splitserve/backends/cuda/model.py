@@ -9,6 +9,7 @@ from torch import Tensor
 
 from splitserve.backends.cuda import sampler
 from splitserve.backends.cuda.card import Card
+from splitserve.backends.cuda.flash_prefill import flash_prefill_if_faster
 from splitserve.backends.cuda.kernels import CudaKernels, CudaStep
 from splitserve.backends.cuda.logits import edited, peaks, score
 from splitserve.backends.cuda.padding import Padding, blank_inputs
@@ -25,12 +26,18 @@ from splitserve.models.weights import Weights
 
 class DeviceModel:
     def __init__(
-        self, spec: ModelSpec, weights: Weights, options: RunnerOptions, card: Card
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        options: RunnerOptions,
+        card: Card,
+        tries_flash: bool = False,
     ) -> None:
         ranks, share = options.ranks, spec.per_rank(options.ranks.count)
         tiling = Tiling.choose(HeadShape.of(share), options.dtype.itemsize, card)
-        self.padding = Padding(tiling, options)
-        kernels = CudaKernels(share, options, tiling, card)
+        flash = flash_prefill_if_faster(share, options, tiling, card) if tries_flash else None
+        self.padding = Padding(tiling, options, has_flash=flash is not None)
+        kernels = CudaKernels(share, options, tiling, card, flash)
         self._decoder = tuned_model(spec, weights, kernels, options)
         self._block_shape = block_shape(spec, options)
         self._pool_dtype = torch.uint8 if options.has_8_bit_kv else options.dtype
@@ -53,13 +60,13 @@ class DeviceModel:
 
     def stage(self, inputs: Arrays) -> None:
         """Inputs of one shape always land on the same addresses, where its graph reads them."""
-        upload(inputs, self._inputs)
+        upload(_for_device(inputs), self._inputs)
 
     def forward(self, inputs: Arrays, pool: Tensor) -> None:
-        """Run on what was staged; `inputs` gives only its sizes."""
-        staged = views(inputs, self._inputs)
+        """Run on what was staged; `inputs` gives only its sizes, and its long chunks."""
         step = CudaStep(
-            **staged,
+            **views(_for_device(inputs), self._inputs),
+            long_chunks=inputs["long_chunks"].tolist() if "long_chunks" in inputs else (),
             pool=pool,
             last_samples=self._samples,
             logits=self.logits,
@@ -80,3 +87,7 @@ class DeviceModel:
             sampler.sample(samples, edited_logits, sampling)
         scores = score(logits, sampling, samples) if len(sampling.scored) else ()
         return [samples, peaks(logits, edited_logits), *scores]
+
+
+def _for_device(inputs: Arrays) -> Arrays:
+    return {name: array for name, array in inputs.items() if name != "long_chunks"}

@@ -1,9 +1,11 @@
 """Pads a batch to one of a few shapes, so that a captured CUDA graph can run it."""
 
 import bisect
+import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from splitserve.backends.cuda.tiling import ITEM_FIELDS, Tiling
 from splitserve.backends.cuda.upload import Arrays
@@ -12,6 +14,7 @@ from splitserve.engine.runner import RunnerOptions
 
 # A larger step keeps the GPU busy for longer than its launches take, and padding it costs more.
 GRAPH_TOKENS = 512
+LONG_CHUNK_TOKENS = 512  # a longer chunk is worth launches of its own
 
 
 class Shape(NamedTuple):
@@ -24,8 +27,9 @@ class Shape(NamedTuple):
 
 
 class Padding:
-    def __init__(self, tiling: Tiling, options: RunnerOptions) -> None:
-        self._tiling, self._options = tiling, options
+    def __init__(self, tiling: Tiling, options: RunnerOptions, has_flash: bool = False) -> None:
+        """With flash attention, a step beyond the graphs lists its long chunks, and tiles none."""
+        self._tiling, self._options, self._has_flash = tiling, options, has_flash
         self.buckets = token_buckets(graph_tokens(options))
 
     def graph_shapes(self) -> list[Shape]:
@@ -45,7 +49,9 @@ class Padding:
 
     def pad(self, batch: Batch) -> tuple[Shape, Arrays]:
         """The forward pass's inputs. A batch beyond the last bucket keeps its own size."""
-        narrow, wide = self._tiling.plan(batch)
+        uses_flash = self._has_flash and len(batch.token_ids) > self.buckets[-1]
+        most_tokens = LONG_CHUNK_TOKENS if uses_flash else math.inf
+        narrow, wide = self._tiling.plan(batch, most_tokens=most_tokens)
         shape = Shape(len(batch.token_ids), len(batch.sample_rows), len(narrow), len(wide))
         if shape.tokens <= self.buckets[-1]:
             bucket = self.buckets[bisect.bisect_left(self.buckets, shape.tokens)]
@@ -61,6 +67,8 @@ class Padding:
         }
         for name, values in real.items():
             arrays[name][: len(values)] = values
+        if uses_flash:
+            arrays["long_chunks"] = long_chunks(batch)
         return shape, arrays | {"block_tables": batch.block_tables}
 
     def _shape(self, tokens: int, wide: bool) -> Shape:
@@ -74,6 +82,13 @@ def graph_tokens(options: RunnerOptions) -> int:
     """The largest step that runs in a graph."""
     decodes_and_tail = options.max_num_seqs + options.block_size
     return min(max(GRAPH_TOKENS, decodes_and_tail), options.max_num_batched_tokens)
+
+
+def long_chunks(batch: Batch) -> NDArray[np.int32]:
+    """A row for each: its start and end in the batch, its context, and its table's start."""
+    starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
+    chunks = np.stack([starts, ends, batch.context_lens, batch.table_starts[:-1]], axis=1)
+    return np.compress(ends - starts > LONG_CHUNK_TOKENS, chunks, axis=0)
 
 
 def token_buckets(limit: int) -> list[int]:

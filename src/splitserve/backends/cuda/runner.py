@@ -42,7 +42,7 @@ class CudaRunner:
         self._stream = torch.cuda.Stream(self._card.device)
         self._graphs: dict[Shape, torch.cuda.CUDAGraph] = {}
         with self._starting("the weights", "quantise them, or raise --tensor-parallel-size"):
-            self._model = DeviceModel(spec, weights, options, self._card)
+            self._model = DeviceModel(spec, weights, options, self._card, tries_flash=True)
             self._pool = self._model.new_pool(1)  # a stand-in with the real pool's strides
 
     def spare_bytes(self) -> int:
