@@ -21,6 +21,7 @@ from splitserve.backends.cpu.simd import (
     I32,
     I64,
     INTS,
+    broadcast,
     call,
     leading_lanes,
     pointer,
@@ -92,16 +93,23 @@ def load_widened(builder: Builder, form: int, address: Value, index: Value = Non
     return builder.bitcast(builder.shl(builder.zext(bits, INTS), INTS([16] * LANES)), FLOATS)
 
 
+def _hidden(builder: Builder, scalar: Value) -> Value:
+    """The same integer, of which LLVM knows nothing."""
+    return builder.asm(ir.FunctionType(scalar.type, [scalar.type]), "", "=r,0", [scalar], False)
+
+
 def load_again(builder: Builder, kind: Value, address: Value) -> Value:
     """Hides that the address was just read, or LLVM spills a sum to keep its bits."""
-    address = builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [address], False)
-    return builder.load(pointer(builder, kind, address), align=4)
+    return builder.load(pointer(builder, kind, _hidden(builder, address)), align=4)
 
 
 def load_half_of_pairs(builder: Builder, address: Value, half: int) -> Value:
     if half:
-        bits = load_again(builder, INTS, address)
-        return builder.bitcast(builder.and_(bits, INTS([-1 << 16] * LANES)), FLOATS)
+        # LLVM would turn a known mask into a blend, which takes the multipliers' ports.
+        with builder.goto_entry_block():
+            mask = _hidden(builder, I32(-1 << 16))
+        bits = builder.and_(load_again(builder, INTS, address), broadcast(builder, mask))
+        return builder.bitcast(bits, FLOATS)
     bits = builder.load(pointer(builder, INTS, address), align=4)
     return builder.bitcast(builder.shl(bits, INTS([16] * LANES)), FLOATS)
 
