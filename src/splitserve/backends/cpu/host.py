@@ -16,6 +16,7 @@ HAS_BF16_DOT = HAS_AVX512_BF16 and "amx-tile" not in _ENABLED
 LANES = 16 if "avx512f" in _ENABLED else 8 if "avx" in _ENABLED else 4  # float32s in a vector
 HAS_INT8_DOT = "avx512vnni" in _ENABLED
 HAS_INT16_DOT = ("avx512bw" if LANES == 16 else "avx2") in _ENABLED
+PREFETCHES_INTO_L1 = "sse4a" in _ENABLED and LANES < 16  # AMD's before Zen 4, whatever the hint
 LINE_BYTES = 64
 
 # A tile's sums, one row of weights and a broadcast input fill the 32 or 16 vector registers.

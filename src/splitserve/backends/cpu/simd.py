@@ -14,7 +14,7 @@ from numba import float32, int64, types, void
 from numba.core import cgutils
 from numba.extending import models, register_model
 
-from splitserve.backends.cpu.host import LANES
+from splitserve.backends.cpu.host import LANES, PREFETCHES_INTO_L1
 from splitserve.backends.cpu.jit import Builder, Value, kernel, primitive
 
 Vector = Any
@@ -126,12 +126,14 @@ def store(builder: Builder, address: Value, index: Value, values: Value) -> None
 
 @primitive(void(int64))
 def prefetch(builder: Builder, address: Value) -> None:
-    """Start reading a line into the second-level cache. Any address will do.
+    """Start reading a line into the second-level cache, if the CPU can. Any address will do.
 
-    The first level can await fewer lines at once, which caps the rate at which a core reads.
+    The first level can await fewer lines at once, which caps the rate at which a core reads. A CPU
+    that fetches into it anyway is told not to keep the line. The weights then pass by the last
+    level, where the activations and Python stay from one step to the next.
     """
-    line = pointer(builder, BYTE, address)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
+    line, locality = pointer(builder, BYTE, address), 0 if PREFETCHES_INTO_L1 else 2
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))
 
 
 def _array_of(scalar: Any, kind: Any) -> Callable[..., Any]:
