@@ -6,6 +6,7 @@ import time
 
 from benchmarks.table import figure
 from splitserve.core.cache_layout import CacheLayout
+from splitserve.core.garbage import collect_seldom
 from splitserve.engine.batch_builder import build_batch
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.sampling_builder import build_sampling
@@ -17,6 +18,7 @@ _RUNNING, _WAITING, _BLOCK_SIZE = 256, 10_000, 16
 
 
 def scheduler_rows() -> list[list[str]]:
+    collect_seldom()  # as a worker does
     limits = SchedulerLimits(
         max_num_seqs=_RUNNING, max_num_batched_tokens=8192, max_prefill_beside_decode=8192
     )

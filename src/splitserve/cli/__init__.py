@@ -21,6 +21,7 @@ from splitserve.cli import (
     serving,
 )
 from splitserve.core.errors import SplitserveError
+from splitserve.core.garbage import collect_seldom
 from splitserve.telemetry.logs import configure_logging
 
 app = typer.Typer(
@@ -65,6 +66,7 @@ def _allow_many_connections() -> None:
 
 
 def main() -> None:
+    collect_seldom()
     configure_logging()
     _allow_many_connections()
     try:

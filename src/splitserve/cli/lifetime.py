@@ -60,7 +60,6 @@ def run_until_stopped(
 def keep_pauses_short() -> None:
     """For a router that has started. All its streams wait while any thread holds the GIL."""
     gc.freeze()  # or each full collection walks all that was imported
-    gc.set_threshold(50_000)  # or parsing one large body sets off several full collections
     sys.setswitchinterval(0.001)  # the loop waits this long, several times a token, for a thread
 
 

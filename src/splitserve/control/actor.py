@@ -22,6 +22,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from splitserve.config import Config, load_config
 from splitserve.control.worker_mark import keep_mark
 from splitserve.core.errors import SplitserveError
+from splitserve.core.garbage import collect_seldom
 from splitserve.rpc.channels import Channels
 from splitserve.telemetry.logs import configure_logging
 from splitserve.worker.slot import WorkerSlot
@@ -50,6 +51,7 @@ class WorkerActor:
         group: PlacementGroup | None,
     ) -> None:
         """In a pod `config` is None, and the settings come from the pod's environment."""
+        collect_seldom()
         self._is_in_pod = config is None
         self._start_rank = OtherRanks(config, group).start if group else None
         config = config or load_config({})
