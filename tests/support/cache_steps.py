@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from splitserve.backends.torch.made_up import Chunk, blocks_needed, made_up_batch
+from splitserve.backends.made_up import Chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch.step import TorchStep
 from splitserve.engine.batch import Batch
 from splitserve.engine.runner import RunnerOptions

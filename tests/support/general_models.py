@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from splitserve.backends.torch.made_up import Chunk, blocks_needed, made_up_batch
+from splitserve.backends.made_up import Chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch.step import TorchStep
 from splitserve.engine.ranks import Ranks
 from splitserve.engine.runner import RunnerOptions

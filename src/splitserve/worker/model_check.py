@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from splitserve.backends.torch.made_up import Chunk, blocks_needed, made_up_batch
+from splitserve.backends.made_up import Chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch.step import TorchStep
 from splitserve.core.errors import StartupError
 from splitserve.engine.runner import RunnerOptions

@@ -2,7 +2,7 @@
 
 import time
 
-from splitserve.backends.torch.made_up import blank_chunk, made_up_batch
+from splitserve.backends.made_up import blank_chunk, made_up_batch
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.engine.batch import greedy_sampling

@@ -7,9 +7,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from splitserve.backends.made_up import Chunk, made_up_batch
 from splitserve.backends.reference import round_kv
 from splitserve.backends.torch import latent, tiles
-from splitserve.backends.torch.made_up import Chunk, made_up_batch
 from splitserve.backends.torch.planes import to_8_bits
 from splitserve.models.cache_plan import AttentionCache, LatentCache
 from support.cache_steps import PagedSequences

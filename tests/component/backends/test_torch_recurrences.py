@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from splitserve.backends.torch.made_up import Chunk, made_up_batch
+from splitserve.backends.made_up import Chunk, made_up_batch
 from splitserve.engine.batch import NO_BLOCK, StateMoves
 from splitserve.models.cache_plan import AttentionCache, StateCache
 from support.cache_steps import PagedSequences

@@ -13,8 +13,8 @@ import pytest
 import torch
 
 from splitserve.backends import reference
+from splitserve.backends.made_up import Chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch import sampler
-from splitserve.backends.torch.made_up import Chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch.runner import TorchRunner
 from splitserve.engine.batch import Edits, SamplingBatch, greedy_sampling
 from splitserve.engine.ranks import Ranks

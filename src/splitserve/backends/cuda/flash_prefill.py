@@ -11,7 +11,7 @@ from splitserve.backends.cuda.choices import check_rows, library_wins
 from splitserve.backends.cuda.padding import LONG_CHUNK_TOKENS, graph_tokens, long_chunks
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.cuda.upload import stage
-from splitserve.backends.torch.made_up import Chunk, made_up_batch
+from splitserve.backends.made_up import Chunk, made_up_batch
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.runner import RunnerOptions
 from splitserve.models.spec import ModelSpec

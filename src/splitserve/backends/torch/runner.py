@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from splitserve.backends.cuda.logits import edited, peaks  # plain torch, on any device
+from splitserve.backends.made_up import Chunk, blank_chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch.devices import Cpu, Device, Gpu
-from splitserve.backends.torch.made_up import Chunk, blank_chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch.step import TorchStep
 from splitserve.engine.batch import Batch, Edits, SamplingBatch, greedy_sampling
 from splitserve.engine.runner import RunnerOptions, StepResult, faults_by_sample, scores_by_sample

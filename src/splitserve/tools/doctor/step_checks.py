@@ -10,8 +10,8 @@ from torch import Tensor
 from splitserve.backends.checks.comparisons import FP8, CheckError, expect_close
 from splitserve.backends.checks.synthetic import server_options
 from splitserve.backends.cuda.card import Card
+from splitserve.backends.made_up import Chunk, blocks_needed, made_up_batch
 from splitserve.backends.reference import round_kv
-from splitserve.backends.torch.made_up import Chunk, blocks_needed, made_up_batch
 from splitserve.backends.torch.step import TorchStep
 from splitserve.engine.runner import RunnerOptions
 from splitserve.models.cache_plan import (
