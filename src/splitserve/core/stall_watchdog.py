@@ -18,9 +18,10 @@ async def watch_for_stall(
     `weight` tells how much of the last turn counts: less than 1 if there was an excuse.
     """
     seen = progress()
-    stalled_s = 0.0
-    while not stalled_s or stalled_s < limit_s():
+    stalled_s = allowed_s = 0.0
+    while not stalled_s or stalled_s < allowed_s:
         await asyncio.sleep(TICK_S)
+        allowed_s = limit_s()  # first, since another thread may shorten it as it makes progress
         latest = progress()
         stalled_s = stalled_s + TICK_S * weight() if latest == seen else 0
         seen = latest

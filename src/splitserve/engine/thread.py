@@ -59,8 +59,11 @@ class EngineThread(EnginePort):
         return self._scheduler.results.nan_failures
 
     def progress(self) -> object:
-        """It differs from one call to the next, unless a step has been under way since."""
-        return self._rounds if self.stepping else object()
+        """It differs from one call to the next, unless a step has been under way since.
+
+        It changes when `predicted_step_ms` does, so a long step never meets another's deadline.
+        """
+        return (self._rounds, self._engine.awaited is None) if self.stepping else object()
 
     def predicted_step_ms(self) -> float:
         awaited = self._engine.awaited

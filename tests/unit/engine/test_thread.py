@@ -21,3 +21,19 @@ async def test_a_lease_without_a_slot_is_told_once_another_has_computed_its_bloc
     assert await asyncio.wait_for(events.get(), 60) == Cached(waiting)
     assert waiting.admitted_ms is None and thread.is_cached(waiting.hashes)
     await thread.stop(60)
+
+
+async def test_the_end_of_a_step_is_progress_since_its_allowance_ends_with_it():
+    engine, seen = make(16, seqs=1), asyncio.Queue()
+    engine.cost, engine.runner.close = SteadyCost(), lambda: None
+    loop, sample = asyncio.get_running_loop(), engine.runner.sample
+
+    def look(*_):
+        loop.call_soon_threadsafe(seen.put_nowait, (thread.progress(), thread.predicted_step_ms()))
+
+    engine.runner.sample = lambda sampling: look() or sample(sampling)
+    thread = EngineThread(engine, lambda changes: None, after_step=look)
+    thread.submit(Sequence([1] * BLOCK, BLOCK, None), lambda event: None)
+    (during, during_ms), (after, after_ms) = [await seen.get() for _ in range(2)]
+    await thread.stop(60)
+    assert during_ms > after_ms == 0 and after != during
