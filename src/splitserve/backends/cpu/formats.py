@@ -103,13 +103,14 @@ def load_again(builder: Builder, kind: Value, address: Value) -> Value:
     return builder.load(pointer(builder, kind, _hidden(builder, address)), align=4)
 
 
-def load_half_of_pairs(builder: Builder, address: Value, half: int) -> Value:
+def upper_half_mask(builder: Builder) -> Value:
+    """Hidden, or LLVM turns it into a blend, which takes the multipliers' ports."""
+    return broadcast(builder, _hidden(builder, I32(-1 << 16)))
+
+
+def load_half_of_pairs(builder: Builder, address: Value, half: int, upper_mask: Value) -> Value:
     if half:
-        # LLVM would turn a known mask into a blend, which takes the multipliers' ports.
-        with builder.goto_entry_block():
-            mask = _hidden(builder, I32(-1 << 16))
-        bits = builder.and_(load_again(builder, INTS, address), broadcast(builder, mask))
-        return builder.bitcast(bits, FLOATS)
+        return builder.bitcast(builder.and_(load_again(builder, INTS, address), upper_mask), FLOATS)
     bits = builder.load(pointer(builder, INTS, address), align=4)
     return builder.bitcast(builder.shl(bits, INTS([16] * LANES)), FLOATS)
 

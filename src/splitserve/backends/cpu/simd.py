@@ -129,8 +129,8 @@ def prefetch(builder: Builder, address: Value) -> None:
     """Start reading a line into the second-level cache, if the CPU can. Any address will do.
 
     The first level can await fewer lines at once, which caps the rate at which a core reads. A CPU
-    that fetches into it anyway is told not to keep the line. The weights then pass by the last
-    level, where the activations and Python stay from one step to the next.
+    that fetches into it anyway is told not to keep the line. Weights and KV then pass by the
+    last level, where the activations and Python stay from one step to the next.
     """
     line, locality = pointer(builder, BYTE, address), 0 if PREFETCHES_INTO_L1 else 2
     call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(locality), I32(1))

@@ -17,6 +17,7 @@ from splitserve.backends.cpu.formats import (
     load_half_of_pairs,
     load_widened,
     pairing,
+    upper_half_mask,
 )
 from splitserve.backends.cpu.host import HAS_BF16_DOT, LANES, TILE_ROWS, TILE_VECTORS
 from splitserve.backends.cpu.jit import Builder, Value, kernel, primitive
@@ -103,6 +104,7 @@ def _emit_sums(
     inputs = [advance(builder, left.address, I64(row), left.row_bytes) for row in range(rows)]
     dots = form == BF16_PAIRS and HAS_BF16_DOT
     add, turns = (dot_pairs, 1) if dots else (fma, pairing(form))
+    mask = upper_half_mask(builder) if turns == 2 else None
     with _steps(builder, right) as (step, columns):
         upcoming = advance(builder, ahead.address, step, ahead.step_bytes)
         for column in range(TILE_VECTORS):
@@ -111,7 +113,7 @@ def _emit_sums(
             if turns == 1:
                 weights = [load_widened(builder, F32 if dots else form, c) for c in columns]
             else:
-                weights = [load_half_of_pairs(builder, c, turn) for c in columns]
+                weights = [load_half_of_pairs(builder, c, turn, mask) for c in columns]
             at = advance(builder, I64(turn), step, I64(turns))
             for address, row in zip(inputs, sums, strict=True):
                 x = broadcast(builder, builder.load(pointer(builder, FLOAT, address, at)))
