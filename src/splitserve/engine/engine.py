@@ -46,6 +46,7 @@ class Engine:
         self.cost = cost  # every step corrects it
         self.speculator: Speculator | None = None
         self.awaited: SchedulerOutput | None = None  # the oldest step in flight
+        self.is_drafting = False
         self._ahead: _Launched | None = None
 
     def step(self, on_scheduled: Callable[[], None] = lambda: None) -> StepTimes | None:
@@ -93,9 +94,11 @@ class Engine:
         self.awaited = self.awaited or scheduled
         if self.speculator:
             scheduled_ms = clock_ms()
+            self.is_drafting = True
             self.speculator.follow(scheduled)
             if may_draft:
                 self.speculator.add_drafts(scheduled)
+            self.is_drafting = False
             draft_ms = clock_ms() - scheduled_ms
         batch = build_batch(scheduled, self.scheduler.cache.block_size)
         prepare_ms = clock_ms() - began_ms - draft_ms

@@ -63,11 +63,16 @@ class EngineThread(EnginePort):
 
         It changes when `predicted_step_ms` does, so a long step never meets another's deadline.
         """
-        return (self._rounds, self._engine.awaited is None) if self.stepping else object()
+        stage = self._engine.awaited is None, self._engine.is_drafting
+        return (self._rounds, stage) if self.stepping else object()
 
     def predicted_step_ms(self) -> float:
+        """A drafter may have a whole step's tokens to catch up on."""
         awaited = self._engine.awaited
-        return self.cost.predict_ms(*awaited.work()) if awaited else 0
+        step_ms = self.cost.predict_ms(*awaited.work()) if awaited else 0
+        if self.speculator and self._engine.is_drafting:
+            return step_ms + self.speculator.drafter.cost_ms(self.limits.max_num_batched_tokens)
+        return step_ms
 
     def is_cached(self, hashes: list[bytes]) -> bool:
         """The last block is mostly the last to come, so it is looked at first."""

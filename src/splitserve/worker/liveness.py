@@ -62,9 +62,10 @@ async def _watch(
         await watch_for_stall(progress, allowed_s, weight)
         logger.warning("%s: %s has stalled", worker.info.id, what)
         worker.stalls += 1
+        fatal_s = FATAL_TIMEOUTS * allowed_s()
         stalled_at, waited_s = progress(), 0.0
         while progress() == stalled_at:
-            if waited_s > FATAL_TIMEOUTS * allowed_s():
+            if waited_s > fatal_s:
                 raise WorkerError(f"{what} has stopped making progress")
             await asyncio.sleep(TICK_S)
             waited_s += TICK_S * weight()

@@ -1,6 +1,7 @@
 """The engine on its own thread."""
 
 import asyncio
+from unittest import mock
 
 from splitserve.engine.sequence import Cached, Sequence
 from splitserve.engine.thread import EngineThread
@@ -37,3 +38,20 @@ async def test_the_end_of_a_step_is_progress_since_its_allowance_ends_with_it():
     (during, during_ms), (after, after_ms) = [await seen.get() for _ in range(2)]
     await thread.stop(60)
     assert during_ms > after_ms == 0 and after != during
+
+
+async def test_a_drafter_is_allowed_the_time_to_catch_up_and_the_step_after_it_is_not():
+    engine, seen = make(16, seqs=1), asyncio.Queue()
+    engine.cost, engine.runner.close = SteadyCost(), lambda: None
+    loop, sample = asyncio.get_running_loop(), engine.runner.sample
+
+    def look(*_):
+        loop.call_soon_threadsafe(seen.put_nowait, (thread.progress(), thread.predicted_step_ms()))
+
+    engine.speculator = mock.Mock(follow=look, **{"drafter.cost_ms.return_value": 9000})
+    engine.runner.sample = lambda sampling: look() or sample(sampling)
+    thread = EngineThread(engine, lambda changes: None, lambda touched: None)
+    thread.submit(Sequence([1] * BLOCK, BLOCK, None), lambda event: None)
+    (drafting, drafting_ms), (running, running_ms) = [await seen.get() for _ in range(2)]
+    await thread.stop(60)
+    assert drafting_ms == running_ms + 9000 and running != drafting
