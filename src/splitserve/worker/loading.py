@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import gc
 import json
 import logging
 from collections.abc import Callable
@@ -127,6 +128,7 @@ def _load(
     layout = spec.cache_layout(config.block_size, options.kv_value_bytes, ranks)
     reserved = loader.load(layout, options, device) if loader else Reserved()
     block_bytes = layout.block_bytes + reserved.block_bytes
+    gc.collect()  # so that no tensor which loading has dropped counts against the pool
     spare_bytes = runner.spare_bytes() - (reserved.step_bytes if device == "cuda" else 0)
     blocks = pool_blocks(config, layout, options, spare_bytes // block_bytes, device)
     if device == "cpu":  # before any other rank needs the kernels

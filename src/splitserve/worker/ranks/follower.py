@@ -18,6 +18,7 @@ import torch
 from splitserve.config import Config
 from splitserve.core.cache_layout import CacheGroup
 from splitserve.core.errors import SplitserveError, WorkerError
+from splitserve.core.garbage import collect_seldom
 from splitserve.engine.batch import Batch, greedy_sampling
 from splitserve.engine.runner import RunnerOptions
 from splitserve.kv_transfer.pool_bytes import PoolBytes, Span
@@ -41,6 +42,7 @@ _PROCESS = psutil.Process()
 
 def serve_rank(config: Config, slot: WorkerSlot) -> None:
     """Until the first rank has gone, or this one fails. The process must end when it does."""
+    collect_seldom()
     pin_rank(slot.cores, slot.ranks, slot.rank)
     steps, calls = (Client(socket_path(slot), "AF_UNIX") for _ in range(2))
     follower = _Follower(config.for_pool(slot.pool), slot, steps, calls)
