@@ -47,8 +47,8 @@ def library_calls(sequences, library=flash, library_ms=1, window=None, has_8_bit
     weights = RandomWeights(CARD.device, DTYPE, None)
     name = "_scaled_dot_product_flash_attention"
     with (
-        mock.patch.multiple(padding, GRAPH_TOKENS=16, LONG_CHUNK_TOKENS=8),
-        mock.patch.object(flash_prefill, "LONG_CHUNK_TOKENS", 8),
+        mock.patch.multiple(padding, GRAPH_TOKENS=16, LONG_CHUNK_TOKENS=8, FLASH_CONTEXT_TOKENS=39),
+        mock.patch.multiple(flash_prefill, LONG_CHUNK_TOKENS=8, FLASH_CONTEXT_TOKENS=39),
         mock.patch.object(choices, "do_bench", side_effect=[2, library_ms]),
         mock.patch.object(choices, "get_cache_manager") as manager,
         mock.patch.object(torch.ops.aten, name, mock.Mock(side_effect=library)) as called,
@@ -68,11 +68,15 @@ def library_calls(sequences, library=flash, library_ms=1, window=None, has_8_bit
 
 
 def test_long_chunks_take_flash_attention_and_the_rest_of_their_step_does_not(interpreted):
-    assert interpreted(library_calls, MIXED) == (1, 2 * 2)  # two chunks in two layers
+    assert interpreted(library_calls, MIXED) == (2, 2 * 2)  # two chunks in two layers
+
+
+def test_a_context_beyond_the_room_for_its_copy_does_not(interpreted):
+    assert interpreted(library_calls, [(10, 40), (10, 39)]) == (2, 2)
 
 
 def test_a_step_that_runs_in_a_graph_does_not(interpreted):
-    assert interpreted(library_calls, [(11, 37)]) == (1, 0)
+    assert interpreted(library_calls, [(11, 37)]) == (2, 0)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +84,7 @@ def test_a_step_that_runs_in_a_graph_does_not(interpreted):
     [{"library": masked_from_the_first_key}, {"library": NotImplementedError}, {"library_ms": 3}],
 )
 def test_a_kernel_that_is_wrong_missing_or_slower_is_not_used(interpreted, library):
-    assert interpreted(library_calls, MIXED, **library) == (1, 0)
+    assert interpreted(library_calls, MIXED, **library)[1] == 0
 
 
 @pytest.mark.parametrize("cache", [{"window": 16}, {"has_8_bit_kv": True}])

@@ -8,7 +8,12 @@ from torch import Tensor
 from splitserve.backends.cuda.attention import PagedAttention, Scoring
 from splitserve.backends.cuda.card import Card
 from splitserve.backends.cuda.choices import check_rows, library_wins
-from splitserve.backends.cuda.padding import LONG_CHUNK_TOKENS, graph_tokens, long_chunks
+from splitserve.backends.cuda.padding import (
+    FLASH_CONTEXT_TOKENS,
+    LONG_CHUNK_TOKENS,
+    graph_tokens,
+    long_chunks,
+)
 from splitserve.backends.cuda.tiling import HeadShape, Tiling
 from splitserve.backends.cuda.upload import stage
 from splitserve.backends.made_up import Chunk, made_up_batch
@@ -16,16 +21,16 @@ from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.runner import RunnerOptions
 from splitserve.models.spec import ModelSpec
 
-_TRIAL_TOKENS, _TRIAL_CONTEXT = 2048, 4096
+_TRIAL_TOKENS, _TRIAL_CONTEXT = 1024, 4096
 _TOLERANCE = 2e-2  # of a row's error relative to its norm
 
 
 class FlashPrefill:
-    """It keeps room for one layer's KV of the longest context, so that no step can lack it."""
+    """It keeps room for one layer's KV of its longest context, so that no step can lack it."""
 
     def __init__(self, shape: HeadShape, options: RunnerOptions, card: Card) -> None:
         self._shape, self._block_size = shape, options.block_size
-        slots = options.max_model_len + options.block_size
+        slots = min(options.max_model_len, FLASH_CONTEXT_TOKENS) + options.block_size
         values = 2 * slots * shape.kv_heads * shape.key_dim
         self._gathered = torch.empty(values, dtype=options.dtype, device=card.device)
 
@@ -38,11 +43,12 @@ class FlashPrefill:
         tables: Tensor,
     ) -> None:
         heads, kv_heads, dim = self._shape[:3]
+        words = cache.view(torch.int64).permute(2, 0, 3, 1, 4)  # torch copies an element at a time
         for start, end, context, table_start in chunks:
             blocks = tables[table_start : table_start - (-context // self._block_size)]
             size = torch.Size((2, len(blocks), self._block_size, kv_heads, dim))
             gathered = self._gathered[: size.numel()].view(size)
-            torch.index_select(cache.permute(2, 0, 3, 1, 4), 1, blocks, out=gathered)
+            torch.index_select(words, 1, blocks, out=gathered.view(torch.int64))
             keys, values = gathered.flatten(1, 2)[:, :context]
             queries = query[start:end, : heads * dim].unflatten(1, (heads, dim))
             by_head = (x.transpose(0, 1)[None] for x in (queries, keys, values))
@@ -82,6 +88,10 @@ def flash_prefill_if_faster(
         ours()
         library()
         check_rows("torch's flash attention", got, wanted, _TOLERANCE)
+        # With few queries, torch has another kernel, which splits the keys.
+        last = tokens - LONG_CHUNK_TOKENS
+        flash(got.zero_(), query, cache, [(last, tokens, context, 0)], staged["tables"])
+        check_rows("torch's flash attention", got[last:], wanted[last:], _TOLERANCE)
 
     heads = f"{spec.heads}/{spec.kv_heads} heads of {spec.head_dim}"
     task = f"attention for {tokens} tokens with {heads} in blocks of {options.block_size}"

@@ -133,7 +133,7 @@ class CudaKernels:
         )
         self._narrow(context, qkv, cache, step.narrow_items, step.block_tables, scoring)
         self._wide(context, qkv, cache, step.wide_items, step.block_tables, scoring)
-        if self._flash:
+        if self._flash and step.long_chunks:
             self._flash(context, qkv, cache, step.long_chunks, step.block_tables)
         return context
 

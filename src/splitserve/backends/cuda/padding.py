@@ -15,6 +15,7 @@ from splitserve.engine.runner import RunnerOptions
 # A larger step keeps the GPU busy for longer than its launches take, and padding it costs more.
 GRAPH_TOKENS = 512
 LONG_CHUNK_TOKENS = 512  # a longer chunk is worth launches of its own
+FLASH_CONTEXT_TOKENS = 32_768  # flash attention needs a copy of the KV, which takes from the pool
 
 
 class Shape(NamedTuple):
@@ -41,7 +42,7 @@ class Padding:
         return self._shape(self._options.max_num_batched_tokens, wide=True)
 
     def large_shapes(self) -> list[Shape]:
-        """Between them they launch every kernel that a step beyond the graphs does."""
+        """Between them they launch every kernel of ours that a step beyond the graphs does."""
         shapes = [self.largest_shape()]
         while (tokens := shapes[-1].tokens // 2) > self.buckets[-1]:
             shapes.append(self._shape(tokens, wide=True))
@@ -50,7 +51,7 @@ class Padding:
     def pad(self, batch: Batch) -> tuple[Shape, Arrays]:
         """The forward pass's inputs. A batch beyond the last bucket keeps its own size."""
         uses_flash = self._has_flash and len(batch.token_ids) > self.buckets[-1]
-        most_tokens = LONG_CHUNK_TOKENS if uses_flash else math.inf
+        most_tokens = _most_tiled_tokens(batch) if uses_flash else math.inf
         narrow, wide = self._tiling.plan(batch, most_tokens=most_tokens)
         shape = Shape(len(batch.token_ids), len(batch.sample_rows), len(narrow), len(wide))
         if shape.tokens <= self.buckets[-1]:
@@ -88,7 +89,11 @@ def long_chunks(batch: Batch) -> NDArray[np.int32]:
     """A row for each: its start and end in the batch, its context, and its table's start."""
     starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
     chunks = np.stack([starts, ends, batch.context_lens, batch.table_starts[:-1]], axis=1)
-    return np.compress(ends - starts > LONG_CHUNK_TOKENS, chunks, axis=0)
+    return np.compress(ends - starts > _most_tiled_tokens(batch), chunks, axis=0)
+
+
+def _most_tiled_tokens(batch: Batch) -> NDArray[np.float64]:
+    return np.where(batch.context_lens <= FLASH_CONTEXT_TOKENS, LONG_CHUNK_TOKENS, math.inf)
 
 
 def token_buckets(limit: int) -> list[int]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from splitserve.backends.cuda.card import Card
 from splitserve.engine.batch import Batch
@@ -106,16 +106,16 @@ class Tiling:
         return max(1, self.narrow.rows // self.group)
 
     def plan(
-        self, batch: Batch, cache_group: int = 0, window: int = 0, most_tokens: float = math.inf
+        self, batch: Batch, cache_group: int = 0, window: int = 0, most_tokens: ArrayLike = math.inf
     ) -> tuple[Items, Items]:
         """The narrow items and the wide ones. They suit any window, and `window` best.
 
-        A sequence that brings more than `most_tokens` gets none.
+        A sequence that brings more than `most_tokens`, or than its entry there, gets none.
         """
         starts, ends = batch.query_starts[:-1], batch.query_starts[1:]
         table_starts = batch.tables(cache_group).table_starts[:-1]
         runs = np.stack([starts, ends, batch.context_lens, table_starts])
-        runs = runs[:, ends - starts <= most_tokens]
+        runs = runs[:, np.less_equal(ends - starts, most_tokens)]
         is_wide = runs[1] - runs[0] > self.narrow_tokens
         return (
             self._items(runs[:, ~is_wide], self.narrow, window),
