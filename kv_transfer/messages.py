@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from splitserve.core.retention import Retention
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.sequence import Score, Sequence
@@ -28,6 +29,7 @@ def apply_claim(claim: Claim, sequence: Sequence) -> None:
     slack_ms = min(claim.slack_ms, _PATIENCE_MS) if claim.HasField("slack_ms") else _PATIENCE_MS
     sequence.due_ms = clock_ms() + slack_ms
     sequence.cache_salt = claim.salt
+    sequence.retention = Retention(claim.keep_s, claim.keep_tokens)
     if claim.tenant:
         sequence.tenancy = Tenancy(claim.tenant, claim.priority)
 
@@ -38,6 +40,8 @@ def claim_of(sequence: Sequence) -> Claim:
         priority=sequence.tenancy.priority,
         salt=sequence.cache_salt,
         slack_ms=sequence.due_ms - clock_ms(),
+        keep_s=sequence.retention.keep_s,
+        keep_tokens=sequence.retention.tokens,
     )
 
 

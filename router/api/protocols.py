@@ -6,12 +6,14 @@ import grpc
 from starlette.types import ASGIApp
 
 from splitserve.router.api.admin.routes import admin_routes
+from splitserve.router.api.anthropic.routes import anthropic_routes
 from splitserve.router.api.grpc.service import GrpcFront
 from splitserve.router.api.http.front import HttpFront
 from splitserve.router.api.openai.routes import openai_routes
+from splitserve.router.api.responses.routes import responses_routes
 from splitserve.router.core import Router
 
-_HTTP_PROTOCOLS = (openai_routes, admin_routes)
+_HTTP_PROTOCOLS = (openai_routes, responses_routes, anthropic_routes, admin_routes)
 
 
 def http_app(router: Router) -> ASGIApp:

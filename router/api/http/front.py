@@ -48,9 +48,9 @@ class HttpFront:
         return await self.router.read(context, body, parse)
 
     def check_model(self, name: str | None) -> None:
-        served = self.router.config.model_name
-        if name not in (None, served):
-            message = f"model {name!r:.80} is not served here; use {served!r}"
+        served = self.router.config.model_names
+        if name not in (None, *served):
+            message = f"model {name!r:.80} is not served here; use {served[0]!r}"
             raise UnknownModelError(message, "model")
 
     def app(self, routes: list[Route]) -> ASGIApp:

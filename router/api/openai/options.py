@@ -41,7 +41,7 @@ OFF_VALUES: dict[str, tuple[object, ...]] = {
 _WITHOUT_EFFECT = frozenset(
     {
         *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "cache_control", "verbosity"),
+        *("verbosity",),
         *("models", "mode", "reasoning_format"),  # other servers', which look like misspellings
         *("priority", "request_id", "spaces_between_special_tokens", "guided_decoding_backend"),
     }

@@ -9,15 +9,12 @@ from typing import Any
 import orjson
 
 from splitserve.core.outputs import Chunk, ToolCall, join_calls, usage_fields
+from splitserve.router.api.http.replies import event
 from splitserve.router.api.openai.logprobs import LogprobWriter
 from splitserve.router.api.openai.options import OpenAIOptions
 
 DONE = b"data: [DONE]\n\n"
 _PIECE_BYTES = 256 * 1024
-
-
-def event(content: object) -> bytes:
-    return b"data: " + orjson.dumps(content) + b"\n\n"
 
 
 class Reply:

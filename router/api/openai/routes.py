@@ -4,9 +4,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from functools import partial
-from typing import Any
 
-import orjson
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
@@ -18,10 +16,16 @@ from splitserve.core.requests.sampling import TokenIds
 from splitserve.core.tasks import TimeSlice
 from splitserve.router.api.http.errors import error_body
 from splitserve.router.api.http.front import GenerationResponse, HttpFront, authorization_of
-from splitserve.router.api.openai.replies import DONE, Reply, WholeReply, event
+from splitserve.router.api.http.replies import (
+    EVENT_STREAM,
+    event,
+    json_response,
+    send_body,
+    start_reply,
+)
+from splitserve.router.api.openai.replies import DONE, Reply, WholeReply
 from splitserve.router.api.openai.requests import read_detokenize, read_request, read_tokenize
 
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 _WRITE_BYTES = 256 * 1024
 
 
@@ -49,14 +53,14 @@ def openai_routes(front: HttpFront) -> list[Route]:
             front.check_model(options.model)
             ids = await router.tokenize(prompt, context, options.add_special_tokens)
         limit = router.registry.max_model_len
-        return _json({"tokens": ids, "count": len(ids), "max_model_len": limit})
+        return json_response({"tokens": ids, "count": len(ids), "max_model_len": limit})
 
     async def detokenize(request: Request) -> Response:
         with front.admit(request) as context:
             asked = await front.read(request, context, read_detokenize)
             front.check_model(asked.model)
             ids = TokenIds.model_construct(ids=asked.tokens, field="tokens")
-            return _json({"prompt": await router.detokenize(ids, context)})
+            return json_response({"prompt": await router.detokenize(ids, context)})
 
     async def models(request: Request) -> Response:
         router.keys.quota(authorization_of(request))
@@ -78,15 +82,14 @@ def openai_routes(front: HttpFront) -> list[Route]:
 
 
 async def _send_events(chunks: AsyncIterator[Chunk], reply: Reply, send: Send) -> None:
-    await _start(send, reply, _STREAM_HEADERS)
+    await start_reply(send, reply.id, EVENT_STREAM)
     end = DONE
     try:
         async for chunk in chunks:
-            body = reply.events(chunk)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+            await send_body(send, reply.events(chunk), more=True)
     except SplitserveError as error:
         end = event(error_body(error)) + DONE
-    await send({"type": "http.response.body", "body": end})
+    await send_body(send, end, more=False)
 
 
 async def _send_whole(chunks: AsyncIterator[Chunk], reply: Reply, send: Send) -> None:
@@ -99,22 +102,13 @@ async def _send_whole(chunks: AsyncIterator[Chunk], reply: Reply, send: Send) ->
         pieces.append(piece)
         await turn.pass_if_over()
     length = b"%d" % sum(map(len, pieces))
-    await _start(send, reply, [(b"content-type", b"application/json"), (b"content-length", length)])
+    headers = [(b"content-type", b"application/json"), (b"content-length", length)]
+    await start_reply(send, reply.id, headers)
     body = bytearray()
     for piece in pieces:
         if len(body) >= _WRITE_BYTES:
-            await send({"type": "http.response.body", "body": bytes(body), "more_body": True})
+            await send_body(send, bytes(body), more=True)
             body.clear()
             await turn.pass_if_over()
         body += piece
-    await send({"type": "http.response.body", "body": bytes(body)})
-
-
-async def _start(send: Send, reply: Reply, headers: list[tuple[bytes, bytes]]) -> None:
-    headers = [*headers, (b"x-request-id", reply.id.encode())]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-
-
-def _json(content: dict[str, Any]) -> Response:
-    """Starlette's own writer would hold the loop much longer for a long list."""
-    return Response(orjson.dumps(content), media_type="application/json")
+    await send_body(send, bytes(body), more=False)

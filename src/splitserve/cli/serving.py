@@ -47,7 +47,7 @@ def router(config: Config) -> None:
         from splitserve.router.server import running_router
         from splitserve.text.tokenizer import Tokenizer
 
-        tokenizer = Tokenizer(fetch_description(config.model, config.revision))
+        tokenizer = Tokenizer(fetch_description(config.model, config.revision), config)
 
         async def serve() -> None:
             async with running_router(config, tokenizer) as running:

@@ -12,7 +12,7 @@ from typing import Self
 
 from pydantic import ConfigDict, ValidationError, model_validator
 
-from splitserve.config import cluster, engine, routing, security
+from splitserve.config import chat, cluster, engine, responses, routing, security
 from splitserve.config.cluster import NO_GENERATOR, Pool
 from splitserve.config.fields import Trait, is_blank
 from splitserve.config.security import Tenant
@@ -46,6 +46,8 @@ class Config(
     routing.HandoffSettings,
     routing.RoutingSettings,
     cluster.WorkerCountSettings,
+    responses.ResponseSettings,
+    chat.ChatSettings,
     engine.ModelSettings,
 ):
     """Every setting under its flat name, and the rules that span several subjects."""
@@ -55,6 +57,11 @@ class Config(
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """All that clients may use. Replies have the first."""
+        return (self.model_name,)
 
     @property
     def version(self) -> str:

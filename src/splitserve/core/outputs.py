@@ -9,6 +9,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # prompt tokens that no worker computed for this request
+    reasoning_tokens: int = 0  # those of the completion tokens that were thought
 
     @property
     def total_tokens(self) -> int:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Unpack, cast
 
 from splitserve.core.cache_layout import BlockRun
+from splitserve.core.retention import Retention
 from splitserve.core.sampling_params import SPECS, TYPES, SamplingParams
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.eviction import CacheEntry
@@ -143,6 +144,7 @@ class Sequence:
     parent: "Sequence | None" = None  # may hold the KV of all but this one's last token
     tenancy: Tenancy = field(default_factory=Tenancy)
     cache_salt: str = ""  # only equal salts share cached blocks
+    retention: Retention = field(default_factory=Retention)
     due_ms: float = 0.0  # when it should start at the latest; a tenant's soonest goes first
 
     state: State = State.NEW

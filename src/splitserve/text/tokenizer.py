@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from splitserve.config.chat import ChatSettings
 from splitserve.core.errors import InvalidRequestError, StartupError
 from splitserve.core.model_files import read_optional_json
 from splitserve.core.requests.sampling import RequestOptions, parse
@@ -30,7 +31,7 @@ class TooManyTokensError(ValueError):
 
 
 class Tokenizer:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, settings: ChatSettings | None = None) -> None:
         wrapper = load_tokenizer(folder)
         self.backend = wrapper.backend_tokenizer
         self.template = ChatTemplate(wrapper)

@@ -26,7 +26,7 @@ from splitserve.v1 import score_pb2 as splitserve_dot_v1_dot_score__pb2
 from splitserve.v1 import transfer_pb2 as splitserve_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/prefill.proto\x12\rsplitserve.v1\x1a\x19splitserve/v1/score.proto\x1a\x1csplitserve/v1/transfer.proto\"\x90\x03\n\x0cLeaseRequest\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x41\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32,.splitserve.v1.LeaseRequest.FingerprintEntry\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\r\x12\x1d\n\x10num_top_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rnext_token_id\x18\x06 \x01(\x05\x12\x12\n\nlends_only\x18\x07 \x01(\x08\x12%\n\x06source\x18\x08 \x01(\x0b\x32\x15.splitserve.v1.Source\x12#\n\x05\x63laim\x18\t \x01(\x0b\x32\x14.splitserve.v1.Claim\x12%\n\x06origin\x18\n \x01(\x0b\x32\x15.splitserve.v1.Origin\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_num_top_logprobs\"1\n\x06Origin\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\"[\n\x05\x43laim\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\t\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\x08slack_ms\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_slack_ms\"4\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"\x8e\x01\n\x06Source\x12!\n\x04peer\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Peer\x12\x12\n\nlends_only\x18\x02 \x01(\x08\x12%\n\x06source\x18\x03 \x01(\x0b\x32\x15.splitserve.v1.Source\x12\x17\n\nmax_blocks\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_max_blocks\"8\n\x08\x42lockRun\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05\x66irst\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"\xf0\x01\n\rLeaseResponse\x12)\n\x04pool\x18\x01 \x01(\x0b\x32\x1b.splitserve.v1.PoolEndpoint\x12%\n\x04runs\x18\x07 \x03(\x0b\x32\x17.splitserve.v1.BlockRun\x12\r\n\x05\x64\x65pth\x18\x08 \x01(\r\x12\x1a\n\rcomputed_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08queue_ms\x18\x04 \x01(\x01\x12\x12\n\nprefill_ms\x18\x05 \x01(\x01\x12$\n\x06scores\x18\x06 \x03(\x0b\x32\x14.splitserve.v1.ScoreB\x10\n\x0e_computed_fromJ\x04\x08\x02\x10\x03\x32Q\n\x07Prefill\x12\x46\n\x05Lease\x12\x1b.splitserve.v1.LeaseRequest\x1a\x1c.splitserve.v1.LeaseResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/prefill.proto\x12\rsplitserve.v1\x1a\x19splitserve/v1/score.proto\x1a\x1csplitserve/v1/transfer.proto\"\x90\x03\n\x0cLeaseRequest\x12\x0f\n\x07\x62oot_id\x18\x01 \x01(\t\x12\x41\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32,.splitserve.v1.LeaseRequest.FingerprintEntry\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x13\n\x0b\x66irst_block\x18\x04 \x01(\r\x12\x1d\n\x10num_top_logprobs\x18\x05 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rnext_token_id\x18\x06 \x01(\x05\x12\x12\n\nlends_only\x18\x07 \x01(\x08\x12%\n\x06source\x18\x08 \x01(\x0b\x32\x15.splitserve.v1.Source\x12#\n\x05\x63laim\x18\t \x01(\x0b\x32\x14.splitserve.v1.Claim\x12%\n\x06origin\x18\n \x01(\x0b\x32\x15.splitserve.v1.Origin\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x13\n\x11_num_top_logprobs\"1\n\x06Origin\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0btraceparent\x18\x02 \x01(\t\"\x80\x01\n\x05\x43laim\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\t\x12\x0c\n\x04salt\x18\x03 \x01(\t\x12\x15\n\x08slack_ms\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06keep_s\x18\x05 \x01(\x01\x12\x13\n\x0bkeep_tokens\x18\x06 \x01(\rB\x0b\n\t_slack_ms\"4\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x62oot_id\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\"\x8e\x01\n\x06Source\x12!\n\x04peer\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Peer\x12\x12\n\nlends_only\x18\x02 \x01(\x08\x12%\n\x06source\x18\x03 \x01(\x0b\x32\x15.splitserve.v1.Source\x12\x17\n\nmax_blocks\x18\x04 \x01(\rH\x00\x88\x01\x01\x42\r\n\x0b_max_blocks\"8\n\x08\x42lockRun\x12\r\n\x05group\x18\x01 \x01(\r\x12\r\n\x05\x66irst\x18\x02 \x01(\r\x12\x0e\n\x06\x62locks\x18\x03 \x03(\r\"\xf0\x01\n\rLeaseResponse\x12)\n\x04pool\x18\x01 \x01(\x0b\x32\x1b.splitserve.v1.PoolEndpoint\x12%\n\x04runs\x18\x07 \x03(\x0b\x32\x17.splitserve.v1.BlockRun\x12\r\n\x05\x64\x65pth\x18\x08 \x01(\r\x12\x1a\n\rcomputed_from\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x08queue_ms\x18\x04 \x01(\x01\x12\x12\n\nprefill_ms\x18\x05 \x01(\x01\x12$\n\x06scores\x18\x06 \x03(\x0b\x32\x14.splitserve.v1.ScoreB\x10\n\x0e_computed_fromJ\x04\x08\x02\x10\x03\x32Q\n\x07Prefill\x12\x46\n\x05Lease\x12\x1b.splitserve.v1.LeaseRequest\x1a\x1c.splitserve.v1.LeaseResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,16 +41,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LEASEREQUEST_FINGERPRINTENTRY']._serialized_end=483
   _globals['_ORIGIN']._serialized_start=506
   _globals['_ORIGIN']._serialized_end=555
-  _globals['_CLAIM']._serialized_start=557
-  _globals['_CLAIM']._serialized_end=648
-  _globals['_PEER']._serialized_start=650
-  _globals['_PEER']._serialized_end=702
-  _globals['_SOURCE']._serialized_start=705
-  _globals['_SOURCE']._serialized_end=847
-  _globals['_BLOCKRUN']._serialized_start=849
-  _globals['_BLOCKRUN']._serialized_end=905
-  _globals['_LEASERESPONSE']._serialized_start=908
-  _globals['_LEASERESPONSE']._serialized_end=1148
-  _globals['_PREFILL']._serialized_start=1150
-  _globals['_PREFILL']._serialized_end=1231
+  _globals['_CLAIM']._serialized_start=558
+  _globals['_CLAIM']._serialized_end=686
+  _globals['_PEER']._serialized_start=688
+  _globals['_PEER']._serialized_end=740
+  _globals['_SOURCE']._serialized_start=743
+  _globals['_SOURCE']._serialized_end=885
+  _globals['_BLOCKRUN']._serialized_start=887
+  _globals['_BLOCKRUN']._serialized_end=943
+  _globals['_LEASERESPONSE']._serialized_start=946
+  _globals['_LEASERESPONSE']._serialized_end=1186
+  _globals['_PREFILL']._serialized_start=1188
+  _globals['_PREFILL']._serialized_end=1269
 # @@protoc_insertion_point(module_scope)

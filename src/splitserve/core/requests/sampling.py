@@ -1,7 +1,7 @@
 """What a client may ask for. Every protocol parses into these, so all refuse the same things."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 import orjson
 from pydantic import (
@@ -110,6 +110,14 @@ class StructuredOutputs(Tolerant):
         return self
 
 
+class CacheControl(Tolerant):
+    """Asks that the prompt be kept in the cache, up to the message or the tool that has this."""
+
+    without_effect = frozenset({"scope"})
+    type: Literal["ephemeral"] = "ephemeral"
+    ttl: Literal["5m", "1h"] = "5m"
+
+
 class _Lengths(Strict):
     max_tokens: Integer | None = Field(None, ge=0)
     min_tokens: Integer = Field(0, ge=0)
@@ -144,6 +152,9 @@ class RequestOptions(_WithParams):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Integer | None = Field(None, ge=-1)
     cache_salt: str = Field("", max_length=1024)
+    prompt_cache_key: str = Field("", max_length=1024)
+    prompt_cache_retention: Literal["in_memory", "in-memory", "24h"] | None = None
+    cache_control: CacheControl | None = None
     n: Integer = Field(1, ge=1, le=128)
     logprobs: bool = False
     top_logprobs: Integer = Field(0, ge=0, le=20)

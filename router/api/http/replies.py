@@ -1,0 +1,32 @@
+"""Writes a reply: as JSON, or as a stream of server-sent events."""
+
+from typing import Any
+
+import orjson
+from starlette.responses import Response
+from starlette.types import Send
+
+EVENT_STREAM = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+
+
+def event(content: object) -> bytes:
+    return b"data: " + orjson.dumps(content) + b"\n\n"
+
+
+def named_event(content: dict[str, Any]) -> bytes:
+    """An event that is named for its content's `type`."""
+    return b"event: " + content["type"].encode() + b"\n" + event(content)
+
+
+async def start_reply(send: Send, request_id: str, headers: list[tuple[bytes, bytes]]) -> None:
+    headers = [*headers, (b"x-request-id", request_id.encode())]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+
+
+async def send_body(send: Send, body: bytes, *, more: bool) -> None:
+    await send({"type": "http.response.body", "body": body, "more_body": more})
+
+
+def json_response(content: dict[str, Any]) -> Response:
+    """Starlette's own writer would hold the loop much longer for a long list."""
+    return Response(orjson.dumps(content), media_type="application/json")
