@@ -86,6 +86,8 @@ class Sampling(SamplingParams, _TemplateOptions, total=False):
     prompt_logprobs: int
     prompt_version: str
     cache_salt: str
+    prompt_cache_key: str
+    prompt_cache_retention: str
     prefer_handoff: bool
     n: int
     logit_bias: Mapping[int, float]

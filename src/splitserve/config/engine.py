@@ -89,6 +89,12 @@ class CacheSettings(Settings):
     """A local folder for evicted blocks. Workers can share it."""
     kv_disk_size: Amount = setting(16.0, Trait.WORKER)
     """GiB of that folder for each worker."""
+    kv_retention_share: Annotated[float, Field(ge=0, le=1)] = setting(0.75, Trait.WORKER)
+    """The part of a worker's pool, and of each tier, in which prefixes may be kept ahead of others
+    for a later turn. Tenants share it by their priority."""
+    kv_eviction_policy: Literal["cost", "lru"] = setting("cost", Trait.WORKER)
+    """Which cached blocks leave first. `lru` is a baseline, which keeps nothing for a later
+    turn."""
 
 
 class SpeculationSettings(Settings):

@@ -28,6 +28,8 @@ MAX_ANSWERS = 1024  # prompts times n
 MAX_CHOICES = 65_536  # more than fit in a grammar
 MAX_KEYS = 1024
 MAX_TOKEN_IDS = 2**20  # in one list
+_UNIT_S = {"s": 1.0, "m": 60.0, "h": 3600.0}
+_LONGEST_KEEP_S = 24 * _UNIT_S["h"]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 _Bias = dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]]
 
@@ -115,7 +117,11 @@ class CacheControl(Tolerant):
 
     without_effect = frozenset({"scope"})
     type: Literal["ephemeral"] = "ephemeral"
-    ttl: Literal["5m", "1h"] = "5m"
+    ttl: str = Field("5m", pattern=r"^[0-9]{1,6}[smh]$")
+
+    @property
+    def keep_s(self) -> float:
+        return min(int(self.ttl[:-1]) * _UNIT_S[self.ttl[-1]], _LONGEST_KEEP_S)
 
 
 class _Lengths(Strict):
