@@ -67,7 +67,7 @@ class HttpFront:
             app = CORSMiddleware(
                 app,
                 allow_origins=origins,
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 expose_headers=["x-request-id", "retry-after", "retry-after-ms"],
             )

@@ -191,8 +191,9 @@ async def test_a_model_is_found_by_its_name(front):
     assert refusal.value.code == "model_not_found"
 
 
-async def test_only_an_allowed_origin_may_call_from_a_browser(front):
-    asks = {"access-control-request-method": "POST", "access-control-request-headers": "x-own"}
+@pytest.mark.parametrize("method", ["POST", "DELETE"])
+async def test_only_an_allowed_origin_may_call_from_a_browser(front, method):
+    asks = {"access-control-request-method": method, "access-control-request-headers": "x-own"}
     for origin, allowed in ((ORIGIN, ORIGIN), ("http://other.test", None)):
         headers = {"origin": origin}
         preflight = await front.http.options("/v1/chat/completions", headers=headers | asks)
