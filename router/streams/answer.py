@@ -28,6 +28,8 @@ class Answer(Generation):
         self._reader = MarkupReader(request.markup) if request.markup else None
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
         self._unsent = Chunk(text="", token_ids=[])
+        self.reasoning_tokens = 0
+        self._read_tokens = 0  # the reader has said what these are
         self._sent_tokens = 0  # `scores` begins after these
         gives_prompt = sampling.echo or sampling.scores_prompt
         self._echoed_tokens = 0 if gives_prompt else len(request.prompt_ids)
@@ -69,6 +71,8 @@ class Answer(Generation):
         if request.sampling.logprobs and end > start + _SCORED_TOKENS:
             end, chunk.finish_reason = start + _SCORED_TOKENS, None
             self._more_soon()
+        if chunk.finish_reason:
+            chunk.stop_string = self._stops.found
         chunk.token_ids, self._sent_tokens = self.token_ids[start:end], end
         if request.sampling.logprobs:
             chunk.logprobs = [
@@ -86,6 +90,10 @@ class Answer(Generation):
         """Keeps the reasoning and the calls in it, and gives the content."""
         read = Chunk(text=text, token_ids=[], finish_reason=self.finish_reason)
         reader.read(read)
+        if read.reasoning_content:  # with the tokens that the reader had held back
+            self.reasoning_tokens += len(self.token_ids) - self._read_tokens
+        if read.reasoning_content or read.text or read.tool_calls:
+            self._read_tokens = len(self.token_ids)
         self._unsent.reasoning_content += read.reasoning_content
         self._unsent.tool_calls += read.tool_calls
         self.finish_reason = read.finish_reason

@@ -43,6 +43,7 @@ class ClientStream(Stream):
 
     def _on_chunk(self, chunk: Chunk, is_last: bool) -> None:
         self._timer.saw(chunk)
+        chunk.cached_tokens = self._searches[0].first.cached_tokens
         if not is_last:
             return
         searches = self._searches
@@ -96,6 +97,7 @@ def _usage(searches: list[Search]) -> Usage:
         prompt_tokens=sum(len(search.first.request.prompt_ids) for search in searches),
         completion_tokens=sum(len(a.token_ids) for a in answers if a.request.max_tokens),
         cached_tokens=sum(map(_cached_tokens, searches)),
+        reasoning_tokens=sum(a.reasoning_tokens for a in answers if a.request.max_tokens),
     )
 
 

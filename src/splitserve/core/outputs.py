@@ -72,6 +72,9 @@ class Chunk:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    # These two are only in the router.
+    stop_string: str | None = None  # that ended the answer
+    cached_tokens: int = 0  # of the first prompt, as known so far; `usage` has the final count
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -56,7 +56,7 @@ class StopStrings:
     """Finds the first stop string in a text that is still growing."""
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool) -> None:
-        self.found = False
+        self.found: str | None = None
         self._stops = stops
         self._keeps_stop = keeps_stop
         self._held = ""
@@ -67,8 +67,8 @@ class StopStrings:
         self._held = ""
         spans = [(at, at + len(stop)) for stop in self._stops if (at := text.find(stop)) >= 0]
         if spans and may_stop:
-            self.found = True
             start, end = min(spans)
+            self.found = text[start:end]
             return text[: end if self._keeps_stop else start]
         if is_last:
             return text
