@@ -119,7 +119,7 @@ class Cluster:
         addresses = ",".join(self.addresses[name] for name in names or self.workers)
         config = self.config.model_copy(update=settings | {"worker_addresses": addresses})
         stack = await self.stack.enter_async_context(contextlib.AsyncExitStack())
-        router = running_router(config, Tokenizer(Path(config.model)))
+        router = running_router(config, Tokenizer(Path(config.model), config))
         running = await stack.enter_async_context(router)
         await until(lambda: running.router.registry.ready)
         host = reachable_host(config.host)

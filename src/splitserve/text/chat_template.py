@@ -20,15 +20,20 @@ from splitserve.text.markup import (
     MISTRAL_LIST,
     MISTRAL_NAMED,
     RESULT,
+    SMOLLM2,
     THINK,
     CallFormat,
     Markup,
 )
 
 Dicts = list[dict[str, Any]]
-_TOOLS_NOTE = """You can call these tools:
-{tools}
-To call one, write: {opener}{{"name": its name, "arguments": a JSON object}}{closer}"""
+_TOOLS_NOTE = """You can call functions to answer the user. You have access to the following tools:
+<tools>{tools}</tools>
+
+To call tools, reply in this format, with no other text:
+<tool_call>[{{"name": "func_name", "arguments": {{"argument": "value"}}}}]</tool_call>
+When you are given a tool's result, answer the user in plain words. \
+If no tool is needed, answer directly."""
 _MISTRAL_ID = re.compile(rf"[A-Za-z0-9]{{{MISTRAL_ID_CHARS}}}")
 _THOUGHT_KEYS = {"reasoning_content", "reasoning", "thinking"}  # with one, content is not parsed
 _GREETING = "Is this text shown"
@@ -166,9 +171,9 @@ def knows_tools(source: str) -> bool:
 
 
 def call_format(source: str) -> CallFormat | None:
-    """Of a template. One that knows no tools has them spelled out, in the Hermes format."""
+    """Of a template. One that knows no tools has them spelled out, in SmolLM2's format."""
     if not knows_tools(source):
-        return HERMES
+        return SMOLLM2
     if HERMES.opener in source:
         is_xml = "<function=" in source or "<arg_key>" in source  # Qwen3-Coder's calls, and GLM's
         return None if is_xml else HERMES
@@ -182,20 +187,21 @@ def _as_parts(text: str) -> Dicts:
 
 
 def _as_plain_messages(messages: Dicts, tools: Dicts) -> Dicts:
-    """For a template that would drop tools and calls: spell them out, in the Hermes format."""
+    """For a template that would drop tools and calls: spell them out, in SmolLM2's format."""
     plain = []
     for message in messages:
         parts = [message["content"]] if message["content"] else []
-        for call in message.pop("tool_calls", ()):
-            written = {key: call["function"].get(key) for key in ("name", "arguments")}
-            parts.append(f"{HERMES.opener}\n{_json(written)}\n{HERMES.closer}")
+        if calls := message.pop("tool_calls", ()):
+            written = [
+                {key: c["function"].get(key) for key in ("name", "arguments")} for c in calls
+            ]
+            parts.append(f"{SMOLLM2.opener}{_json(written)}{SMOLLM2.closer}")
         if message["role"] == "tool":
             message["role"] = "user"
             parts = [RESULT, *parts, END_RESULT]
         plain.append(message | {"content": "\n".join(parts)})
     if tools:
-        listed = "\n".join(_json(tool["function"]) for tool in tools)
-        note = _TOOLS_NOTE.format(tools=listed, opener=HERMES.opener, closer=HERMES.closer)
+        note = _TOOLS_NOTE.format(tools=_json(tools))
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []
         plain.insert(0, {"role": "system", "content": "\n\n".join([*system, note])})
     return plain

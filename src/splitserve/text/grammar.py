@@ -107,6 +107,9 @@ class _LarkWriter:
 
     def _after_opener(self, calls: CallFormat, several: bool) -> str:
         opener = self.marker(calls.opener)
+        if calls.layout == "list" and calls.closer:
+            more = '(", " call)*' if several else ""
+            return f'"[" call {more} "]" {self.marker(calls.closer)}'
         if calls.layout == "list":  # its SentencePiece models put a space before the list
             return '" "? "[" call (", " call)* "]"' if several else '" "? "[" call "]"'
         if calls.layout == "named":
@@ -124,7 +127,7 @@ class _LarkWriter:
             call_id = f"({self.marker(CALL_ID)} {_MISTRAL_ID})?" if has_ids else ""
             return f"{_literal(tool.name)} {call_id} {self.marker(ARGS)} {arguments}"
         head = _literal(f'{{"name": "{tool.name}", "{calls.arguments_key}": ')
-        call_id = rf'(", \"id\": \"" {_MISTRAL_ID} "\"")?' if calls.layout == "list" else ""
+        call_id = rf'(", \"id\": \"" {_MISTRAL_ID} "\"")?' if calls.is_mistral else ""
         return f'{head} {arguments} {call_id} "}}"'
 
     def _json(self, schema: dict[str, Any], strict: bool) -> str:

@@ -42,10 +42,11 @@ class CallFormat:
 
     @property
     def is_mistral(self) -> bool:
-        return self.layout != "object"
+        return self.opener == "[TOOL_CALLS]"
 
 
 HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments")  # Qwen's too
+SMOLLM2 = CallFormat("<tool_call>", "</tool_call>", "arguments", "list")
 LLAMA3 = CallFormat("", ";", "parameters")
 MISTRAL_LIST = CallFormat("[TOOL_CALLS]", "", "arguments", "list")
 MISTRAL_NAMED = CallFormat("[TOOL_CALLS]", "", "arguments", "named")

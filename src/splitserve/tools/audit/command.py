@@ -32,7 +32,7 @@ _KINDS = re.compile(
 def audit_file(path: Path, config: Config) -> str:
     numbered = read_prompts(path)  # first, so that a bad file does not wait for a download
     folder = fetch_description(config.model, config.revision)
-    tokenizer = Tokenizer(folder)
+    tokenizer = Tokenizer(folder, config)
     stated = read_json(folder / "config.json").get("vocab_size")
     vocab_size = stated or tokenizer.backend.get_vocab_size()
     prompts = asyncio.run(tokenize_all(numbered, tokenizer, vocab_size))

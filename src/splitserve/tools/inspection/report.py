@@ -6,7 +6,7 @@ from splitserve.core.cache_layout import CacheLayout
 from splitserve.loadtest.report.display import Table
 from splitserve.models.spec import ModelSpec
 from splitserve.text.chat_template import call_format, knows_tools
-from splitserve.text.markup import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED
+from splitserve.text.markup import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, SMOLLM2
 from splitserve.tools.inspection.facts import ModelFacts
 from splitserve.tools.planner.cache_costs import cache_costs, cache_table
 from splitserve.tools.planner.footprint import Footprint, active_weights
@@ -15,6 +15,7 @@ from splitserve.tools.planner.hardware import VALUE_BYTES
 _TOOL_FORMATS = {
     HERMES: "hermes",
     LLAMA3: "llama3",
+    SMOLLM2: "smollm2",
     MISTRAL_LIST: "mistral",
     MISTRAL_NAMED: "mistral",
 }

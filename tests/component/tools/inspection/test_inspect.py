@@ -91,7 +91,7 @@ def test_published_models_have_their_published_sizes(
         ("{{ tools }} <tool_call>", "hermes", "hermes, as the chat template"),
         ("{{ tools }} ipython", "llama3", "llama3"),
         ("{{ tools }} [TOOL_CALLS]", "mistral", "mistral"),
-        ("{{ messages }}", "hermes", "spelled out in the prompt"),
+        ("{{ messages }}", "smollm2", "spelled out in the prompt"),
         ("{{ tools }} <tool_call><function=", None, "tool calls refused"),
     ],
 )
