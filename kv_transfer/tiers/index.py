@@ -3,16 +3,19 @@
 from collections import Counter
 from dataclasses import replace
 
-from splitserve.engine.eviction import CacheEntry, EvictionOrder
+from splitserve.engine.eviction import CacheEntry, EvictionOrder, EvictionPolicy
 
 
 class TierIndex:
-    def __init__(self, capacity_blocks: int, cost_growth: float) -> None:
+    def __init__(self, capacity_blocks: int, policy: EvictionPolicy) -> None:
         self.entries: dict[bytes, CacheEntry] = {}
         self.blocks = 0
         self._capacity = capacity_blocks
         self._children: Counter[bytes | None] = Counter()
-        self._leaves = EvictionOrder(cost_growth)
+        self._order = EvictionOrder(policy)  # a block with a child is pinned
+
+    def set_clock(self, now_ms: float) -> None:
+        self._order.now_ms = now_ms
 
     def make_room(self, parent: bytes | None, size: int = 1) -> list[CacheEntry] | None:
         """Evict for a child of `parent`, and give those that left. None if it has no place."""
@@ -23,7 +26,7 @@ class TierIndex:
         evicted = []
         self._add_child(parent)
         while self.blocks + size > self._capacity:
-            evicted.append(self._leaves.pop())
+            evicted.append(self._order.pop())
             self._forget(evicted[-1])
         self._remove_child(parent)
         return evicted
@@ -32,24 +35,29 @@ class TierIndex:
         entry = self.entries[original.hash] = replace(original, priority=0.0)
         self.blocks += entry.size
         self._add_child(entry.parent)
-        self._leaves.value(entry, 0)
-        if not self._children[entry.hash]:
-            self._leaves.add(entry)
+        self._enter(entry)
 
-    def renew(self, block_hash: bytes, hits: int) -> None:
-        if entry := self.entries.get(block_hash):
-            self._add_child(block_hash)
+    def renew(self, used: CacheEntry, hits: int) -> None:
+        """`used` is the pool's entry, which may now be kept for longer, or the tier's own."""
+        if entry := self.entries.get(used.hash):
+            self._order.remove(entry)
             entry.hits += hits
-            self._leaves.value(entry, 0)
-            self._remove_child(block_hash)
+            if used.kept_until_ms > entry.kept_until_ms:
+                entry.tenancy, entry.kept_until_ms = used.tenancy, used.kept_until_ms
+            self._enter(entry)
 
     def drop(self, block_hash: bytes) -> CacheEntry | None:
         """Its descendants stay, and are of use again once it is back."""
         if entry := self.entries.get(block_hash):
-            if not self._children[block_hash]:
-                self._leaves.remove(entry)
+            self._order.remove(entry)
             self._forget(entry)
         return entry
+
+    def _enter(self, entry: CacheEntry) -> None:
+        self._order.value(entry, 0)
+        self._order.add(entry)
+        if self._children[entry.hash]:
+            self._order.pin(entry)
 
     def _forget(self, entry: CacheEntry) -> None:
         del self.entries[entry.hash]
@@ -59,11 +67,11 @@ class TierIndex:
     def _add_child(self, parent: bytes | None) -> None:
         self._children[parent] += 1
         if self._children[parent] == 1 and parent in self.entries:
-            self._leaves.remove(self.entries[parent])
+            self._order.pin(self.entries[parent])
 
     def _remove_child(self, parent: bytes | None) -> None:
         self._children[parent] -= 1
         if not self._children[parent]:
             del self._children[parent]
             if parent in self.entries:
-                self._leaves.add(self.entries[parent])
+                self._order.unpin(self.entries[parent])

@@ -41,7 +41,7 @@ class TierStack:
             if not capacity:
                 raise StartupError(f"{setting} is in GiB, and holds no block of {block_bytes:,} B")
             capacities.append(capacity)
-            index = TierIndex(capacity, cache.pool.cost_growth)
+            index = TierIndex(capacity, cache.pool.policy)
             self.tiers.append(Tier(name, store, index, cache.pool, open_memory(), block_bytes))
         self.least_blocks = min(capacities, default=0)
 

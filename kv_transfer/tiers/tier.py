@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from splitserve.core.cache_layout import BlockSlot
 from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.engine import clock_ms
 from splitserve.engine.eviction import CacheEntry
 from splitserve.kv_transfer.pool_bytes import BlockBytes
 from splitserve.kv_transfer.tiers.index import TierIndex
@@ -113,7 +114,7 @@ class Tier:
         self._reads_began_s.remove(began_s)
         with self._lock:
             self._note_read(began_s, time.monotonic(), entry.size)
-            self._index.renew(block_hash, hits=1)
+            self._index.renew(entry, hits=1)
             if not data and self._index.drop(block_hash):
                 self._on_change({block_hash: False})
         if not data:
@@ -154,7 +155,8 @@ class Tier:
 
     def _save_chain(self, last: CacheEntry) -> None:
         with self._lock:
-            self._index.renew(last.hash, hits=0)
+            self._index.set_clock(clock_ms())
+            self._index.renew(last, hits=0)
         unsaved: list[CacheEntry] = []
         entry: CacheEntry | None = last
         while entry and entry.hash not in self.entries:

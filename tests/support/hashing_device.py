@@ -7,6 +7,7 @@ import pytest
 from splitserve.core.cache_layout import CacheGroup, CacheLayout
 from splitserve.core.costs import StepCost
 from splitserve.engine.engine import Engine
+from splitserve.engine.eviction import EvictionPolicy
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.runner import RunnerOptions, StepResult
 from splitserve.engine.scheduler import Scheduler
@@ -18,6 +19,7 @@ from splitserve.engine.step import SchedulerLimits
 BLOCK = 4
 VOCAB = 5
 _STATE = CacheGroup("state", part_bytes=2)  # two blocks
+KEEPING = EvictionPolicy(kept_share=0.75)
 LAYOUTS = {
     name: CacheLayout(BLOCK, groups)
     for name, groups in {
@@ -148,11 +150,13 @@ class _FixedCost(StepCost):
         """The time that a `HashingRunner` takes is not that of the model that it stands for."""
 
 
-def make(blocks, overlaps=False, seqs=8, budget=16, beside_decode=16, layout="full"):
+def make(
+    blocks, overlaps=False, seqs=8, budget=16, beside_decode=16, layout="full", policy=KEEPING
+):
     limits = SchedulerLimits(
         max_num_seqs=seqs, max_num_batched_tokens=budget, max_prefill_beside_decode=beside_decode
     )
-    cache = KVCache(blocks, LAYOUTS[layout], b"root")
+    cache = KVCache(blocks, LAYOUTS[layout], b"root", policy)
     return Engine(HashingRunner(overlaps, layout=cache.layout), Scheduler(cache, limits))
 
 

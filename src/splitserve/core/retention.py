@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 SHORT_KEEP_S = 300.0
+LONGEST_KEEP_S = 86_400.0
 
 
 class Retention(NamedTuple):

@@ -10,7 +10,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from splitserve.engine.eviction import CacheEntry, EvictionOrder
+from splitserve.core.tenancy import Tenancy
+from splitserve.engine.eviction import CacheEntry, EvictionOrder, EvictionPolicy
 
 _BURST_MEMORY = 4  # a large allocation is forgotten after so many times its blocks
 _MAX_SUSPECTS = 1 << 16
@@ -26,16 +27,15 @@ class Ledger:
 
 
 class BlockPool:
-    def __init__(self, total: int, cost_growth: float = 0.0) -> None:
-        """Each block costs more to compute than the one before, by `cost_growth` of the first."""
+    def __init__(self, total: int, policy: EvictionPolicy) -> None:
         self.total = total
-        self.cost_growth = cost_growth
+        self.policy = policy
         self.touched = 0  # blocks that have ever been allocated
         self.entries: dict[bytes, CacheEntry] = {}  # other threads may look one up
         self._users: dict[int, int] = {}
         self._joined: dict[int, Sequence[int]] = {}  # by the first
         self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
-        self._idle = EvictionOrder(cost_growth)
+        self._idle = EvictionOrder(policy)
         self._entry_of: dict[int, CacheEntry] = {}
         self._changes: dict[bytes, bool] = {}
         self._twins: dict[int, CacheEntry] = {}  # blocks whose hash another block has listed
@@ -45,6 +45,9 @@ class BlockPool:
     @property
     def available(self) -> int:
         return len(self._free) + self._idle.blocks
+
+    def set_clock(self, now_ms: float) -> None:
+        self._idle.now_ms = now_ms
 
     def ledger(self) -> Ledger:
         spare = self.available - self._idle.reused
@@ -113,9 +116,21 @@ class BlockPool:
                 else:
                     self._free += self._joined.pop(block, (block,))
 
+    def keep(self, entries: Sequence[CacheEntry], tenancy: Tenancy, keep_ms: float) -> None:
+        """For so long they leave after other blocks. They are in the order of their tokens."""
+        until_ms = self._idle.now_ms + keep_ms
+        for entry in reversed(entries):
+            is_idle = entry.block not in self._users
+            if is_idle:
+                self._idle.remove(entry)
+            entry.tenancy, entry.kept_until_ms = tenancy, max(entry.kept_until_ms, until_ms)
+            if is_idle:
+                self._idle.add(entry)
+
     def drop_unused(self, entry: CacheEntry) -> None:
-        """Free it ahead of its turn, unless someone uses it or it has had a hit."""
-        if self.still_lists([entry]) and entry.block not in self._users and not entry.hits:
+        """Free it ahead of its turn, unless it is in use, is kept, or has had a hit."""
+        is_wanted = entry.block in self._users or entry.kept_until_ms or entry.hits
+        if self.still_lists([entry]) and not is_wanted:
             self._drop(entry)
 
     def distrust(self, blocks: Iterable[int], hashes: Sequence[bytes]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from collections.abc import Sequence as ListOf
 
 from splitserve.core.cache_layout import BlockRun, CacheLayout, block_key
+from splitserve.core.tenancy import Tenancy
 from splitserve.engine.batch import NO_BLOCK
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.eviction import CacheEntry
@@ -32,16 +33,21 @@ class Group(abc.ABC):
         own = hashes[depths.start : depths.stop]
         return [block_key(self.index, block_hash) for block_hash in own] if self.index else own
 
-    def listed(self, hashes: list[bytes], depths: range) -> list[int]:
+    def entries(self, hashes: list[bytes], depths: range) -> list[CacheEntry]:
         """Those of the blocks that the prefix cache has."""
-        entries = map(self._pool.entries.get, self.keys(hashes, depths))
-        return [entry.block for entry in entries if entry]
+        return list(filter(None, map(self._pool.entries.get, self.keys(hashes, depths))))
 
-    def publish(self, block: int, hashes: list[bytes], depth: int) -> CacheEntry:
+    def listed(self, hashes: list[bytes], depths: range) -> list[int]:
+        return [entry.block for entry in self.entries(hashes, depths)]
+
+    def publish(
+        self, block: int, hashes: list[bytes], depth: int, tenancy: Tenancy | None = None
+    ) -> CacheEntry:
         """Give the prefix cache a block."""
         key, before = block_key(self.index, hashes[depth]), depth if self.index else depth - 1
         follows = hashes[before] if before >= 0 else None
         entry = CacheEntry(key, follows, depth, block, self.index, self._layout.groups[0].keeps_all)
+        entry.tenancy = tenancy
         self._pool.commit(entry)
         return entry
 
@@ -96,7 +102,7 @@ class PagedGroup(Group):
     def commit(self, sequence: Sequence, depth: int) -> None:
         table = self.table(sequence)
         for complete in range(sequence.committed, depth):
-            self.publish(table[complete], sequence.hashes, complete)
+            self.publish(table[complete], sequence.hashes, complete, sequence.tenancy)
 
     def reserve(self, sequence: Sequence, depth: int) -> list[int]:
         first = sequence.committed

@@ -4,6 +4,7 @@ Only this module and its cache groups decide which blocks a sequence holds. The 
 tokens, and the counts of blocks that it gets are amounts of room, which it only compares.
 """
 
+import itertools
 from array import array
 from collections import deque
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ from splitserve.core.block_hash import extend_hashes, reusable_blocks, salted
 from splitserve.core.cache_layout import BlockSlot, CacheLayout
 from splitserve.engine.block_pool import BlockPool
 from splitserve.engine.cache_groups import FullGroup, Group, PagedGroup, WindowGroup
-from splitserve.engine.eviction import CacheEntry
+from splitserve.engine.eviction import CacheEntry, EvictionPolicy
 from splitserve.engine.sequence import Computed, Event, Reserved, Sequence
 from splitserve.engine.state_group import StateGroup
 from splitserve.engine.step import SchedulerOutput
@@ -36,7 +37,7 @@ class LowerTiers(Protocol):
         """How much further than depth `first` a reload gets, where that beats computing."""
 
     def offload(self, entries: list[CacheEntry]) -> None:
-        """Begin to copy blocks that will soon be evicted."""
+        """Begin to copy blocks that will soon be evicted, or that are to be kept."""
 
 
 class PrefixHit(NamedTuple):
@@ -57,13 +58,17 @@ class KVCache:
     """It belongs to the engine's thread, but for the methods that say otherwise."""
 
     def __init__(
-        self, total_blocks: int, layout: CacheLayout, root: bytes = b"", cost_growth: float = 0.0
+        self,
+        total_blocks: int,
+        layout: CacheLayout,
+        root: bytes = b"",
+        policy: EvictionPolicy | None = None,
     ) -> None:
         self.total_blocks = total_blocks
         self.layout = layout
         self.block_size = layout.block_size
         self.root = root  # of every chain of hashes
-        self.pool = BlockPool(total_blocks, cost_growth)
+        self.pool = BlockPool(total_blocks, policy or EvictionPolicy())
         self.groups = [
             _GROUP_TYPES[group.kind](index, layout, self.pool, self._release)
             for index, group in enumerate(layout.groups)
@@ -226,6 +231,8 @@ class KVCache:
         self._announce(sequence)
 
     def free(self, sequence: Sequence) -> None:
+        if sequence.retention.keep_s and self.pool.policy.kept_share:
+            self._keep(sequence)
         self._release(self._held(sequence))
         sequence.blocks, sequence.windows, sequence.recurrence = array("i"), [], None
         sequence.capacity = 0
@@ -277,7 +284,7 @@ class KVCache:
         needs = [group.needs(depth, first) for group in self.groups]
         used = [slot for slot in filled if slot.depth in needs[slot.group]]
         for slot in used:
-            self.groups[slot.group].publish(slot.blocks[0], hashes, slot.depth)
+            self.groups[slot.group].publish(slot.blocks[0], hashes, slot.depth, sequence.tenancy)
         if depth > first:
             self._jump(sequence, depth, filled=(slot.blocks[0] for slot in used))
         else:
@@ -289,6 +296,21 @@ class KVCache:
         for index, blocks in enumerate(reserved.targets):
             held += blocks[:: self.layout.blocks_each(index)]
         self.pool.release(held)  # together, so that a snapshot leaves before the blocks under it
+
+    def _keep(self, sequence: Sequence) -> None:
+        """For a later turn, which goes on from the end of the reply, or else of the prompt.
+
+        The tiers get their copies now, so that no burst can evict a block before it is copied.
+        """
+        keep_s, tokens = sequence.retention
+        end = min(sequence.committed, tokens // self.block_size if tokens else sequence.committed)
+        points = (end,) if self.layout.keeps_all else (min(sequence.prompt_depth, end), end)
+        depths = [self.cached_depth(sequence.hashes[:point]) for point in points]
+        needed = (g.entries(sequence.hashes, g.needs(d)) for g in self.groups for d in depths)
+        entries = list(dict.fromkeys(itertools.chain.from_iterable(needed)))
+        self.pool.keep(entries, sequence.tenancy, 1e3 * keep_s)
+        if self.tiers:
+            self.tiers.offload(entries)
 
     def _jump(
         self, sequence: Sequence, depth: int, is_hit: bool = False, filled: Iterable[int] = ()

@@ -53,6 +53,7 @@ class Scheduler:
         in a step that has room for it beside all the others, so they always fit.
         """
         admission = self._admission
+        self.cache.pool.set_clock(now_ms)
         may_preempt = not self.cache.in_flight  # a victim's blocks are not free until its step ends
         if not admission.put_in_order(now_ms, may_preempt):
             return None

@@ -62,14 +62,15 @@ class StateGroup(Group):
         own = _recurrence(sequence)
         for point in sorted(point for point in own.pending if point <= depth):
             first = own.pending.pop(point)[0]
-            entry = self.publish(first, sequence.hashes, point - 1)
+            entry = self.publish(first, sequence.hashes, point - 1, sequence.tenancy)
             self._pool.release([first])
             if not self._is_lasting(sequence, point):
                 own.recent.append(entry)
         while len(own.recent) > _REPLY_SNAPSHOTS:
             self._pool.drop_unused(own.recent.pop(0))
         if self._ends_lease(sequence, depth) and not own.origin:
-            self.publish(own.live[0], sequence.hashes, depth - 1)  # no step writes it again
+            # No step writes it again.
+            self.publish(own.live[0], sequence.hashes, depth - 1, sequence.tenancy)
 
     def jump(self, sequence: Sequence, depth: int, shared: list[int], filled: set[int]) -> None:
         own = _recurrence(sequence)

@@ -16,6 +16,7 @@ from splitserve.config import Config, Role
 from splitserve.core.block_hash import chain_root
 from splitserve.core.errors import StartupError
 from splitserve.engine.engine import Engine
+from splitserve.engine.eviction import LRU, EvictionPolicy
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.runner import Runner, RunnerOptions
 from splitserve.engine.scheduler import Scheduler
@@ -149,7 +150,9 @@ def _load(
     limits = profiles[slot.role]
     cost = measure_step_cost(runner, options, spec, layout)
     growth = cost.growth(config.block_size, limits.max_num_batched_tokens)
-    cache = KVCache(blocks, layout, chain_root(fingerprint), growth)
+    is_lru = config.kv_eviction_policy == "lru"
+    policy = LRU if is_lru else EvictionPolicy(growth, config.kv_retention_share)
+    cache = KVCache(blocks, layout, chain_root(fingerprint), policy)
     engine = Engine(runner, Scheduler(cache, limits), cost)
     if loader:
         drafter = loader.start(runner, engine.scheduler)

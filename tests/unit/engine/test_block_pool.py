@@ -5,7 +5,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from splitserve.core.block_hash import extend_hashes
 from splitserve.engine.block_pool import BlockPool
-from splitserve.engine.eviction import CacheEntry
+from splitserve.engine.eviction import CacheEntry, EvictionPolicy
 
 
 def commit(pool, block, hashes, depth):
@@ -18,7 +18,7 @@ HASHES = st.sampled_from([bytes([i]) for i in range(12)])
 class PoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.pool = BlockPool(8)
+        self.pool = BlockPool(8, EvictionPolicy())
         self.holdings = []
         self.contents = {}
         self.published = set()
@@ -89,7 +89,7 @@ def use(pool, tokens):
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=8)), st.sampled_from([0, 0.5]), st.booleans())
 def test_a_tail_is_evicted_before_its_prefix(prompts, cost_growth, offloads):
-    pool = BlockPool(12, cost_growth)
+    pool = BlockPool(12, EvictionPolicy(cost_growth))
     for prompt in prompts:
         use(pool, prompt)
         if offloads:
@@ -99,7 +99,7 @@ def test_a_tail_is_evicted_before_its_prefix(prompts, cost_growth, offloads):
 
 @pytest.mark.parametrize(("newer_prompts", "hits"), [(3, 4), (30, 0)])
 def test_a_reused_prefix_outlasts_newer_ones_but_not_for_good(newer_prompts, hits):
-    pool = BlockPool(8)
+    pool = BlockPool(8, EvictionPolicy())
     for _ in range(50):
         use(pool, [0] * 4)
     for first in range(1, newer_prompts + 1):
@@ -109,14 +109,14 @@ def test_a_reused_prefix_outlasts_newer_ones_but_not_for_good(newer_prompts, hit
 
 @pytest.mark.parametrize(("cost_growth", "hits"), [(0, 6), (0.1, 8)])
 def test_a_block_that_is_dear_to_compute_outlasts_a_cheap_one(cost_growth, hits):
-    pool = BlockPool(10, cost_growth)
+    pool = BlockPool(10, EvictionPolicy(cost_growth))
     for prompt in ([0] * 8, [1] * 2, [2] * 2):
         use(pool, prompt)
     assert use(pool, [0] * 8) == hits
 
 
 def test_blocks_are_to_save_once_and_only_past_the_watermark():
-    pool = BlockPool(16)
+    pool = BlockPool(16, EvictionPolicy())
     for first in range(6):
         use(pool, [first] * 2)
     assert pool.take_offload_candidates(1000) == []
@@ -129,7 +129,7 @@ def test_blocks_are_to_save_once_and_only_past_the_watermark():
 
 def test_the_lead_spares_a_small_tier_and_forgets_a_long_prompt():
     def doomed(tier_blocks, later_prompts):
-        pool = BlockPool(100)
+        pool = BlockPool(100, EvictionPolicy())
         use(pool, [0] * 90)
         for first in range(1, later_prompts + 1):
             use(pool, [first] * 10)
@@ -141,7 +141,7 @@ def test_the_lead_spares_a_small_tier_and_forgets_a_long_prompt():
 
 @pytest.mark.parametrize("pressure", [0, 8])
 def test_a_block_that_was_computed_twice_leaves_no_hole_in_its_chain(pressure):
-    pool, hashes = BlockPool(12), extend_hashes([], b"", [0] * 4, 1)
+    pool, hashes = BlockPool(12, EvictionPolicy()), extend_hashes([], b"", [0] * 4, 1)
     use(pool, [0, 0])
     pool.share(blocks := pool.longest_prefix(hashes[:1]), hit=True)
     blocks += pool.allocate(3)

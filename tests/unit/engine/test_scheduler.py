@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.core.cache_layout import BlockSlot, block_key
+from splitserve.core.retention import Retention
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.processors import ProcessorError
 from splitserve.engine.sequence import (
@@ -56,6 +57,9 @@ class Traffic:
     def reloadable(self, hashes, depth):
         return self.rng.randint(0, max(len(hashes) - depth, 0)) if self.rng.random() < 0.3 else 0
 
+    def offload(self, entries):
+        assert self.scheduler.cache.pool.still_lists(entries)
+
     def request(self):
         length = self.rng.randint(1, self.capacity - 1)
         shared = self.rng.randint(0, length)
@@ -78,6 +82,7 @@ class Traffic:
         }
         fields["parks"] = self.rng.random() < 0.3
         fields |= {"tenancy": self.rng.choice(self.tenants), "due_ms": self.rng.choice([0, 0, -1])}
+        fields["retention"] = Retention(self.rng.choice([0, 0.001, 60]), self.rng.choice([0, 9]))
         fields["cache_salt"] = SALTS[fields["tenancy"].name]
         self.requests.append(add(self.engine, prompt, fields, **params))
 

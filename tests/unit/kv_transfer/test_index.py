@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.core.block_hash import extend_hashes
-from splitserve.engine.eviction import CacheEntry
+from splitserve.engine.eviction import CacheEntry, EvictionPolicy
 from splitserve.kv_transfer.tiers.index import TierIndex
 
 PROMPTS = st.lists(st.integers(0, 2), max_size=9)
@@ -12,7 +12,7 @@ def save(index, tokens):
     chain = extend_hashes([], b"", tokens, 1)
     for depth, (block_hash, parent) in enumerate(zip(chain, [None, *chain], strict=False)):
         if block_hash in index.entries:
-            index.renew(block_hash, hits=1)
+            index.renew(index.entries[block_hash], hits=1)
         elif index.make_room(parent) is not None:
             index.add(CacheEntry(block_hash, parent, depth, block=0))
     return chain
@@ -20,7 +20,7 @@ def save(index, tokens):
 
 @given(st.lists(PROMPTS))
 def test_it_stays_within_its_size_and_keeps_prefixes_and_the_newest_chain(prompts):
-    index = TierIndex(6, 0.1)
+    index = TierIndex(6, EvictionPolicy(0.1))
     for prompt in prompts:
         assert set(save(index, prompt)[:6]) <= index.entries.keys()
         assert len(index.entries) <= 6
@@ -29,7 +29,7 @@ def test_it_stays_within_its_size_and_keeps_prefixes_and_the_newest_chain(prompt
 
 @given(st.lists(st.tuples(PROMPTS, st.integers(0, 9))))
 def test_dropped_blocks_never_leave_it_stuck(steps):
-    index = TierIndex(6, 0.1)
+    index = TierIndex(6, EvictionPolicy(0.1))
     for prompt, depth in steps:
         for block_hash in save(index, prompt)[depth : depth + 1]:
             index.drop(block_hash)

@@ -8,6 +8,7 @@ from typing import Any
 
 import simpy
 
+from splitserve.engine.eviction import EvictionPolicy
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.port import Arguments, EnginePort
 from splitserve.engine.scheduler import Scheduler
@@ -54,7 +55,7 @@ class VirtualWorker(EnginePort):
     ) -> None:
         """With `jumps`, a run of steps in which nothing but lengths change is taken as one."""
         growth = facts.cost.growth(facts.block_size, limits.max_num_batched_tokens)
-        cache = KVCache(facts.total_blocks, facts.layout, cost_growth=growth)
+        cache = KVCache(facts.total_blocks, facts.layout, policy=EvictionPolicy(growth))
         super().__init__(Scheduler(cache, limits))
         self.facts = facts
         self.tally = Counter[str]()  # of what routers and the directory would hear from it
