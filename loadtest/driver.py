@@ -12,6 +12,7 @@ from splitserve.loadtest.record import Record
 from splitserve.loadtest.summary import Interval
 from splitserve.loadtest.targets.target import RequestFailedError, Target
 
+LATER_TURN = ", later turn"  # ends the label of an agent's turn after its first
 _ERROR_CHARS = 200
 _Listener = Callable[[Record], None]
 
@@ -97,6 +98,8 @@ class _Sender:
 
     async def _converse(self, request: PlannedRequest) -> None:
         reply = await self._measure(request)
+        if request.cache_key:
+            request = replace(request, label=request.label + LATER_TURN)
         for turn in request.next_turns:
             send_s = self._now_s() + turn.think_s
             if reply is None or send_s >= self._pacing.duration_s:

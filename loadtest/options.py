@@ -34,8 +34,8 @@ Mix = Annotated[
     str | None,
     Option(
         help="A weighted mix of short, long_input, long_output, long_conversation, "
-        "structured_or_parallel, shared_prefix, and mean prompt and output tokens such as "
-        "2000/300. Default: short:3,long_input:1."
+        "structured_or_parallel, shared_prefix, agent, and mean prompt and output tokens such "
+        "as 2000/300. Default: short:3,long_input:1."
     ),
 ]
 Trace = Annotated[

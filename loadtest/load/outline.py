@@ -38,6 +38,7 @@ class PlannedRequest:
     choices: int = 1
     next_turns: tuple[Turn, ...] = ()  # only after a prompt of messages
     clipped: bool = False  # shortened to fit the server's context
+    cache_key: str = ""  # the `prompt_cache_key` of all its turns
 
     @property
     def is_chat(self) -> bool:
@@ -70,6 +71,7 @@ class Outline:
     chat: bool = False
     next_turns: tuple[TurnOutline, ...] = ()
     clipped: bool = False
+    session: str = ""  # if it has one, it tells the server that it will come back
 
     @property
     def prompt_tokens(self) -> int:
@@ -113,6 +115,7 @@ class Outline:
             self.choices,
             turns,
             self.clipped,
+            self.session and f"{salt}/{self.session}",
         )
 
 

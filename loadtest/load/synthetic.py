@@ -23,6 +23,8 @@ class Kind:
     shared_tokens: int = 0
     turns: int = 1
     choices: int = 1
+    think_s: float = MEAN_THINK_S  # between a reply and the next turn
+    fan_out: int = 0  # so many agents in a row begin from one task, and send a `prompt_cache_key`
 
 
 KINDS = {
@@ -32,6 +34,7 @@ KINDS = {
     "long_conversation": Kind(48, 64, turns=6),
     "structured_or_parallel": Kind(128, 64, choices=4),
     "shared_prefix": Kind(32, 64, shared_tokens=1024),
+    "agent": Kind(256, 32, shared_tokens=768, turns=6, think_s=10, fan_out=3),
 }
 
 
@@ -81,6 +84,8 @@ def mixed(
     rng = random.Random(f"requests/{seed}")
     kinds = {name: _kind(name) for name in mix}
 
+    tasks: list[tuple[int, list[Piece]]] = []  # a tenant and a prefix for each agent yet to come
+
     def around(tokens: int) -> int:
         return max(1, round(tokens * length_scale * rng.uniform(0.5, 1.5)))
 
@@ -92,9 +97,14 @@ def mixed(
         if kind.shared_tokens:
             name = f"system/{tenant}/{rng.randrange(_SYSTEM_PROMPTS_PER_TENANT)}"
             pieces.insert(0, Piece(name, round(kind.shared_tokens * length_scale)))
+        if kind.fan_out:
+            if not tasks:
+                task = Piece(f"task/{number}", around(kind.prompt_tokens))
+                tasks = [(tenant, [pieces[0], task])] * kind.fan_out
+            tenant, pieces[:1] = tasks.pop()
         turns = []
         for _ in range(kind.turns - 1):
-            think_s = rng.expovariate(1 / MEAN_THINK_S)
+            think_s = rng.expovariate(1 / kind.think_s)
             lengths = around(kind.prompt_tokens), around(kind.output_tokens)
             turns.append(TurnOutline(think_s, *lengths))
         yield Outline(
@@ -106,4 +116,5 @@ def mixed(
             choices=kind.choices,
             chat=bool(turns),
             next_turns=tuple(turns),
+            session=f"session/{number}" if kind.fan_out else "",
         )

@@ -32,6 +32,7 @@ class GrpcTarget(Target):
             temperature=float(request.choices > 1),
             ignore_eos=True,
             n=request.choices,
+            prompt_cache_key=request.cache_key or None,
         )
         prompt = {"messages" if request.is_chat else "token_ids": request.prompt}
         call = self._stub.Generate(

@@ -56,6 +56,8 @@ class OpenAITarget(Target):
         }
         if request.choices > 1:  # vLLM refuses several greedy answers
             body |= {"n": request.choices, "temperature": 1}
+        if request.cache_key:
+            body["prompt_cache_key"] = request.cache_key
         if self.inspector.is_splitserve:
             body["return_token_ids"] = True
         return orjson.dumps(body)

@@ -32,7 +32,7 @@ def test_a_seed_repeats_the_load_but_not_the_prompts():
     assert workload("short", seed=1).preview() != workload("short").preview()
 
 
-@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"shared_prefix"}))
+@pytest.mark.parametrize("kind", sorted(set(KINDS) - {"shared_prefix", "agent"}))
 def test_the_router_sees_each_kind_as_its_shape(kind):
     for outline in workload(kind).preview():
         assert kind == classify(
@@ -48,6 +48,15 @@ def test_each_tenant_has_its_own_system_prompts():
     requests = list(workload("shared_prefix", tenants=2).requests())
     ours, theirs = ({tuple(r.prompt[:1024]) for r in requests if r.tenant == t} for t in (0, 1))
     assert len(ours) == len(theirs) == 4 and not ours & theirs
+
+
+def test_agents_fan_out_from_a_task_and_each_has_its_own_key():
+    agents = [r for r in workload("agent,short", tenants=4).requests() if r.label == "agent"][:30]
+    starts = [(r.tenant, tuple(r.prompt[0]["content"].split()[: 768 + 128])) for r in agents]
+    assert [len(list(group)) for _, group in itertools.groupby(starts)] == [3] * 10
+    assert len({r.prompt[0]["content"] for r in agents}) == len({r.cache_key for r in agents}) == 30
+    assert {len(r.next_turns) for r in agents} == {5}
+    assert not any(r.cache_key for r in workload("long_conversation").requests())
 
 
 def test_long_requests_are_refused_unless_clipping_is_asked_for():
