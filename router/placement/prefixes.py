@@ -99,8 +99,8 @@ class PrefixIndex:
 
     def _remember(self, worker: Worker, chain: list[bytes]) -> None:
         hashes = self._remembered.setdefault(worker.account, OrderedDict())
+        hashes.update(dict.fromkeys(chain[_count_leading(chain, hashes) :]))
         for block_hash in reversed(chain):  # like the pool, it forgets tails first
-            hashes[block_hash] = None
             hashes.move_to_end(block_hash)
         while len(hashes) > worker.total_blocks:
             hashes.popitem(last=False)

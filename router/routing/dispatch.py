@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Hashable
 from typing import Protocol
 
 from splitserve.config import Config
-from splitserve.core.block_hash import extend_hashes, reusable_blocks, salted
+from splitserve.core.block_hash import reusable_blocks, salted
 from splitserve.core.errors import UnavailableError
 from splitserve.core.holding import Holding
 from splitserve.kv_transfer.directory.lookup import Directory
@@ -21,6 +21,7 @@ from splitserve.router.placement.policy import Policy
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 from splitserve.router.routing.assignment import Assignment, clock_ms
 from splitserve.router.routing.candidates import Bounds, candidates
+from splitserve.router.routing.hashes import hash_prompt
 from splitserve.router.routing.retries import Suspects
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.router.workers.registry import WorkerRegistry
@@ -200,8 +201,8 @@ class Dispatcher:
         prefixes = {}
         for kv_key, group in groups.items():
             size = group[0].worker.block_size
-            reusable = token_ids[: reusable_blocks(len(token_ids), size) * size]
-            chain = extend_hashes([], salted(group[0].root, cache_salt), reusable, size)
+            blocks = reusable_blocks(len(token_ids), size)
+            chain = hash_prompt(salted(group[0].root, cache_salt), token_ids, blocks, size)
             holdings = await self._look_up(group, chain) if chain and cacheable else {}
             prefixes[kv_key] = Prefix(chain, holdings, cacheable)
         return prefixes

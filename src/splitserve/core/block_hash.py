@@ -10,10 +10,18 @@ def extend_hashes(
     hashes: list[bytes], root: bytes, token_ids: Sequence[int], block_size: int
 ) -> list[bytes]:
     """Append to `hashes` one for each full block of `token_ids` that it does not cover yet."""
-    parent = hashes[-1] if hashes else root
-    rest = token_ids[len(hashes) * block_size :]
-    packed = struct.pack(f"{len(rest)}i", *rest)
-    width = 4 * block_size
+    rest = pack_tokens(token_ids[len(hashes) * block_size :])
+    hashes += chain_packed(hashes[-1] if hashes else root, rest, block_size)
+    return hashes
+
+
+def pack_tokens(token_ids: Sequence[int]) -> bytes:
+    return struct.Struct(f"{len(token_ids)}i").pack(*token_ids)
+
+
+def chain_packed(parent: bytes, packed: bytes, block_size: int) -> list[bytes]:
+    """The hashes of the full blocks that follow `parent`."""
+    hashes, width = [], 4 * block_size
     for end in range(width, len(packed) + 1, width):
         parent = hashlib.sha256(parent + packed[end - width : end]).digest()
         hashes.append(parent)
