@@ -16,7 +16,14 @@ from pydantic import (
 )
 
 from splitserve.core.requests.json_limits import check_depth, load_json, load_slowly
-from splitserve.core.requests.sampling import JsonObject, Schema, Strict, Tolerant, check_count
+from splitserve.core.requests.sampling import (
+    CacheControl,
+    JsonObject,
+    Schema,
+    Strict,
+    Tolerant,
+    check_count,
+)
 
 MAX_MESSAGES = 16_384
 MAX_CALLS = 16_384  # in all of a chat's messages
@@ -38,7 +45,8 @@ class _OpenModel(BaseModel):
 
     def for_template(self) -> dict[str, Any]:
         """The fields that are set. Unlike `model_dump`, this lets other threads run meanwhile."""
-        return {key: value for key, value in self if value is not None and key != "cache_control"}
+        fields = vars(self) | self.__pydantic_extra__ | {"cache_control": None}
+        return {key: value for key, value in fields.items() if value is not None}
 
 
 class PastFunction(_OpenModel):
@@ -65,6 +73,7 @@ class Message(_OpenModel):
     role: Literal["system", "user", "assistant", "tool"]
     content: str = ""
     tool_calls: list[PastCall] | None = Field(None, max_length=1024, fail_fast=True)
+    cache_control: CacheControl | None = None
 
     def for_template(self) -> dict[str, Any]:
         calls = [call.for_template() for call in self.tool_calls or ()]
@@ -78,6 +87,9 @@ class Message(_OpenModel):
         if len(values) > MAX_VALUES:
             raise ValueError(f"it has over the limit of {MAX_VALUES:,} keys")
         parts = values.get("content")
+        if isinstance(parts, list) and not values.get("cache_control"):
+            marks = [part.get("cache_control") for part in parts if isinstance(part, dict)]
+            values = values | {"cache_control": next(filter(None, marks), None)}
         if isinstance(parts, list) and any(map(_is_thought, parts)):
             thought = "\n".join([part["thinking"] for part in parts if _is_thought(part)])
             values = values | {"reasoning_content": values.get("reasoning_content") or thought}
@@ -114,7 +126,7 @@ class Message(_OpenModel):
 
 
 class _WithCacheHint(Tolerant):
-    without_effect = frozenset(["cache_control"])  # prefixes are cached without being asked
+    cache_control: CacheControl | None = None
 
 
 class Function(_WithCacheHint):
@@ -140,6 +152,7 @@ class Tool(_WithCacheHint):
     def for_template(self) -> dict[str, Any]:
         shown = {key: value for key, value in self.function if value is not None}
         shown.pop("strict", None)
+        shown.pop("cache_control", None)
         return {"type": self.type, "function": shown}
 
 
@@ -191,6 +204,13 @@ class Chat(Strict):
         if isinstance(self.tool_choice, NamedChoice):
             return [f for f in functions if f.name == self.tool_choice.function.name]
         return functions
+
+    @property
+    def cache_marks(self) -> list[tuple[int, CacheControl]]:
+        """Each with the index of its message. Templates write the tools beside the first."""
+        marks = [(0, tool.cache_control or tool.function.cache_control) for tool in self.tools]
+        marks += enumerate(message.cache_control for message in self.messages)
+        return [(index, mark) for index, mark in marks if mark]
 
     def count_chars(self) -> int:
         """The length of its messages, calls and tools, without what a template adds."""
