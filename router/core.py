@@ -1,8 +1,9 @@
 """All that a protocol adapter needs. It calls `admit`, then `read`, then `accept`."""
 
+import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Iterator, Sequence
 from typing import NamedTuple
 
 from splitserve.config import Config
@@ -46,6 +47,8 @@ class Router:
         self.tokenizer = tokenizer
         self.registry = registry
         self.directory = directory
+        self.resources = contextlib.AsyncExitStack()  # the adapters' own, which close with it
+        self._detached: set[asyncio.Task[None]] = set()
         self.dispatcher = Dispatcher(config, registry, directory)
         self.metrics = Metrics(config, registry, self.dispatcher.placer)
         self.client_faults = ClientFaults(self.metrics.registry)
@@ -118,11 +121,26 @@ class Router:
         checked_ids = await self.tokenize(token_ids, context)
         return await in_thread(lambda: self.tokenizer.decode(checked_ids))
 
+    def detach(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        """Runs work that no connection waits for. A drain waits for it, and `close` cancels it."""
+        task = asyncio.create_task(work)
+        self._detached.add(task)
+        task.add_done_callback(self._detached.discard)
+        return task
+
+    async def finish_detached(self) -> None:
+        while self._detached:
+            await asyncio.wait(self._detached)
+
     def stop_copying(self) -> None:
         if self._shadow:
             self._shadow.close()
 
     async def close(self) -> None:
         self.stop_copying()
+        for task in self._detached:
+            task.cancel()
+        await self.finish_detached()
+        await self.resources.aclose()
         await self._gate.close()
         await self._reporter.close()

@@ -114,7 +114,10 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
                 router.stop_copying()
                 grace_s = config.drain_timeout_s + _FINISH_S + 2 * _FAREWELL_S
                 stopping.append(asyncio.create_task(server.stop(grace_s)))
-            await asyncio.wait(stopping, timeout=timeout_s)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await asyncio.wait(stopping)
+                    await router.finish_detached()
 
         try:
             drain = functools.partial(finish, config.drain_timeout_s)

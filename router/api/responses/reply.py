@@ -1,0 +1,131 @@
+"""The response object from its creation to its end, and the numbered events of its stream."""
+
+import itertools
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from splitserve.core.outputs import Chunk, Usage
+from splitserve.router.api.http.errors import error_body, status_of
+from splitserve.router.api.http.replies import named_event
+from splitserve.router.api.responses.options import ENCRYPTED_REASONING
+from splitserve.router.api.responses.output import Output
+from splitserve.router.api.responses.output_items import Event
+from splitserve.router.api.responses.requests import ResponseRequest
+from splitserve.text.tokenizer import Tokenizer
+
+_ERROR_CODES = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
+_ECHOED = (
+    *("instructions", "previous_response_id", "store", "background", "metadata"),
+    *("parallel_tool_calls", "top_logprobs", "truncation"),
+)
+
+
+def failure(message: str, code: str = "server_error") -> dict[str, Any]:
+    """The fields of a response that has failed."""
+    return {"status": "failed", "error": {"code": code, "message": message}}
+
+
+class Reply:
+    """Each step returns its events, which are empty unless the client asked for a stream."""
+
+    def __init__(
+        self, response_id: str, model: str, request: ResponseRequest, tokenizer: Tokenizer
+    ) -> None:
+        options = request.options
+        self.id = response_id
+        self.response: dict[str, Any] = {
+            "id": response_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "model": model,
+            "output": [],
+            "usage": None,
+        } | _echo(request, tokenizer.defaults)
+        self._output = Output(
+            response_id,
+            request.tools.callees,
+            ENCRYPTED_REASONING in options.include,
+            tokenizer.special_ids if options.skip_special_tokens else frozenset(),
+        )
+        self._is_streamed = options.stream
+        self._numbers = itertools.count()
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.response["status"] != "in_progress")
+
+    def begin(self) -> bytes:
+        return self._write([self._event("created"), self._event("in_progress")])
+
+    def add(self, chunk: Chunk) -> bytes:
+        events = self._output.add(chunk)
+        if chunk.usage:
+            self.response |= {"usage": _usage(chunk.usage), "route": chunk.route}
+            if chunk.finish_reason == "length":
+                details = {"reason": "max_output_tokens"}
+                events += self._end({"status": "incomplete", "incomplete_details": details})
+            else:
+                events += self._end({"status": "completed", "completed_at": int(time.time())})
+        return self._write(events)
+
+    def fail(self, error: Exception) -> bytes:
+        code = _ERROR_CODES.get(status_of(error), "server_error")
+        return self._write(self._end(failure(error_body(error)["error"]["message"], code)))
+
+    def cancel(self) -> bytes:
+        return self._write(self._end({"status": "cancelled"}))
+
+    def last_event(self) -> bytes:
+        status = self.response["status"]
+        return self._write([self._event("incomplete" if status == "cancelled" else status)])
+
+    def _end(self, outcome: dict[str, Any]) -> list[Event]:
+        last_status = "completed" if outcome["status"] == "completed" else "incomplete"
+        events = [] if self.has_ended else self._output.end(last_status)
+        self.response |= outcome | {"output": self._output.items}
+        return events
+
+    def _event(self, name: str) -> Event:
+        return {"type": f"response.{name}", "response": self.response}
+
+    def _write(self, events: list[Event]) -> bytes:
+        if not self._is_streamed:
+            return b""
+        numbered = [event | {"sequence_number": next(self._numbers)} for event in events]
+        return b"".join(map(named_event, numbered))
+
+
+def _echo(request: ResponseRequest, model_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that a response repeats."""
+    options = request.options
+    echoed = {name: getattr(options, name) for name in _ECHOED}
+    for name in ("temperature", "top_p"):
+        value = getattr(options, name)
+        is_given = name in options.model_fields_set
+        echoed[name] = value if is_given else model_defaults.get(name, value)
+    retention = options.prompt_cache_retention
+    return echoed | {
+        "max_output_tokens": options.max_tokens,
+        "reasoning": {"effort": options.reasoning.effort, "summary": None},
+        "text": {"format": options.text.format.echo(), "verbosity": options.text.verbosity},
+        "tools": request.tools.echoed_tools,
+        "tool_choice": request.tools.echoed_choice,
+        "prompt_cache_key": options.prompt_cache_key or None,
+        "prompt_cache_retention": retention and retention.replace("-", "_"),
+    }
+
+
+def _usage(usage: Usage) -> dict[str, Any]:
+    return {
+        "input_tokens": usage.prompt_tokens,
+        # Caching is never charged apart, so no token counts as written.
+        "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+        "total_tokens": usage.total_tokens,
+    }

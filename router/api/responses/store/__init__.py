@@ -1,0 +1,1 @@
+"""Where responses are kept: in Redis, or without one in the router's memory."""
