@@ -3,16 +3,26 @@
 from typing import cast
 
 from splitserve.core.sampling_params import SPECS, SamplingParams
+from splitserve.engine.processors import mask_bytes
 from splitserve.engine.sequence import GenerationParams, PromptScoring, Sequence
 from splitserve.kv_transfer.messages import apply_claim
 from splitserve.v1.decode_pb2 import Job
 
 
-def sequence_of(job: Job, parent: Sequence | None) -> Sequence:
+def edited_ids(job: Job) -> list[int]:
+    """The tokens whose logits it may change one by one."""
+    banned = (token for word in job.bad_words for token in word.token_ids[-1:])
+    return [*job.logit_bias, *job.stop_token_ids, *banned]
+
+
+def sequence_of(job: Job, parent: Sequence | None, vocab_size: int) -> Sequence:
+    mask, size = job.allowed_token_mask, mask_bytes(vocab_size)
     params = GenerationParams(
         max_tokens=job.max_tokens,
         min_tokens=job.min_tokens,
         logit_bias=dict(job.logit_bias),
+        bad_words=[tuple(word.token_ids) for word in job.bad_words],
+        allowed_token_mask=mask[:size].ljust(size, b"\0") if mask else None,
         seed=job.seed,
         choice=job.choice,
         stop_token_ids=frozenset(job.stop_token_ids),

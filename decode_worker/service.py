@@ -12,7 +12,7 @@ from opentelemetry.trace import Span
 
 from splitserve.config import Role
 from splitserve.core.tasks import restart_on_error
-from splitserve.decode_worker.jobs import sequence_of
+from splitserve.decode_worker.jobs import edited_ids, sequence_of
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.processors import Processor, ProcessorError
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
@@ -65,6 +65,7 @@ class DecodeService(DecodeServicer):
         self.grammars = grammars
         self.status = status
         self._sessions: set[_Session] = set()
+        status.info.job_fields.extend(pb.Job.DESCRIPTOR.fields_by_name)
 
     async def Attach(  # type: ignore[override]
         self, requests: AsyncIterator[pb.AttachRequest], context: Context
@@ -187,14 +188,14 @@ class _Session:
 
     def start(self, job: pb.Job) -> None:
         longest = job.prompt_tokens + job.max_tokens
-        other_ids = [*job.logit_bias, *job.stop_token_ids]
-        if problem := token_problem(self._status.info, job.token_ids, longest, other_ids):
+        info = self._status.info
+        if problem := token_problem(info, job.token_ids, longest, edited_ids(job)):
             self._warn(job.origin.request_id, f"refused a job: {problem}")
             self._outgoing.refused[job.id] = problem
             self._has_news.set()
             return
         parent = self.jobs.get(job.parent_id) if job.HasField("parent_id") else None
-        sequence = sequence_of(job, parent.sequence if parent else None)
+        sequence = sequence_of(job, parent.sequence if parent else None, info.vocab_size)
         request_id = job.origin.request_id
         span = self._transfers.tracer.follow("decode", job.origin.traceparent)
         annotate(span, {"request_id": request_id, "choice": job.choice})

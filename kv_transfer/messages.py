@@ -28,6 +28,7 @@ def token_problem(
 def apply_claim(claim: Claim, sequence: Sequence) -> None:
     slack_ms = min(claim.slack_ms, _PATIENCE_MS) if claim.HasField("slack_ms") else _PATIENCE_MS
     sequence.due_ms = clock_ms() + slack_ms
+    sequence.request_priority = claim.request_priority
     sequence.cache_salt = claim.salt
     sequence.retention = Retention(claim.keep_s, claim.keep_tokens)
     if claim.tenant:
@@ -38,6 +39,7 @@ def claim_of(sequence: Sequence) -> Claim:
     return Claim(
         tenant=sequence.tenancy.name,
         priority=sequence.tenancy.priority,
+        request_priority=sequence.request_priority,
         salt=sequence.cache_salt,
         slack_ms=sequence.due_ms - clock_ms(),
         keep_s=sequence.retention.keep_s,

@@ -20,11 +20,13 @@ from splitserve.router.admission.prompts import ModelLimits, Prompt, Tokenized, 
 from splitserve.router.admission.quotas import Queue, RequestContext
 from splitserve.router.admission.request import Subrequest, ValidRequest, shared_job
 from splitserve.router.admission.shape import classify
+from splitserve.router.admission.token_bans import token_bans
 from splitserve.router.admission.validation import check_sampling, with_model_defaults
 from splitserve.router.workers.registry import WorkerRegistry
 from splitserve.text.grammar import constrains_calls, write_grammar
 from splitserve.text.markup import Markup
 from splitserve.text.tokenizer import Tokenizer
+from splitserve.v1.decode_pb2 import Job
 
 Parsed = TypeVar("Parsed")
 # A protocol's parser. It adds to the set the unknown fields that it ignores.
@@ -89,10 +91,12 @@ class Gate:
         most_tokens = size_limits.most_output_tokens(sampling, len(prompts))
         default_tokens = min(tokenizer.defaults.get("max_tokens", most_tokens), most_tokens)
         grammar = await self._grammar(sampling, chat, tokenized[0].markup, context)
-        size_limits.check_size(sampling, [len(each.ids) for each in tokenized], len(grammar))
         stop_ids = frozenset(sampling.stop_token_ids)
         if not sampling.ignore_eos:
             stop_ids |= {token for token in tokenizer.eos_ids if token < limits.vocab_size}
+        bans = await self._bans(sampling, len(prompts), stop_ids, limits, context)
+        rules_bytes = len(grammar) + bans.ByteSize()
+        size_limits.check_size(sampling, [len(each.ids) for each in tokenized], rules_bytes)
 
         subrequests = []
         for prompt, each in zip(prompts, tokenized, strict=True):
@@ -107,6 +111,8 @@ class Gate:
                 structured_or_parallel=bool(grammar) or sampling.n > 1,
                 long_input_tokens=limits.long_input_tokens,
             )
+            job = shared_job(sampling, stop_ids, grammar, limits.vocab_size, context)
+            job.MergeFrom(bans)
             subrequest = Subrequest(
                 prompt_ids=each.ids,
                 shape=shape,
@@ -115,7 +121,7 @@ class Gate:
                 stop_token_ids=stop_ids,
                 echo=await self._echo(prompt, each.ids, sampling) if sampling.echo else None,
                 markup=each.markup,
-                job=shared_job(sampling, stop_ids, grammar, limits.vocab_size, context),
+                job=job,
                 context=context,
             )
             subrequests.append(subrequest)
@@ -162,6 +168,23 @@ class Gate:
         if isinstance(prompt, str) and sampling.truncate_prompt_tokens is None:
             return prompt
         return await in_thread(lambda: self._tokenizer.decode(ids))
+
+    async def _bans(
+        self,
+        sampling: RequestOptions,
+        prompts: int,
+        stop_ids: frozenset[int],
+        limits: ModelLimits,
+        context: RequestContext,
+    ) -> Job:
+        if not (sampling.bad_words or sampling.allowed_token_ids):
+            return Job()
+        async with self._threads[context.tenancy]:
+            return await in_thread(
+                lambda: token_bans(
+                    sampling, prompts * sampling.n, stop_ids, self._tokenizer, limits
+                )
+            )
 
     async def _grammar(
         self,

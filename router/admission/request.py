@@ -67,6 +67,7 @@ def shared_job(
     job = make_job(sampling, stop_ids, vocab_size)
     job.grammar = grammar
     job.claim.tenant, job.claim.priority = context.tenancy
+    job.claim.request_priority = sampling.priority
     job.claim.salt = context.quota.cache_salt
     if sampling.cache_salt:  # no tenant's salt has a newline, so a request cannot spell one
         job.claim.salt += f"\n{sampling.cache_salt}"

@@ -42,8 +42,8 @@ def most_output_tokens(sampling: RequestOptions, prompts: int) -> int:
     return most
 
 
-def check_size(sampling: RequestOptions, prompt_lengths: list[int], grammar_bytes: int) -> None:
-    """Each answer has its own copy of its prompt, its grammar and its prompt's logprobs."""
+def check_size(sampling: RequestOptions, prompt_lengths: list[int], rules_bytes: int) -> None:
+    """Each answer has its own copy of its prompt, its prompt's logprobs, its grammar and bans."""
     tokens, answers = sampling.n * sum(prompt_lengths), sampling.n * len(prompt_lengths)
     logprobs = tokens * (1 + sampling.most_top_logprobs) if sampling.scores_prompt else 0
     if logprobs > _MAX_PROMPT_LOGPROBS:
@@ -52,7 +52,7 @@ def check_size(sampling: RequestOptions, prompt_lengths: list[int], grammar_byte
             f"{name}: it would give {logprobs:,} logprobs; the limit is {_MAX_PROMPT_LOGPROBS:,}",
             name,
         )
-    if 4 * tokens + answers * grammar_bytes > _MAX_JOB_BYTES:
+    if 4 * tokens + answers * rules_bytes > _MAX_JOB_BYTES:
         raise InvalidRequestError(
             f"n: the prompts and grammars of {answers:,} answers come to over "
             f"{_MAX_JOB_BYTES >> 20} MiB; ask for fewer at once",

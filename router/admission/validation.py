@@ -45,6 +45,8 @@ def _check_conflicts(sampling: RequestOptions, chat: Chat | None) -> None:
         refuse("top_logprobs", "needs logprobs to be true")
     if sampling.truncate_prompt_tokens == 0:
         refuse("truncate_prompt_tokens", "must be -1, or at least 1")
+    if sampling.allowed_token_ids == []:
+        refuse("allowed_token_ids", "it is empty; leave it out to allow every token")
     if sampling.echo and chat:
         refuse("echo", "is for prompts, not for messages")
     constrained = constrains_calls(chat, sampling.structured_outputs)
@@ -58,6 +60,8 @@ def _check_conflicts(sampling: RequestOptions, chat: Chat | None) -> None:
         for name in ("ignore_eos", "min_tokens"):
             if getattr(sampling, name):
                 refuse(name, problem)
+        if sampling.allowed_token_ids:
+            refuse("allowed_token_ids", "cannot be combined with a grammar, which picks the tokens")
 
 
 def _that_shape_draws(sampling: RequestOptions, constrains_tools: bool) -> list[str]:
@@ -68,5 +72,5 @@ def _that_shape_draws(sampling: RequestOptions, constrains_tools: bool) -> list[
     ]
     if constrains_tools:
         names.append("tools")
-    others = ("logit_bias", "stop", "structured_outputs")
+    others = ("logit_bias", "bad_words", "allowed_token_ids", "stop", "structured_outputs")
     return names + [name for name in others if getattr(sampling, name)]

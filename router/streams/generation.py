@@ -4,14 +4,18 @@ import asyncio
 import time
 from typing import NamedTuple
 
+from splitserve.core.errors import UnavailableError
 from splitserve.router.admission.request import Subrequest
 from splitserve.router.routing.assignment import Assignment
 from splitserve.router.routing.candidates import Bounds
 from splitserve.router.routing.dispatch import Assigner, Dispatcher
 from splitserve.router.routing.retries import Retries
 from splitserve.router.workers.connection import WorkerConnection
-from splitserve.v1.decode_pb2 import Job, JobStart
+from splitserve.v1.decode_pb2 import Job, JobStart, WorkerInfo
 from splitserve.v1.score_pb2 import Score
+
+# The fields of a job that change its answer and that some releases lack, with a client's names.
+_LATER_FIELDS = {"bad_words": "bad_words", "allowed_token_mask": "allowed_token_ids"}
 
 
 class FirstStart(NamedTuple):
@@ -142,7 +146,13 @@ class Generation:
         return assignment
 
     def _submit(self, assignment: Assignment, job: Job) -> None:
-        request = self.request
+        request, worker = self.request, assignment.decode.info
+        if ignored := _ignored_by(worker, request.job):
+            assignment.end(request.prompt_ids, self.token_ids, request.cache_salt)
+            raise UnavailableError(
+                f"{worker.id} is of an older release, which would ignore {ignored}; "
+                "try again when the upgrade has ended"
+            )
         job.MergeFrom(request.job)
         job.token_ids.extend(request.prompt_ids + self.token_ids)
         job.prompt_tokens, job.max_tokens = len(request.prompt_ids), self.max_tokens
@@ -211,3 +221,8 @@ class Generation:
             if not self.parks:
                 self.assignment.decode.release(self)
             self.assignment.end(self.request.prompt_ids, self.token_ids, self.request.cache_salt)
+
+
+def _ignored_by(worker: WorkerInfo, job: Job) -> str:
+    used = (field for field in _LATER_FIELDS if getattr(job, field))
+    return " and ".join(_LATER_FIELDS[field] for field in used if field not in worker.job_fields)

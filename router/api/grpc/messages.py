@@ -11,6 +11,7 @@ from splitserve.core.outputs import Chunk, Logprob, Route, usage_fields
 from splitserve.core.requests.chat import MAX_CALLS, MAX_MESSAGES, MAX_TOOLS, TOOL_MODES, Chat
 from splitserve.core.requests.sampling import (
     MAX_ANSWERS,
+    MAX_BAD_WORDS,
     MAX_CHOICES,
     MAX_KEYS,
     MAX_TOKEN_IDS,
@@ -30,6 +31,8 @@ _MOST_ENTRIES = {
     "tools": MAX_TOOLS,
     "prompts": MAX_ANSWERS,
     "token_ids": MAX_TOKEN_IDS,
+    "allowed_token_ids": MAX_TOKEN_IDS,
+    "bad_words": MAX_BAD_WORDS,
     "logit_bias": MAX_KEYS,
     "choice": MAX_CHOICES,
 }

@@ -19,13 +19,13 @@ from splitserve.core.requests.sampling import (
 _UNSUPPORTED = {
     **dict.fromkeys(("functions", "function_call"), "use tools and tool_choice"),
     **dict.fromkeys(("max_new_tokens", "max_output_tokens"), "use max_tokens"),
-    **dict.fromkeys(("allowed_token_ids", "bad_words"), "use logit_bias"),
     **dict.fromkeys(("audio", "modalities", "prompt_embeds"), "the model takes and gives text"),
     **dict.fromkeys(("suffix", "web_search_options", "moderation", "logits_processors"), ""),
     **dict.fromkeys(("structural_tag", "guided_whitespace_pattern", "early_stopping"), ""),
     **dict.fromkeys(("thinking_token_budget", "repetition_detection", "logprob_token_ids"), ""),
+    "bad_words_ids": "use bad_words",
     "best_of": "it may only equal n",
-    "chat_template": "the model's own template is used",
+    "chat_template": "start the server with --chat-template",
     "kv_transfer_params": "the router arranges hand-offs",
     "return_prompt_text": "use /tokenize and /detokenize",
     "return_tokens_as_token_ids": "use return_token_ids",
@@ -43,7 +43,7 @@ _WITHOUT_EFFECT = frozenset(
         *("user", "metadata", "store", "safety_identifier", "service_tier", "prediction"),
         *("verbosity",),
         *("models", "mode", "reasoning_format"),  # other servers', which look like misspellings
-        *("priority", "request_id", "spaces_between_special_tokens", "guided_decoding_backend"),
+        *("request_id", "spaces_between_special_tokens", "guided_decoding_backend"),
     }
 )
 GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")

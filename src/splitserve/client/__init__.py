@@ -90,7 +90,10 @@ class Sampling(SamplingParams, _TemplateOptions, total=False):
     prompt_cache_retention: str
     prefer_handoff: bool
     n: int
+    priority: int
     logit_bias: Mapping[int, float]
+    bad_words: Sequence[str]
+    allowed_token_ids: Sequence[int]
     logprobs: bool
     top_logprobs: int
     echo: bool

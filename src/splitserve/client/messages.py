@@ -102,6 +102,10 @@ def _message(message: Mapping[str, Any]) -> dict[str, Any]:
 def _proto_value(name: str, value: Any) -> Any:
     if name == "stop" and isinstance(value, str):
         return [value]
+    if name == "bad_words" and isinstance(value, str):  # protobuf would take it letter by letter
+        raise TypeError("must be a list of words")
+    if name == "allowed_token_ids" and len(value) == 0:  # which gRPC would send as unset
+        raise ValueError("it is empty; leave it out to allow every token")
     if name == "structured_outputs" and "json" in value:
         return {**value, "json": _json(value["json"])}
     if name == "tools":

@@ -37,6 +37,7 @@ class SlotAdmission:
         if sequence.parent:
             sequence.arrival = sequence.parent.arrival
             sequence.due_ms = sequence.parent.due_ms
+            sequence.request_priority = sequence.parent.request_priority
         sequence.cached_tokens = sequence.prompt_tokens
         if sequence.wants_fill:
             self._waiting_fills.add(sequence)
@@ -130,6 +131,7 @@ class SlotAdmission:
         self._lacked_blocks = 0
         self._dequeue(sequence)
         self.queue.take_slot(sequence.tenancy)
+        self.queue.promote_overdue(sequence, self.running, now_ms)
         self.running.append(sequence)
         cache.allocate(sequence, hit, scheduled)
         sequence.parent = None
@@ -237,16 +239,20 @@ class SlotAdmission:
     def _cheapest_victim(self, candidates: Iterable[Sequence]) -> Sequence | None:
         """Of the tenant that holds the most for its weight, the one with the least to recompute.
 
-        Its prompts go before its streams, which someone is reading. Leases and fills never go,
-        because a peer is reading or writing their blocks.
+        Its least urgent requests go first, and their prompts before their streams, which someone is
+        reading. Leases and fills never go, because a peer is reading or writing their blocks.
         """
         held = self._held_blocks()
 
         def cost(s: Sequence) -> tuple[float, ...]:
             return -held[s.tenancy] / s.tenancy.weight, s.is_decoding, s.computed, -s.arrival
 
-        resumable = (s for s in candidates if s.state is State.RUNNING and s.params)
-        return min(resumable, key=cost, default=None)
+        resumable = [s for s in candidates if s.state is State.RUNNING and s.params]
+        if not resumable:
+            return None
+        tenancy = min(resumable, key=cost).tenancy
+        own = (s for s in resumable if s.tenancy == tenancy)
+        return min(own, key=lambda s: (-s.request_priority, cost(s)))
 
     def _beyond_share(self, newcomer: Sequence, blocks: int) -> set[Tenancy]:
         """The tenants that would hold more than their share if the newcomer had its blocks."""

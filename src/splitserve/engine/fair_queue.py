@@ -1,7 +1,8 @@
 """Decides whose turn it is, among waiting sequences and among running ones.
 
 Priorities share tokens by weight, and the tenants of one priority share them equally. Of one
-tenant's sequences, the one that is due soonest goes first.
+tenant's sequences, those with the lowest request priority go first, and of those the one that is
+due soonest.
 """
 
 import bisect
@@ -17,7 +18,9 @@ from splitserve.engine.step import SchedulerLimits
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
 _PRESENCE_MS = 60_000  # for which a tenant is expected back
-_within_tenant = attrgetter("due_ms", "arrival")
+_PROMOTION_PERIOD = 8  # of so many of a tenant's admissions, one promotes an overdue sequence
+_FIRST_PRIORITY = -(2**63)
+_within_tenant = attrgetter("request_priority", "due_ms", "arrival")
 
 
 def _pending_tokens(sequence: Sequence) -> int:
@@ -57,6 +60,7 @@ class FairQueue:
         self._chunks = itertools.count(1)
         self._last_chunk: dict[str, int] = {}  # the number of each tenant's latest prompt chunk
         self._queues: dict[Tenancy, list[Sequence]] = {}
+        self._admissions = Counter[Tenancy]()
         step_tokens = limits.max_num_batched_tokens
         # Two steps of the lowest priority, or one of them would wipe out the others' standing.
         self._priorities = _Tally(2 * step_tokens / min(WEIGHTS.values()))
@@ -91,6 +95,25 @@ class FairQueue:
         if self.slots.total() >= self.open_slots:
             self._kept.append(tenancy)
         self.slots[tenancy] += 1
+
+    def promote_overdue(self, admitted: Sequence, running: list[Sequence], now_ms: float) -> None:
+        """Now and then puts first the most overdue sequence that an admission has overtaken.
+
+        So none starves, and a backlog that is all overdue still leaves most turns to urgent work.
+        """
+        tenancy = admitted.tenancy
+        self._admissions[tenancy] += 1
+        if self._admissions[tenancy] % _PROMOTION_PERIOD:
+            return
+        prompts = (s for s in running if s.tenancy == tenancy and not s.is_decoding)
+        overtaken = (
+            sequence
+            for sequence in (*prompts, *self._queues.get(tenancy, ()))
+            if sequence.request_priority > admitted.request_priority and sequence.due_ms < now_ms
+        )
+        if overdue := min(overtaken, key=attrgetter("due_ms", "arrival"), default=None):
+            overdue.request_priority = _FIRST_PRIORITY
+            self._queues.get(tenancy, []).sort(key=_within_tenant)
 
     def free_slot(self, tenancy: Tenancy) -> None:
         """A kept slot is freed first: its own tenant's, or else the oldest moves to an open one."""

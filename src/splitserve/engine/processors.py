@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -34,6 +35,11 @@ class Row:
     usable: bool = True  # if not, the draft before it cannot be kept
 
 
+def mask_bytes(vocab_size: int) -> int:
+    """The length of a row's mask, which has a bit for each token, in whole 32-bit words."""
+    return 4 * -(-vocab_size // 32)
+
+
 class Processor(Protocol):
     def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
         """`rows[i]` is for the token after `tokens + drafts[:i]`. `tokens` only ever grows."""
@@ -57,6 +63,35 @@ class MinTokens:
     def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
         for row in rows[: max(self._min_length - len(tokens), 0)]:
             row.shifts.append(self._bans)
+
+
+class AllowedTokens:
+    def __init__(self, mask: bytes) -> None:
+        self._mask = mask
+
+    def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
+        for row in rows:
+            row.mask = self._mask
+
+
+class BadWords:
+    """Bans the last token of each word wherever the output ends in the rest of that word."""
+
+    def __init__(self, words: Iterable[tuple[int, ...]], prompt_tokens: int) -> None:
+        endings = defaultdict[tuple[int, ...], list[int]](list)
+        for word in words:
+            endings[word[:-1]].append(word[-1])
+        self._bans = {start: Entries(ids, -math.inf) for start, ids in endings.items()}
+        self._lengths = sorted(set(map(len, endings)))
+        self._prompt_tokens = prompt_tokens
+
+    def edit(self, tokens: list[int], drafts: list[int], rows: list[Row]) -> None:
+        first = max(len(tokens) - self._lengths[-1], self._prompt_tokens)
+        recent = (*tokens[first:], *drafts)
+        for end, row in enumerate(rows, len(recent) - len(drafts)):
+            for length in self._lengths:
+                if length <= end and (bans := self._bans.get(recent[end - length : end])):
+                    row.shifts.append(bans)
 
 
 class RepetitionPenalty:

@@ -15,6 +15,8 @@ from splitserve.core.sampling_params import SPECS, TYPES, SamplingParams
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.eviction import CacheEntry
 from splitserve.engine.processors import (
+    AllowedTokens,
+    BadWords,
     CountPenalty,
     LogitBias,
     MinTokens,
@@ -40,6 +42,8 @@ class GenerationParams:
         max_tokens: int,
         min_tokens: int = 0,
         logit_bias: Mapping[int, float] | None = None,
+        bad_words: ListOf[tuple[int, ...]] = (),
+        allowed_token_mask: bytes | None = None,
         seed: int = 0,
         choice: int = 0,
         stop_token_ids: frozenset[int] = frozenset(),
@@ -51,6 +55,8 @@ class GenerationParams:
         self.max_tokens = max_tokens
         self.min_tokens = min_tokens
         self.logit_bias = logit_bias
+        self.bad_words = bad_words
+        self.allowed_token_mask = allowed_token_mask
         self.stop_token_ids = stop_token_ids
         self.num_top_logprobs = num_top_logprobs  # score each token, and so many of the likeliest
         self.sampling = cast(SamplingParams, {**_DEFAULTS, **sampling})
@@ -71,6 +77,10 @@ class GenerationParams:
             made.append(CountPenalty(frequency, presence, prompt_tokens))
         if self.logit_bias:
             made.append(LogitBias(self.logit_bias))
+        if self.bad_words:
+            made.append(BadWords(self.bad_words, prompt_tokens))
+        if self.allowed_token_mask:
+            made.append(AllowedTokens(self.allowed_token_mask))
         if self.min_tokens and self.stop_token_ids:
             made.append(MinTokens(self.stop_token_ids, prompt_tokens + self.min_tokens))
         return made
@@ -145,7 +155,8 @@ class Sequence:
     tenancy: Tenancy = field(default_factory=Tenancy)
     cache_salt: str = ""  # only equal salts share cached blocks
     retention: Retention = field(default_factory=Retention)
-    due_ms: float = 0.0  # when it should start at the latest; a tenant's soonest goes first
+    request_priority: int = 0  # a tenant's lowest goes first
+    due_ms: float = 0.0  # when it should start at the latest; of equals, the soonest goes first
 
     state: State = State.NEW
     arrival: int = 0  # lower is older; a forked sequence is as old as its parent

@@ -191,6 +191,8 @@ class Job(_message.Message):
     CLAIM_FIELD_NUMBER: _builtins.int
     TIMEOUT_MS_FIELD_NUMBER: _builtins.int
     ORIGIN_FIELD_NUMBER: _builtins.int
+    BAD_WORDS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKEN_MASK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     prompt_tokens: _builtins.int
     max_tokens: _builtins.int
@@ -217,6 +219,8 @@ class Job(_message.Message):
     """A job that may hold the KV of all but this one's last token."""
     timeout_ms: _builtins.float
     """Until its client's deadline, when the worker drops it unasked."""
+    allowed_token_mask: _builtins.bytes
+    """Token i may be drawn if bit i % 8 of byte i / 8 is set. Empty: any token may."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, then any output that another worker has already produced."""
@@ -233,6 +237,10 @@ class Job(_message.Message):
     def claim(self) -> _prefill_pb2.Claim: ...
     @_builtins.property
     def origin(self) -> _prefill_pb2.Origin: ...
+    @_builtins.property
+    def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___BadWord]:
+        """An older worker would ignore these two, so a router looks for them in WorkerInfo.job_fields."""
+
     def __init__(
         self,
         *,
@@ -261,10 +269,12 @@ class Job(_message.Message):
         claim: _prefill_pb2.Claim | None = ...,
         timeout_ms: _builtins.float | None = ...,
         origin: _prefill_pb2.Origin | None = ...,
+        bad_words: _abc.Iterable[Global___BadWord] | None = ...,
+        allowed_token_mask: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "claim", b"claim", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "source", b"source", "timeout_ms", b"timeout_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "choice", b"choice", "claim", b"claim", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout_ms", b"timeout_ms", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "allowed_token_mask", b"allowed_token_mask", "bad_words", b"bad_words", "choice", b"choice", "claim", b"claim", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout_ms", b"timeout_ms", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__num_top_logprobs: _TypeAlias = _typing.Literal["num_top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__num_top_logprobs: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs"]  # noqa: Y015
@@ -280,6 +290,28 @@ class Job(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_ms) -> _WhichOneofReturnType__timeout_ms | None: ...
 
 Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class BadWord(_message.Message):
+    """Its last token is not drawn when the output ends in the others."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BadWord: _TypeAlias = BadWord  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
@@ -500,6 +532,7 @@ class WorkerInfo(_message.Message):
     CANARY_FIELD_NUMBER: _builtins.int
     RANK_PIDS_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    JOB_FIELDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     boot_id: _builtins.str
     role: _builtins.str
@@ -531,6 +564,10 @@ class WorkerInfo(_message.Message):
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
         """None stands for one group that keeps every token."""
 
+    @_builtins.property
+    def job_fields(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The fields of Job that its release has."""
+
     def __init__(
         self,
         *,
@@ -552,10 +589,11 @@ class WorkerInfo(_message.Message):
         canary: _builtins.bool = ...,
         rank_pids: _abc.Iterable[_builtins.int] | None = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        job_fields: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_groups", b"cache_groups", "canary", b"canary", "config_version", b"config_version", "fingerprint", b"fingerprint", "id", b"id", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_prefill_beside_decode", b"max_prefill_beside_decode", "min_prompt_tokens", b"min_prompt_tokens", "pid", b"pid", "pool", b"pool", "rank_pids", b"rank_pids", "role", b"role", "settings", b"settings", "shapes", b"shapes", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["boot_id", b"boot_id", "cache_groups", b"cache_groups", "canary", b"canary", "config_version", b"config_version", "fingerprint", b"fingerprint", "id", b"id", "job_fields", b"job_fields", "max_model_len", b"max_model_len", "max_num_batched_tokens", b"max_num_batched_tokens", "max_num_seqs", b"max_num_seqs", "max_prefill_beside_decode", b"max_prefill_beside_decode", "min_prompt_tokens", b"min_prompt_tokens", "pid", b"pid", "pool", b"pool", "rank_pids", b"rank_pids", "role", b"role", "settings", b"settings", "shapes", b"shapes", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

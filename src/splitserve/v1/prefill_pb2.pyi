@@ -139,6 +139,7 @@ class Claim(_message.Message):
     SLACK_MS_FIELD_NUMBER: _builtins.int
     KEEP_S_FIELD_NUMBER: _builtins.int
     KEEP_TOKENS_FIELD_NUMBER: _builtins.int
+    REQUEST_PRIORITY_FIELD_NUMBER: _builtins.int
     tenant: _builtins.str
     priority: _builtins.str
     salt: _builtins.str
@@ -147,6 +148,8 @@ class Claim(_message.Message):
     keep_s: _builtins.float
     """The fields of core.retention.Retention. With no keep_s, its blocks are like any others."""
     keep_tokens: _builtins.int
+    request_priority: _builtins.int
+    """Of one tenant's work, a lower one goes first."""
     def __init__(
         self,
         *,
@@ -156,10 +159,11 @@ class Claim(_message.Message):
         slack_ms: _builtins.float | None = ...,
         keep_s: _builtins.float = ...,
         keep_tokens: _builtins.int = ...,
+        request_priority: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_slack_ms", b"_slack_ms", "slack_ms", b"slack_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slack_ms", b"_slack_ms", "keep_s", b"keep_s", "keep_tokens", b"keep_tokens", "priority", b"priority", "salt", b"salt", "slack_ms", b"slack_ms", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_slack_ms", b"_slack_ms", "keep_s", b"keep_s", "keep_tokens", b"keep_tokens", "priority", b"priority", "request_priority", b"request_priority", "salt", b"salt", "slack_ms", b"slack_ms", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__slack_ms: _TypeAlias = _typing.Literal["slack_ms"]  # noqa: Y015
     _WhichOneofArgType__slack_ms: _TypeAlias = _typing.Literal["_slack_ms", b"_slack_ms"]  # noqa: Y015

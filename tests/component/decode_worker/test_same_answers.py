@@ -39,6 +39,8 @@ REQUESTS = [
     {"structured_outputs": {"regex": "(abcdefg){4}STOP(abcdefg){3}"}, "stop": "gabcdefgS"},
     {"structured_outputs": {"regex": "(abcdefg){3}xx(abcdefg){3}"}, "stop": "xabcd"},
     {"use_beam_search": True, "n": 3, "max_tokens": 8},
+    {"temperature": 0.3, "bad_words": ["II", "JIJ", "K"], "priority": 1, **LOOPING},
+    {"temperature": 0.5, "allowed_token_ids": [40, 41, 42], "bad_words": ["II"], "priority": -1},
 ]
 
 
@@ -142,7 +144,7 @@ async def test_speculation_on_one_side_only(tiny, expected, methods, method, spe
         await cluster.clean()
 
 
-@pytest.mark.parametrize("index", [1, 3, 4, 5, 9])
+@pytest.mark.parametrize("index", [1, 3, 4, 5, 9, 10, 11])
 async def test_a_worker_that_stops_mid_answer_changes_nothing(tiny, expected, index):
     async with cluster_of(tiny, ["decode-0", "decode-1"]) as cluster:
         hosts = dict(cluster.workers)

@@ -73,7 +73,7 @@ async def test_clients_cannot_make_series_without_end(front):
         ({"tool_choise": "none"}, "did you mean tool_choice?"),
         ({"functions": [{"name": "f"}]}, "not supported; use tools"),
         ({"function_call": {"name": "f"}}, "not supported; use tools"),
-        ({"allowed_token_ids": [1]}, "not supported"),
+        ({"bad_words_ids": [[1]]}, "not supported; use bad_words"),
         ({"thinking_token_budget": 0}, "not supported"),
         ({"chat_template": "{{ 1 }}"}, "not supported"),
         ({"best_of": 3}, "not supported"),

@@ -35,12 +35,12 @@ def test_a_parameter_reaches_the_engine(name):
     context = RequestContext(Quota(Tenancy(), 1), Queue(1), None)
     job = shared_job(sampling, frozenset(), "", 1000, context)
     expected = {each: SPECS[each].default for each in SPECS} | {name: value}
-    assert sequence_of(job, None).params.sampling == expected
+    assert sequence_of(job, None, 1000).params.sampling == expected
 
 
 @pytest.mark.parametrize("name", [name for name in SPECS if name not in ALWAYS_SENT])
 def test_a_parameter_that_an_older_router_omits_has_its_default(name):
-    value = sequence_of(Job(), None).params.sampling[name]
+    value = sequence_of(Job(), None, 1000).params.sampling[name]
     assert value == SPECS[name].default, f"make {name} optional in the message Job"
 
 

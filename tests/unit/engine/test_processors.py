@@ -41,3 +41,18 @@ def test_each_row_sees_the_tokens_and_the_drafts_before_it(prompt, steps):
             wanted = [(t in output) - output.count(t) / 4 + 8 * (t == 2) for t in range(7)]
             assert [shifts[token] for token in range(7)] == pytest.approx(wanted)
             assert shifts[9] == (float("-inf") if len(output) < 4 else 0)
+
+
+WORDS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=4).map(tuple), min_size=1)
+FEW = st.lists(st.integers(0, 2), max_size=5)
+
+
+@given(words=WORDS, prompt=FEW, output=FEW, drafts=FEW)
+def test_a_token_is_banned_just_where_it_would_end_a_bad_word(words, prompt, output, drafts):
+    (processor,) = GenerationParams(max_tokens=99, bad_words=words).new_processors(len(prompt))
+    rows = [Row() for _ in range(1 + len(drafts))]
+    processor.edit(prompt + output, drafts, rows)
+    for i, row in enumerate(rows):
+        answers = [(*output, *drafts[:i], token) for token in range(3)]
+        wanted = {each[-1] for each in answers for word in words if each[-len(word) :] == word}
+        assert set(entries(row.shifts)) == {(token, float("-inf")) for token in wanted}

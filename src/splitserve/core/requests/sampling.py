@@ -25,12 +25,14 @@ from splitserve.core.sampling_params import SPECS, TYPES
 Model = TypeVar("Model", bound=BaseModel)
 Value = TypeVar("Value")
 MAX_ANSWERS = 1024  # prompts times n
+MAX_BAD_WORDS = 1024
 MAX_CHOICES = 65_536  # more than fit in a grammar
 MAX_KEYS = 1024
 MAX_TOKEN_IDS = 2**20  # in one list
 _UNIT_S = {"s": 1.0, "m": 60.0, "h": 3600.0}
 _LONGEST_KEEP_S = 24 * _UNIT_S["h"]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+_BadWord = Annotated[str, Field(min_length=1, max_length=256)]
 _Bias = dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]]
 
 
@@ -149,6 +151,10 @@ class RequestOptions(_WithParams):
     """Beside these fields, it has one for each of `SamplingParams`."""
 
     logit_bias: Annotated[_Bias, BeforeValidator(_bounded)] = Field(default_factory=dict)
+    bad_words: list[_BadWord] = Field(
+        default_factory=list, max_length=MAX_BAD_WORDS, fail_fast=True
+    )
+    allowed_token_ids: list[int] | None = Field(None, max_length=MAX_TOKEN_IDS, fail_fast=True)
     seed: Integer | None = Field(None, ge=-(2**63), lt=2**63)
     stop: list[StopString] = Field(default_factory=list, max_length=32)
     stop_token_ids: list[Integer] = Field(default_factory=list, max_length=256)
@@ -171,6 +177,7 @@ class RequestOptions(_WithParams):
     structured_outputs: StructuredOutputs | None = None
     prompt_version: str = Field("", max_length=64, pattern=r"^[A-Za-z0-9_.:/@+-]*$")
     prefer_handoff: bool = False
+    priority: Integer = Field(0, ge=-(2**63), lt=2**63)
 
     @property
     def is_streamed(self) -> bool:
