@@ -31,7 +31,9 @@ class Keys:
         if quota := self._anyone or self._quotas.get(_bearer(authorization)):
             return quota
         problem = "the API key is not valid" if authorization else "an API key is needed"
-        raise AuthenticationError(f"{problem}; send one as `Authorization: Bearer KEY`")
+        raise AuthenticationError(
+            f"{problem}; send one as `Authorization: Bearer KEY`, or over HTTP as `x-api-key: KEY`"
+        )
 
     def tenant(self, authorization: str) -> str:
         """Empty without a valid key."""

@@ -1,6 +1,7 @@
 """Each error's HTTP status, headers and body."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -40,26 +41,30 @@ _KINDS: dict[type[Exception], tuple[int, str | None]] = {
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 REFUSALS = (*_KINDS, HTTPException)
+ErrorBody = Callable[[Exception], dict[str, Any]]
 
 
 def status_of(error: Exception) -> int:
     return _kind(error)[0]
 
 
-def error_body(error: Exception) -> dict[str, Any]:
-    status, code = _kind(error)
+def message_of(error: Exception) -> str:
     if isinstance(error, HTTPException):
-        message = error.detail
-    elif isinstance(error, SplitserveError):
-        message = str(error)
-    else:
-        message = "the router failed; its log has the cause"
+        return error.detail
+    if isinstance(error, SplitserveError):
+        return str(error)
+    return "the router failed; its log has the cause"
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    """In OpenAI's shape."""
+    status, code = _kind(error)
     kind = _TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
     field = getattr(error, "field", None)
-    return {"error": {"message": message, "type": kind, "param": field, "code": code}}
+    return {"error": {"message": message_of(error), "type": kind, "param": field, "code": code}}
 
 
-def error_response(error: Exception) -> Response:
+def error_response(error: Exception, body_of: ErrorBody) -> Response:
     status, headers = status_of(error), dict[str, str]()
     if isinstance(error, HTTPException):
         headers.update(error.headers or {})
@@ -68,7 +73,7 @@ def error_response(error: Exception) -> Response:
         headers["retry-after-ms"] = str(round(error.retry_after_s * 1e3))
     elif status == 401:
         headers["www-authenticate"] = "Bearer"
-    return JSONResponse(error_body(error), status, headers)
+    return JSONResponse(body_of(error), status, headers)
 
 
 def _kind(error: Exception) -> tuple[int, str | None]:

@@ -1,7 +1,7 @@
 """The HTTP application around the protocols' routes, and what those routes call."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, AsyncExitStack
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -10,26 +10,59 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
-from starlette.routing import Route
+from starlette.routing import Match, Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from splitserve.core.errors import SplitserveError
 from splitserve.router.admission.gate import Parsed, Parser
 from splitserve.router.admission.quotas import RequestContext
 from splitserve.router.api.http.bodies import Uploads
-from splitserve.router.api.http.errors import REFUSALS, UnknownModelError, error_response
+from splitserve.router.api.http.errors import (
+    REFUSALS,
+    ErrorBody,
+    UnknownModelError,
+    error_body,
+    error_response,
+)
 from splitserve.router.core import Router
 from splitserve.router.telemetry.reporter import Call, client_request_id
 
 
 def authorization_of(request: Request) -> str:
-    return request.headers.get("authorization", "")
+    """Anthropic's clients send their key as `x-api-key`. A bearer token comes first."""
+    authorization, key = request.headers.get("authorization", ""), request.headers.get("x-api-key")
+    return (
+        f"Bearer {key}"
+        if key and not authorization.lower().startswith("bearer ")
+        else authorization
+    )
+
+
+class HeaderRoute(Route):
+    """On a path that two protocols share, it takes the requests that have a certain header."""
+
+    def __init__(
+        self, path: str, endpoint: Callable[[Request], Awaitable[Response]], header: str
+    ) -> None:
+        super().__init__(path, endpoint)
+        self._header = header
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        match, found = super().matches(scope)
+        if match is Match.NONE or self._header in Headers(scope=scope):
+            return match, found
+        return Match.NONE, {}
 
 
 class HttpFront:
     def __init__(self, router: Router) -> None:
         self.router = router
         self._uploads = Uploads(router.config.max_request_bytes)
+        self._error_shapes: list[tuple[Callable[[Request], bool], ErrorBody]] = []
+
+    def add_error_shape(self, applies: Callable[[Request], bool], body_of: ErrorBody) -> None:
+        """For a protocol whose errors do not have OpenAI's shape."""
+        self._error_shapes.append((applies, body_of))
 
     def admit(
         self, request: Request, id_prefix: str = ""
@@ -61,6 +94,7 @@ class HttpFront:
             Route("/health", self._readyz),  # vLLM's name, which load generators probe
             Route("/metrics", self._metrics),
         ]
+        routes = sorted(routes, key=lambda route: not isinstance(route, HeaderRoute))
         handlers = dict.fromkeys((*REFUSALS, SplitserveError, Exception), self._answer_error)
         app: ASGIApp = Starlette(routes=routes + own_routes, exception_handlers=handlers)
         if origins := self.router.config.allowed_origins:
@@ -69,7 +103,7 @@ class HttpFront:
                 allow_origins=origins,
                 allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
-                expose_headers=["x-request-id", "retry-after", "retry-after-ms"],
+                expose_headers=["x-request-id", "request-id", "retry-after", "retry-after-ms"],
             )
         return _EchoRequestId(app)
 
@@ -86,9 +120,10 @@ class HttpFront:
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _answer_error(self, request: Request, error: Exception) -> Response:
-        router, response = self.router, error_response(error)
+        shapes = (body_of for applies, body_of in self._error_shapes if applies(request))
+        router, response = self.router, error_response(error, next(shapes, error_body))
         if request_id := getattr(request.state, "request_id", None):
-            response.headers["x-request-id"] = request_id
+            response.headers["x-request-id"] = response.headers["request-id"] = request_id
         status = response.status_code
         if status < 500 and status != 429 and not isinstance(error, ClientDisconnect):
             # With no keys every caller is one tenant, and so would a scanner of paths be.

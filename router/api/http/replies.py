@@ -15,7 +15,7 @@ def event(content: object) -> bytes:
 
 def named_event(content: dict[str, Any]) -> bytes:
     """An event that is named for its content's `type`."""
-    return b"event: " + content["type"].encode() + b"\n" + event(content)
+    return f"event: {content['type']}\n".encode() + event(content)
 
 
 async def start_reply(send: Send, request_id: str, headers: list[tuple[bytes, bytes]]) -> None:
