@@ -64,12 +64,13 @@ def openai_routes(front: HttpFront) -> list[Route]:
 
     async def models(request: Request) -> Response:
         router.keys.quota(authorization_of(request))
-        model = {"id": model_name, "object": "model", "created": started_s}
+        model: dict[str, object] = {"object": "model", "created": started_s}
         model |= {"owned_by": "splitserve", "max_model_len": router.registry.max_model_len or None}
         if name := request.path_params.get("name"):
             front.check_model(name)
-            return JSONResponse(model)
-        return JSONResponse({"object": "list", "data": [model]})
+            return JSONResponse({"id": name} | model)
+        listed = [{"id": name} | model for name in router.config.model_names]
+        return JSONResponse({"object": "list", "data": listed})
 
     return [
         Route("/v1/completions", complete, methods=["POST"]),

@@ -30,6 +30,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command(context_settings={"ignore_unknown_options": True})(serving.serve)
 for command in (
     *(serving.up, asking.generate, asking.chat, operating.status, operating.drain, doctor.doctor),
     *(operating.scale, inspection.inspect),

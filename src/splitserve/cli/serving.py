@@ -2,16 +2,22 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
+import sys
 from typing import Annotated
 
 import typer
+import yaml
 
 from splitserve.cli.flags import with_config
 from splitserve.cli.lifetime import keep_pauses_short, run_until_stopped, stoppable, without_torch
+from splitserve.cli.vllm.startup import read_serve
 from splitserve.config import Config, Role
+from splitserve.config.fields import Trait
 from splitserve.core.errors import StartupError
 from splitserve.launch.progress import StartupProgress
+from splitserve.telemetry.logs import configure_logging
 
 
 @with_config
@@ -22,6 +28,40 @@ def up(
     ] = False,
 ) -> None:
     """Run a whole cluster on this machine, until Ctrl-C. SIGTERM lets open requests end first."""
+    _run_cluster(config, sample)
+
+
+def serve(
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="MODEL [FLAGS]", help="A hub name or a folder, and any flags."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only print the settings, as YAML for --config.")
+    ] = False,
+) -> None:
+    """Run a cluster on this machine from a `vllm serve` command line.
+
+    It takes vLLM's flags and --config file, and every setting that `up --help` lists. All that it
+    cannot honour is listed in one message, before anything is loaded. There is one worker, which
+    does both prefill and decode, unless you add --prefill N --decode N.
+    """
+    config, variables, notes = read_serve(words or (), os.environ)
+    for note in notes:
+        print(f"{note}.", file=sys.stderr)
+    if dry_run:
+        secret = Config.names_with(Trait.SECRET)
+        shown = config.model_dump(mode="json", exclude_unset=True, exclude=secret)
+        print(yaml.safe_dump(shown, sort_keys=False, allow_unicode=True), end="")
+        for name in sorted(secret & config.model_fields_set):
+            print(f"{name}:  # a secret, which is not shown")
+        return
+    os.environ.update(variables)
+    configure_logging(config)
+    _run_cluster(config, sample=False)
+
+
+def _run_cluster(config: Config, sample: bool) -> None:
     without_torch()
     with stoppable(), contextlib.closing(StartupProgress()) as progress:
         from splitserve.cli.sample import show_sample
@@ -49,7 +89,7 @@ def router(config: Config) -> None:
 
         tokenizer = Tokenizer(fetch_description(config.model, config.revision), config)
 
-        async def serve() -> None:
+        async def route() -> None:
             async with running_router(config, tokenizer) as running:
                 print(f"gRPC on port {running.grpc_port}, HTTP on {running.http_port}", flush=True)
                 keep_pauses_short()
@@ -57,7 +97,7 @@ def router(config: Config) -> None:
                 await running.drain()
 
         draining = asyncio.Event()
-        run_until_stopped(serve(), draining)
+        run_until_stopped(route(), draining)
 
 
 @with_config

@@ -26,6 +26,7 @@ __all__ = [
     "Config",
     "Pool",
     "Role",
+    "SettingError",
     "Shape",
     "Tenant",
     "load_config",
@@ -61,7 +62,7 @@ class Config(
     @property
     def model_names(self) -> tuple[str, ...]:
         """All that clients may use. Replies have the first."""
-        return (self.model_name,)
+        return tuple(dict.fromkeys((self.model_name, *self.model_aliases)))
 
     @property
     def version(self) -> str:
@@ -126,6 +127,14 @@ _SECRETS = Config.names_with(Trait.SECRET)
 _GUARDS = Config.names_with(Trait.GUARD)
 
 
+class SettingError(StartupError):
+    """`setting` is the one whose value is wrong. It is empty if several disagree."""
+
+    def __init__(self, message: str, setting: str = "") -> None:
+        super().__init__(message)
+        self.setting = setting
+
+
 def load_config(
     flags: Mapping[str, object], file: Path | None = None, environ: Mapping[str, str] = os.environ
 ) -> Config:
@@ -141,9 +150,8 @@ def load_config(
         source: object = variable_name(key) if key in variables else file
         if key in flags:
             source = flag_name(key)
-        return StartupError(
-            f"{key} is blank in {source}, which would switch it off; give it a value, or remove it"
-        )
+        advice = "which would switch it off; give it a value, or remove it"
+        return SettingError(f"{key} is blank in {source}, {advice}", key)
 
     for key, value in values.items():
         if key in _GUARDS and is_blank(value):
@@ -151,16 +159,18 @@ def load_config(
     try:
         config = Config.model_validate(values)
     except ValidationError as error:
-        raise StartupError(_first_mistake(error)) from None
+        raise _first_mistake(error) from None
     if "tenants" in values and not config.tenants:
         raise blank("tenants")
     return config
 
 
-def _first_mistake(error: ValidationError) -> str:
+def _first_mistake(error: ValidationError) -> SettingError:
     first = error.errors()[0]
     message = first["msg"].removeprefix("Value error, ")
     if not first["loc"]:
-        return message
+        return SettingError(message)
     message = f"{'.'.join(map(str, first['loc']))}: {message}"
-    return message if first["loc"][0] in _SECRETS else f"{message} (got {first['input']!r})"
+    if first["loc"][0] not in _SECRETS:
+        message += f" (got {first['input']!r})"
+    return SettingError(message, str(first["loc"][0]))

@@ -4,7 +4,15 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from splitserve.config.fields import WHOLE, Amount, Positive, Settings, Trait, setting
+from splitserve.config.fields import (
+    WHOLE,
+    Amount,
+    Positive,
+    Settings,
+    Trait,
+    from_list_or_commas,
+    setting,
+)
 
 SpecMethod = Literal["none", "ngram", "draft_model", "mtp", "eagle3", "medusa"]
 WITH_SPEC_MODEL = ("draft_model", "eagle3", "medusa")
@@ -22,6 +30,11 @@ class ModelSettings(Settings):
     """The hub branch, tag or commit. Default: `main`."""
     served_model_name: str | None = setting(None, Trait.NAME)
     """The name that clients use for the model. Default: `model`."""
+    model_aliases: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    """Other names that clients may use. A flag or variable holds a JSON list, or names with commas
+    between them."""
+
+    _read_aliases = field_validator("model_aliases", mode="before")(from_list_or_commas)
 
 
 class EngineSettings(Settings):

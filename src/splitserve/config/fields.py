@@ -64,6 +64,12 @@ def from_yaml(value: object) -> object:
         raise ValueError(describe_error(error)) from None
 
 
+def from_list_or_commas(value: object) -> object:
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        return [part.strip() for part in value.split(",")]
+    return from_yaml(value)
+
+
 def _whole_number(value: object) -> object:
     """Reads hexadecimal, binary and exponents. A leading zero does not make a number octal."""
     if isinstance(value, str):

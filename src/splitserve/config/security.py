@@ -12,6 +12,7 @@ from splitserve.config.fields import (
     Positive,
     Settings,
     Trait,
+    from_list_or_commas,
     from_yaml,
     is_blank,
     is_boolean,
@@ -48,12 +49,6 @@ def _as_browsers_send(origin: str) -> str:
         raise ValueError("must be * or scheme://host[:port], with no path")
     default_port = {"http": ":80", "https": ":443"}.get(origin.partition(":")[0], "")
     return origin.removesuffix(default_port)
-
-
-def _from_list_or_commas(value: object) -> object:
-    if isinstance(value, str) and not value.lstrip().startswith("["):
-        return [part.strip() for part in value.split(",")]
-    return from_yaml(value)
 
 
 Secret = Annotated[str, AfterValidator(_check_secret)]
@@ -114,7 +109,7 @@ class SecuritySettings(Settings):
     """The authority that signed the parts' certificates."""
 
     _read_tenants = field_validator("tenants", mode="before")(from_yaml)
-    _read_origins = field_validator("allowed_origins", mode="before")(_from_list_or_commas)
+    _read_origins = field_validator("allowed_origins", mode="before")(from_list_or_commas)
 
     @property
     def keyed_tenants(self) -> dict[str, Tenant]:

@@ -76,6 +76,14 @@ def from_variables(environ: Mapping[str, str], known: Collection[str]) -> dict[s
 
 def from_file(file: Path, known: Collection[str]) -> dict[str, object]:
     """The settings in a YAML file. One that is left blank is None."""
+    values = read_file(file, known)
+    for key in values:
+        check_known(key, known, f"key in {file}")
+    return values
+
+
+def read_file(file: Path, known: Collection[str]) -> dict[str, object]:
+    """All its keys. Only those that are `known` are ever named in an error."""
     try:
         data = file.read_bytes()
         content = parse_yaml(data)
@@ -92,8 +100,6 @@ def from_file(file: Path, known: Collection[str]) -> dict[str, object]:
     version = values.pop("version", FILE_VERSION)
     if str(version).removesuffix(".0") != str(FILE_VERSION):
         raise StartupError(f"{file} has version {version}; this release reads {FILE_VERSION}")
-    for key in values:
-        check_known(key, known, f"key in {file}")
     return values
 
 

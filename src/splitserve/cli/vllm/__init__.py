@@ -1,0 +1,1 @@
+"""Reads a `vllm serve` command line as our settings."""
