@@ -21,15 +21,15 @@ from splitserve.router.api.http.front import HttpFront, authorization_of
 _Count = Annotated[int, Field(ge=0, le=10_000)]
 
 
-class _Drain(Strict):
+class DrainRequest(Strict):
     worker: str
 
 
-class _Steps(Strict):
+class StepsRequest(Strict):
     after_s: dict[str, float]  # by boot id
 
 
-class _Scale(Strict):
+class ScaleRequest(Strict):
     prefill: _Count | None = None
     decode: _Count | None = None
     colocated: _Count | None = None
@@ -55,7 +55,7 @@ def admin_routes(front: HttpFront) -> list[Route]:
 
     async def drain(request: Request) -> Response:
         check(request)
-        name = parse(_Drain, await read_json(request, 1024)).worker
+        name = parse(DrainRequest, await read_json(request, 1024)).worker
         connections = [each for each in registry.connections.values() if each.info.id == name]
         if not connections:
             names = (
@@ -69,7 +69,7 @@ def admin_routes(front: HttpFront) -> list[Route]:
 
     async def scale(request: Request) -> Response:
         check(request)
-        asked = parse(_Scale, await read_json(request, 1024)).model_dump(exclude_none=True)
+        asked = parse(ScaleRequest, await read_json(request, 1024)).model_dump(exclude_none=True)
         if not asked:
             raise InvalidRequestError("give at least one of prefill, decode and colocated")
         return JSONResponse(await scaler.scale(asked), 202)
@@ -80,7 +80,7 @@ def admin_routes(front: HttpFront) -> list[Route]:
 
     async def steps(request: Request) -> Response:
         check(request)
-        after_s = parse(_Steps, await read_json(request, 2**20)).after_s
+        after_s = parse(StepsRequest, await read_json(request, 2**20)).after_s
         workers = await gather_steps(registry, after_s)
         return JSONResponse({"model": config.model_name, "workers": workers})
 

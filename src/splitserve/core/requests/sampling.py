@@ -200,7 +200,7 @@ class RequestOptions(_WithParams):
         """What the client called a parameter, for errors."""
         return name
 
-    @field_validator("stop", mode="before")
+    @field_validator("stop", mode="before", json_schema_input_type=StopString | list[StopString])
     @classmethod
     def _one_or_many(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
