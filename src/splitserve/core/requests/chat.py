@@ -45,7 +45,8 @@ class _OpenModel(BaseModel):
 
     def for_template(self) -> dict[str, Any]:
         """The fields that are set. Unlike `model_dump`, this lets other threads run meanwhile."""
-        fields = vars(self) | self.__pydantic_extra__ | {"cache_control": None}
+        fields = {name: getattr(self, name) for name in self.__pydantic_fields__}
+        fields |= self.__pydantic_extra__ | {"cache_control": None}
         return {key: value for key, value in fields.items() if value is not None}
 
 
