@@ -264,7 +264,7 @@ redis:
   urlSecret: ""
   # The image of both bundled Redis servers.
   image: redis:8.2-alpine
-  # The bundled one's limit on memory.
+  # The bundled one's limit on memory. Stored responses take at most half of it.
   maxMemory: 512mb
   # The resources of the bundled one.
   resources:

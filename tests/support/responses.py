@@ -14,12 +14,13 @@ TEMPLATE = (
     "{% for tool in tools or [] %}{{ tool.function.name }};{% endfor %}"
     "{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('late system') }}{% endif %}"
-    "{{ m.role }}: {% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}"
+    "{{ m.role }}: "
+    "{% if m.role == 'assistant' %}<think>{{ m.reasoning_content or '' }}</think>{% endif %}"
     "{{ m.content }}{% for c in m.tool_calls or [] %}"
     '<tool_call>\n{"name": "{{ c.function.name }}", '
     '"arguments": {{ c.function.arguments | tojson }}}\n</tool_call>'
     "{% endfor %}{{ eos_token }}{% endfor %}"
-    "assistant: {% if enable_thinking %}<think>{% endif %}"
+    "assistant: <think>{% if not enable_thinking %}</think>{% endif %}"
 )
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 2, "maxItems": 2}

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 from splitserve.config import Config
 from splitserve.core.errors import InvalidRequestError
+from splitserve.core.requests.sampling import check_count
 from splitserve.core.tasks import in_thread
 from splitserve.router.api.http.errors import NotFoundError
 from splitserve.router.api.responses.items import Item, response_of
@@ -21,6 +22,7 @@ from splitserve.router.api.responses.store.redis_store import RedisStore
 
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
 _GONE = "it has expired, was deleted, made room for newer ones, or was never stored"
+_MAX_REFERRED = 2048
 _INLINE_BYTES = 64 * 1024
 
 
@@ -83,6 +85,7 @@ class Archive:
         if len(set(wanted)) < len(wanted):
             raise InvalidRequestError("input: it refers to one item twice", "input")
         response_ids = sorted(set(map(response_of, wanted)) - {""})
+        check_count("input", len(response_ids), _MAX_REFERRED, "responses that it refers to")
         turns = await self._read(await self.store.turns(tenant, response_ids), "input")
         stored = {item["id"]: item for turn in turns for item in turn.input + turn.output}
         if missing := [each for each in wanted if each not in stored]:

@@ -6,8 +6,8 @@ from typing import Any
 import orjson
 
 from splitserve.core.errors import InvalidRequestError
-from splitserve.core.requests.chat import Chat, Function
-from splitserve.core.requests.sampling import parse
+from splitserve.core.requests.chat import MAX_MESSAGES, Chat, Function
+from splitserve.core.requests.sampling import check_count, parse
 from splitserve.router.api.responses.items import Item, text_of
 from splitserve.router.api.responses.requests import ResponseRequest
 from splitserve.router.api.responses.tools import CUSTOM_ARGUMENT, function_name
@@ -34,6 +34,7 @@ def chat_of(request: ResponseRequest, messages: list[Message]) -> Chat:
     options, tools = request.options, request.tools
     if not messages:
         raise InvalidRequestError("input is empty; it needs at least 1 item", "input")
+    check_count("input", len(messages), MAX_MESSAGES, "messages")
     values = {
         "messages": messages,
         "tools": tools.functions,

@@ -5,6 +5,7 @@ Clients send back what they were given, with keys of their own. Those are droppe
 
 import base64
 import re
+import reprlib
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -43,6 +44,11 @@ def text_of(parts: str | list[Item]) -> str:
     return parts if isinstance(parts, str) else "\n".join([part["text"] for part in parts])
 
 
+def shown(value: object) -> str:
+    """For an error. A client's JSON may nest too deeply for `repr`."""
+    return f"{value!r:.80}" if isinstance(value, str) else reprlib.repr(value)[:80]
+
+
 def pack_thought(thought: str) -> str:
     """For clients that send back only `encrypted_content`. It hides nothing: they have the text."""
     return _PACKED + base64.b64encode(thought.encode()).decode()
@@ -63,7 +69,7 @@ def _read_item(given: object, path: str) -> Item:
     is_reference = "id" in given and not given.keys() & {"role", "content"}
     kind = given.get("type") or ("item_reference" if is_reference else "message")
     if not (isinstance(kind, str) and kind in _READERS):
-        _refuse(path, f"the type {kind!r:.80} is not supported; use {', '.join(_READERS)}")
+        _refuse(path, f"the type {shown(kind)} is not supported; use {', '.join(_READERS)}")
     return {"type": kind, "status": "completed"} | _READERS[kind](given, path)
 
 
@@ -138,7 +144,7 @@ def _text(part: object, path: str) -> str:
         _refuse(path, "must be an object with a type and a text")
     kind = part.get("type", "text")
     if kind not in (*_TEXT_PARTS, "refusal"):
-        _refuse(path, f"the type {kind!r:.80} is not supported; the model takes only text")
+        _refuse(path, f"the type {shown(kind)} is not supported; the model takes only text")
     return _string(part, "refusal" if kind == "refusal" else "text", path)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from splitserve.core.outputs import Chunk, Usage
-from splitserve.router.api.http.errors import error_body, status_of
+from splitserve.router.api.http.errors import message_of, status_of
 from splitserve.router.api.http.replies import named_event
 from splitserve.router.api.responses.options import ENCRYPTED_REASONING
 from splitserve.router.api.responses.output import Output
@@ -75,7 +75,7 @@ class Reply:
 
     def fail(self, error: Exception) -> bytes:
         code = _ERROR_CODES.get(status_of(error), "server_error")
-        return self._write(self._end(failure(error_body(error)["error"]["message"], code)))
+        return self._write(self._end(failure(message_of(error), code)))
 
     def cancel(self) -> bytes:
         return self._write(self._end({"status": "cancelled"}))

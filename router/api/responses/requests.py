@@ -59,4 +59,6 @@ def _under_common_names(options: ResponseOptions) -> dict[str, Any]:
         changes["structured_outputs"] = structured
     if options.prompt_cache_options.ttl and not options.prompt_cache_retention:
         changes["prompt_cache_retention"] = "24h"
+    elif options.previous_response_id and not options.prompt_cache_retention:
+        changes["prompt_cache_retention"] = "in_memory"  # a conversation is likely to go on
     return changes

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.chat import MAX_TOOLS, TOOL_MODES, Function
 from splitserve.core.requests.sampling import Model, Schema, Tolerant, check_count, parse
+from splitserve.router.api.responses.items import shown
 
 CUSTOM_ARGUMENT = "input"  # a custom tool is a function of this one string
 
@@ -117,8 +118,8 @@ class Toolset:
             return dict(space) | {"tools": echoed}
         if kind not in ("function", "custom"):
             raise InvalidRequestError(
-                f"{path}: the tool {kind!r:.80} is not supported, because this server hosts no "
-                "tools; remove it, or offer your own as a function or a custom tool",
+                f"{path}: the tool {shown(kind)} is not supported, because this server has no "
+                "built-in tools; remove it, or offer your own as a function or a custom tool",
                 "tools",
             )
         if "function" in values and "name" not in values:
@@ -146,7 +147,7 @@ class Toolset:
         kind = choice.get("type") if isinstance(choice, dict) else choice
         if not isinstance(choice, dict) or kind not in ("function", "custom", "allowed_tools"):
             raise InvalidRequestError(
-                f"tool_choice: {kind!r:.80} is not supported; use auto, none, required, or an "
+                f"tool_choice: {shown(kind)} is not supported; use auto, none, required, or an "
                 "object of the type function, custom or allowed_tools",
                 "tool_choice",
             )

@@ -23,7 +23,7 @@ class PrivateRedis:
         self.url, self._server = url, server
 
     async def keep_running(self, silence_s: float) -> None:
-        """Restarts Redis if it ends or is silent for so long. That loses only hints."""
+        """Restarts Redis if it ends or is silent for so long. That loses stored responses."""
         answers = 0
 
         async def ask() -> None:

@@ -45,7 +45,8 @@ end
 
 local function resize(tenant, id, size)
   local sizes = key(tenant, 'sizes')
-  local total = redis.call('HINCRBY', sizes, 'total', size - (redis.call('HGET', sizes, id) or 0))
+  local change = size - (redis.call('HGET', sizes, id) or 0)
+  local total = redis.call('HINCRBY', sizes, 'total', string.format('%d', change))
   if size > 0 then redis.call('HSET', sizes, id, size) else redis.call('HDEL', sizes, id) end
   redis.call('ZADD', tenants, total, tenant)
 end
