@@ -138,7 +138,7 @@ def _logprob(entry: Logprob) -> pb.Logprob:
     return pb.Logprob(
         token_id=entry.token_id,
         token=entry.token,
-        token_bytes=entry.token_bytes,
+        raw_token=entry.token_bytes,
         logprob=entry.logprob,
         top=map(_logprob, entry.top),
     )

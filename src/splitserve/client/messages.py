@@ -124,6 +124,4 @@ def _json(value: object) -> str | None:
 
 def _logprob(entry: pb.Logprob) -> Logprob:
     value = entry.logprob if entry.HasField("logprob") else None
-    return Logprob(
-        entry.token_id, entry.token, entry.token_bytes, value, [*map(_logprob, entry.top)]
-    )
+    return Logprob(entry.token_id, entry.token, entry.raw_token, value, [*map(_logprob, entry.top)])

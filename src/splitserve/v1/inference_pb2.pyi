@@ -675,13 +675,13 @@ class Logprob(_message.Message):
 
     TOKEN_ID_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
-    TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    RAW_TOKEN_FIELD_NUMBER: _builtins.int
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     token: _builtins.str
-    token_bytes: _builtins.bytes
-    """Unlike token, exact for a part of a character."""
+    raw_token: _builtins.bytes
+    """Unlike token, exact for a part of a character. In Java, getTokenBytes belongs to token."""
     logprob: _builtins.float
     """Unset for a prompt's first token."""
     @_builtins.property
@@ -693,13 +693,13 @@ class Logprob(_message.Message):
         *,
         token_id: _builtins.int = ...,
         token: _builtins.str = ...,
-        token_bytes: _builtins.bytes = ...,
+        raw_token: _builtins.bytes = ...,
         logprob: _builtins.float | None = ...,
         top: _abc.Iterable[Global___Logprob] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob", "token", b"token", "token_bytes", b"token_bytes", "token_id", b"token_id", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob", "raw_token", b"raw_token", "token", b"token", "token_id", b"token_id", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
