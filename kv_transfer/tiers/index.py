@@ -17,19 +17,22 @@ class TierIndex:
     def set_clock(self, now_ms: float) -> None:
         self._order.now_ms = now_ms
 
-    def make_room(self, parent: bytes | None, size: int = 1) -> list[CacheEntry] | None:
-        """Evict for a child of `parent`, and give those that left. None if it has no place."""
+    def make_room(self, parent: bytes | None, size: int = 1) -> list[CacheEntry]:
+        """Evict for a child of `parent`, and give those that left. Then ask `has_room`."""
         above = self.entries.get(parent) if parent else None
         depth = above.depth + 1 if above else 0
         if (parent and not above) or depth + size > self._capacity:
-            return None
+            return []
         evicted = []
         self._add_child(parent)
-        while self.blocks + size > self._capacity:
+        while self.blocks + size > self._capacity and self._order.has_unprotected():
             evicted.append(self._order.pop())
             self._forget(evicted[-1])
         self._remove_child(parent)
         return evicted
+
+    def has_room(self, parent: bytes | None, size: int = 1) -> bool:
+        return (not parent or parent in self.entries) and self.blocks + size <= self._capacity
 
     def add(self, original: CacheEntry) -> None:
         entry = self.entries[original.hash] = replace(original, priority=0.0)

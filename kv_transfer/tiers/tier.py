@@ -179,10 +179,12 @@ class Tier:
 
     def _make_room(self, entry: CacheEntry) -> bool:
         with self._lock:
-            is_new = entry.hash not in self.entries
-            evicted = self._index.make_room(entry.parent, entry.size) if is_new else None
+            if entry.hash in self.entries:
+                return False
+            evicted = self._index.make_room(entry.parent, entry.size)
+            has_room = self._index.has_room(entry.parent, entry.size)
             if evicted:
                 self._on_change({old.hash: False for old in evicted})
-        for old in evicted or ():
+        for old in evicted:
             self._store.delete(old)
-        return evicted is not None
+        return has_room

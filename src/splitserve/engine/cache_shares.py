@@ -27,6 +27,6 @@ class CacheShares:
         if is_kept:
             self._kept_blocks[tenancy] += change
 
-    def is_over(self, tenancy: Tenancy) -> bool:
+    def is_full(self, tenancy: Tenancy) -> bool:
         share = self._kept_share * tenancy.weight / self._total_weight
-        return self._kept_blocks[tenancy] > share * self._total_blocks
+        return self._kept_blocks[tenancy] >= share * self._total_blocks

@@ -62,6 +62,10 @@ class _Place(NamedTuple):
     entry: CacheEntry
 
 
+def _turn(heap: list[_Place]) -> tuple[float, int]:
+    return heap[0].priority, heap[0].serial
+
+
 class EvictionOrder:
     """A block's priority is its worth, on top of the priority of the last block that left."""
 
@@ -133,14 +137,21 @@ class EvictionOrder:
         self._chosen.update(dict.fromkeys(fresh))
         return fresh
 
-    def _take_next(self) -> CacheEntry:
+    def has_unprotected(self) -> bool:
+        """Whether a block could leave that is not kept within its tenant's share."""
+        return bool(self._unprotected())
+
+    def _unprotected(self) -> list[list[_Place]]:
         """What a tenant keeps beyond its share competes like any other block."""
         heaps = [self._ordinary]
         if self._kept:
             self._expire()
-            heaps += [heap for tenant, heap in self._kept.items() if self._shares.is_over(tenant)]
-        heaps = [heap for heap in heaps if self._first(heap)] or list(self._kept.values())
-        entry = heapq.heappop(min(heaps, key=lambda heap: heap[0][1:3])).entry
+            heaps += [heap for tenant, heap in self._kept.items() if self._shares.is_full(tenant)]
+        return [heap for heap in heaps if self._first(heap)]
+
+    def _take_next(self) -> CacheEntry:
+        heaps = self._unprotected() or self._kept.values()
+        entry = heapq.heappop(min(heaps, key=_turn)).entry
         del self._places[entry]
         self._count_share(entry, -entry.size)
         return entry

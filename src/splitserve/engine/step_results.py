@@ -90,7 +90,7 @@ class StepResults:
             cause = "the model's logits were NaN or infinite"
             self.fail(Failed(sequence, cause, is_server_fault=True))
         else:
-            cause = "min_tokens and the grammar leave no token that may be drawn"
+            cause = "the request's bans, min_tokens and grammar leave no token that may be drawn"
             self.fail(Failed(sequence, cause))
 
 

@@ -53,7 +53,9 @@ class Tier:
             entry.kept_until_ms = keep_ms and now_ms + keep_ms
             if entry.hash in self.store.entries:
                 self.store.renew(entry, hits=0)
-            elif self.store.make_room(entry.parent) is not None:
+                continue
+            self.store.make_room(entry.parent)
+            if self.store.has_room(entry.parent):
                 self.store.add(entry)
 
 
@@ -76,6 +78,21 @@ def test_a_kept_prefix_outlasts_any_amount_of_other_traffic(kind, keep_ms, block
     cache.use([0] * 8, keep_ms)
     flood(cache)
     assert held(cache, [0] * 8) == blocks
+
+
+@pytest.mark.parametrize("keep_ms", [0, 100])
+def test_a_tier_cuts_a_long_chain_short_rather_than_drop_what_another_keeps(keep_ms):
+    cache = Tier(32)
+    cache.use([0] * 8, keep_ms=100, tenancy=B)
+    cache.use([1] * 30, keep_ms)
+    assert (held(cache, [0] * 8, B), held(cache, [1] * 30)) == (8, 24)
+
+
+def test_a_tier_that_is_all_kept_still_takes_a_new_session():
+    cache = Tier(32, EvictionPolicy(kept_share=1))
+    flood(cache, keep_ms=1e6)
+    cache.use([0] * 8, keep_ms=1e6, now_ms=1)
+    assert held(cache, [0] * 8) == 8
 
 
 @CACHES
@@ -144,9 +161,9 @@ def test_a_tail_still_leaves_before_its_prefix_and_all_can_leave(kind, turns, sh
         cache.use(tokens, keep_ms, tenancy, now_ms)
         if offloads and kind is Pool:
             cache.store.take_offload_candidates(1000)
-        assert held(cache, tokens, tenancy) == len(tokens) and len(entries) <= 12
+        assert len(entries) <= 12
         assert all(e.parent is None or e.parent in entries for e in entries.values())
-    cache.use([7] * 12, now_ms=len(turns))
+    cache.use([7] * 12, now_ms=len(turns) + 30)
     assert held(cache, [7] * 12) == 12
 
 

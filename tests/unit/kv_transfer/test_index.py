@@ -13,7 +13,9 @@ def save(index, tokens):
     for depth, (block_hash, parent) in enumerate(zip(chain, [None, *chain], strict=False)):
         if block_hash in index.entries:
             index.renew(index.entries[block_hash], hits=1)
-        elif index.make_room(parent) is not None:
+            continue
+        index.make_room(parent)
+        if index.has_room(parent):
             index.add(CacheEntry(block_hash, parent, depth, block=0))
     return chain
 
