@@ -19,6 +19,7 @@ from splitserve.router.admission.keys import Keys
 from splitserve.router.admission.prompts import ModelLimits, Prompt, Tokenized, tokenize
 from splitserve.router.admission.quotas import Queue, RequestContext
 from splitserve.router.admission.request import Subrequest, ValidRequest, shared_job
+from splitserve.router.admission.retention import retention_of
 from splitserve.router.admission.shape import classify
 from splitserve.router.admission.token_bans import token_bans
 from splitserve.router.admission.validation import check_sampling, with_model_defaults
@@ -113,6 +114,9 @@ class Gate:
             )
             job = shared_job(sampling, stop_ids, grammar, limits.vocab_size, context)
             job.MergeFrom(bans)
+            job.claim.keep_s, job.claim.keep_tokens = retention_of(
+                sampling, chat, each.marked_tokens
+            )
             subrequest = Subrequest(
                 prompt_ids=each.ids,
                 shape=shape,

@@ -47,6 +47,7 @@ logger = logging.getLogger(__name__)
 _Publish = Callable[[int, CacheChanges], None]  # what a tier has gained and lost
 _ENGINE_SETTINGS = {"kv_blocks", "max_model_len", "max_num_seqs", "max_num_batched_tokens"}
 _ENGINE_SETTINGS |= {"spec_method", "spec_model", "spec_tokens", "transport", "kv_offloading_size"}
+_ENGINE_SETTINGS |= {"kv_retention_share", "kv_eviction_policy"}
 
 
 @asynccontextmanager

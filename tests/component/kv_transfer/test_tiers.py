@@ -49,6 +49,22 @@ async def test_an_evicted_prefix_is_reloaded(tiered, tier):
         await cluster.clean()
 
 
+@pytest.mark.parametrize("tier", ["host", "disk"])
+async def test_a_kept_prefix_goes_down_at_once_and_outlasts_a_flood_there(tiered, tier):
+    async with tiered(tier, kv_blocks=32) as cluster:
+        index = tier_of(cluster)._index
+        index._capacity = 16
+        await cluster.front.client.generate(PROMPT, max_tokens=1, prompt_cache_key="session")
+        await until(lambda: index.blocks == 6)  # with the pool far from full
+        for seed in range(8):
+            await cluster.same(random_prompt(200, seed), 1)
+            await until(lambda: not tier_of(cluster)._to_save)
+        await cluster.same(random_prompt(511, "the whole pool"), 1)
+        assert (await cluster.same(PROMPT, 20)).usage.cached_tokens == 96
+        assert (await hit_tokens(cluster.front, "tier"))[tier,] == 96
+        await cluster.clean()
+
+
 async def test_a_peer_borrows_from_a_tier_that_the_directory_lists(tiered, redis_server):
     settings = {"redis_url": redis_server.url, "handoff": "auto"}
     async with tiered("host", ["prefill-0", "decode-0"], **settings) as cluster:

@@ -266,3 +266,21 @@ async def test_old_client_connections_are_closed_but_no_stream_is_cut(tiny, monk
         brake.release()
         assert len(tokens + [token async for chunk in stream for token in chunk.token_ids]) == 5
         await cluster.same([1, 2])
+
+
+@pytest.mark.parametrize(("policy", "cached_tokens"), [("cost", 96), ("lru", 0)])
+async def test_both_sides_of_a_handoff_keep_a_session_through_other_traffic(
+    tiny, policy, cached_tokens
+):
+    async with cluster_of(tiny, kv_eviction_policy=policy) as cluster:
+        prompt = random_prompt(100, "session")
+        ask = {"prompt": prompt, "max_tokens": 1, "prompt_cache_key": "session"}
+        first = (await cluster.front.http.post("/v1/completions", json=ask)).json()
+        assert first["route"]["prefill_worker"]
+        for seed in range(8):
+            await cluster.same(random_prompt(300, seed), 1)
+        for worker in cluster.workers.values():
+            hashes = worker.engine.hash_prefix(prompt, "")
+            assert worker.engine.count_cached(hashes) * 16 == cached_tokens
+        assert (await cluster.same([*prompt, 7])).usage.cached_tokens == cached_tokens
+        await cluster.clean()

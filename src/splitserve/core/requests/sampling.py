@@ -20,6 +20,7 @@ from pydantic import (
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.json_limits import check_depth, load_json
 from splitserve.core.requests.unknown_fields import UnknownFieldError, check_ignorable
+from splitserve.core.retention import LONGEST_KEEP_S
 from splitserve.core.sampling_params import SPECS, TYPES
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -30,7 +31,6 @@ MAX_CHOICES = 65_536  # more than fit in a grammar
 MAX_KEYS = 1024
 MAX_TOKEN_IDS = 2**20  # in one list
 _UNIT_S = {"s": 1.0, "m": 60.0, "h": 3600.0}
-_LONGEST_KEEP_S = 24 * _UNIT_S["h"]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
 _BadWord = Annotated[str, Field(min_length=1, max_length=256)]
 _Bias = dict[Annotated[int, Field(strict=False)], Annotated[float, Field(ge=-100, le=100)]]
@@ -123,7 +123,7 @@ class CacheControl(Tolerant):
 
     @property
     def keep_s(self) -> float:
-        return min(int(self.ttl[:-1]) * _UNIT_S[self.ttl[-1]], _LONGEST_KEEP_S)
+        return min(int(self.ttl[:-1]) * _UNIT_S[self.ttl[-1]], LONGEST_KEEP_S)
 
 
 class _Lengths(Strict):
