@@ -9,9 +9,10 @@ from llguidance import LLTokenizer
 
 from splitserve.core.requests.chat import Chat
 from splitserve.core.requests.sampling import StructuredOutputs
+from splitserve.text.formats.known import HERMES
 from splitserve.text.grammar import write_grammar
 from splitserve.text.grammar_compiler import Converter, compile_grammar
-from splitserve.text.markup import HERMES, Markup
+from splitserve.text.markup import Markup
 from support.checkpoints import EOS, byte_tokenizer
 
 CODE = {"type": "string", "pattern": "^[A-Z]{2}$"}
@@ -190,7 +191,7 @@ def tools(*schemas, strict=()):
         tools=[{"type": "function", "function": function} for function in functions],
         tool_choice="required",
     )
-    return Language(write_grammar(None, chat, Markup("none", HERMES, frozenset()), {}))
+    return Language(write_grammar(None, chat, Markup("none", HERMES, {}), {}))
 
 
 def can_call(language, arguments, index=0):

@@ -30,6 +30,7 @@ from splitserve.router.admission.keys import Keys
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import check_port, join_address, listen, reachable_host
 from splitserve.rpc.tls import read_key_pair
+from splitserve.text.vocabulary import given_template
 
 _LOOPBACK = "127.0.0.1"
 _PROBE_S = 5
@@ -39,11 +40,12 @@ Job = Callable[[], Awaitable[None]]  # the cluster ends when one does
 
 @contextlib.contextmanager
 def local_cluster(config: Config, progress: StartupProgress) -> Iterator["LocalCluster"]:
-    # Unguarded addresses and bad certificates are refused before anything starts.
+    # Unguarded addresses, bad certificates and a bad template are refused before anything starts.
     Keys(config)
     Channels(config)
     if config.ssl_certfile and config.ssl_keyfile:
         read_key_pair(config.ssl_certfile, config.ssl_keyfile)
+    given_template(config)
     with listen(config.host, config.http_port, "--http-port") as http:
         grpc_port = check_port(config.host, config.grpc_port, "--grpc-port")
         settled = {"http_port": http.getsockname()[1], "grpc_port": grpc_port}

@@ -13,7 +13,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
 
-from splitserve.text.markup import END_RESULT, MARKERS, RESULT
+from splitserve.text.formats.known import MARKERS
 
 # Printable ASCII without letters, so that no filter of a template (tojson, trim, lower) alters it.
 MARK = "~^"
@@ -93,7 +93,7 @@ def _is_control(token: AddedToken, template_source: str) -> bool:
     text: str = token.content
     if len(text.strip()) < 2:
         return False
-    if token.special or text in (*MARKERS, RESULT, END_RESULT) or _BARRED.fullmatch(text):
+    if token.special or text in MARKERS or _BARRED.fullmatch(text):
         return True
     is_tag = not (text[0].isalnum() or text[0].isspace()) and any(map(str.isalpha, text))
     return is_tag and text in template_source

@@ -1,6 +1,8 @@
 """Writes a request's output format, tool calls and reasoning as one llguidance grammar."""
 
+import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,16 +10,10 @@ import llguidance
 
 from splitserve.core.requests.chat import Chat, Function
 from splitserve.core.requests.sampling import StructuredOutputs
-from splitserve.text.grammar_compiler import LARK_OR_GBNF
-from splitserve.text.markup import (
-    ARGS,
-    CALL_ID,
-    END_THINK,
-    MISTRAL_ID_CHARS,
-    THINK,
-    CallFormat,
-    Markup,
-)
+from splitserve.text.formats.lark import TEXT, Speller, either, literal
+from splitserve.text.formats.layout import CallFormat, ReasoningFormat
+from splitserve.text.grammar_compiler import KEYED_ARGUMENTS, LARK_OR_GBNF
+from splitserve.text.markup import Markup
 from splitserve.text.schemas.rewrite import OPTIONS, without_annotations
 
 MAX_GRAMMAR_CHARS = 256 * 1024
@@ -25,7 +21,7 @@ MAX_GRAMMAR_CHARS = 256 * 1024
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # Otherwise text that has to come next is tokenised whole, and "</s>" in it becomes the end token.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
-_MISTRAL_ID = f"/[A-Za-z0-9]{{{MISTRAL_ID_CHARS}}}/"
+_NEWLINES = r"/\n{1,2}/?"
 _LENIENT = {"lenient": True, "coerce_one_of": True}
 
 
@@ -41,15 +37,13 @@ def write_grammar(
 ) -> str:
     """The input of `Converter`. `markers` are those that have a token. Raises ValueError."""
     writer = _LarkWriter({text: token_id for token_id, text in markers.items()})
-    options = [writer.answer(structured)] if structured else []
+    thoughts = markup.thoughts if markup and markup.reasoning != "none" else None
+    header = writer.spell(thoughts.answer_header) if thoughts else ""
+    options = [f"{header} ({writer.answer(structured)})"] if structured else []
     if chat and markup and constrains_calls(chat, structured):
-        options = writer.with_calls(options, chat, markup.calls)
-    thought = ""
-    if markup and markup.reasoning != "none":
-        rest = rf"{writer.text_until('thought', END_THINK)} /\n{{1,2}}/?"
-        thought = rest if markup.reasoning == "begun" else f"({writer.marker(THINK)} {rest})?"
-    start = f"start: {thought} ({' | '.join(options)})"
-    lark = [_NO_FORCING, start, *writer.rules, "TEXT: /(?s:.*)/"]
+        options = writer.with_calls(options, chat, markup.calls, header)
+    thought = writer.thought(thoughts, markup.reasoning == "begun") if thoughts and markup else ""
+    lark = [_NO_FORCING, f"start: {thought} {either(options)}", *writer.rules]
     whole = {"grammars": [{"lark_grammar": "\n".join(lark)}, *writer.parts]}
     grammar = json.dumps(whole)
     if len(grammar) > MAX_GRAMMAR_CHARS:
@@ -64,6 +58,8 @@ class _LarkWriter:
         self.rules: list[str] = []
         self.parts: list[dict[str, Any]] = []
         self._marker_ids = marker_ids
+        self._speller = Speller(marker_ids)
+        self.spell = self._speller.spell
 
     def answer(self, structured: StructuredOutputs) -> str:
         if structured.regex is not None:
@@ -74,61 +70,73 @@ class _LarkWriter:
             return f"/{pattern}/" if pattern else '""'
         if structured.choice:
             _check_size("".join(structured.choice))
-            return " | ".join(map(_literal, structured.choice))
+            return " | ".join(map(literal, structured.choice))
         if structured.grammar:
             _check_size(structured.grammar)
             return self._part({LARK_OR_GBNF: structured.grammar})
         schema = structured.json_schema
         return self._json({"type": "object"} if schema is None else schema, strict=True)
 
-    def with_calls(self, answers: list[str], chat: Chat, calls: CallFormat) -> list[str]:
+    def thought(self, thoughts: ReasoningFormat, has_begun: bool) -> str:
+        after = self.spell(thoughts.next_message) or _NEWLINES
+        rest = f"{self._text_until('thought', thoughts.closer)} {after}"
+        spacing = "" if thoughts.has_channels else _NEWLINES
+        return rest if has_begun else f"({spacing} {self.spell(thoughts.opener)} {rest})?"
+
+    def with_calls(
+        self, answers: list[str], chat: Chat, calls: CallFormat, header: str
+    ) -> list[str]:
         """The alternatives for the whole reply, given those for a reply that calls no tool."""
-        objects = " | ".join(self._call(tool, calls) for tool in chat.callable_tools)
-        self.rules.append(f"call: {objects}")
-        if not calls.opener:  # these models make one call a turn
-            other_answers = answers or [r"/[^{\s](?s:.*)/"]
-            return ["call", *other_answers] if chat.tool_choice == "auto" else ["call"]
-        several = chat.parallel_tool_calls and chat.tool_choice in ("auto", "required")
-        opener = self.marker(calls.opener)
-        rest = self._after_opener(calls, several)
-        if chat.tool_choice != "auto":
-            return [f"{opener} {rest}"]
-        if answers:
-            return [f"{opener} {rest}", *answers]
-        return ["TEXT", f"{self.text_until('prose', calls.opener)} {rest}"]
+        each_call = [self._call(tool, calls) for tool in chat.callable_tools]
+        self.rules.append(f"call: {either(each_call)}")
+        rest = self._after_opener(chat, calls)
+        spacing = _NEWLINES if calls.before[:1].isspace() else ""
+        only_calls = f"{spacing} {self.spell(calls.opener)} {rest}"
+        if chat.tool_choice != "auto" or answers:
+            return [only_calls, *(answers if chat.tool_choice == "auto" else ())]
+        if calls.opener:
+            return [TEXT, f"{self._text_until('prose', calls.opener)} {rest}"]
+        first = re.escape((calls.before + calls.call)[0])
+        return [only_calls, f"{header} {TEXT}" if header else rf"/[^{first}\s](?s:.*)/"]
 
-    def marker(self, text: str) -> str:
-        return f"<[{self._marker_ids[text]}]>" if text in self._marker_ids else json.dumps(text)
+    def _text_until(self, name: str, marker: str) -> str:
+        start, rest = self._speller.split(marker)
+        if not rest:
+            self.rules.append(f"{name}[lazy]: {TEXT} {literal(marker)}")
+            return name
+        # What stands before the marker's first token must end the text's own lexeme.
+        self.rules.append(f"{name.upper()}: {TEXT} {self.spell(start)}")
+        return f"{name.upper()} {self.spell(rest)}"
 
-    def text_until(self, name: str, marker: str) -> str:
-        lazy = "" if marker in self._marker_ids else "[lazy]"
-        self.rules.append(f"{name}{lazy}: TEXT {self.marker(marker)}")
-        return name
+    def _after_opener(self, chat: Chat, calls: CallFormat) -> str:
+        """Versions of a model differ in the spacing between markers, so that is optional."""
+        before = calls.before.lstrip().removeprefix(calls.opener)
+        separator = self._spaced(calls.separator or "")
+        opener = self.spell(calls.opener) if calls.repeats_opener else ""
+        may_be_several = chat.parallel_tool_calls and chat.tool_choice in ("auto", "required")
+        is_several = may_be_several and calls.separator is not None
+        more = f"({separator} {opener} call)*" if is_several else ""
+        # A model that ends on a newline must not be made to write another call after it.
+        last = separator if (calls.separator or "").isspace() else ""
+        return f"{self._spaced(before)} call {more} {last} {self.spell(calls.after)}"
 
-    def _after_opener(self, calls: CallFormat, several: bool) -> str:
-        opener = self.marker(calls.opener)
-        if calls.layout == "list" and calls.closer:
-            more = '(", " call)*' if several else ""
-            return f'"[" call {more} "]" {self.marker(calls.closer)}'
-        if calls.layout == "list":  # its SentencePiece models put a space before the list
-            return '" "? "[" call (", " call)* "]"' if several else '" "? "[" call "]"'
-        if calls.layout == "named":
-            return f"call ({opener} call)*" if several else "call"
-        one = rf'"\n" call "\n" {self.marker(calls.closer)}'
-        return rf'{one} ("\n" {opener} {one})*' if several else one
+    def _spaced(self, layout: str) -> str:
+        bare = layout.lstrip()
+        spacing = layout.removesuffix(bare)
+        return (f"{literal(spacing)}? " if spacing else "") + self.spell(bare)
 
     def _call(self, tool: Function, calls: CallFormat) -> str:
         schema: dict[str, Any] = {"type": "object"} | (tool.parameters or {"properties": {}})
         if _lists_every_argument(schema):  # or a model may go on inventing more
             schema.setdefault("additionalProperties", False)
         arguments = self._json(schema, bool(tool.strict))
-        if calls.layout == "named":
-            has_ids = CALL_ID in self._marker_ids
-            call_id = f"({self.marker(CALL_ID)} {_MISTRAL_ID})?" if has_ids else ""
-            return f"{_literal(tool.name)} {call_id} {self.marker(ARGS)} {arguments}"
-        head = _literal(f'{{"name": "{tool.name}", "{calls.arguments_key}": ')
-        call_id = rf'(", \"id\": \"" {_MISTRAL_ID} "\"")?' if calls.is_mistral else ""
-        return f'{head} {arguments} {call_id} "}}"'
+        if calls.arguments:
+            layout = dataclasses.asdict(calls.arguments)
+            self.parts[-1][KEYED_ARGUMENTS] = {"layout": layout, "markers": dict(self._marker_ids)}
+        heads = [
+            self.spell(head.removeprefix(calls.opener), name=tool.name) for head in calls.heads
+        ]
+        return f"{either(heads)} {arguments} {either([*map(self.spell, calls.tails)])}"
 
     def _json(self, schema: dict[str, Any], strict: bool) -> str:
         style = _JSON_STYLE if strict else _JSON_STYLE | _LENIENT
@@ -137,10 +145,6 @@ class _LarkWriter:
     def _part(self, grammar: dict[str, Any]) -> str:
         self.parts.append({"name": f"part{len(self.parts)}", **grammar})
         return f"@{self.parts[-1]['name']}"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # Lark takes no bare DEL
 
 
 def _lists_every_argument(schema: dict[str, Any]) -> bool:

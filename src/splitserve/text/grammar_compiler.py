@@ -17,11 +17,14 @@ from typing import NamedTuple
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
+from splitserve.text.formats.argument_grammar import ArgumentGrammar
+from splitserve.text.formats.layout import ArgumentFormat
 from splitserve.text.schemas.node import Json
 from splitserve.text.schemas.patterns import as_grammar, compile_error
 from splitserve.text.schemas.rewrite import is_lenient, lenient_schemas, strict_schema
 
 LARK_OR_GBNF = "lark_or_gbnf"  # a key of our own, for a part that is still to be converted
+KEYED_ARGUMENTS = "keyed_arguments"  # another, beside the schema of arguments that are not JSON
 RELAXING_S = 2.0  # then tools that are not strict lose what is slow, to stay in the trial's time
 # These bound the work of each token's mask, to some tens of milliseconds. An optional property
 # takes four items of a row. A trial allows less, since it sees only some of the masks.
@@ -113,6 +116,9 @@ class Converter:
         lenient = []
         # The small ones come first, so that a slow one takes only its own time.
         for part in sorted(whole["grammars"], key=lambda part: len(json.dumps(part))):
+            if keyed := part.get(KEYED_ARGUMENTS):
+                layout, given = ArgumentFormat(**keyed["layout"]), part["json_schema"]
+                part[KEYED_ARGUMENTS] = ArgumentGrammar(layout, keyed["markers"], given)
             if LARK_OR_GBNF in part:
                 part["lark_grammar"] = _to_lark(part.pop(LARK_OR_GBNF))
             elif "json_schema" in part and is_lenient(part["json_schema"]):
@@ -123,7 +129,7 @@ class Converter:
             elif "json_schema" in part:
                 part["json_schema"] = strict_schema(part["json_schema"], self._try_schema)
         while True:
-            converted = json.dumps(whole, separators=(",", ":"))
+            converted = _write(whole["grammars"])
             problem = self._try_grammar(converted)
             if not problem:
                 return converted
@@ -134,10 +140,10 @@ class Converter:
         """Loosens the tools that fail alone, or else the larger half. False if that is no cure."""
         ids = {id(tool.part) for tool in lenient}
         loosest = [part | _ANY_OBJECT if id(part) in ids else part for part in whole["grammars"]]
-        if not lenient or self._try_grammar(json.dumps({"grammars": loosest})):
+        if not lenient or self._try_grammar(_write(loosest)):
             return False
-        lenient.sort(key=lambda tool: len(json.dumps(tool.part)))
-        failing = [tool for tool in lenient if self._try_schema(tool.part["json_schema"])]
+        lenient.sort(key=lambda tool: len(json.dumps(tool.part["json_schema"])))
+        failing = [tool for tool in lenient if self._try_part(tool.part)]
         for tool in failing or lenient[len(lenient) // 2 :]:
             if schema := next(tool.schemas, None):
                 tool.part["json_schema"] = schema
@@ -147,6 +153,9 @@ class Converter:
 
     def _try_grammar(self, grammar: str) -> str:
         return self._try(grammar, _WALK_TOKENS, "choosing a token would be too much work: ")
+
+    def _try_part(self, part: Json) -> str:
+        return self._try_cached(_write([part]), _SCHEMA_WALK_TOKENS)
 
     def _try_schema(self, schema: Json) -> str:
         return self._try_cached(as_grammar(schema), _SCHEMA_WALK_TOKENS)
@@ -158,6 +167,17 @@ class Converter:
             return describe_error(matcher)
         error = self._walker.limit_met(matcher, walk_tokens)
         return limit_prefix + error if error else ""
+
+
+def _write(parts: list[Json]) -> str:
+    """As llguidance takes it."""
+    written = [
+        {"name": part["name"], "lark_grammar": part[KEYED_ARGUMENTS].write(part["json_schema"])}
+        if KEYED_ARGUMENTS in part
+        else part
+        for part in parts
+    ]
+    return json.dumps({"grammars": written}, separators=(",", ":"))
 
 
 def _to_lark(grammar: str) -> str:

@@ -1,35 +1,26 @@
 """Splits an answer's text into reasoning, content and tool calls, however it is cut into chunks."""
 
-import secrets
 import string
 from collections.abc import Callable
 
-from splitserve.core.outputs import Chunk, ToolCall
+from splitserve.core.outputs import Chunk
 from splitserve.text.detokenizer import start_of_partial
-from splitserve.text.markup import (
-    ARGS,
-    END_THINK,
-    MISTRAL_ID_CHARS,
-    PYTHON_TAG,
-    THINK,
-    Markup,
-    ObjectScanner,
-    ParsedCall,
-    match_head,
-    may_be_named_head,
-    may_be_object_head,
-    parse_call,
-)
+from splitserve.text.formats import channels
+from splitserve.text.formats.arguments import ArgumentReader, JsonArguments, KeyedArguments
+from splitserve.text.formats.call_heads import CallHead, heads_of
+from splitserve.text.formats.whole_calls import ParsedCall, is_json, parse_call
+from splitserve.text.markup import Markup
+from splitserve.text.reported_calls import ReportedCalls
 
 # A state moves text into the chunk and returns the next state, or None to wait for more text.
 State = Callable[[Chunk], "State | None"]
-_AFTER_A_CALL = string.whitespace + ",]}"  # of a list of calls, or a brace too many
 
 
 class MarkupReader:
     """A state machine, whose states are the methods from `_at_start` to `_after_call`.
 
         start -> thought -> answer -> content -> opener -> head -> arguments -> after the call
+        with channels: header -> thought, content or arguments -> header
 
     A call may also begin inside a thought, and then the thought goes on after it. What only looked
     like a call stays text. The spacing around markers is dropped, and so is markup that
@@ -38,60 +29,89 @@ class MarkupReader:
 
     def __init__(self, markup: Markup) -> None:
         self._markup = markup
-        self._opener = markup.calls.opener if markup.tool_names else ""
+        self._thoughts = markup.thoughts
+        self._heads = heads_of(markup.calls)
+        self._opener = markup.calls.opener if markup.tools else ""
+        self._calls = ReportedCalls(markup)
         self._pending = ""  # text that is not yet known to be reasoning, content or a call
-        self._call_count = 0
-        self._calls_in_thought: set[ParsedCall] = set()
         self._thinking = markup.reasoning != "none"
         self._trim = "\n" if markup.reasoning == "begun" else ""  # dropped from a section's start
         self._lead = ""  # the opener and its spacing, which are text after all if no call follows
-        self._scanner = ObjectScanner()
-        states = {"none": self._at_answer, "possible": self._at_start, "begun": self._in_thought}
+        self._arguments: ArgumentReader = JsonArguments()
+        self._held = CallHead("", "", 0)  # a call that waits, and how far `_pending` has been read
+        self._held_json = ""
+        start = self._in_header if self._thoughts.has_channels else self._at_start
+        states = {"none": self._at_answer, "possible": start, "begun": self._in_thought}
         self._state: State = states[markup.reasoning]
 
     def read(self, chunk: Chunk) -> None:
         """Replace the chunk's text with what it turns out to be."""
+        for token in self._markup.calls.ignored_tokens:
+            chunk.text = chunk.text.replace(token, "")
         self._pending += chunk.text
         chunk.text = ""
         while following := self._state(chunk):
             self._state = following
-        if self._call_count and chunk.finish_reason == "stop" and self._state != self._in_arguments:
+        is_cut = self._state == self._in_arguments
+        if self._calls.count and chunk.finish_reason == "stop" and not is_cut:
             chunk.finish_reason = "tool_calls"
 
     def _at_start(self, chunk: Chunk) -> State | None:
-        text = self._pending.lstrip()
-        if text.startswith(THINK):
-            self._pending = text.removeprefix(THINK)
+        text, opener = self._pending.lstrip(), self._thoughts.opener
+        if text.startswith(opener):
+            self._pending = text.removeprefix(opener)
             self._trim = "\n"
             return self._in_thought
-        if THINK.startswith(text) and (chunk.finish_reason is None or self._is_cut(text, chunk)):
+        if opener.startswith(text) and (chunk.finish_reason is None or self._is_cut(text, chunk)):
             return None
         self._thinking = False
         return self._at_answer
 
+    def _in_header(self, chunk: Chunk) -> State | None:
+        header = channels.read_header(self._pending, self._markup.tools)
+        self._thinking = bool(header and header.is_thought)
+        if not header:
+            return None if channels.may_be_header(self._pending) else self._in_content
+        self._pending = self._pending[header.end :]
+        if header.tool:
+            return self._begin_arguments(chunk, CallHead(header.tool, "", 0))
+        return self._in_thought if header.is_thought else self._in_content
+
     def _in_thought(self, chunk: Chunk) -> State | None:
         """A model may call a tool without ending its thought. Under a grammar, that is a draft."""
         opener = "" if self._markup.constrained else self._opener
-        text, found = self._take_until(chunk, END_THINK, opener)
+        text, found = self._take_until(chunk, self._thoughts.closer, opener)
         chunk.reasoning_content += text
-        if found == END_THINK:
-            self._thinking = False
-            self._trim = "\n"
-            return self._at_answer
-        return self._after_opener if found else None
+        if found != self._thoughts.closer:
+            return self._after_opener if found else None
+        if self._thoughts.has_channels:
+            return self._in_header
+        self._thinking = False
+        self._trim = "\n"
+        return self._at_answer
 
-    def _at_answer(self, _: Chunk) -> State | None:
-        if self._opener or not self._markup.tool_names:
+    def _at_answer(self, chunk: Chunk) -> State | None:
+        """Calls that have no opener can only begin the answer."""
+        if self._opener or not self._markup.tools or self._thoughts.has_channels:
             return self._in_content
-        return self._begin_call(lead="")
+        bracket, text = self._markup.calls.before, self._pending.lstrip()
+        if not (text or chunk.finish_reason):
+            return None
+        if bracket and text.startswith(bracket):
+            self._lead = ""
+            return self._after_opener
+        return self._in_content if bracket and not self._calls.count else self._begin_call(lead="")
 
     def _in_content(self, chunk: Chunk) -> State | None:
-        text, found = self._take_until(chunk, self._opener)
+        ends = channels.MESSAGE_ENDS if self._thoughts.has_channels else ()
+        text, found = self._take_until(chunk, self._opener, *ends)
         chunk.text += text
-        return self._after_opener if found else None
+        if not found:
+            return None
+        return self._in_header if found in ends else self._after_opener
 
     def _after_opener(self, chunk: Chunk) -> State | None:
-        """One opener may stand before a JSON list of calls."""
+        """One opener may stand before a list of calls."""
         text = self._pending.lstrip()
         if not text:
             return self._keep_as_text(chunk) if chunk.finish_reason == "stop" else None
@@ -101,46 +121,52 @@ class MarkupReader:
         return self._begin_call(self._lead)
 
     def _in_head(self, chunk: Chunk) -> State | None:
-        """Arguments stream once the name is known. Any other call waits for its end."""
-        if not self._opener:
-            self._pending = self._pending.removeprefix(PYTHON_TAG)
-        text = self._pending
-        markup = self._markup
-        is_final = chunk.finish_reason is not None
-        if self._thinking:  # what began like a call ends with the thought, at the latest
-            text, ended, _ = text.partition(END_THINK)
-            is_final = is_final or bool(ended)
-        head = match_head(text, markup)
-        is_object = text.lstrip()[:1] in ("", "{")
-        is_certain = head and (self._opener or head.name in markup.tool_names)
-        if head and is_certain and not (self._thinking or self._calls_in_thought):
-            self._emit_call(chunk, head.name, "")
-            self._pending = text[head.end :]
-            self._scanner = ObjectScanner()
-            return self._in_arguments
-        if head or is_object:
-            end = self._scanner.end(text)
-            if end is None and (not is_final or self._is_cut_call(chunk)):
-                return None
-            if call := parse_call(text[:end], markup):
-                self._emit_whole_call(chunk, call)
-                self._pending = self._pending[end:]
-                return self._after_call
-        elif markup.calls.is_mistral and may_be_named_head(text):
-            is_cut = ARGS in text or chunk.finish_reason == "length"
-            return None if is_cut or not is_final else self._keep_as_text(chunk)
+        """Arguments stream once the name is known. A call that may not be one waits for its end."""
+        text, is_final = self._call_text(chunk)
+        head = self._heads.match(text)
+        is_certain = head and self._heads.is_certain(head, self._markup.tools)
+        if head and is_certain and not (self._thinking or self._calls.has_any_in_thought):
+            return self._begin_arguments(chunk, head)
+        may_grow = not head and self._heads.may_match(text)
+        if may_grow and (not is_final or self._is_cut_call(chunk)):
+            return None
+        if self._heads.takes_objects and text.lstrip().startswith("{"):
+            self._held, self._held_json, self._arguments = CallHead("", "", 0), "", JsonArguments()
+            return self._in_held_call
+        if head and is_certain:
+            self._held, self._held_json = head, ""
+            self._arguments = self._argument_reader(head.name)
+            return self._in_held_call
         return self._keep_as_text(chunk)
 
+    def _in_held_call(self, chunk: Chunk) -> State | None:
+        """If its name is not known, the whole call is one JSON object."""
+        text, is_final = self._call_text(chunk)
+        name, _, end = self._held
+        has_stopped = chunk.finish_reason == "stop" or len(text) < len(self._pending)
+        piece, used = self._arguments.read(text[end:], has_stopped)
+        self._held = self._held._replace(end=end + used)
+        self._held_json += piece
+        if not self._arguments.ended:
+            is_waiting = not is_final or self._is_cut_call(chunk)
+            return None if is_waiting else self._keep_as_text(chunk)
+        if name:
+            call = ParsedCall(name, self._held_json) if is_json(self._held_json) else None
+        else:
+            call = parse_call(self._held_json, self._markup.tools, bool(self._opener))
+        if not call:
+            return self._keep_as_text(chunk)
+        self._calls.add_whole(chunk, call, self._held.id, self._thinking)
+        self._pending = self._pending[end + used :]
+        return self._after_call
+
     def _in_arguments(self, chunk: Chunk) -> State | None:
-        end = self._scanner.end(self._pending)
-        piece = self._pending[:end]
-        self._pending = self._pending[len(piece) :]
-        self._scanner.read_chars = 0
-        if piece and chunk.tool_calls:
-            chunk.tool_calls[-1].arguments += piece
-        elif piece:
-            chunk.tool_calls.append(ToolCall(index=self._call_count - 1, arguments=piece))
-        return None if end is None else self._after_arguments
+        piece, used = self._arguments.read(self._pending, chunk.finish_reason == "stop")
+        self._pending = self._pending[used:]
+        self._calls.extend(chunk, piece)
+        if not self._arguments.ended:
+            return None
+        return self._after_arguments if self._heads.takes_objects else self._after_call
 
     def _after_arguments(self, _: Chunk) -> State | None:
         """Skips the keys that follow the arguments, such as Mistral's id."""
@@ -148,31 +174,52 @@ class MarkupReader:
         if not rest:
             return None
         if rest.startswith('"') and self._pending.lstrip().startswith(","):
-            if (end := ObjectScanner().end("{" + rest)) is None:
+            keys = JsonArguments()
+            used = keys.read("{" + rest)[1]
+            if not keys.ended:
                 return None
-            self._pending = rest[end - 1 :]
+            self._pending = rest[used - 1 :]
         return self._after_call
 
     def _after_call(self, _: Chunk) -> State | None:
-        text = self._pending.lstrip(_AFTER_A_CALL)
-        closer = self._markup.calls.closer
-        if text.startswith("{"):
-            self._pending = text
-            return self._begin_call(lead="")
-        if closer.startswith(text) and (text != closer or not text):
+        text, endings = self._pending.lstrip(self._heads.filler), self._heads.endings
+        ending = next((marker for marker in endings if text.startswith(marker)), "")
+        if not text or (not ending and any(marker.startswith(text) for marker in endings)):
             return None
-        self._pending = text.removeprefix(closer)
+        self._pending = text.removeprefix(ending)
         self._trim = string.whitespace
+        if ending and ending != endings[-1]:
+            return self._after_call
+        shares_opener = self._opener and not self._markup.calls.repeats_opener
+        if not ending and (shares_opener or (self._heads.takes_objects and text[0] == "{")):
+            return self._begin_call(lead="")
         return self._in_thought if self._thinking else self._at_answer
 
     def _begin_call(self, lead: str) -> State:
         self._lead = lead
-        self._scanner = ObjectScanner()
         return self._in_head
 
+    def _begin_arguments(self, chunk: Chunk, head: CallHead) -> State:
+        self._calls.add(chunk, head.name, head.id)
+        self._pending = self._pending[head.end :]
+        self._arguments = self._argument_reader(head.name)
+        return self._in_arguments
+
+    def _argument_reader(self, name: str) -> ArgumentReader:
+        layout = self._markup.calls.arguments
+        return KeyedArguments(layout, self._markup.tools.get(name)) if layout else JsonArguments()
+
+    def _call_text(self, chunk: Chunk) -> tuple[str, bool]:
+        """And whether no more will come: what began like a call ends with the thought, at last."""
+        text, closer = self._pending, ""
+        if self._thinking:
+            text, closer, _ = text.partition(self._thoughts.closer)
+        return text, bool(closer or chunk.finish_reason)
+
     def _keep_as_text(self, chunk: Chunk) -> State:
-        # Mistral's opener is a special token, which is never part of the text.
-        lead = self._lead.replace(self._opener, "") if self._markup.calls.is_mistral else self._lead
+        lead = self._lead
+        if not self._markup.calls.opener_is_text:
+            lead = lead.replace(self._opener, "")
         if lead:
             self._trim = ""
         if self._thinking:
@@ -181,37 +228,21 @@ class MarkupReader:
         chunk.text += lead
         return self._in_content
 
-    def _emit_whole_call(self, chunk: Chunk, call: ParsedCall) -> None:
-        """A model that writes a call in its thought and again after it means one call."""
-        if call.canonical() not in self._calls_in_thought:
-            self._emit_call(chunk, *call)
-        if self._thinking:
-            self._calls_in_thought.add(call.canonical())
-
-    def _emit_call(self, chunk: Chunk, name: str, arguments: str) -> None:
-        digits = secrets.token_hex(12)
-        call_id = digits[:MISTRAL_ID_CHARS] if self._markup.calls.is_mistral else f"call_{digits}"
-        chunk.tool_calls.append(
-            ToolCall(index=self._call_count, id=call_id, name=name, arguments=arguments)
-        )
-        self._call_count += 1
-
     def _is_cut(self, partial_marker: str, chunk: Chunk) -> bool:
         """Whether `max_tokens` cut a marker short. A lone bracket is text, but for a grammar's."""
         shortest = 1 if self._markup.constrained else 2
         return chunk.finish_reason == "length" and len(partial_marker) >= shortest
 
     def _is_cut_call(self, chunk: Chunk) -> bool:
-        """Whether the open object at the answer's end is markup that `max_tokens` cut short."""
+        """Whether the open call at the answer's end is markup that `max_tokens` cut short."""
         if self._thinking or chunk.finish_reason != "length":
             return False
-        if self._opener or self._call_count:
+        if self._opener or self._calls.count:
             return True
-        names = self._markup.tool_names
-        is_head = match_head(self._pending, self._markup) or may_be_object_head(
-            self._pending, names
+        is_head = self._heads.match(self._pending) or self._heads.may_call(
+            self._pending, self._markup.tools
         )
-        return bool(is_head) and self._is_cut(self._pending.strip(), chunk)
+        return bool(is_head) and self._is_cut((self._lead + self._pending).strip(), chunk)
 
     def _take_until(self, chunk: Chunk, *markers: str) -> tuple[str, str]:
         """The text that is certain to come before any marker, and the marker if one was reached."""

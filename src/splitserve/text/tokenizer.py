@@ -13,8 +13,12 @@ from splitserve.core.requests.sampling import RequestOptions, parse
 from splitserve.core.sampling_params import SPECS
 from splitserve.text.chat_template import ChatTemplate
 from splitserve.text.control_tokens import MARK
-from splitserve.text.markup import MARKERS
-from splitserve.text.vocabulary import end_token_ids, load_tokenizer, tokenizer_digest
+from splitserve.text.vocabulary import (
+    end_token_ids,
+    given_template,
+    load_tokenizer,
+    tokenizer_digest,
+)
 
 # A byte-level vocabulary spells these bytes as themselves, and the rest from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,9 +36,9 @@ class TooManyTokensError(ValueError):
 
 class Tokenizer:
     def __init__(self, folder: Path, settings: ChatSettings | None = None) -> None:
-        wrapper = load_tokenizer(folder)
+        wrapper = load_tokenizer(folder, given_template(settings) if settings else None)
         self.backend = wrapper.backend_tokenizer
-        self.template = ChatTemplate(wrapper)
+        self.template = ChatTemplate(wrapper, settings)
         self.digest = tokenizer_digest(folder)
         self.longest_token_chars = max(map(len, self.backend.get_vocab()))
         self.eos_ids = end_token_ids(folder, wrapper)
@@ -42,7 +46,7 @@ class Tokenizer:
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self._added = {i: token.content for i, token in added.items()}
-        self.markers = {i: text for i, text in self._added.items() if text in MARKERS}
+        self.markers = self.template.markers
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         self._spellings: dict[int, tuple[str, bytes]] = {}
 

@@ -1,15 +1,19 @@
 """Loads a model's tokenizer, for the router and for the workers' grammars alike."""
 
+import functools
 import hashlib
 import importlib.util
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
+from splitserve.config.chat import ChatSettings, is_template
 from splitserve.core.errors import StartupError
 from splitserve.core.model_files import is_listed, read_json, read_optional_json, require_content
+from splitserve.text.formats.known import CALL_FORMATS
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 _SETTINGS, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
@@ -22,8 +26,11 @@ def vocabulary_file(folder: Path) -> Path | None:
     return next(filter(is_listed, (folder / name for name in _VOCABULARY_FILES)), None)
 
 
-def load_tokenizer(folder: Path) -> Any:
-    """transformers' tokenizer, whose `backend_tokenizer` neither pads nor truncates."""
+def load_tokenizer(folder: Path, template: str | None = None) -> Any:
+    """transformers' tokenizer, whose `backend_tokenizer` neither pads nor truncates.
+
+    `template` takes the place of the model's chat template.
+    """
     from transformers import AutoTokenizer, TokenizersBackend  # takes seconds to import
 
     if not (vocabulary := vocabulary_file(folder)):
@@ -51,11 +58,46 @@ def load_tokenizer(folder: Path) -> Any:
             f"the tokenizer of {vocabulary} does not give back the text that it encodes: "
             f"{_SAMPLE!r} became {decoded!r}"
         )
+    if template:
+        tokenizer.chat_template = template
+        return tokenizer
     file = folder / (_TEMPLATE if is_listed(folder / _TEMPLATE) else _SETTINGS)
     if not tokenizer.chat_template and (found := processor_template(folder)):
         file, tokenizer.chat_template = found
-    _require_whole_template(tokenizer, file)
+    render = functools.partial(tokenizer.apply_chat_template, tokenize=False)
+    _require_whole_template(render, f"in {file}")
     return tokenizer
+
+
+def given_template(settings: ChatSettings) -> str | None:
+    """The text of the `chat_template` setting, which may name a file."""
+    text, place = settings.chat_template, "that chat_template gives"
+    if not text:
+        return None
+    if not is_template(text):
+        file, place = Path(text).expanduser(), f"in {text}"
+        try:
+            text = file.read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or "it is not in UTF-8"
+            raise StartupError(f"chat_template: cannot read {file}: {cause}") from None
+        if not is_template(text) or file.suffix == ".json":
+            raise StartupError(
+                f"chat_template: {file} must hold a Jinja template, and nothing else"
+            )
+    _require_whole_template(renderer(text), place)
+    return text
+
+
+def renderer(template: str) -> Callable[..., str]:
+    """Writes a conversation as `apply_chat_template` does, but with no tokenizer."""
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    def render(messages: list[Any], **variables: Any) -> str:
+        variables |= {"bos_token": "", "eos_token": ""}
+        return render_jinja_template([messages], chat_template=template, **variables)[0][0]
+
+    return render
 
 
 def processor_template(folder: Path) -> tuple[Path, str] | None:
@@ -69,7 +111,7 @@ def processor_template(folder: Path) -> tuple[Path, str] | None:
 
 
 def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:
-    """Every id that the tokenizer or the model's files call an end of sequence."""
+    """Every id that the tokenizer or the model's files call an end, or that ends a call's turn."""
     found: list[int | None] = [tokenizer.eos_token_id]
     for file in (folder / "config.json", folder / "generation_config.json"):
         keys = read_optional_json(file)
@@ -79,6 +121,10 @@ def end_token_ids(folder: Path, tokenizer: Any) -> list[int]:
         found += ids if isinstance(ids, list) else [ids]
         if not all(token is None or type(token) is int for token in found):
             raise StartupError(f"eos_token_id in {file} must be token ids, not {ids!r}")
+    added = tokenizer.get_added_vocab()
+    for calls in CALL_FORMATS:
+        if added.keys() >= {*calls.end_tokens}:
+            found += [added[text] for text in calls.end_tokens]
     known = range(len(tokenizer))
     return [token for token in dict.fromkeys(found) if token is not None and token in known]
 
@@ -129,14 +175,14 @@ def _require_well_formed(file: Path) -> None:
             raise StartupError(f"cannot read {file}: {error}") from None
 
 
-def _require_whole_template(tokenizer: Any, file: Path) -> None:
+def _require_whole_template(render: Callable[..., str], place: str) -> None:
     """Checks only the syntax: a template may refuse any conversation, or need a variable."""
     try:
-        tokenizer.apply_chat_template([{"role": "user", "content": _SAMPLE}], tokenize=False)
+        render([{"role": "user", "content": _SAMPLE}])
     except Exception as error:
         if type(error) is jinja2.TemplateSyntaxError:
             raise StartupError(
-                f"the chat template in {file} is cut short or not valid: "
+                f"the chat template {place} is cut short or not valid: "
                 f"line {error.lineno}: {error.message}"
             ) from None
 

@@ -10,6 +10,7 @@ from tokenizers import AddedToken
 from splitserve.client import InvalidRequestError
 from support.checkpoints import CHAT_TEMPLATE, byte_tokenizer, write_checkpoint
 from support.clusters import cluster_of
+from support.formats import FAMILIES, tokenizer_for
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 
@@ -21,18 +22,20 @@ TURNS = (
 HERMES = LISTING + TURNS.replace("CALL", "<tool_call>{{ c.function | tojson }}</tool_call>")
 HERMES += "{% if not enable_thinking %}<think></think>{% endif %}"
 HERMES += "{% if enable_thinking == 'now' %}<think>{% endif %}"
-LLAMA3 = LISTING + TURNS.replace("CALL", "{{ c.function.arguments | tojson }}ipython")
 NINE = "{% if ID | length != 9 or not ID.isalnum() %}{{ raise_exception('bad id') }}{% endif %}"
 MISTRAL = LISTING + TURNS.replace("CALL", NINE.replace("ID", "c.id") + "[TOOL_CALLS]CALL")
 MISTRAL_LIST = MISTRAL.replace("]CALL", "][{{ c.function | tojson }}]")
 MISTRAL_NAMED = MISTRAL.replace(
     "]CALL", "]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments | tojson }}"
 )
+XML = FAMILIES["glm 4.7"].template.replace("<think>", "").replace("</think>", "")
 MARKERS = ["<tool_call>", "</tool_call>", "<think>", "</think>"]
 FORMATS = {
     "hermes, with marker tokens": (HERMES, MARKERS),
     "hermes, spelt out": (HERMES, []),
-    "llama 3": (LLAMA3, []),
+    "llama 3": (FAMILIES["llama json"].template, []),
+    "pythonic": (FAMILIES["pythonic"].template, []),
+    "xml": (XML, [AddedToken(text, special=True) for text in ("<tool_call>", "</tool_call>")]),
     "mistral, a list": (MISTRAL_LIST, [AddedToken("[TOOL_CALLS]", special=True)]),
     "mistral, by name": (
         MISTRAL_NAMED,
@@ -86,7 +89,8 @@ async def test_a_round_trip_with_the_openai_package(cluster):
     prompt = await client.tokenize(history, tools=TOOLS)
     assert answer.usage.prompt_tokens == len(prompt) and answer.choices[0].message.content
     text = await client.detokenize(prompt)
-    assert "now" in text and text.index(call.function.arguments) < text.index("five")
+    listed = json.dumps(json.loads(call.function.arguments)["of"])
+    assert "now" in text and text.index(listed) < text.index("five")
 
 
 @pytest.mark.parametrize("parallel", [True, False])
@@ -158,3 +162,17 @@ async def test_reasoning_is_separated_and_a_grammar_waits_for_its_end(cluster):
 async def test_what_cannot_be_honoured_is_refused(cluster, options, message):
     with pytest.raises(InvalidRequestError, match=message):
         await cluster.front.client.generate(ASK, **options)
+
+
+async def test_the_settings_reach_the_router_and_harmonys_call_ends_the_answer(tmp_path):
+    write_checkpoint(tmp_path, vocab_size=300, max_position_embeddings=2048)
+    tokenizer = tokenizer_for(template := FAMILIES["harmony"].template)
+    tokenizer.chat_template = CHAT_TEMPLATE
+    tokenizer.save_pretrained(tmp_path)
+    channel, end = tokenizer.convert_tokens_to_ids(["<|channel|>", "<|call|>"])
+    async with cluster_of(tmp_path, kv_blocks=256, chat_template=template) as cluster:
+        ask = {"tools": TOOLS, "tool_choice": "add", "logit_bias": {channel: -50, end: 50}}
+        (choice,) = (await cluster.front.client.generate(ASK, seed=0, **ask)).choices
+    (call,) = choice.tool_calls
+    assert (choice.finish_reason, choice.text, choice.token_ids[-1]) == ("tool_calls", "", end)
+    assert call.name == "add" and len(json.loads(call.arguments)["of"]) == 2

@@ -20,9 +20,9 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 BIG = {"enum": [1] * 65_536}
 DUMP = "{{ {'messages': messages, 'tools': tools} | tojson }}{# <tool_call> #}"
 ONE_CALL = (
-    "{# tools, ipython #}{% for m in messages %}{% if m.tool_calls %}"
+    "{# tools, <tool_call> #}{% for m in messages %}{% if m.tool_calls %}"
     "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call only') }}{% endif %}"
-    "{% for c in m.tool_calls %}{{ c.function.name }}{% endfor %}"
+    "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments.key }}{% endfor %}"
     "{% else %}{{ m.content }}{% endif %};{% endfor %}"
 )
 
@@ -172,10 +172,9 @@ def test_mistral_gets_ids_of_nine_letters_and_digits_that_still_pair():
     assert ids(calls(*given))[0] == made
 
 
-@pytest.mark.parametrize("inside", ["<function=f>", "f<arg_key>"])
-def test_tools_are_refused_where_calls_could_not_be_read(inside):
-    with pytest.raises(InvalidRequestError, match="tools: this model writes calls in none"):
-        render("{{ tools }}<tool_call>" + inside, ASK, tools=[TOOL])
+def test_tools_are_refused_where_calls_could_not_be_read():
+    with pytest.raises(InvalidRequestError, match=r"tools: .* no format .* --tool-call-parser"):
+        render("{{ tools }}<invocation>", ASK, tools=[TOOL])
 
 
 def test_two_calls_become_two_turns_only_where_the_template_takes_one():

@@ -5,10 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.core.outputs import Chunk, join_chunks
-from splitserve.text.markup import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, Markup
+from splitserve.text.formats.known import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED
+from splitserve.text.markup import Markup
 from splitserve.text.markup_reader import MarkupReader
 
-TOOLS = frozenset(["add", "now"])
+TOOLS = {"add": None, "now": None}
 ARGUMENTS = '{"a": {"b": "}\\" </tool_call>"}}'
 CALL = f'<tool_call>\n{{"name": "add", "arguments": {ARGUMENTS}}}\n</tool_call>'
 UNKNOWN = 'So <tool_call>{"name": "rm", "arguments": {}}</tool_call>'

@@ -9,7 +9,8 @@ import pytest
 from splitserve.core.outputs import Route, Usage, join_chunks
 from splitserve.core.requests.sampling import RequestOptions
 from splitserve.router.streams.answer import Answer
-from splitserve.text.markup import HERMES, Markup
+from splitserve.text.formats.known import HERMES
+from splitserve.text.markup import Markup
 from splitserve.text.tokenizer import Tokenizer
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "END"}}\n</tool_call>'
@@ -32,7 +33,7 @@ async def test_only_content_is_searched(tiny, reasoning, written, stop, expected
     request = SimpleNamespace(
         prompt_ids=[1],
         sampling=RequestOptions(stop=stop),
-        markup=Markup(reasoning, HERMES, frozenset("f")),
+        markup=Markup(reasoning, HERMES, {"f": None}),
         max_tokens=len(ids),
         stop_token_ids=(),
     )

@@ -9,8 +9,9 @@ from splitserve.core.errors import StartupError
 from splitserve.core.model_files import is_listed, read_json, read_optional_json
 from splitserve.models.checkpoint import fetch_config, fetch_description
 from splitserve.models.description import Described, describe, served_dtype
+from splitserve.text.template_traits import Traits, read_traits
 from splitserve.text.tokenizer import Tokenizer
-from splitserve.text.vocabulary import processor_template, vocabulary_file
+from splitserve.text.vocabulary import given_template, processor_template, renderer, vocabulary_file
 from splitserve.tools.planner.hardware import VALUE_BYTES
 
 
@@ -23,7 +24,8 @@ class ModelFacts:
     layout: CacheLayout
     context_tokens: int
     has_tokenizer: bool
-    template: str  # the chat template's source, or empty
+    template: Traits | None
+    names_parser: bool  # the settings chose the format of calls, and not the template
 
 
 def read_facts(config: Config) -> ModelFacts:
@@ -38,8 +40,11 @@ def read_facts(config: Config) -> ModelFacts:
     context_tokens = spec.context_tokens(config.max_model_len)
     if not Path(config.model).expanduser().is_dir():
         folder = fetch_description(config.model, folder.name)  # a snapshot is named for its commit
+    template = given_template(config) or _template_source(folder)
     if has_tokenizer := bool(vocabulary_file(folder)):
-        Tokenizer(folder)  # refuses one that does not load
+        traits = Tokenizer(folder, config).template.traits  # refuses one that does not load
+    else:
+        traits = read_traits(template, renderer(template), config)
     return ModelFacts(
         name=config.model,
         model_type=read_json(folder / "config.json")["model_type"],
@@ -48,7 +53,8 @@ def read_facts(config: Config) -> ModelFacts:
         layout=layout,
         context_tokens=context_tokens,
         has_tokenizer=has_tokenizer,
-        template=_template_source(folder),
+        template=traits if template else None,
+        names_parser=config.tool_call_parser != "auto",
     )
 
 

@@ -5,20 +5,12 @@ from typing import Any
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.loadtest.report.display import Table
 from splitserve.models.spec import ModelSpec
-from splitserve.text.chat_template import call_format, knows_tools
-from splitserve.text.markup import HERMES, LLAMA3, MISTRAL_LIST, MISTRAL_NAMED, SMOLLM2
+from splitserve.text.formats.layout import CallFormat, ReasoningFormat
 from splitserve.tools.inspection.facts import ModelFacts
 from splitserve.tools.planner.cache_costs import cache_costs, cache_table
 from splitserve.tools.planner.footprint import Footprint, active_weights
 from splitserve.tools.planner.hardware import VALUE_BYTES
 
-_TOOL_FORMATS = {
-    HERMES: "hermes",
-    LLAMA3: "llama3",
-    SMOLLM2: "smollm2",
-    MISTRAL_LIST: "mistral",
-    MISTRAL_NAMED: "mistral",
-}
 _PATHS = {
     "tuned": "tuned: splitserve's own decoder and kernels",
     "general": "general: transformers' code, with splitserve's cache",
@@ -52,7 +44,8 @@ def as_json(facts: ModelFacts) -> dict[str, Any]:
         "cache_groups": [cost._asdict() for cost in costs],
         "has_tokenizer": facts.has_tokenizer,
         "has_chat_template": bool(facts.template),
-        "tool_format": _tool_format(facts.template),
+        "tool_format": _name(facts.template.calls if facts.template else None),
+        "reasoning_format": _name(facts.template.thoughts if facts.template else None),
     }
 
 
@@ -81,7 +74,8 @@ def as_tables(facts: ModelFacts) -> tuple[list[Table], list[str]]:
         ("cache", cache),
         ("block", f"{block} on each rank" if ranks > 1 else block),
         *([("snapshots", f"every {interval:,} tokens")] if interval else []),
-        ("tool calls", _tool_calls(facts.template)),
+        ("tool calls", _tool_calls(facts)),
+        ("reasoning", _reasoning(facts)),
     ]
     tables = [Table(f"{facts.name} would be served", (), rows), cache_table(facts.layout)]
     return tables, _notes(facts)
@@ -91,19 +85,26 @@ def _snapshot_interval_tokens(layout: CacheLayout) -> int | None:
     return None if layout.keeps_all else layout.snapshot_interval * layout.block_size
 
 
-def _tool_format(template: str) -> str | None:
-    calls = call_format(template) if template else None
-    return _TOOL_FORMATS[calls] if calls else None
+def _name(described: CallFormat | ReasoningFormat | None) -> str | None:
+    return described.names[0] if described else None
 
 
-def _tool_calls(template: str) -> str:
-    if not template:
+def _tool_calls(facts: ModelFacts) -> str:
+    if not facts.template:
         return "none: there is no chat template, so only plain prompts are served"
-    if not (name := _tool_format(template)):
-        return "refused: the chat template has none of the Hermes, Llama 3 and Mistral formats"
-    if knows_tools(template):
-        return f"{name}, as the chat template writes them"
-    return f"{name}, spelled out in the prompt: the chat template knows no tools"
+    if not (name := _name(facts.template.calls)):
+        return "refused: the chat template has no known format; --tool-call-parser names one"
+    if not facts.template.lists_tools:
+        return f"{name}, spelled out in the prompt: the chat template lists no tools"
+    if facts.names_parser:
+        return f"{name}, as --tool-call-parser says"
+    return f"{name}, as the chat template writes them"
+
+
+def _reasoning(facts: ModelFacts) -> str:
+    if not (facts.template and (thoughts := facts.template.thoughts)):
+        return "none"
+    return f"{_name(thoughts)}, between {thoughts.opener} and {thoughts.closer}"
 
 
 def _quantisation(facts: ModelFacts) -> str:

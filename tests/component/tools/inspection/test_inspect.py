@@ -9,6 +9,7 @@ from splitserve.cli import app
 from splitserve.core.errors import SplitserveError
 from splitserve.tools.inspection import facts
 from support.checkpoints import byte_tokenizer
+from support.formats import FAMILIES
 from support.planning import DEEPSEEK_V3, GPT_OSS_20B, LLAMA, QWEN3_NEXT
 
 WINDOWED_QWEN = LLAMA | {"model_type": "qwen2", "use_sliding_window": True}
@@ -92,8 +93,11 @@ def test_published_models_have_their_published_sizes(
         ("{{ tools }} ipython", "llama3", "llama3"),
         ("{{ tools }} [TOOL_CALLS]", "mistral", "mistral"),
         ("{{ messages }}", "smollm2", "spelled out in the prompt"),
-        ("{{ tools }} <tool_call><function=", None, "tool calls refused"),
+        (FAMILIES["qwen xml"].template, "qwen3_xml", "reasoning deepseek_r1, between <think>"),
+        (FAMILIES["harmony"].template, "openai", "reasoning openai_gptoss"),
+        ("{{ tools }} <invocation>", None, "tool calls refused"),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_the_tool_format_comes_from_the_template(inspect, tmp_path, template, name, said, file):
     given = [{"name": "default", "template": template}] if "tokenizer" in file else template
@@ -129,3 +133,13 @@ def test_a_tokenizer_that_is_there_must_load(inspect, tmp_path):
 def test_an_error_in_a_models_code_is_no_traceback(inspect, monkeypatch):
     monkeypatch.setattr(facts, "describe", lambda *_: {}["key"])
     assert inspect(LLAMA, "--json")["reason"] == "reading it raised KeyError('key')"
+
+
+def test_the_settings_name_the_formats_and_the_template(inspect, tmp_path):
+    settings = {"chat_template": "{{ tools }} <invocation>", "tool_call_parser": "kimi_k2"}
+    (file := tmp_path / "settings.yaml").write_text(
+        json.dumps(settings | {"reasoning_parser": "mistral"})
+    )
+    found = inspect(LLAMA, "--json", "--config", file)
+    assert (found["tool_format"], found["reasoning_format"]) == ("kimi_k2", "mistral")
+    assert "kimi_k2, as --tool-call-parser says" in inspect(LLAMA, "--config", file)
