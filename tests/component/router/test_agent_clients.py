@@ -1,7 +1,7 @@
 """Each client finishes a tool loop, with the choice of tool left to the model.
 
-The model is a scripted one. To try a trained one, set AGENT_MODEL to its name or its folder. The
-clients then sample as they do by default, unless AGENT_TEMPERATURE is set.
+The model is a scripted one. To try a trained one under `splitserve up`, set AGENT_MODEL to its name
+or its folder. The clients send no temperature unless AGENT_TEMPERATURE is set.
 """
 
 import os
@@ -10,10 +10,10 @@ import socket
 import pytest
 import pytest_asyncio
 
-from splitserve.models.checkpoint import fetch_checkpoint
 from splitserve.rpc.network import is_loopback
 from support.agent_loops import LOOPS, QUESTION, QUIET, TEMPERATURE, Agent, import_clients
 from support.clusters import cluster_of
+from support.processes import FREE_PORTS, Server
 from support.scripted_model import call_text, write_scripted_checkpoint
 
 pytestmark = [
@@ -46,19 +46,16 @@ def other_hosts():
         yield hosts
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    if name := os.environ.get("AGENT_MODEL"):
-        folder = fetch_checkpoint(name, None)
-        return {"model": folder, "dtype": "auto", "max_num_batched_tokens": 512}
-    return {"model": write_scripted_checkpoint(tmp_path_factory.mktemp("scripted"), REPLIES)}
-
-
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
-async def url(model, other_hosts):
-    """`model` comes first, since it may be downloaded."""
-    async with cluster_of(**model, kv_blocks=256) as cluster:
-        yield str(cluster.front.http.base_url)
+async def url(tmp_path_factory, other_hosts):
+    if model := os.environ.get("AGENT_MODEL"):
+        options = ["--served-model-name", "tiny", "--max-model-len", 2048, *FREE_PORTS]
+        with Server("up", "--model", model, *options) as server:
+            yield server.wait_until_up().url
+    else:
+        folder = write_scripted_checkpoint(tmp_path_factory.mktemp("scripted"), REPLIES)
+        async with cluster_of(folder, kv_blocks=256) as cluster:
+            yield str(cluster.front.http.base_url)
 
 
 @pytest.mark.parametrize("streams", [False, True], ids=["whole", "streamed"])
