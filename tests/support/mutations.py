@@ -24,6 +24,7 @@ _DRAW |= {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "presence_penalty
 _DRAW |= {"logit_bias": {"5": 1.5}, "stop": ["ab"], "stop_token_ids": [7], "min_tokens": 1}
 _SCORE = {"echo": True, "logprobs": True, "top_logprobs": 2, "prompt_version": "v1"}
 _BEAMS = {"use_beam_search": True, "n": 2, "length_penalty": 0.5, "ignore_eos": True}
+_CUT = {"max_tokens": 2, "truncate_prompt_tokens": -1}  # a tool prompt in bytes is long
 _FORMS = [{"regex": "[ab]+"}, {"choice": ["a", "b"]}, {"grammar": 'start: "a" | /[0-9]/'}]
 _FORMS += [{"json_object": True}, {"json": json.dumps(SCHEMA)}]
 _SAMPLINGS = [_DRAW, _SCORE, _BEAMS, *({"structured_outputs": form} for form in _FORMS)]
@@ -64,11 +65,11 @@ BODIES = [
     ("/admin/drain", {"worker": "absent"}),
 ]
 _GENERATES = [{"prompt": "Go", "sampling": s | {"max_tokens": 2}} for s in _SAMPLINGS] + [
-    prompt | {"sampling": {"max_tokens": 2}}
+    {"sampling": {"max_tokens": 2}} | prompt
     for prompt in (
         {"token_ids": [1, 2]},
         {"prompts": [{"text": "Go"}, {"token_ids": [1]}]},
-        _PROTO_CHAT | {"tool_choice": "f", "parallel_tool_calls": False},
+        _PROTO_CHAT | {"tool_choice": "f", "parallel_tool_calls": False, "sampling": _CUT},
     )
 ]
 MESSAGES = [
