@@ -13,6 +13,7 @@ from splitserve.core.errors import SplitserveError
 _SETTINGS = (
     *("revision", "dtype", "quantization", "model_impl", "kv_cache_dtype", "block_size"),
     *("max_model_len", "tensor_parallel_size"),
+    *("chat_template", "tool_call_parser", "reasoning_parser"),
 )
 
 
