@@ -18,7 +18,7 @@ from splitserve.router.admission.grammar_trial import GrammarTrial
 from splitserve.router.admission.keys import Keys
 from splitserve.router.admission.prompts import ModelLimits, Prompt, Tokenized, tokenize
 from splitserve.router.admission.quotas import Queue, RequestContext
-from splitserve.router.admission.request import Subrequest, ValidRequest, shared_job
+from splitserve.router.admission.request import Subrequest, ValidRequest, cache_salt_of, shared_job
 from splitserve.router.admission.retention import retention_of
 from splitserve.router.admission.shape import classify
 from splitserve.router.admission.token_bans import token_bans
@@ -75,7 +75,8 @@ class Gate:
         self, prompt: Prompt, context: RequestContext, add_special_tokens: bool | None
     ) -> list[int]:
         """For a request that generates nothing. The tokens count against its tenant's rate."""
-        tokenized = await self._tokenize(prompt, self._limits(), context, add_special_tokens)
+        limits, salt = self._limits(), context.quota.cache_salt
+        tokenized = await self._tokenize(prompt, limits, context, add_special_tokens, salt)
         context.quota.spent_tokens += len(tokenized.ids)
         return tokenized.ids
 
@@ -153,20 +154,26 @@ class Gate:
         """A prompt that does not fit is refused before the next is tokenised."""
         if sampling.truncate_prompt_tokens is not None:
             limits = replace(limits, truncates=True)
+        special, salt = sampling.add_special_tokens, cache_salt_of(sampling, context)
         tokenized: list[Tokenized] = []
         for prompt in prompts:
             if tokenized:
                 await asyncio.sleep(0)  # short ones are tokenised on the loop, and add up
-            whole = await self._tokenize(prompt, limits, context, sampling.add_special_tokens)
+            whole = await self._tokenize(prompt, limits, context, special, salt)
             tokenized.append(size_limits.fit(whole, sampling, limits.max_model_len))
         context.until_tokenized.close()
         return tokenized
 
     async def _tokenize(
-        self, prompt: Prompt, limits: ModelLimits, context: RequestContext, special: bool | None
+        self,
+        prompt: Prompt,
+        limits: ModelLimits,
+        context: RequestContext,
+        special: bool | None,
+        salt: str,
     ) -> Tokenized:
         async with self._threads[context.tenancy]:
-            return await tokenize(prompt, self._tokenizer, limits, special)
+            return await tokenize(prompt, self._tokenizer, limits, special, salt)
 
     async def _echo(self, prompt: Prompt, ids: list[int], sampling: RequestOptions) -> str:
         if isinstance(prompt, str) and sampling.truncate_prompt_tokens is None:

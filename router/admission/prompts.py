@@ -34,6 +34,7 @@ async def tokenize(
     tokenizer: Tokenizer,
     limits: ModelLimits,
     add_special_tokens: bool | None = None,
+    cache_salt: str = "",
 ) -> Tokenized:
     if isinstance(prompt, TokenIds):
         check_ids(prompt.field, prompt.ids, limits)
@@ -54,16 +55,20 @@ async def tokenize(
     def work() -> Tokenized:
         if isinstance(prompt, Chat):
             check_chars(prompt.count_chars())
-            (text, markup), encode = tokenizer.template.render(prompt), tokenizer.encode_chat
+            text, markup = tokenizer.template.render(prompt)
         else:
-            text, markup, encode = prompt, None, tokenizer.encode
+            text, markup = prompt, None
         check_chars(len(text))
         most = max(limits.max_model_len, MAX_TOKEN_IDS)  # more than fit may be counted or cut
         try:
-            ids = encode(text, with_special, most) if text else []
+            if isinstance(prompt, Chat):
+                ids = tokenizer.encode_chat(text, with_special, most, cache_salt) if text else []
+            else:
+                ids = tokenizer.encode(text, with_special, most) if text else []
         except TooManyTokensError as error:
             raise too_long(f"{error.count:,} tokens") from None
-        check_ids(field, ids, limits)  # a tokenizer may know tokens that its model does not
+        if tokenizer.highest_id >= limits.vocab_size:  # it knows tokens that its model does not
+            check_ids(field, ids, limits)
         marked_tokens = (
             _marked_tokens(prompt, len(ids), tokenizer) if isinstance(prompt, Chat) else 0
         )

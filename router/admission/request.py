@@ -68,10 +68,14 @@ def shared_job(
     job.grammar = grammar
     job.claim.tenant, job.claim.priority = context.tenancy
     job.claim.request_priority = sampling.priority
-    job.claim.salt = context.quota.cache_salt
-    if sampling.cache_salt:  # no tenant's salt has a newline, so a request cannot spell one
-        job.claim.salt += f"\n{sampling.cache_salt}"
+    job.claim.salt = cache_salt_of(sampling, context)
     return job
+
+
+def cache_salt_of(sampling: RequestOptions, context: RequestContext) -> str:
+    """No tenant's salt has a newline, so a request cannot spell one."""
+    tenants = context.quota.cache_salt
+    return f"{tenants}\n{sampling.cache_salt}" if sampling.cache_salt else tenants
 
 
 def _sampled_job(sampling: RequestOptions, stop_ids: frozenset[int], vocab_size: int) -> Job:

@@ -148,7 +148,7 @@ class WorkerConnection:
     def submit(self, job: pb.Job, receiver: Receiver) -> int:
         job.id = next(self._job_ids)
         self._receivers[job.id] = receiver
-        self._outgoing.jobs.append(job)
+        self._outgoing.jobs.add().CopyFrom(job)  # `append` would serialise it, and parse it
         self._has_commands.set()
         return job.id
 

@@ -212,9 +212,10 @@ class Model:
         self._convert = functools.cache(Converter(self.lexicon).convert)
 
     def encode(self, text):
-        return self.template.control_tokens.encode_marked(
-            text, lambda backend, text: backend.encode(text, add_special_tokens=False).ids
-        )
+        def run(backend, texts):
+            return [backend.encode(each, add_special_tokens=False).ids for each in texts]
+
+        return self.template.control_tokens.encode_escaped([text], run)[0]
 
     def prompt(self, messages, **fields):
         text, markup = self.template.render(Chat(messages=messages, **fields))

@@ -6,6 +6,7 @@ the marks out afterwards. So the client's text is tokenised whole, in its place,
 Other strings and prompts are not touched.
 """
 
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -18,8 +19,10 @@ from splitserve.text.formats.known import MARKERS
 # Printable ASCII without letters, so that no filter of a template (tojson, trim, lower) alters it.
 MARK = "~^"
 _WINDOW_CHARS = 16_384  # one call into `re` or a normaliser holds the GIL
+_WORD_CHARS = 64  # keys, roles and ids come again and again
 _BARRED = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _DELETED = re.compile(r"""replace\(\s*(['"])([^'"\\]+)\1\s*,\s*(?:''|"")""")
+Encode = Callable[[Any, list[str]], list[list[int]]]  # runs a backend on texts
 
 
 class ControlTokens:
@@ -42,25 +45,32 @@ class ControlTokens:
         self._endings, self._middles = _completions(texts, template_source)
         # What the template deletes from a text could have stood inside a token.
         self._suspect_parts = {MARK, *(found[2] for found in _DELETED.finditer(template_source))}
+        self._escape_word = functools.lru_cache(8192)(self._escape_text)
 
     def escape(self, value: Any) -> Any:
         """A copy of a JSON value, in which no string or key can become a control token."""
         if isinstance(value, str):
-            return self._mark(value) if self._is_suspect(value) else value
+            is_word = len(value) <= _WORD_CHARS
+            return self._escape_word(value) if is_word else self._escape_text(value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self.escape(item) for item in value]
         return value
 
-    def encode_marked(self, text: str, encode: Callable[[Any, str], list[int]]) -> list[int]:
-        """`encode` runs a backend on a text."""
-        ids = encode(self._twin, text)
-        if not self._twin_differs:
-            return ids
-        # A mark also splits added tokens that are plain words. If none was needed, none counts.
-        usual = encode(self._backend, text.replace(MARK, ""))
-        return usual if self._controls(usual) == self._controls(ids) else ids
+    def encode_escaped(self, texts: list[str], encode: Encode) -> list[list[int]]:
+        """The ids of texts in which a client's parts are escaped."""
+        encoded = encode(self._backend, [text.replace(MARK, "") for text in texts])
+        marked = [index for index, text in enumerate(texts) if MARK in text]
+        twins = encode(self._twin, [texts[index] for index in marked])
+        for index, ids in zip(marked, twins, strict=True):
+            # A mark also splits added tokens that are plain words. If none was needed, none counts.
+            if not self._twin_differs or self._controls(encoded[index]) != self._controls(ids):
+                encoded[index] = ids
+        return encoded
+
+    def _escape_text(self, text: str) -> str:
+        return self._mark(text) if self._is_suspect(text) else text
 
     def _controls(self, ids: list[int]) -> list[int]:
         return [token for token in ids if token in self._ids]

@@ -12,7 +12,7 @@ from splitserve.core.model_files import read_optional_json
 from splitserve.core.requests.sampling import RequestOptions, parse
 from splitserve.core.sampling_params import SPECS
 from splitserve.text.chat_template import ChatTemplate
-from splitserve.text.control_tokens import MARK
+from splitserve.text.segments import SegmentCache
 from splitserve.text.vocabulary import (
     end_token_ids,
     given_template,
@@ -40,28 +40,37 @@ class Tokenizer:
         self.backend = wrapper.backend_tokenizer
         self.template = ChatTemplate(wrapper, settings)
         self.digest = tokenizer_digest(folder)
-        self.longest_token_chars = max(map(len, self.backend.get_vocab()))
+        vocabulary = self.backend.get_vocab()
+        self.longest_token_chars = max(map(len, vocabulary))
+        self.highest_id = max(vocabulary.values())
         self.eos_ids = end_token_ids(folder, wrapper)
         self.defaults = read_defaults(folder)
         added = self.backend.get_added_tokens_decoder()
         self.special_ids = frozenset(i for i, token in added.items() if token.special)
         self._added = {i: token.content for i, token in added.items()}
+        self._segments = SegmentCache(added, self.eos_ids)
         self.markers = self.template.markers
         self._byte_level = "ByteLevel" in repr(self.backend.decoder)
         self._spellings: dict[int, tuple[str, bytes]] = {}
 
     def encode(self, text: str, add_special_tokens: bool, limit: int = sys.maxsize) -> list[int]:
         """Encodes a plain prompt, in which the text of a control token becomes that token."""
-        return _encode(self.backend, text, add_special_tokens, limit)
+        return _encode(self.backend, [text], add_special_tokens, limit)[0]
 
     def encode_chat(
-        self, text: str, add_special_tokens: bool, limit: int = sys.maxsize
+        self, text: str, add_special_tokens: bool, limit: int = sys.maxsize, cache_salt: str = ""
     ) -> list[int]:
         """Encodes what `template.render` wrote, where only the template makes control tokens."""
-        if MARK not in text:
-            return self.encode(text, add_special_tokens, limit)
-        encode = partial(_encode, add_special_tokens=add_special_tokens, limit=limit)
-        return self.template.control_tokens.encode_marked(text, encode)
+
+        def encode_all(texts: list[str], other_tokens: int) -> list[list[int]]:
+            encode = partial(
+                _encode, with_special=add_special_tokens, limit=limit, other_tokens=other_tokens
+            )
+            return self.template.control_tokens.encode_escaped(texts, encode)
+
+        if add_special_tokens:  # they go round the whole text
+            return encode_all([text], 0)[0]
+        return self._segments.encode(text, cache_salt, encode_all)
 
     def decode(self, token_ids: list[int]) -> str:
         text: str = self.backend.decode_batch([token_ids], skip_special_tokens=False)[0]
@@ -85,13 +94,15 @@ class Tokenizer:
         return piece.replace("\u2581", " ").encode()
 
 
-def _encode(backend: Any, text: str, add_special_tokens: bool, limit: int) -> list[int]:
+def _encode(
+    backend: Any, texts: list[str], with_special: bool, limit: int, other_tokens: int = 0
+) -> list[list[int]]:
     # The batch forms are the ones that release the GIL.
-    (encoding,) = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-    if len(encoding) > limit:  # listing the ids holds the GIL, for 20 ms a million
-        raise TooManyTokensError(len(encoding))
-    ids: list[int] = encoding.ids
-    return ids
+    encodings = backend.encode_batch_fast(texts, add_special_tokens=with_special)
+    count = other_tokens + sum(map(len, encodings))
+    if count > limit:  # listing the ids holds the GIL, for 20 ms a million
+        raise TooManyTokensError(count)
+    return [encoding.ids for encoding in encodings]
 
 
 def read_defaults(folder: Path) -> dict[str, Any]:

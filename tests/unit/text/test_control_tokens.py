@@ -62,7 +62,9 @@ def tokenizer(request, tmp_path_factory):
     backend = byte_level() if bytewise else sentence_piece(request.param)
     backend.add_special_tokens(SPECIAL)
     backend.add_tokens([AddedToken(text, normalized=bytewise) for text in [*UNFLAGGED, "<td>"]])
-    wrapper = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE)
+    wrapper = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=TEMPLATE, eos_token="<|end|>"
+    )
     wrapper.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     tokenizer = Tokenizer(folder)
     tokenizer.reference = wrapper
