@@ -7,6 +7,7 @@ from pathlib import Path
 
 import uvloop
 
+from benchmarks.cpu.agents import compare_eviction
 from benchmarks.cpu.autoscaling import measure_autoscaler
 from benchmarks.cpu.ceilings import measure_ceilings
 from benchmarks.cpu.comparison import compare_goodput, compare_int8, compare_speed
@@ -16,6 +17,7 @@ from benchmarks.cpu.footprint import idle_rows, memory_rows
 from benchmarks.cpu.front_costs import measure_front_costs
 from benchmarks.cpu.handoff_cost import added_ttft_rows, transfer_rows
 from benchmarks.cpu.large_cluster import print_saturation
+from benchmarks.cpu.long_turns import long_turn_rows
 from benchmarks.cpu.neighbours import measure_neighbours
 from benchmarks.cpu.overload import measure_overload
 from benchmarks.cpu.pauses import pause_rows
@@ -41,7 +43,7 @@ from splitserve.worker.cores import usable_cores
 _PARTS = (
     *("speed", "goodput", "quantisation", "features", "overheads", "cache", "policies"),
     *("directory", "pauses", "overload", "simulation", "planning", "fleet", "roles"),
-    *("autoscaler", "neighbours", "speculation", "eagle3"),
+    *("autoscaler", "neighbours", "speculation", "eagle3", "agents", "turns"),
 )
 
 
@@ -54,6 +56,7 @@ async def run(given: argparse.Namespace) -> None:
             pass
     folder = fetch_checkpoint(model, None)
     spec = load_spec(folder)
+    block_bytes = 2 * spec.kv_values_per_token * Config().block_size
     if "speed" in parts:
         cores = usable_cores()
         ceilings = {count: measure_ceilings(cores[:count]) for count in sorted({1, len(cores)})}
@@ -77,7 +80,6 @@ async def run(given: argparse.Namespace) -> None:
     if "eagle3" in parts and given.eagle3:
         print_figures("Speed over plain decoding", await eagle3_rows(model, given.eagle3))
     if "overheads" in parts:
-        block_bytes = 2 * spec.kv_values_per_token * Config().block_size
         weight_bytes = sum((folder / name).stat().st_size for name in weight_files(folder))
         flags = "--device", "cpu", "--handoff", "always", *SPLIT
         async with splitserve("up", "--model", model, *flags) as split:
@@ -87,6 +89,10 @@ async def run(given: argparse.Namespace) -> None:
         print_figures("Overheads", rows)
     if "cache" in parts:
         print_figures("The global cache", await reuse_rows(model, given.mooncake))
+    if "agents" in parts:
+        await compare_eviction(model, block_bytes)
+    if "turns" in parts:
+        print_figures("A long conversation", await long_turn_rows(model))
     if "policies" in parts:
         await compare_policies(model, given.goodput_requests)
     if "directory" in parts:

@@ -52,13 +52,15 @@ class InstantWorkers(NamedTuple):
 
 
 @contextlib.contextmanager
-def instant_workers(model: str, workers: int) -> Iterator[InstantWorkers]:
+def instant_workers(
+    model: str, workers: int, max_model_len: int = 8192
+) -> Iterator[InstantWorkers]:
     """In one process, which may not be listening yet."""
     free: set[str] = set()
     while len(free) <= workers:
         free.add(str(free_port()))
     http_port, *ports = free
-    with child([sys.executable, "-m", __name__, model, http_port, *ports]):
+    with child([sys.executable, "-m", __name__, model, str(max_model_len), http_port, *ports]):
         yield InstantWorkers([f"127.0.0.1:{p}" for p in ports], f"http://127.0.0.1:{http_port}")
 
 
@@ -69,7 +71,12 @@ def fingerprint_of(model: str) -> dict[str, str]:
 
 class InstantWorker(DecodeServicer):
     def __init__(
-        self, name: str, fingerprint: dict[str, str], pace: Pace, sent: dict[str, int]
+        self,
+        name: str,
+        fingerprint: dict[str, str],
+        max_model_len: int,
+        pace: Pace,
+        sent: dict[str, int],
     ) -> None:
         self._pace, self._sent = pace, sent
         self._info = pb.WorkerInfo(
@@ -77,7 +84,7 @@ class InstantWorker(DecodeServicer):
             boot_id=name,
             role="colocated",
             fingerprint=fingerprint,
-            max_model_len=8192,
+            max_model_len=max_model_len,
             vocab_size=2**18,
             max_num_seqs=1024,
             max_num_batched_tokens=8192,
@@ -157,7 +164,7 @@ async def _complete(_: web.Request) -> web.Response:
     return web.Response(body=b'data: {"choices": [{"text": "a", "finish_reason": "length"}]}\n\n')
 
 
-async def serve(model: str, http_port: int, *ports: int) -> None:
+async def serve(model: str, max_model_len: int, http_port: int, *ports: int) -> None:
     fingerprint, pace, sent = fingerprint_of(model), Pace(), {"steps": 0, "reports": 0}
 
     async def set_pace(request: web.Request) -> web.Response:
@@ -172,7 +179,8 @@ async def serve(model: str, http_port: int, *ports: int) -> None:
     await web.TCPSite(http, "127.0.0.1", http_port).start()
     servers = [grpc_server("127.0.0.1", port, "the port")[0] for port in ports]
     for port, server in zip(ports, servers, strict=True):
-        worker = InstantWorker(f"127.0.0.1:{port}", fingerprint, pace, sent)  # type: ignore[abstract]
+        name = f"127.0.0.1:{port}"
+        worker = InstantWorker(name, fingerprint, max_model_len, pace, sent)  # type: ignore[abstract]
         add_DecodeServicer_to_server(worker, server)
         add_InferenceServicer_to_server(InstantFront(), server)  # type: ignore[abstract]
         await server.start()
