@@ -8,7 +8,7 @@ from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.sampling import check_count
 from splitserve.core.tasks import in_thread
 from splitserve.router.api.http.errors import NotFoundError
-from splitserve.router.api.responses.items import Item, response_of
+from splitserve.router.api.responses.items import Item, is_input, response_of
 from splitserve.router.api.responses.reply import failure
 from splitserve.router.api.responses.store.memory import MemoryStore
 from splitserve.router.api.responses.store.port import Found, Key, Limits, State, Store
@@ -86,7 +86,9 @@ class Archive:
             raise InvalidRequestError("input: it refers to one item twice", "input")
         response_ids = sorted(set(map(response_of, wanted)) - {""})
         check_count("input", len(response_ids), _MAX_REFERRED, "responses that it refers to")
-        turns = await self._read(await self.store.turns(tenant, response_ids), "input")
+        # A client that refers to past outputs sends the rest again, so each input has it all.
+        found = await self.store.turns(tenant, response_ids, any(map(is_input, wanted)))
+        turns = await self._read(found, "input")
         stored = {item["id"]: item for turn in turns for item in turn.input + turn.output}
         if missing := [each for each in wanted if each not in stored]:
             raise NotFoundError(f"input: no item has the id {missing[0]!r:.80}: {_GONE}", "input")

@@ -23,7 +23,7 @@ _ID_PREFIXES = {
     "custom_tool_call": "ctc",
     "custom_tool_call_output": "ctco",
 }
-_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})[0-9a-f]{6}")
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})([0-9a-f]{6})")
 _ROLES = ("user", "assistant", "system", "developer")
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 _PACKED = "splitserve-1:"
@@ -38,6 +38,11 @@ def response_of(item_id: str) -> str:
     """The id of the response that would hold the item. Empty if none could."""
     found = _ITEM_ID.fullmatch(item_id)
     return f"resp_{found[1]}" if found else ""
+
+
+def is_input(item_id: str) -> bool:
+    found = _ITEM_ID.fullmatch(item_id)
+    return found is not None and int(found[2], 16) < MAX_ITEMS
 
 
 def text_of(parts: str | list[Item]) -> str:

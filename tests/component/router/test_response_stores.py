@@ -38,7 +38,7 @@ async def open_store(request):
 
 
 def put(store, tenant, name, parent="", size=1000, state=State.DONE):
-    record = Record(parent, b"r", b"t" * (size - OVERHEAD_BYTES - 1))
+    record = Record(parent, b"r", b"i" * (size - OVERHEAD_BYTES - 2), b"o")
     return store.put(Key(tenant, str(name)), record, state)
 
 
@@ -94,8 +94,11 @@ async def test_a_read_stops_once_it_is_over_its_limit(open_store):
         await put(store, "x", name, parent=str(name - 1) if name else "")
         await put(store, "y", name, parent=str(name - 1) if name else "", size=6000)
     assert [len(await store.chain(Key(tenant, "8"))) for tenant in "xy"] == [5, 2]
-    found = await store.turns("x", ["3", "absent", "1"])
+    found = await store.turns("x", ["3", "absent", "1"], with_input=True)
     assert [each.state for each in found] == [State.DONE, State.MISSING, State.DONE]
+    assert found[0].content.endswith(b"io")
+    found = await store.turns("y", ["3", "2", "1"], with_input=False)
+    assert [each.content for each in found] == [b"o"] * 3
 
 
 async def test_no_late_write_undoes_an_end(open_store):
@@ -157,7 +160,7 @@ async def test_what_the_first_format_stored_opens_and_a_later_format_is_named(re
     await archive.store.close()
 
     small = Archive(Config(model="unused", redis_url=redis_server.url, max_request_bytes=1024))
-    redis_server.client.hset(next(iter(sample)), "turn", " " * 1024)
+    redis_server.client.hset(next(iter(sample)), "input", " " * 1024)
     with pytest.raises(InvalidRequestError, match="over the limit of 1,024 bytes"):
         await small.history(second)
     await small.store.close()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from splitserve.router.api.responses.store.port import Found, Key, Limits, Record, State
 
-_EMPTY = Record("", b"", b"")
+_EMPTY = Record("", b"", b"", b"")
 
 
 @dataclass(slots=True)
@@ -40,10 +40,12 @@ class MemoryStore:
         return Found(key.response_id, entry.state, entry.record.response)
 
     async def chain(self, key: Key) -> list[Found]:
-        return self._read_turns(key.tenant, self._lineage(key))
+        return self._read_turns(key.tenant, self._lineage(key), with_input=True)
 
-    async def turns(self, tenant: str, response_ids: Sequence[str]) -> list[Found]:
-        return self._read_turns(tenant, response_ids)
+    async def turns(
+        self, tenant: str, response_ids: Sequence[str], with_input: bool
+    ) -> list[Found]:
+        return self._read_turns(tenant, response_ids, with_input)
 
     async def cancel(self, key: Key) -> Found:
         if (entry := self._find(key)).state == State.RUNNING:
@@ -75,14 +77,17 @@ class MemoryStore:
             yield response_id
             response_id = self._find(Key(key.tenant, response_id)).record.parent_id
 
-    def _read_turns(self, tenant: str, response_ids: Iterable[str]) -> list[Found]:
+    def _read_turns(
+        self, tenant: str, response_ids: Iterable[str], with_input: bool
+    ) -> list[Found]:
         found: list[Found] = []
         size = 0
         for response_id in response_ids:
             entry = self._find(Key(tenant, response_id))
             self._touch(Key(tenant, response_id))
-            found.append(Found(response_id, entry.state, entry.record.turn))
-            size += len(entry.record.turn)
+            turn = (entry.record.input if with_input else b"") + entry.record.output
+            found.append(Found(response_id, entry.state, turn))
+            size += len(turn)
             if size > self._limits.read_bytes or len(found) > self._limits.read_turns:
                 break
         return found

@@ -28,11 +28,12 @@ class Record(NamedTuple):
 
     parent_id: str  # empty in a conversation's first turn
     response: bytes
-    turn: bytes
+    input: bytes
+    output: bytes
 
     @property
     def size(self) -> int:
-        return OVERHEAD_BYTES + len(self.response) + len(self.turn)
+        return OVERHEAD_BYTES + len(self.response) + len(self.input) + len(self.output)
 
 
 class Found(NamedTuple):
@@ -76,10 +77,13 @@ class Store(Protocol):
     async def chain(self, key: Key) -> list[Found]:
         """Its turn and its ancestors', the newest first, as far as the first that is gone.
 
-        They all begin their time anew, so that none expires under the turn that will follow.
+        A turn is its input and then its output. They all begin their time anew, so that none
+        expires under the turn that will follow.
         """
 
-    async def turns(self, tenant: str, response_ids: Sequence[str]) -> list[Found]:
+    async def turns(
+        self, tenant: str, response_ids: Sequence[str], with_input: bool
+    ) -> list[Found]:
         """Those responses' own turns, whose time also begins anew."""
 
     async def cancel(self, key: Key) -> Found:

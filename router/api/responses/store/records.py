@@ -20,8 +20,9 @@ def write_record(response: dict[str, Any], input_items: list[Item]) -> Record:
     output = [_for_later_turns(item) for item in response["output"]]
     return Record(
         response["previous_response_id"] or "",
-        orjson.dumps({"version": VERSION, "response": response}),
-        orjson.dumps({"version": VERSION, "input": input_items, "output": output}),
+        _line(response=response),
+        _line(input=input_items),
+        _line(output=output),
     )
 
 
@@ -31,8 +32,13 @@ def read_response(content: bytes) -> dict[str, Any]:
 
 
 def read_turn(content: bytes) -> Turn:
-    turn = _load(content)
-    return Turn(turn["input"], turn["output"])
+    """From the line of its output, which that of its input may precede."""
+    *before, last = map(_load, content.splitlines())
+    return Turn(before[0]["input"] if before else [], last["output"])
+
+
+def _line(**fields: object) -> bytes:
+    return orjson.dumps({"version": VERSION, **fields}, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def _for_later_turns(item: Item) -> Item:

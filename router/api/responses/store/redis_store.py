@@ -23,8 +23,11 @@ class RedisStore:
     async def chain(self, key: Key) -> list[Found]:
         return [*map(_found, await self._run(scripts.CHAIN, *key))]
 
-    async def turns(self, tenant: str, response_ids: Sequence[str]) -> list[Found]:
-        return [*map(_found, await self._run(scripts.TURNS, tenant, *response_ids))]
+    async def turns(
+        self, tenant: str, response_ids: Sequence[str], with_input: bool
+    ) -> list[Found]:
+        rows = await self._run(scripts.TURNS, tenant, str(int(with_input)), *response_ids)
+        return [*map(_found, rows)]
 
     async def cancel(self, key: Key) -> Found:
         return _found(await self._run(scripts.CANCEL, *key))

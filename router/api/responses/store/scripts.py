@@ -2,7 +2,7 @@
 
 Under the prefix:
 
-    TENANT:ID        a hash: state, parent, response, turn, and when its router last spoke
+    TENANT:ID        a hash: state, parent, response, input, output, and when its router last spoke
     TENANT:expiries  a sorted set of ids, by when each expires
     TENANT:sizes     a hash of each id's bytes, and their total
     tenants          a sorted set of tenants, by that total
@@ -24,11 +24,11 @@ local now_us = clock[1] * 1e6 + clock[2]
 local tenants = prefix .. 'tenants'
 local function key(tenant, name) return prefix .. tenant .. ':' .. name end
 
-local function find(tenant, id, field)
-  local found = redis.call('HMGET', key(tenant, id), 'state', 'heard_us', field)
+local function find(tenant, id, ...)
+  local found = redis.call('HMGET', key(tenant, id), 'state', 'heard_us', ...)
   local state = found[1] or 'missing'
   if state == 'running' and now_us - found[2] > silence_ms * 1e3 then state = 'abandoned' end
-  return {{id, state, found[3] or ''}}
+  return {{id, state, (found[3] or '') .. (found[4] or '')}}
 end
 
 local function touch(tenant, id)
@@ -51,10 +51,10 @@ local function resize(tenant, id, size)
   redis.call('ZADD', tenants, total, tenant)
 end
 
-local function write(tenant, id, state, parent, response, turn)
+local function write(tenant, id, state, parent, response, input, output)
   redis.call('HSET', key(tenant, id), 'state', state, 'heard_us', now_us, 'parent', parent,
-    'response', response, 'turn', turn)
-  resize(tenant, id, overhead + #response + #turn)
+    'response', response, 'input', input, 'output', output)
+  resize(tenant, id, overhead + #response + #input + #output)
   touch(tenant, id)
   keep_accounts(tenant)
 end
@@ -64,10 +64,11 @@ local function parent_of(tenant, id)
   return parent ~= '' and parent
 end
 
-local function read_turns_from(tenant, id, next_id)
+local function read_turns_from(tenant, id, with_input, next_id)
   local found, size = {{}}, 0
   while id and size <= tonumber(read_bytes) and #found <= tonumber(read_turns) do
-    found[#found + 1] = find(tenant, id, 'turn')
+    found[#found + 1] = with_input and find(tenant, id, 'input', 'output')
+      or find(tenant, id, 'output')
     size = size + #found[#found][3]
     touch(tenant, id)
     id = next_id(id, #found)
@@ -78,7 +79,7 @@ end
 """
 
 PUT = f"""{_SHARED}
-local tenant, id, state, parent, response, turn = unpack(arguments)
+local tenant, id, state, parent, response, input, output = unpack(arguments)
 
 -- Returns false if there is nothing to drop. Redis's own eviction may have taken the accounts.
 local function drop_oldest(holder, latest_us)
@@ -112,7 +113,8 @@ if maxmemory and maxmemory > 0 then room = math.min(room, maxmemory / 2) end
 
 local before = redis.call('HGET', key(tenant, id), 'state')
 if before and before ~= 'running' then return before end
-if overhead + #response + #turn > math.min(room, tonumber(tenant_bytes)) then return 'missing' end
+local size = overhead + #response + #input + #output
+if size > math.min(room, tonumber(tenant_bytes)) then return 'missing' end
 
 drop_expired(tenant)
 local ancestor = parent ~= '' and parent
@@ -121,7 +123,7 @@ while ancestor do
   ancestor = parent_of(tenant, ancestor)
 end
 now_us = now_us + 1  -- so that it is the last to be dropped
-write(tenant, id, state, parent, response, turn)
+write(tenant, id, state, parent, response, input, output)
 
 while held_by(tenant) > tonumber(tenant_bytes) do drop_oldest(tenant, '+inf') end
 if held_by_all() > room then
@@ -143,11 +145,12 @@ return find(arguments[1], arguments[2], 'response')
 
 CHAIN = f"""{_SHARED}
 local tenant = arguments[1]
-return read_turns_from(tenant, arguments[2], function(id) return parent_of(tenant, id) end)
+return read_turns_from(tenant, arguments[2], true, function(id) return parent_of(tenant, id) end)
 """
 
 TURNS = f"""{_SHARED}
-return read_turns_from(arguments[1], arguments[2], function(_, n) return arguments[n + 2] end)
+local tenant, with_input = arguments[1], arguments[2] == '1'
+return read_turns_from(tenant, arguments[3], with_input, function(_, n) return arguments[n + 3] end)
 """
 
 CANCEL = f"""{_SHARED}
@@ -163,7 +166,7 @@ local tenant, id = unpack(arguments)
 local state = redis.call('HGET', key(tenant, id), 'state')
 if not state or state == 'deleted' then return 0 end
 redis.call('UNLINK', key(tenant, id))  -- first, because a full Redis refuses other writes
-write(tenant, id, 'deleted', '', '', '')
+write(tenant, id, 'deleted', '', '', '', '')
 return 1
 """
 
