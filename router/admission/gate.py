@@ -102,9 +102,9 @@ class Gate:
 
         subrequests = []
         for prompt, each in zip(prompts, tokenized, strict=True):
-            max_tokens = sampling.max_tokens
+            room = limits.max_model_len - len(each.ids)
+            max_tokens = sampling.max_tokens_within(room)
             if max_tokens is None:
-                room = limits.max_model_len - len(each.ids)
                 max_tokens = min(max(default_tokens, sampling.min_tokens), room)
             shape = classify(
                 prompt_tokens=len(each.ids),

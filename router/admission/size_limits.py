@@ -70,7 +70,8 @@ def _check_room(prompt: Tokenized, sampling: RequestOptions, max_model_len: int)
         raise ContextLengthError(
             max_model_len, f"{detail}, and the answer needs at least 1 of those", field
         )
-    tokens = room if sampling.max_tokens is None else sampling.max_tokens
+    asked = sampling.max_tokens_within(room)
+    tokens = room if asked is None else asked
     if tokens > room:
         detail = f"{name} is {tokens:,}, but the prompt's {prompt_tokens:,} tokens leave {room:,}"
         raise ContextLengthError(

@@ -33,6 +33,7 @@ from splitserve.router.api.responses.truncation import shortenings
 from splitserve.router.core import Accepted
 
 _TENANT_READS = 4
+_ANSWER_PARTS = 8  # truncation leaves an answer with no limit one such part of the context
 
 
 class Creation:
@@ -105,16 +106,17 @@ class Creation:
     async def _accept(
         self, asked: ResponseRequest, messages: list[Message], context: RequestContext
     ) -> Accepted:
-        router, attempts = self._router, iter([messages])
-        if asked.options.truncation == "auto" and router.registry.max_model_len:
-            attempts = shortenings(messages, router.registry.max_model_len)
-        chats = (chat_of(asked, each) for each in attempts)
-        while chat := await in_thread(lambda: next(chats, None)):
-            try:
-                return await router.accept([chat], asked.options, context)
-            except ContextLengthError as error:
-                too_long = error
-        raise too_long
+        router, options, longest = self._router, asked.options, self._router.registry.max_model_len
+        if options.truncation == "auto" and longest:
+            roomy = options.leaving_room(longest // _ANSWER_PARTS)
+            attempts = shortenings(messages, longest)
+            while shorter := await in_thread(lambda: next(attempts, None)):
+                messages = shorter
+                with contextlib.suppress(ContextLengthError):
+                    chat = await in_thread(partial(chat_of, asked, messages))
+                    return await router.accept([chat], roomy, context)
+        chat = await in_thread(partial(chat_of, asked, messages))
+        return await router.accept([chat], options, context)
 
 
 def _with_ids(items: list[Item], response_id: str) -> list[Item]:

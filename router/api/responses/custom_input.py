@@ -12,6 +12,8 @@ _WHOLE = re.compile(
     rf'(?:[^"\\]+|{_HIGH}\\u[dD][c-fC-F][0-9a-fA-F]{{2}}|(?!{_HIGH}(?:\\(?:u[^"]{{0,3}})?)?\Z)'
     r'\\(?:[^u]|u(?=[^"]{4}|[^"]{0,3}")))*+'
 )
+_NEXT_ARGUMENT = re.compile(r'"\s*,\s*"\w*"\s*:')
+_MAY_END = re.compile(r'"\s*(?:\}\s*|,\s*(?:"\w*(?:"\s*)?)?)?')
 _ESCAPE = re.compile(r'\\(?:u[0-9a-fA-F]{4}|["\\/bfnrt])|(\\)')
 
 
@@ -29,13 +31,15 @@ class CustomInput:
             if not (head := _HEAD.match(self._pending)):
                 return ""
             self._has_begun, self._pending = True, self._pending[head.end() :]
-        whole = _WHOLE.match(self._pending)
-        assert whole
-        self._pending = self._pending[whole.end() :]
-        self._has_ended = self._pending.startswith('"')
-        # A backslash that escapes nothing stands for itself.
-        text = _ESCAPE.sub(lambda found: r"\\" if found[1] else found[0], whole[0])
-        return str(load_slowly(f'"{text}"'.encode(), strict=False))
+        text = self._take_whole()
+        while self._pending.startswith('"') and not _MAY_END.fullmatch(self._pending):
+            if _NEXT_ARGUMENT.match(self._pending):
+                self._has_ended = True
+                break
+            # The model did not escape it. To end here could turn one command into another.
+            self._pending = self._pending[1:]
+            text += '"' + self._take_whole()
+        return text
 
     def flush(self) -> str:
         """The input, if the model laid out its arguments in some other way."""
@@ -49,3 +53,11 @@ class CustomInput:
             only = next(iter(arguments.values())) if len(arguments) == 1 else None
             arguments = arguments.get(CUSTOM_ARGUMENT, only)
         return arguments if isinstance(arguments, str) else self._pending
+
+    def _take_whole(self) -> str:
+        whole = _WHOLE.match(self._pending)
+        assert whole
+        self._pending = self._pending[whole.end() :]
+        # A backslash that escapes nothing stands for itself.
+        text = _ESCAPE.sub(lambda found: r"\\" if found[1] else found[0], whole[0])
+        return str(load_slowly(f'"{text}"'.encode(), strict=False))

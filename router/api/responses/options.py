@@ -106,6 +106,7 @@ class ResponseOptions(Tolerant, RequestOptions):
     truncation: Literal["auto", "disabled"] = "disabled"
     prompt_cache_options: CacheOptions = CacheOptions()
     chat_template_kwargs: JsonObject = Field(default_factory=dict)
+    _least_room: int = 0
 
     @classmethod
     def known_keys(cls) -> set[str]:
@@ -114,6 +115,16 @@ class ResponseOptions(Tolerant, RequestOptions):
     @property
     def is_streamed(self) -> bool:
         return False  # even a stream's last event holds the whole response
+
+    def leaving_room(self, tokens: int) -> Self:
+        """With no limit of its own, it then refuses a prompt that leaves its answer less."""
+        options = self.model_copy()
+        options._least_room = tokens
+        return options
+
+    def max_tokens_within(self, room: int) -> int | None:
+        is_cramped = self.max_tokens is None and room < self._least_room
+        return self._least_room if is_cramped else self.max_tokens
 
     def spelling(self, name: str) -> str:
         if name == "max_tokens":

@@ -61,13 +61,14 @@ class Output:
         return self._take_events()
 
     def end(self, status: str) -> list[Event]:
-        """The status is that of the last item."""
+        """The status is that of the last item, unless that is a whole call."""
         self._write_waiting()
         if not self._open and status == "completed":
             self._begin(OpenMessage())
         if self._logprobs and isinstance(self._open, OpenMessage):
             self._tell(self._open.add("", self._logprobs))
-        self._end_item(status)
+        is_whole_call = isinstance(self._open, OpenCall) and self._open.is_whole
+        self._end_item("completed" if is_whole_call else status)
         return self._take_events()
 
     def _write_waiting(self) -> None:

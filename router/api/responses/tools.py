@@ -133,6 +133,8 @@ class Toolset:
         callee = Callee(tool.name, within.name if within else None, kind == "custom")
         name = function_name(callee.name, callee.namespace)
         function = tool.as_function() | {"name": name}
+        if within and within.description:
+            function["description"] = f"{within.description}\n{tool.description or ''}".strip()
         self._parse(Function, function, path)
         self.functions.append({"type": "function", "function": function})
         self.callees[name] = callee

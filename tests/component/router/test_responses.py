@@ -189,6 +189,12 @@ async def test_truncation_drops_old_turns_only_when_asked(front):
     assert "messages" not in error["message"]
     response = await create(front, input=turns, truncation="auto", max_output_tokens=1)
     assert 800 < response["usage"]["input_tokens"] < 2048
+    for length in range(100, 400, 60):  # with no limit, the answer is left an eighth of the context
+        last = {"role": "user", "content": "x" * length}
+        response = await create(front, input=[*turns[:-1], last], truncation="auto", **saying("Yo"))
+        assert response["usage"]["input_tokens"] <= 2048 - 256
+    response = await create(front, input="x" * 1900, truncation="auto", **saying("Yo"))
+    assert text_of(response) == "Yo"  # nothing could be dropped, and it fits
     error = await refusal(front, input="x" * 3000, truncation="auto")
     assert error["code"] == "context_length_exceeded"
 

@@ -124,3 +124,18 @@ def test_shortening_keeps_the_task_and_each_calls_results_and_its_cuts_stay_put(
     later = [kept[:3] for kept in shortenings(loop(21), 1000)]
     assert all(kept[:3] in later for kept in attempts[:-1])
     assert len(list(shortenings(loop(5000), 1000))) <= 14
+
+
+@pytest.mark.parametrize("text", ['rm -rf /tmp/"build dir"', 'print({"a": "b"}, "c")', '""'])
+@pytest.mark.parametrize("rest", ['"}', '" }\n', '", "more": "x"}'])
+@given(st.lists(st.integers(0, 99), max_size=9))
+def test_a_quote_that_the_model_did_not_escape_does_not_cut_a_custom_input(text, rest, cuts):
+    assert custom_input(pieces('{"input": "' + text + rest, cuts)) == text
+
+
+def test_a_whole_call_is_complete_though_the_text_after_it_is_cut():
+    output = Output("resp_" + "0" * 32, {}, False, frozenset())
+    call = ToolCall(index=0, id="1", name="f", arguments="{}")
+    output.add(Chunk(text="And so", token_ids=[], tool_calls=[call]))
+    output.end("incomplete")
+    assert [item["status"] for item in output.items if "call_id" in item] == ["completed"]

@@ -196,6 +196,10 @@ class RequestOptions(_WithParams):
         """A worker lists the same number beside the prompt's tokens as beside the answer's."""
         return max(self.prompt_logprobs or 0, self.top_logprobs)
 
+    def max_tokens_within(self, room: int) -> int | None:
+        """Its `max_tokens`, where the prompt leaves so much room. More than that is refused."""
+        return self.max_tokens
+
     def spelling(self, name: str) -> str:
         """What the client called a parameter, for errors."""
         return name
