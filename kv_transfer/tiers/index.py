@@ -15,7 +15,7 @@ class TierIndex:
         self._order = EvictionOrder(policy)  # a block with a child is pinned
 
     def set_clock(self, now_ms: float) -> None:
-        self._order.now_ms = now_ms
+        self._order.set_clock(now_ms)
 
     def make_room(self, parent: bytes | None, size: int = 1) -> list[CacheEntry]:
         """Evict for a child of `parent`, and give those that left. Then ask `has_room`."""
@@ -23,10 +23,10 @@ class TierIndex:
         depth = above.depth + 1 if above else 0
         if (parent and not above) or depth + size > self._capacity:
             return []
-        evicted = []
+        evicted: list[CacheEntry] = []
         self._add_child(parent)
         while self.blocks + size > self._capacity and self._order.has_unprotected():
-            evicted.append(self._order.pop())
+            evicted += self._order.pop(1)
             self._forget(evicted[-1])
         self._remove_child(parent)
         return evicted

@@ -69,6 +69,7 @@ class Tier:
         self._lock = threading.Lock()  # of the index
         self._on_change: Callable[[dict[bytes, bool]], object] = lambda _: None
         self._to_save: deque[CacheEntry] = deque(maxlen=pool.total)
+        self._refused: set[bytes] = set()  # in this round of saving, with the blocks after them
         self._has_work = threading.Event()
         self._closed = False
         self._paused_until_s = -math.inf
@@ -141,7 +142,8 @@ class Tier:
     def _run(self) -> None:
         while self._has_work.wait() and not self._closed:
             self._has_work.clear()
-            while self._to_save and not self._closed:
+            self._refused.clear()
+            while self._to_save and not self._closed and not self._has_work.is_set():
                 entry = self._to_save.popleft()
                 if time.monotonic() < self._paused_until_s:
                     continue
@@ -161,9 +163,12 @@ class Tier:
         entry: CacheEntry | None = last
         while entry and entry.hash not in self.entries:
             unsaved.append(entry)
+            if entry.hash in self._refused:
+                break
             entry = self._pool.entries.get(entry.parent) if entry.parent else None
         for entry in reversed(unsaved):
-            if self._closed or not self._save(entry):
+            if self._closed or entry.hash in self._refused or not self._save(entry):
+                self._refused.update(each.hash for each in unsaved if each.depth >= entry.depth)
                 return
 
     def _save(self, cached: CacheEntry) -> bool:

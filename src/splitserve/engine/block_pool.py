@@ -47,7 +47,7 @@ class BlockPool:
         return len(self._free) + self._idle.blocks
 
     def set_clock(self, now_ms: float) -> None:
-        self._idle.now_ms = now_ms
+        self._idle.set_clock(now_ms)
 
     def ledger(self) -> Ledger:
         spare = self.available - self._idle.reused
@@ -199,8 +199,7 @@ class BlockPool:
         blocks = free[first:][::-1]
         del free[first:]
         self.touched = max(self.touched, self.total - first)
-        while len(blocks) < count:
-            entry = self._idle.pop()
+        for entry in self._idle.pop(count - len(blocks)) if len(blocks) < count else ():
             self._unlist(entry)
             blocks += self._joined.pop(entry.block, (entry.block,))
         free += blocks[count:]

@@ -5,13 +5,16 @@ Blocks that are kept for a later turn leave after all others, within their tenan
 
 import heapq
 import itertools
+import math
 from collections import OrderedDict, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.cache_shares import CacheShares
+
+_RUN_ENTRIES = 64  # that leave between two looks at every tenant's share
 
 
 class EvictionPolicy(NamedTuple):
@@ -49,6 +52,10 @@ class CacheEntry:
         return self.follows if self.needs_chain else None
 
     @property
+    def keeper(self) -> Tenancy | None:
+        return self.tenancy if self.kept_until_ms else None
+
+    @property
     def blocks(self) -> Sequence[int]:
         return self.joined or (self.block,)
 
@@ -56,14 +63,9 @@ class CacheEntry:
 class _Place(NamedTuple):
     """An entry's place in a heap. An entry that is removed leaves it behind."""
 
-    kept_until_ms: float
     priority: float
     serial: int
     entry: CacheEntry
-
-
-def _turn(heap: list[_Place]) -> tuple[float, int]:
-    return heap[0].priority, heap[0].serial
 
 
 class EvictionOrder:
@@ -72,18 +74,33 @@ class EvictionOrder:
     def __init__(self, policy: EvictionPolicy) -> None:
         self.blocks = 0
         self.reused = 0  # of its blocks, those that have had a hit
-        self.now_ms = 0.0  # its owner keeps it current
+        self.now_ms = 0.0
         self._chosen_blocks = 0
         self._policy = policy
         self._shares = CacheShares(policy.kept_share)
         self._floor = 0.0
-        self._ordinary: list[_Place] = []  # a heap, as are the kept ones of each tenant
-        self._kept = defaultdict[Tenancy, list[_Place]](list)
+        self._heaps = defaultdict[Tenancy | None, list[_Place]](list)  # by `CacheEntry.keeper`
         self._places: dict[CacheEntry, _Place] = {}  # those in the heaps that are still good
         self._pinned: dict[CacheEntry, int] = {}  # with their serials
         self._vacated = 0  # places, since the heaps were last rebuilt
+        self._kept_until = defaultdict[float, set[CacheEntry]](set)
+        self._next_expiry_ms = math.inf  # or earlier
         self._chosen: OrderedDict[CacheEntry, None] = OrderedDict()  # the offload candidates
         self._count = itertools.count()
+
+    def set_clock(self, now_ms: float) -> None:
+        """Blocks whose time is up become like any others."""
+        self.now_ms = now_ms
+        if now_ms < self._next_expiry_ms:
+            return
+        for until_ms in [each for each in self._kept_until if each <= now_ms]:
+            for entry in list(self._kept_until[until_ms]):
+                self._leave_share(entry)
+                entry.kept_until_ms = 0.0
+                self._enter_share(entry)
+                if entry in self._places:
+                    self._push(entry, self._vacate(entry))
+        self._next_expiry_ms = min(self._kept_until, default=math.inf)
 
     def value(self, entry: CacheEntry, tail_priority: float) -> float:
         """Renew its priority after a use. It is never below that of the blocks after it."""
@@ -97,7 +114,7 @@ class EvictionOrder:
         if entry.kept_until_ms <= self.now_ms:
             entry.kept_until_ms = 0.0
         self._count_blocks(entry, entry.size)
-        self._count_share(entry, entry.size)
+        self._enter_share(entry)
         self._push(entry, next(self._count))
 
     def remove(self, entry: CacheEntry) -> None:
@@ -106,68 +123,65 @@ class EvictionOrder:
             del self._chosen[entry]
             self._chosen_blocks -= entry.size
         else:
-            self._count_share(entry, -entry.size)
+            self._leave_share(entry)
             if self._pinned.pop(entry, None) is None:
                 self._vacate(entry)
 
     def pin(self, entry: CacheEntry) -> None:
         """It cannot leave for now, and still counts towards its tenant's share."""
-        self._pinned[entry] = self._places[entry].serial
-        self._vacate(entry)
+        self._pinned[entry] = self._vacate(entry)
 
     def unpin(self, entry: CacheEntry) -> None:
         self._push(entry, self._pinned.pop(entry))
 
-    def pop(self) -> CacheEntry:
-        if self._chosen:
-            entry, _ = self._chosen.popitem(last=False)
-            self._chosen_blocks -= entry.size
-        else:
-            entry = self._take_next()
-        self._count_blocks(entry, -entry.size)
-        self._floor = max(self._floor, entry.priority)
-        return entry
+    def has_unprotected(self) -> bool:
+        """Whether a block could leave that is not kept within its tenant's share."""
+        return any(self._first(k) and self._is_unprotected(k) for k in self._heaps)
+
+    def pop(self, blocks: int) -> list[CacheEntry]:
+        """The entries that leave, to free at least so many blocks."""
+        self.choose_next(blocks)
+        leaving = []
+        while blocks > 0:
+            entry = next(iter(self._chosen))
+            self.remove(entry)
+            self._floor = max(self._floor, entry.priority)
+            blocks -= entry.size
+            leaving.append(entry)
+        return leaving
 
     def choose_next(self, blocks: int) -> list[CacheEntry]:
         """Fix which entries leave next, to free so many blocks. Gives the new ones among them."""
-        fresh = []
-        while self._chosen_blocks < blocks and self._places:
-            fresh.append(self._take_next())
-            self._chosen_blocks += fresh[-1].size
+        fresh, lowest_first = [], self._take_lowest()
+        while self._chosen_blocks < blocks and (entry := next(lowest_first, None)):
+            fresh.append(entry)
+            self._chosen_blocks += entry.size
         self._chosen.update(dict.fromkeys(fresh))
         return fresh
 
-    def has_unprotected(self) -> bool:
-        """Whether a block could leave that is not kept within its tenant's share."""
-        return bool(self._unprotected())
+    def _take_lowest(self) -> Iterator[CacheEntry]:
+        """What a tenant keeps within its share goes last. The rest competes like any other."""
+        while self._places:
+            heads = [(place, keeper) for keeper in self._heaps if (place := self._first(keeper))]
+            unprotected = [head for head in heads if self._is_unprotected(head[1])]
+            heads = unprotected or heads
+            heapq.heapify(heads)
+            for _ in range(_RUN_ENTRIES):
+                if not heads:
+                    break
+                (_, _, entry), keeper = heapq.heappop(heads)
+                heapq.heappop(self._heaps[keeper])
+                del self._places[entry]
+                self._leave_share(entry)
+                yield entry
+                if (place := self._first(keeper)) and self._is_unprotected(keeper):
+                    heapq.heappush(heads, (place, keeper))
 
-    def _unprotected(self) -> list[list[_Place]]:
-        """What a tenant keeps beyond its share competes like any other block."""
-        heaps = [self._ordinary]
-        if self._kept:
-            self._expire()
-            heaps += [heap for tenant, heap in self._kept.items() if self._shares.is_full(tenant)]
-        return [heap for heap in heaps if self._first(heap)]
+    def _is_unprotected(self, keeper: Tenancy | None) -> bool:
+        return keeper is None or self._shares.is_full(keeper)
 
-    def _take_next(self) -> CacheEntry:
-        heaps = self._unprotected() or self._kept.values()
-        entry = heapq.heappop(min(heaps, key=_turn)).entry
-        del self._places[entry]
-        self._count_share(entry, -entry.size)
-        return entry
-
-    def _expire(self) -> None:
-        for tenancy, heap in list(self._kept.items()):
-            while (place := self._first(heap)) and place.kept_until_ms <= self.now_ms:
-                entry = heapq.heappop(heap).entry
-                self._count_share(entry, -entry.size)
-                entry.kept_until_ms = 0.0
-                self._count_share(entry, entry.size)
-                self._push(entry, place.serial)
-            if not heap:
-                del self._kept[tenancy]
-
-    def _first(self, heap: list[_Place]) -> _Place | None:
+    def _first(self, keeper: Tenancy | None) -> _Place | None:
+        heap = self._heaps[keeper]
         while heap and not self._is_good(heap[0]):
             heapq.heappop(heap)
         return heap[0] if heap else None
@@ -176,25 +190,36 @@ class EvictionOrder:
         return self._places.get(place.entry) is place
 
     def _push(self, entry: CacheEntry, serial: int) -> None:
-        self._places[entry] = place = _Place(entry.kept_until_ms, entry.priority, serial, entry)
-        heap = (
-            self._kept[entry.tenancy] if entry.kept_until_ms and entry.tenancy else self._ordinary
-        )
-        heapq.heappush(heap, place)
+        self._places[entry] = place = _Place(entry.priority, serial, entry)
+        heapq.heappush(self._heaps[entry.keeper], place)
 
-    def _vacate(self, entry: CacheEntry) -> None:
-        del self._places[entry]
+    def _vacate(self, entry: CacheEntry) -> int:
+        """Gives its serial."""
+        serial = self._places.pop(entry).serial
         self._vacated += 1
         if self._vacated > len(self._places) + 64:
             self._vacated = 0
-            for heap in (self._ordinary, *self._kept.values()):
+            for heap in self._heaps.values():
                 heap[:] = filter(self._is_good, heap)
                 heapq.heapify(heap)
+        return serial
 
     def _count_blocks(self, entry: CacheEntry, change: int) -> None:
         self.blocks += change
         if entry.hits:
             self.reused += change
 
-    def _count_share(self, entry: CacheEntry, change: int) -> None:
-        self._shares.count(entry.tenancy, change, is_kept=entry.kept_until_ms > 0)
+    def _enter_share(self, entry: CacheEntry) -> None:
+        until_ms = entry.kept_until_ms
+        self._shares.count(entry.tenancy, entry.size, is_kept=until_ms > 0)
+        if until_ms:
+            self._kept_until[until_ms].add(entry)
+            self._next_expiry_ms = min(self._next_expiry_ms, until_ms)
+
+    def _leave_share(self, entry: CacheEntry) -> None:
+        until_ms = entry.kept_until_ms
+        self._shares.count(entry.tenancy, -entry.size, is_kept=until_ms > 0)
+        if until_ms:
+            self._kept_until[until_ms].remove(entry)
+            if not self._kept_until[until_ms]:
+                del self._kept_until[until_ms]

@@ -65,6 +65,17 @@ async def test_a_kept_prefix_goes_down_at_once_and_outlasts_a_flood_there(tiered
         await cluster.clean()
 
 
+async def test_a_kept_prefix_that_outgrows_its_tier_is_not_tried_block_after_block(tiered):
+    async with tiered("host", kv_blocks=64) as cluster:
+        tier, copies = tier_of(cluster), []
+        tier._index._capacity, get = 4, tier._memory.get
+        tier._memory.get = lambda *block: copies.append(block) or get(*block)
+        prompt = random_prompt(320, "long")
+        await cluster.front.client.generate(prompt, max_tokens=1, prompt_cache_key="session")
+        await until(lambda: len(tier._refused) == 16)
+        assert (tier.blocks, len(copies)) == (4, 5)
+
+
 async def test_a_peer_borrows_from_a_tier_that_the_directory_lists(tiered, redis_server):
     settings = {"redis_url": redis_server.url, "handoff": "auto"}
     async with tiered("host", ["prefill-0", "decode-0"], **settings) as cluster:

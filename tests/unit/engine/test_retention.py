@@ -110,7 +110,7 @@ def test_it_is_kept_until_its_time_is_up_and_each_turn_renews_that(kind):
 
 
 @CACHES
-def test_beyond_the_share_the_prefix_that_is_due_first_goes(kind):
+def test_beyond_the_share_the_prefix_that_was_used_longest_ago_goes(kind):
     cache = kind(40)
     for first in range(5):
         cache.use([first] * 8, keep_ms=1000, now_ms=first)
@@ -143,6 +143,26 @@ def test_a_tenant_that_has_kept_everything_leaves_another_room_for_ordinary_pref
     for first in range(9):
         cache.use([first] * 4, tenancy=B)
     assert [held(cache, [first] * 4, B) for first in range(9)] == [4] * 9
+
+
+@CACHES
+def test_one_hot_prefix_does_not_shield_all_that_its_tenant_keeps(kind):
+    cache = kind(100)
+    flood(cache, keep_ms=1e6)
+    for turn in range(50):
+        cache.use([0] * 2, keep_ms=100, now_ms=turn)
+        cache.use([turn % 10] * 3, tenancy=B, now_ms=turn)
+    assert [held(cache, [first] * 3, B) for first in range(10)] == [3] * 10
+
+
+@CACHES
+def test_prefixes_whose_time_is_up_take_nothing_from_the_share(kind):
+    cache = kind(100)
+    cache.use([0] * 10, keep_ms=1e6)
+    for first in range(1, 10):
+        cache.use([first] * 10, keep_ms=100)
+    cache.use([10] * 10, now_ms=200)
+    assert held(cache, [0] * 10) == 10
 
 
 TURNS = st.tuples(
