@@ -115,9 +115,7 @@ class Gate:
             )
             job = shared_job(sampling, stop_ids, grammar, limits.vocab_size, context)
             job.MergeFrom(bans)
-            job.claim.keep_s, job.claim.keep_tokens = retention_of(
-                sampling, chat, each.marked_tokens
-            )
+            job.claim.keep_s, job.claim.keep_tokens = retention_of(sampling, chat, len(each.ids))
             subrequest = Subrequest(
                 prompt_ids=each.ids,
                 shape=shape,

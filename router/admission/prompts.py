@@ -26,7 +26,6 @@ class Tokenized:
     field: str  # what the client called the prompt
     ids: list[int]
     markup: Markup | None = None
-    marked_tokens: int = 0  # see `_marked_tokens`
 
 
 async def tokenize(
@@ -69,23 +68,10 @@ async def tokenize(
             raise too_long(f"{error.count:,} tokens") from None
         if tokenizer.highest_id >= limits.vocab_size:  # it knows tokens that its model does not
             check_ids(field, ids, limits)
-        marked_tokens = (
-            _marked_tokens(prompt, len(ids), tokenizer) if isinstance(prompt, Chat) else 0
-        )
-        return Tokenized(field, ids, markup, marked_tokens)
+        return Tokenized(field, ids, markup)
 
     is_short = isinstance(prompt, str) and len(prompt) < _INLINE_CHARS
     return work() if is_short else await in_thread(work)
-
-
-def _marked_tokens(chat: Chat, prompt_tokens: int, tokenizer: Tokenizer) -> int:
-    """About where the last message with a `cache_control` ends, or 0 if no other follows it."""
-    marks = chat.cache_marks
-    later = chat.messages[marks[-1][0] + 1 :] if marks else []
-    if not later:
-        return 0
-    later_tokens = len(tokenizer.encode("".join(message.content for message in later), False))
-    return max(prompt_tokens - later_tokens, 1)
 
 
 def check_ids(field: str, ids: list[int], limits: ModelLimits) -> None:

@@ -5,15 +5,25 @@ from splitserve.core.requests.sampling import RequestOptions
 from splitserve.core.retention import LONGEST_KEEP_S, SHORT_KEEP_S, Retention
 
 
-def retention_of(options: RequestOptions, chat: Chat | None, marked_tokens: int) -> Retention:
-    """`marked_tokens` is where the last message with a `cache_control` ends, or 0 at the end."""
+def retention_of(options: RequestOptions, chat: Chat | None, prompt_tokens: int) -> Retention:
     whole_s = [options.cache_control.keep_s] if options.cache_control else []
     if options.prompt_cache_retention == "24h":
         whole_s.append(LONGEST_KEEP_S)
     elif options.prompt_cache_retention or options.prompt_cache_key or (chat and _is_agent(chat)):
         whole_s.append(SHORT_KEEP_S)
-    marked_s = [mark.keep_s for _, mark in chat.cache_marks] if chat else []
-    return Retention(max(whole_s + marked_s, default=0.0), 0 if whole_s else marked_tokens)
+    marks = chat.cache_marks if chat else []
+    keep_s = max(whole_s + [mark.keep_s for _, mark in marks], default=0.0)
+    if whole_s or not (chat and marks):
+        return Retention(keep_s)
+    return Retention(keep_s, _tokens_through(chat, marks[-1][0], prompt_tokens))
+
+
+def _tokens_through(chat: Chat, index: int, prompt_tokens: int) -> int:
+    """About where that message ends, by its share of the characters. 0 if it is the last."""
+    later_chars = sum(message.count_chars() for message in chat.messages[index + 1 :])
+    if not later_chars:
+        return 0
+    return max(prompt_tokens - prompt_tokens * later_chars // chat.count_chars(), 1)
 
 
 def _is_agent(chat: Chat) -> bool:

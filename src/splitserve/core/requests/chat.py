@@ -80,6 +80,10 @@ class Message(_OpenModel):
         calls = [call.for_template() for call in self.tool_calls or ()]
         return super().for_template() | ({"tool_calls": calls} if calls else {})
 
+    def count_chars(self) -> int:
+        calls = (call.function for call in self.tool_calls or ())
+        return len(self.content) + sum(_chars(call.name, call.arguments) for call in calls)
+
     @model_validator(mode="before")
     @classmethod
     def _in_one_form(cls, values: object) -> object:
@@ -215,11 +219,8 @@ class Chat(Strict):
 
     def count_chars(self) -> int:
         """The length of its messages, calls and tools, without what a template adds."""
-        calls = [call.function for message in self.messages for call in message.tool_calls or ()]
-        parts = [(call.name, call.arguments) for call in calls]
-        parts += [(tool.description or "", tool.parameters) for tool in self.callable_tools]
-        chars = sum(len(text) + len(orjson.dumps(value).decode()) for text, value in parts)
-        return chars + sum(len(message.content) for message in self.messages)
+        tools = (_chars(tool.description or "", tool.parameters) for tool in self.callable_tools)
+        return sum(tools) + sum(message.count_chars() for message in self.messages)
 
     @model_validator(mode="before")
     @classmethod
@@ -277,6 +278,10 @@ class Chat(Strict):
         if value == "required" and not names:
             raise ValueError("a call is required, but there are no tools")
         return value
+
+
+def _chars(text: str, value: object) -> int:
+    return len(text) + len(orjson.dumps(value).decode())
 
 
 def _check_values(value: object) -> None:
