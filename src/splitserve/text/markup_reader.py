@@ -14,6 +14,9 @@ from splitserve.text.reported_calls import ReportedCalls
 
 # A state moves text into the chunk and returns the next state, or None to wait for more text.
 State = Callable[[Chunk], "State | None"]
+# A state reads the waiting text from its start. So a long one is read again only when it has grown
+# by one part in this many, which keeps the work linear.
+_GROWTH_PARTS = 128
 
 
 class MarkupReader:
@@ -34,6 +37,7 @@ class MarkupReader:
         self._opener = markup.calls.opener if markup.tools else ""
         self._calls = ReportedCalls(markup)
         self._pending = ""  # text that is not yet known to be reasoning, content or a call
+        self._due_length = 0  # of `_pending`, at which it is read again
         self._thinking = markup.reasoning != "none"
         self._trim = "\n" if markup.reasoning == "begun" else ""  # dropped from a section's start
         self._lead = ""  # the opener and its spacing, which are text after all if no call follows
@@ -50,8 +54,11 @@ class MarkupReader:
             chunk.text = chunk.text.replace(token, "")
         self._pending += chunk.text
         chunk.text = ""
+        if len(self._pending) < self._due_length and not chunk.finish_reason:
+            return
         while following := self._state(chunk):
             self._state = following
+        self._due_length = len(self._pending) + len(self._pending) // _GROWTH_PARTS
         is_cut = self._state == self._in_arguments
         if self._calls.count and chunk.finish_reason == "stop" and not is_cut:
             chunk.finish_reason = "tool_calls"
@@ -69,9 +76,12 @@ class MarkupReader:
 
     def _in_header(self, chunk: Chunk) -> State | None:
         header = channels.read_header(self._pending, self._markup.tools)
-        self._thinking = bool(header and header.is_thought)
         if not header:
-            return None if channels.may_be_header(self._pending) else self._in_content
+            if channels.may_be_header(self._pending) and chunk.finish_reason != "stop":
+                return None
+            header = channels.read_broken_header(self._pending)
+            self._trim = string.whitespace if header.end else self._trim
+        self._thinking = header.is_thought
         self._pending = self._pending[header.end :]
         if header.tool:
             return self._begin_arguments(chunk, CallHead(header.tool, "", 0))
@@ -124,13 +134,14 @@ class MarkupReader:
         """Arguments stream once the name is known. A call that may not be one waits for its end."""
         text, is_final = self._call_text(chunk)
         head = self._heads.match(text)
-        is_certain = head and self._heads.is_certain(head, self._markup.tools)
+        is_expected = bool(self._opener or self._calls.count)
+        is_certain = head and head.is_certain(self._markup.tools, is_expected)
         if head and is_certain and not (self._thinking or self._calls.has_any_in_thought):
             return self._begin_arguments(chunk, head)
         may_grow = not head and self._heads.may_match(text)
         if may_grow and (not is_final or self._is_cut_call(chunk)):
             return None
-        if self._heads.takes_objects and text.lstrip().startswith("{"):
+        if self._heads.may_be_object(text):
             self._held, self._held_json, self._arguments = CallHead("", "", 0), "", JsonArguments()
             return self._in_held_call
         if head and is_certain:
@@ -169,17 +180,18 @@ class MarkupReader:
         return self._after_arguments if self._heads.takes_objects else self._after_call
 
     def _after_arguments(self, _: Chunk) -> State | None:
-        """Skips the keys that follow the arguments, such as Mistral's id."""
         rest = self._pending.lstrip(string.whitespace + ",")
         if not rest:
             return None
         if rest.startswith('"') and self._pending.lstrip().startswith(","):
-            keys = JsonArguments()
-            used = keys.read("{" + rest)[1]
-            if not keys.ended:
-                return None
-            self._pending = rest[used - 1 :]
+            self._pending, self._arguments = "{" + rest, JsonArguments()
+            return self._in_other_keys
         return self._after_call
+
+    def _in_other_keys(self, _: Chunk) -> State | None:
+        """Skips the keys that follow the arguments, such as Mistral's id."""
+        self._pending = self._pending[self._arguments.read(self._pending)[1] :]
+        return self._after_call if self._arguments.ended else None
 
     def _after_call(self, _: Chunk) -> State | None:
         text, endings = self._pending.lstrip(self._heads.filler), self._heads.endings
@@ -206,8 +218,10 @@ class MarkupReader:
         return self._in_arguments
 
     def _argument_reader(self, name: str) -> ArgumentReader:
-        layout = self._markup.calls.arguments
-        return KeyedArguments(layout, self._markup.tools.get(name)) if layout else JsonArguments()
+        markup = self._markup
+        if not markup.calls.arguments:
+            return JsonArguments()
+        return KeyedArguments(markup.calls, markup.tools.get(name), markup.constrained)
 
     def _call_text(self, chunk: Chunk) -> tuple[str, bool]:
         """And whether no more will come: what began like a call ends with the thought, at last."""

@@ -4,10 +4,10 @@ import functools
 import re
 from collections.abc import Callable
 
-from splitserve.text.detokenizer import start_of_partial
-from splitserve.text.formats.layout import ArgumentFormat, as_json
+from splitserve.text.formats.layout import CallFormat, as_json
 from splitserve.text.formats.literals import NUMBER, WORDS, LiteralReader, escaped
 from splitserve.text.formats.patterns import LayoutPattern
+from splitserve.text.formats.value_ends import value_ends_of
 from splitserve.text.formats.value_kinds import ANY, STRING, Kinds, argument_kinds
 from splitserve.text.formats.whole_calls import is_json
 
@@ -54,11 +54,13 @@ class KeyedArguments:
     between -> value -> a string, a literal, or a held value -> end of the value -> between
     """
 
-    def __init__(self, layout: ArgumentFormat, parameters: object) -> None:
+    def __init__(self, calls: CallFormat, parameters: object, is_constrained: bool) -> None:
+        layout = calls.arguments
+        assert layout
         self.ended = False
         self._layout = layout
         self._parameters = parameters
-        self._marker = layout.end.strip()
+        self._ends = value_ends_of(layout.end.strip(), calls, is_constrained)
         self._pads = layout.end.startswith("\n")  # a newline on each side is not part of a value
         self._state: Callable[[], bool] = self._between
         self._text, self._at, self._is_last = "", 0, False
@@ -130,7 +132,7 @@ class KeyedArguments:
         self._at += self._pads and self._text[self._at] == "\n"
         if self._kinds == STRING:
             return self._begin_string()
-        self._state = self._in_held_value if "string" in self._kinds else self._at_other_value
+        self._state = self._in_unsure_value if "string" in self._kinds else self._at_other_value
         return True
 
     def _at_other_value(self) -> bool:
@@ -141,15 +143,22 @@ class KeyedArguments:
         self._state = self._in_literal if is_literal else self._in_held_value
         return True
 
-    def _in_held_value(self) -> bool:
+    def _in_unsure_value(self) -> bool:
         """A value waits for as long as it may turn out not to be a string."""
+        known = len(self._held)
+        if self._in_held_value():
+            return True
+        if not self._held[known:].strip():  # more spacing decides nothing
+            return False
+        if _CONTAINERS.get(self._held.lstrip()[0]) in self._kinds:
+            self._state = self._in_held_value
+            return False
+        return not _MAY_BE_SCALAR.fullmatch(self._held) and self._begin_string()
+
+    def _in_held_value(self) -> bool:
         piece, has_ended = self._take_value()
         self._held += piece
-        if has_ended:
-            return self._end_value(_typed(self._held, self._kinds), self._between)
-        if "string" not in self._kinds or _may_be_other(self._held, self._kinds):
-            return False
-        return self._begin_string()
+        return has_ended and self._end_value(_typed(self._held, self._kinds), self._between)
 
     def _begin_string(self) -> bool:
         self._pieces.append('"' + escaped(self._held))
@@ -178,15 +187,12 @@ class KeyedArguments:
 
     def _take_value(self) -> tuple[str, bool]:
         """The text that is certain to be part of a bare value, and whether that has ended."""
-        end = self._text.find(self._marker, self._at)
-        has_ended = end >= 0
-        if not has_ended:
-            end = self._at + start_of_partial(self._text[self._at :], self._marker)
+        end, following = self._ends.find(self._text, self._at, self._is_last)
         is_padded = self._pads and self._text.endswith("\n", self._at, end)
         piece = self._take(end - is_padded)
-        if has_ended:
-            self._at = end + len(self._marker)
-        return piece, has_ended
+        if following is not None:
+            self._at = following
+        return piece, following is not None
 
     def _take(self, end: int) -> str:
         piece, self._at = self._text[self._at : end], end
@@ -198,10 +204,6 @@ class KeyedArguments:
 
 
 ArgumentReader = JsonArguments | KeyedArguments
-
-
-def _may_be_other(text: str, kinds: Kinds) -> bool:
-    return _CONTAINERS.get(text.lstrip()[:1]) in kinds or bool(_MAY_BE_SCALAR.fullmatch(text))
 
 
 def _typed(text: str, kinds: Kinds) -> str:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from splitserve.text.formats.layout import MARKER, CallFormat
 from splitserve.text.formats.patterns import LayoutPattern
 
+_MAX_CHARS = 1024
 _PLAIN_NAME = re.compile(r"[\w.:/-]+")
 
 
@@ -17,6 +18,10 @@ class CallHead(NamedTuple):
     id: str  # the model's own, in a format that has one there
     end: int
 
+    def is_certain(self, names: Collection[str], is_expected: bool) -> bool:
+        """After an opener or another call, the model may call a tool that it was not given."""
+        return self.name in names or (is_expected and bool(_PLAIN_NAME.fullmatch(self.name)))
+
 
 class CallHeads:
     """Its texts begin after the format's opener."""
@@ -24,7 +29,6 @@ class CallHeads:
     def __init__(self, calls: CallFormat) -> None:
         heads = [head.removeprefix(calls.opener) for head in calls.heads]
         self._heads = list(dict.fromkeys([*heads, *calls.misspelt_heads]))
-        self._has_opener = bool(calls.opener)
         followers = (
             [*calls.arguments.starts, calls.tails[0].split()[0]] if calls.arguments else ["{"]
         )
@@ -38,16 +42,15 @@ class CallHeads:
 
     def match(self, text: str) -> CallHead | None:
         for pattern in self._patterns:
-            if found := pattern.match(text):
+            if found := pattern.match(text[:_MAX_CHARS]):
                 return CallHead(found["name"], found.groupdict().get("id", ""), found.end())
         return None
 
     def may_match(self, text: str) -> bool:
-        return any(pattern.may_match(text) for pattern in self._patterns)
+        return len(text) < _MAX_CHARS and any(each.may_match(text) for each in self._patterns)
 
-    def is_certain(self, head: CallHead, names: Collection[str]) -> bool:
-        """After an opener, the model may call a tool that it was not given."""
-        return head.name in names or (self._has_opener and bool(_PLAIN_NAME.fullmatch(head.name)))
+    def may_be_object(self, text: str) -> bool:
+        return self.takes_objects and text[:_MAX_CHARS].lstrip().startswith("{")
 
     def may_call(self, text: str, names: Collection[str]) -> bool:
         """Whether the text starts like a call to one of these."""

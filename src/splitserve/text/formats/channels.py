@@ -12,6 +12,10 @@ _CHANNEL, _BODY = MARKER.findall(HARMONY_CHANNELS.opener)
 _THOUGHT = HARMONY_CHANNELS.opener.removesuffix(_BODY)
 _STARTS = (_CHANNEL, HARMONY_CHANNELS.next_message, "to=", *MESSAGE_ENDS)
 _RECIPIENT = re.compile(r"\bto=(functions\.)?([^<]+?)(?: json| code)?\s*(?:<|$)")
+_BETWEEN = "|".join(map(re.escape, (HARMONY_CHANNELS.next_message, *MESSAGE_ENDS)))
+_BROKEN = re.compile(
+    rf"(?:\s*+(?:{_BETWEEN}))*(?:\s*+{re.escape(_CHANNEL)}(?:analysis|commentary|final)?)?"
+)
 _MAX_CHARS = 512
 
 
@@ -28,8 +32,16 @@ def read_header(text: str, tools: Collection[str]) -> Header | None:
         return None
     found = _RECIPIENT.search(text, 0, end)
     tool = found[2] if found and tools and (found[1] or found[2] in tools) else ""
-    is_thought = not tool and (bool(found) or _THOUGHT in text[:end])
+    last_channel = max(text.rfind(_CHANNEL, 0, end), 0)
+    is_thought = not tool and (bool(found) or text.startswith(_THOUGHT, last_channel))
     return Header(tool, is_thought, end + len(_BODY))
+
+
+def read_broken_header(text: str) -> Header:
+    """The markup, if any, before a message whose header has no end."""
+    found = _BROKEN.match(text, 0, _MAX_CHARS)
+    assert found
+    return Header("", found[0].endswith(_THOUGHT), found.end())
 
 
 def may_be_header(text: str) -> bool:

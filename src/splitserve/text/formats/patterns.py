@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from splitserve.text.formats.layout import MARKER
 
 _PIECE = re.compile(rf"\$[a-z]+|{MARKER.pattern}|\w+|\S")  # any spacing may stand between two
+# A field never ends in a space, or the spacing after it would be read again for each length.
 _FIELDS = {
-    "$name": r'[^\s"\\<>\[\]{}][^\n"\\<>\[\]{}]{0,127}?',
-    "$key": r'[^\s"<>][^\n"<>]{0,255}?',
+    "$name": r'[^\s"\\<>\[\]{}][^\n"\\<>\[\]{}]{0,127}?(?<!\s)',
+    "$key": r'[^\s"<>][^\n"<>]{0,255}?(?<!\s)',
     "$id": r"\w{0,64}",
     "$index": r"\d{1,9}",
 }
@@ -20,7 +21,7 @@ class LayoutPattern:
 
     def __init__(self, layout: str, followers: Sequence[str] = ("",)) -> None:
         ahead = "|".join(_whole(follower, captures=False) for follower in followers)
-        spacing = r"\s*" if any(followers) else ""
+        spacing = r"\s*+" if any(followers) else ""
         self._whole = re.compile(f"{_whole(layout, captures=True)}{spacing}(?={ahead})")
         ahead = "|".join(map(_start, followers))
         self._start = re.compile(f"{_start(layout)}(?:{ahead})")

@@ -23,7 +23,7 @@ def argument_kinds(parameters: object, key: str) -> Kinds:
     def of_argument(schema: dict[str, Any]) -> list[Kinds | None]:
         listed = schema.get("properties")
         if isinstance(listed, dict) and key in listed:
-            return [walk.kinds(listed[key], _of_value)]
+            return [walk.kinds(listed[key], _of_value) or ANY]
         if "patternProperties" in schema:
             return []
         return [walk.kinds(schema.get("additionalProperties"), _of_value)]
@@ -57,15 +57,18 @@ class _Walk:
         if not isinstance(schema, dict) or self._visits > _MAX_VISITS or depth > _MAX_DEPTH:
             return None
 
-        def of_each(schemas: object) -> list[Kinds]:
+        def of_each(schemas: object) -> list[Kinds | None]:
             listed = schemas[:_MAX_VISITS] if isinstance(schemas, list) else []
-            return _known(self.kinds(each, reading, depth + 1) for each in listed)
+            return [self.kinds(each, reading, depth + 1) for each in listed if each is not False]
 
         found = [*reading(schema), *of_each([self._target(schema.get("$ref"))])]
         found += of_each(schema.get("allOf"))
         for keyword in ("anyOf", "oneOf"):
-            if branches := of_each(schema.get(keyword)):
-                found.append(frozenset().union(*branches))
+            branches = of_each(schema.get(keyword))
+            # A value's silent branch allows anything. An object's only lacks this argument.
+            is_open = reading is _of_value and None in branches
+            if not is_open and (stated := _known(branches)):
+                found.append(frozenset().union(*stated))
         known = _known(found)
         return ANY.intersection(*known) if known else None
 

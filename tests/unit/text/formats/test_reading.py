@@ -18,6 +18,8 @@ from splitserve.text.markup_reader import MarkupReader
 
 TYPES = {"s": "string", "n": "integer", "b": "boolean", "a": "array", "o": ["string", "null"]}
 TOOLS = {"f": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}}
+TOOLS["f"]["properties"]["u"] = {"anyOf": [{}, {"type": "null"}]}
+TAIL = "</function>\n</tool_call>"
 NEXT = "<|end|><|start|>assistant"
 KIMI = "<|tool_calls_section_begin|><|tool_call_begin|>f:7<|tool_call_argument_begin|>{}"
 
@@ -25,6 +27,10 @@ KIMI = "<|tool_calls_section_begin|><|tool_call_begin|>f:7<|tool_call_argument_b
 def xml(**values):
     given = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values.items())
     return f"<tool_call>\n<function=f>\n{given}</function>\n</tool_call>"
+
+
+def unclosed(**values):
+    return xml(**values).replace(f"</parameter>\n{TAIL}", TAIL)
 
 
 def read(calls, pieces, reasoning="possible", end="stop", past_ids=frozenset()):
@@ -54,6 +60,12 @@ def outcome(choice):
         (known.QWEN_XML, "<tool_call><function=f><parameter=s>a</parameter>", {"s": "a"}),
         (known.GLM45, "<tool_call>f<arg_key>n</arg_key><arg_value>1</arg_value>", {"n": 1}),
         (known.GLM47, "<tool_call>f\n</tool_call>", {}),
+        (known.QWEN_XML, xml(u="[WIP] fix the bug"), {"u": "[WIP] fix the bug"}),
+        (known.QWEN_XML, xml(s=f"a\n{TAIL}\nb"), {"s": f"a\n{TAIL}\nb"}),
+        (known.QWEN_XML, unclosed(s="one"), {"s": "one"}),
+        (known.QWEN_XML, unclosed(n=1), {"n": 1}),
+        (known.QWEN_XML, unclosed(a=[1]), {"a": [1]}),
+        (known.GLM47, "<tool_call>f<arg_key>s</arg_key><arg_value>a</tool_call>", {"s": "a"}),
         (known.KIMI_K2, KIMI, {}),
         (known.PYTHONIC, "[f(s='a\\'\\x41\\d', a=(1, 2,),)]", {"s": "a'A\\d", "a": [1, 2]}),
         (known.PYTHONIC, '[f(s="""a "b"\nc""", o="")]', {"s": 'a "b"\nc', "o": ""}),
@@ -83,7 +95,16 @@ def test_arguments_take_the_types_of_the_schema(calls, text, arguments):
         (known.PYTHONIC, "[f('by position')]", "", None, 0),
         (known.PYTHONIC, "f()", "", None, 0),
         (known.DEEPSEEK_V32, "A <｜DSML｜function_calls> b", "", None, 0),
+        (known.QWEN_XML, f"{unclosed(s='a')}\n{xml(s='b')}", "", "", 2),
+        (known.QWEN_XML, f"{unclosed(s='a')}\nDone", "", "Done", 1),
+        (known.PYTHONIC, '[f(s="x"), g(s="y")]', "", "", 2),
+        (known.GLM47, f"<tool_call>f{' ' * 1100}</tool_call>", "", None, 0),
         (known.HARMONY, "No channel", "", None, 0),
+        (known.HARMONY, "to", "", None, 0),
+        (known.HARMONY, "<|channel|>final The answer is 4.", "", "The answer is 4.", 0),
+        (known.HARMONY, f"<|channel|>final {'A' * 600}<|return|>", "", "A" * 600, 0),
+        (known.HARMONY, f"<|channel|>analysis Hm{NEXT}<|channel|>final 4", "Hm", "4", 0),
+        (known.HARMONY, f"<|channel|>analysis<|message|>Hm{NEXT}", "Hm", "", 0),
         (known.HARMONY, "<|channel|>final <|constrain|>json<|message|>{}<|return|>", "", "{}", 0),
         (
             known.HARMONY,
@@ -102,6 +123,12 @@ def test_thought_content_and_calls_are_told_apart(calls, text, thought, content,
         choice = read(calls, pieces)
         assert (choice.reasoning_content, len(choice.tool_calls)) == (thought, count)
         assert choice.text == (text if content is None else content)
+
+
+def test_an_argument_keeps_its_type_if_another_form_of_the_object_lacks_it():
+    forms = [{"properties": {"k": {"type": "string"}}}, {"properties": {"other": {}}}]
+    assert argument_kinds({"anyOf": forms}, "k") == {"string"}
+    assert argument_kinds({"anyOf": [*forms, {"properties": {"k": {}}}]}, "k") == ANY
 
 
 def test_mistrals_own_id_is_kept_unless_it_is_taken():
@@ -168,6 +195,10 @@ def test_a_literal_means_what_it_means_to_python(value, spell):
         ({"allOf": [{"type": ["integer", "string"]}, {"enum": [1, None]}]}, {"number"}),
         ({"oneOf": [{"const": True}, {"$ref": "#/$defs/a~1b/0"}]}, {"boolean", "array"}),
         ({"anyOf": [{"$ref": "#/properties/k"}] * 50}, ANY),
+        ({"anyOf": [{}, {"type": "null"}]}, ANY),
+        ({"oneOf": [True, {"type": "null"}]}, ANY),
+        ({"anyOf": [False, {"type": "null"}]}, {"null"}),
+        ({"type": "string", "anyOf": [{"minLength": 1}, {"const": ""}]}, {"string"}),
         ({"type": {"a": 1}, "enum": 1, "anyOf": 1, "$ref": "#/no/where"}, ANY),
     ],
 )
