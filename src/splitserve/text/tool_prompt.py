@@ -5,6 +5,7 @@ write results of its own instead of calls.
 """
 
 import itertools
+from typing import Any
 
 from splitserve.text.formats.layout import CallFormat, as_json
 from splitserve.text.template_traits import Dicts
@@ -24,7 +25,8 @@ _RESULT = "The tool returned:\n"
 
 
 def with_tools_listed(messages: Dicts, tools: Dicts, calls: CallFormat) -> Dicts:
-    note = _NOTE.format(tools=as_json(tools), example=calls.write([_EXAMPLE]).strip())
+    listed = as_json([_type_first(tool) for tool in tools])
+    note = _NOTE.format(tools=listed, example=calls.write([_EXAMPLE]).strip())
     if messages[0]["role"] == "system":
         return [messages[0] | {"content": f"{messages[0]['content']}\n\n{note}"}, *messages[1:]]
     return [{"role": "system", "content": note}, *messages]
@@ -48,3 +50,11 @@ def with_results_from_user(messages: Dicts) -> Dicts:
         else:
             plain += group
     return plain
+
+
+def _type_first(tool: dict[str, Any]) -> dict[str, Any]:
+    """LangChain's schemas begin with `properties`, which the model then copies into its call."""
+    function = tool["function"]
+    if "type" not in (schema := function.get("parameters", {})):
+        return tool
+    return tool | {"function": function | {"parameters": {"type": schema["type"]} | schema}}
