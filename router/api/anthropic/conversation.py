@@ -82,7 +82,9 @@ def _add(drafts: list[Draft], place: str, role: Role, content: list[Any]) -> Non
     shown_role = role
     if role == "system" and drafts and drafts[-1].role != "system":
         shown_role = "user"
-    if role == "assistant":  # an empty reply is a turn too
+    is_after_reply = bool(drafts) and drafts[-1].role == "assistant"
+    if role == "assistant" or (role == "user" and is_after_reply and not content):
+        # An empty message is a turn too.
         _last_draft(drafts, role, place)
     for block, text, marks in read_blocks(place, content, KINDS_OF[role]):
         if role == "system":

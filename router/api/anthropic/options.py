@@ -118,6 +118,10 @@ class MessageOptions(Tolerant, RequestOptions):
     def hides_thoughts(self) -> bool:
         return bool(self.thinking and self.thinking.display == "omitted")
 
+    def max_tokens_within(self, room: int) -> int | None:
+        """It is required, so clients send a large one. It need not fit in the context."""
+        return min(self.max_tokens or 1, room)
+
     def spelling(self, name: str) -> str:
         if name == "structured_outputs":
             return "output_format" if self.output_format else "output_config.format"

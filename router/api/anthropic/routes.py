@@ -1,5 +1,6 @@
 """The routes of Anthropic's Messages API."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -12,13 +13,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Send
 
-from splitserve.core.errors import ContextLengthError, SplitserveError
+from splitserve.core.errors import SplitserveError
 from splitserve.core.outputs import Chunk
 from splitserve.core.tasks import in_thread
-from splitserve.router.admission.quotas import RequestContext
 from splitserve.router.api.anthropic.errors import error_body
+from splitserve.router.api.anthropic.options import MessageOptions
 from splitserve.router.api.anthropic.replies import EventWriter, Reply, whole_message
-from splitserve.router.api.anthropic.requests import MessageRequest, read_request
+from splitserve.router.api.anthropic.requests import read_request
 from splitserve.router.api.http.front import (
     GenerationResponse,
     HeaderRoute,
@@ -32,9 +33,10 @@ from splitserve.router.api.http.replies import (
     send_body,
     start_reply,
 )
-from splitserve.router.core import Accepted, Router
+from splitserve.router.core import Router
 
 _VERSION_HEADER = "anthropic-version"  # every client of this API sends it
+_PING_S = 10.0  # a hidden thought gives no event, and a proxy may end a silent stream
 _INLINE_CHUNKS = 1024  # more than this are joined in a thread
 
 
@@ -49,7 +51,9 @@ def anthropic_routes(front: HttpFront) -> list[Route]:
             asked = await front.read(request, context, partial(read_request, generates=True))
             options = asked.options
             front.check_model(options.model)
-            chunks, prompt_tokens = await _accept(router, asked, context)
+            chunks, prompt_tokens = await router.accept(
+                [asked.chat], _runnable(options, router), context
+            )
             holds.push_async_callback(chunks.aclose)
             reply = Reply(
                 id=context.request_id,
@@ -99,22 +103,10 @@ def _is_anthropic(request: Request) -> bool:
     return path == "/v1/messages" or bool(path.startswith("/v1/messages/"))
 
 
-async def _accept(router: Router, asked: MessageRequest, context: RequestContext) -> Accepted:
-    """`max_tokens` is required, so clients send a large one. It need not fit in the context."""
-    chat, options = asked
-
-    async def accept(max_tokens: int | None) -> Accepted:
-        limited = options.model_copy(update={"max_tokens": max_tokens})
-        return await router.accept([chat], limited, context)
-
-    max_tokens = options.max_tokens or 1
-    if max_tokens < router.registry.max_model_len:
-        try:
-            return await accept(max_tokens)
-        except ContextLengthError as error:
-            if error.field != "max_tokens":
-                raise
-    return await accept(None)
+def _runnable(options: MessageOptions, router: Router) -> MessageOptions:
+    """A job ends in a token, and no answer is longer than the context."""
+    max_tokens = min(options.max_tokens or 1, router.registry.max_model_len or 1)
+    return options.model_copy(update={"max_tokens": max_tokens})
 
 
 async def _without_output(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
@@ -128,10 +120,14 @@ async def _without_output(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
 
 async def _send_events(chunks: AsyncIterator[Chunk], reply: Reply, send: Send) -> None:
     await start_reply(send, reply.id, [*EVENT_STREAM, (b"request-id", reply.id.encode())])
-    writer, end = EventWriter(reply), b""
+    writer, end, sent_s = EventWriter(reply), b"", time.monotonic()
     try:
         async for chunk in chunks:
-            if events := b"".join(map(named_event, writer.events(chunk))):
+            events = b"".join(map(named_event, writer.events(chunk)))
+            if not events and time.monotonic() - sent_s >= _PING_S:
+                events = named_event({"type": "ping"})
+            if events:
+                sent_s = time.monotonic()
                 await send_body(send, events, more=True)
     except SplitserveError as error:
         end = named_event(error_body(error))

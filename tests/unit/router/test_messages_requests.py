@@ -118,6 +118,11 @@ def test_sampling_and_a_tools_examples_are_passed_on():
     assert chat.constrains_calls
 
 
+def test_an_empty_message_from_the_user_does_not_continue_the_reply_before_it():
+    chat = read(turn("user", text("Hi")), turn("assistant", text("Yo")), turn("user")).chat
+    assert chat.opens_a_reply and [each.content for each in chat.messages] == ["Hi", "Yo", ""]
+
+
 def test_only_a_final_assistant_message_with_text_is_continued():
     assert read(GO, turn("assistant", text("So"))).chat.continue_final_message
     assert read(GO, {"role": "assistant", "content": ""}).chat == read(GO).chat
