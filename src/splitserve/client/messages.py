@@ -49,6 +49,7 @@ def read_chunk(response: pb.GenerateResponse) -> Chunk:
             prompt_tokens=usage.prompt_tokens,
             completion_tokens=usage.completion_tokens,
             cached_tokens=usage.prompt_tokens_details.cached_tokens,
+            reasoning_tokens=usage.completion_tokens_details.reasoning_tokens,
         )
         fields = {name: getattr(route, name) for name in Route.__dataclass_fields__}
         fields["prefill_worker"] = route.prefill_worker or None

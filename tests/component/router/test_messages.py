@@ -10,6 +10,9 @@ from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 from openai.types.chat import ChatCompletionChunk
 from pydantic import BaseModel
 
+from splitserve.core.outputs import Chunk
+from splitserve.router.api.anthropic import routes
+from splitserve.router.api.anthropic.replies import Reply
 from support.clusters import cluster_of
 from support.scripted_model import call_text, write_scripted_checkpoint
 from support.sdk_types import events_of, validated
@@ -261,6 +264,37 @@ async def test_max_tokens_need_not_fit_in_the_context(cluster, create, max_token
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as refusal:
         await cluster.api.messages.create(**ask("greet" + "." * room, max_tokens=max_tokens))
     assert refusal.value.request_id.startswith("msg")
+
+
+@pytest.mark.parametrize("max_tokens", [MAX_MODEL_LEN - 1, 10**9])
+async def test_a_large_max_tokens_outweighs_the_models_default(cluster, monkeypatch, max_tokens):
+    monkeypatch.setitem(cluster.front.router.tokenizer.defaults, "max_tokens", 1)
+    assert said(await whole(cluster, ask("greet", max_tokens=max_tokens))) == [GREETING]
+
+
+async def test_a_hidden_thought_does_not_leave_its_stream_silent(monkeypatch):
+    monkeypatch.setattr(routes, "_PING_S", 0)
+    sent = []
+
+    async def thoughts():
+        for _ in range(3):
+            yield Chunk(text="", token_ids=[1], reasoning_content="Hm")
+
+    async def send(message):
+        sent.append(message.get("body", b""))
+
+    sizes = dict.fromkeys(("prompt_tokens", "max_tokens", "max_model_len"), 9)
+    await routes._send_events(
+        thoughts(), Reply(id="", model="", hides_thoughts=True, **sizes), send
+    )
+    assert b"".join(sent).count(b'event: ping\ndata: {"type":"ping"}\n\n') == 2
+
+
+async def test_every_api_counts_reasoning_tokens(cluster):
+    body = ask("think")
+    chat = (await cluster.front.http.post("/v1/chat/completions", json=body)).json()
+    assert chat["usage"]["completion_tokens_details"] == {"reasoning_tokens": 6}
+    assert (await cluster.front.client.generate(body["messages"])).usage.reasoning_tokens == 6
 
 
 async def test_a_request_as_a_coding_agent_sends_it(cluster):
