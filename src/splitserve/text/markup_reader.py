@@ -17,6 +17,7 @@ State = Callable[[Chunk], "State | None"]
 # A state reads the waiting text from its start. So a long one is read again only when it has grown
 # by one part in this many, which keeps the work linear.
 _GROWTH_PARTS = 128
+_MAX_REREADS = 8  # of text that was held as one call, was none, and has another opener in it
 
 
 class MarkupReader:
@@ -44,6 +45,7 @@ class MarkupReader:
         self._arguments: ArgumentReader = JsonArguments()
         self._held = CallHead("", "", 0)  # a call that waits, and how far `_pending` has been read
         self._held_json = ""
+        self._rereads = 0
         start = self._in_header if self._thoughts.has_channels else self._at_start
         states = {"none": self._at_answer, "possible": start, "begun": self._in_thought}
         self._state: State = states[markup.reasoning]
@@ -141,6 +143,8 @@ class MarkupReader:
         may_grow = not head and self._heads.may_match(text)
         if may_grow and (not is_final or self._is_cut_call(chunk)):
             return None
+        if self._rereads >= _MAX_REREADS:
+            return self._keep_as_text(chunk)
         if self._heads.may_be_object(text):
             self._held, self._held_json, self._arguments = CallHead("", "", 0), "", JsonArguments()
             return self._in_held_call
@@ -159,13 +163,15 @@ class MarkupReader:
         self._held = self._held._replace(end=end + used)
         self._held_json += piece
         if not self._arguments.ended:
-            is_waiting = not is_final or self._is_cut_call(chunk)
-            return None if is_waiting else self._keep_as_text(chunk)
-        if name:
+            if not is_final or self._is_cut_call(chunk):
+                return None
+            call = None
+        elif name:
             call = ParsedCall(name, self._held_json) if is_json(self._held_json) else None
         else:
             call = parse_call(self._held_json, self._markup.tools, bool(self._opener))
         if not call:
+            self._rereads += self._opener in text[: end + used]
             return self._keep_as_text(chunk)
         self._calls.add_whole(chunk, call, self._held.id, self._thinking)
         self._pending = self._pending[end + used :]

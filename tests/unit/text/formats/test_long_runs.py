@@ -4,6 +4,7 @@ import pytest
 
 from splitserve.core.outputs import Chunk
 from splitserve.text.formats import known
+from splitserve.text.formats.arguments import JsonArguments
 from splitserve.text.formats.patterns import LayoutPattern
 from splitserve.text.markup import Markup
 from splitserve.text.markup_reader import MarkupReader
@@ -66,6 +67,19 @@ def test_work_is_linear(calls, start, char):
 def test_an_endless_head_is_content(calls, kept):
     rest = "f" + " " * SIZE + "{}"
     assert stream(calls, calls.opener + rest)[1] == kept + rest
+
+
+def test_openers_in_an_endless_object_are_not_each_read_to_the_end(monkeypatch):
+    lengths, read = [], JsonArguments.read
+
+    def counted(reader, text, is_last=False):
+        piece, used = read(reader, text, is_last)
+        lengths.append(used)
+        return piece, used
+
+    monkeypatch.setattr(JsonArguments, "read", counted)
+    assert stream(known.MISTRAL_LIST, "[TOOL_CALLS]{" * 1000)[1] == "{" * 1000
+    assert 13_000 < sum(lengths) < 10 * 13_000
 
 
 def test_a_pattern_reads_spacing_once():
