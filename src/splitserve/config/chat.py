@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, ValidatorFunctionWrapHandler, field_validator
 
-from splitserve.config.fields import Settings, from_yaml
+from splitserve.config.fields import BOOLEANS, Settings, from_yaml
+from splitserve.config.sources import Unquoted
 
 # As `text/formats/known.py` names the formats.
 TOOL_CALL_PARSERS = (
@@ -54,6 +55,16 @@ class ChatSettings(Settings):
         """In any other setting, they are a placeholder that nothing expanded."""
         return value if isinstance(value, str) and is_template(value) else check(value)
 
+    @field_validator("reasoning_parser", mode="before")
+    @classmethod
+    def _sets_reasoning_apart(cls, name: object) -> object:
+        if name == "minimax_m2_append_think":
+            raise ValueError(
+                "reasoning is never left in `content`; use minimax_m2, and have clients read "
+                "`reasoning_content` and send it back"
+            )
+        return name
+
     @field_validator("default_chat_template_kwargs", mode="before")
     @classmethod
     def _read_variables(cls, value: object) -> object:
@@ -66,11 +77,12 @@ class ChatSettings(Settings):
 def _typed(value: object) -> object:
     """Our YAML leaves every scalar as text, and to a template the text "false" is true."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {str(key): _typed(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_typed(item) for item in value]
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            if isinstance(scalar := json.loads(value.lower()), bool | int | float):
-                return scalar
-    return value
+    if not isinstance(value, Unquoted):
+        return value
+    with contextlib.suppress(ValueError):
+        if isinstance(number := json.loads(value.lower()), int | float):
+            return number
+    return BOOLEANS.get(value.lower(), str(value))

@@ -19,6 +19,8 @@ from pydantic.fields import FieldInfo
 
 from splitserve.config.sources import check_expanded, check_known, describe_error, parse_yaml
 
+BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
 
 class Trait(enum.StrEnum):
     # Workers read it, so a change restarts them.
@@ -42,7 +44,7 @@ def is_blank(value: object) -> bool:
 
 
 def is_boolean(value: object) -> bool:
-    return str(value).lower() in ("true", "false", "yes", "no", "on", "off")
+    return str(value).lower() in BOOLEANS
 
 
 def matching(pattern: str, problem: str) -> AfterValidator:

@@ -27,6 +27,13 @@ _PLACEHOLDER = re.compile(
 )
 _PLACEHOLDER_ADVICE = "nothing expands a placeholder here, so write the value itself"
 QUOTES = "\"'"  # docker's --env-file leaves them on a value
+_UNQUOTED_TAG = "!unquoted"
+
+
+class Unquoted(str):
+    """Text with no quotes round it, so that it may stand for a boolean or a number."""
+
+    __slots__ = ()
 
 
 class _Loader(yaml.SafeLoader):
@@ -40,6 +47,10 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: Any) -> str:
+        tag: str = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return _UNQUOTED_TAG if tag == self.DEFAULT_SCALAR_TAG and implicit[0] else tag
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         pairs = node.value if isinstance(node, yaml.MappingNode) else []
         written = [str(key.value).replace("-", "_") for key, _ in pairs]
@@ -50,6 +61,9 @@ class _Loader(yaml.SafeLoader):
             if key.tag.endswith(":null"):  # a name is never missing
                 key.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor(_UNQUOTED_TAG, lambda _, node: Unquoted(node.value))
 
 
 def flag_name(setting: str) -> str:
@@ -112,6 +126,9 @@ def _setting_at(error: yaml.YAMLError, data: bytes, known: Collection[str]) -> s
     setting = f", in {keys[-1]}" if keys and keys[-1] in known else ""
     if lines and _has_placeholder(lines[-1]):
         return f"{setting}; {_PLACEHOLDER_ADVICE}"
+    for number, line in enumerate(lines, 1):
+        if re.match(r"[ -]*([\w-]+:)?\xa0", line):  # as copied from a web page
+            return f"{setting}; line {number} has a no-break space, so type a plain one there"
     return setting
 
 
