@@ -54,7 +54,7 @@ def problems(line, **environ):
         ("-q int8", {"quantization": "int8"}),
         ("--served-model-name a", {"served_model_name": "a"}),
         ("--served-model-name a no c", {"served_model_name": "a", "model_aliases": ("no", "c")}),
-        ("--chat-template ./a=b.jinja", {"chat_template": "./a=b.jinja"}),
+        ("--chat-template {{a}}=b", {"chat_template": "{{a}}=b"}),
         ("--enable-auto-tool-choice --tool-call-parser hermes", {"tool_call_parser": "hermes"}),
         ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("--otlp-traces-endpoint grpc://c:4317", {"otlp_traces_endpoint": "http://c:4317"}),
@@ -92,6 +92,21 @@ def test_a_line_gives_its_settings(flags, settings):
 )
 def test_the_model_may_stand_elsewhere(line):
     assert read(line).config == Config(**ONE_WORKER)
+
+
+@pytest.mark.parametrize(
+    ("flag", "settings"),
+    [
+        ("--api-key=k", {"api_key": "k"}),
+        ("--served-model-name=a", {"served_model_name": "a"}),
+        ("--allow-unauthenticated=0", {}),
+        ("--ignore-patterns=*.bin", {}),
+        ("--load-format=auto", {}),
+        ("--no-enable-lora", {}),
+    ],
+)
+def test_a_flag_that_is_complete_leaves_the_next_word_to_the_model(flag, settings):
+    assert read(f"{flag} org/m").config == Config(**ONE_WORKER | settings)
 
 
 def test_all_that_cannot_be_honoured_is_in_one_message_with_what_to_do():
@@ -144,6 +159,12 @@ def test_all_that_cannot_be_honoured_is_in_one_message_with_what_to_do():
         ("org/m -sc.num_speculative_tokens 2", "name a method or a model"),
         ("org/m -sc.model a/EAGLE-m", "the method eagle is not supported"),
         ("org/m -sc.method eagle3", "spec_model must name one"),
+        ("org/m --reasoning-parser minimax_m2_append_think", "use minimax_m2,"),
+        ("org/m --no-allow-unauthenticated=false", "it can only be true"),
+        ("org/m --enable-prefix-caching=0", "it takes true or false"),
+        ("org/m --hf-token '${hunter2}'", "placeholder"),
+        ("org/m --chat-template '${FILE}'", "placeholder"),
+        ("org/m --download-dir", "it needs one value"),
         ("org/m --config", "--config: it needs the name of a YAML file"),
         ("org/m --config /no/such.yaml", "cannot read /no/such.yaml"),
     ],
@@ -167,6 +188,10 @@ def test_the_table_gives_each_flag_one_meaning_and_names_only_real_settings():
     assert len(KNOWN) == len(set(KNOWN))
     assert set(table.SHORT.values()) <= set(KNOWN)
     assert {*table.RENAMED.values(), *table.VALUES, *table.SIZES} <= Config.model_fields.keys()
+
+
+def test_a_key_that_looks_like_a_flag_is_not_shown():
+    assert "write --api-key=VALUE" in problems("org/m --api-key -hunter2")[1]
 
 
 def test_several_keys_all_belong_to_the_default_tenant():
@@ -233,6 +258,107 @@ def test_a_files_mistakes_join_those_of_the_line(tmp_path):
     found = problems(f"org/m --config {file} -pp 2")
     flags = {each.partition(": ")[0].removesuffix(f" in {file}") for each in found}
     assert flags == {"enable-lora", "api-key", "dtyp3", "-pp"}
+
+
+@pytest.fixture
+def with_file(tmp_path):
+    def line(text):
+        (file := tmp_path / "vllm.yaml").write_text(text, "utf-8")
+        return f"org/m --config {file}"
+
+    return line
+
+
+@pytest.mark.parametrize("value", ["", "true", "false", "off", "0", "1", "''", "[]", "maybe"])
+def test_no_value_of_a_negated_key_opens_the_server(with_file, value):
+    found = problems(with_file(f"host: 0.0.0.0\nno-allow-unauthenticated: {value}"))
+    assert any("add --api-key" in each for each in found)
+
+
+@pytest.mark.parametrize(("value", "message"), [("", "is blank"), ("false", "can only be true")])
+def test_an_unclear_negation_of_a_guard_is_refused(with_file, value, message):
+    (problem,) = problems(with_file(f"no-require-rdma: {value}"))
+    assert message in problem
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("no-enable-lora:", "no-enable-lora: false", "no-enable-prefix-caching:"),
+        *("allowed-methods: ['*']", "allowed-headers:\n- '*'", "lora-modules: []"),
+        *("middleware: []", "hf-overrides: {}", "limit-mm-per-prompt: {}", "limit-mm-per-prompt:"),
+        *("speculative-config:", "tokenizer:", "quantization: None", "hf-token: true"),
+    ],
+)
+def test_a_key_that_asks_for_nothing_changes_nothing(with_file, text):
+    startup = read(with_file(text))
+    assert startup.config == Config(**ONE_WORKER) and not startup.variables
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("allowed-methods: [GET]", "proxy"),
+        ("lora-modules: [a=b]", "merge the adapter"),
+        ("api-key: [null, hunter2]", "api_key is blank"),
+        ("hf-token: ${HF_TOKEN}", "placeholder"),
+        ("download-dir: $HOME/models", "placeholder"),
+        ("port:\xa01\ndtype: half", "line 1 has a no-break space"),
+        ("config: other.yaml", "put all the keys in one"),
+    ],
+)
+def test_a_mistake_in_a_file_is_named(with_file, text, message):
+    (problem,) = problems(with_file(text))
+    assert message in problem
+
+
+def test_a_variable_replaces_the_whole_of_a_files_list(with_file):
+    line = with_file("api-key: [a, b]\nserved-model-name: [x, y]")
+    config = read(line, SPLITSERVE_API_KEY="c", SPLITSERVE_SERVED_MODEL_NAME="z").config
+    assert [tenant.api_keys for tenant in config.keyed_tenants.values()] == [("c",)]
+    assert config.model_names == ("z",)
+    assert read(line, SPLITSERVE_MODEL_ALIASES="w").config.model_names == ("x", "w")
+
+
+def test_the_hubs_variables_win_over_the_file_but_not_over_a_flag(with_file):
+    line = with_file("hf-token: ${HF_TOKEN}\ndownload-dir: /models")
+    environ = {"HF_TOKEN": "real", "HF_HUB_CACHE": "/cache"}
+    assert read(line, **environ).variables == {}
+    assert read(f"{line} --hf-token t", **environ).variables == {"HF_TOKEN": "t"}
+
+
+def test_a_flag_replaces_a_files_map_and_a_dotted_one_changes_a_key(with_file):
+    line = with_file("speculative-config: {method: eagle3, model: x, num_speculative_tokens: 3}")
+    replaced = read(f"""{line} -sc '{{"method": "ngram"}}'""").config
+    assert replaced == Config(**ONE_WORKER, spec_method="ngram")
+    assert read(f"{line} -sc {{}}").config == Config(**ONE_WORKER)
+    changed = read(f"{line} -sc.num_speculative_tokens 2").config
+    assert changed == Config(**ONE_WORKER, spec_method="eagle3", spec_model="x", spec_tokens=2)
+
+
+def test_a_flag_wins_over_each_of_a_files_names_for_its_setting(with_file):
+    assert read(with_file("port: 1\nhttp-port: 2") + " --port 3").config.http_port == 3
+
+
+def test_a_templates_variables_are_typed_unless_they_are_quoted(with_file):
+    line = with_file(
+        "api-key: [a, b]\ndefault-chat-template-kwargs:\n"
+        "  {a: no, b: Off, c: yes, d: '1.10', e: 'no', f: 1.5, g: !!str 2, h: [on, dry]}"
+    )
+    config = read(f"{line} --default-chat-template-kwargs.i False").config
+    wanted = {"a": False, "b": False, "c": True, "d": "1.10", "e": "no", "f": 1.5, "g": "2"}
+    assert config.default_chat_template_kwargs == wanted | {"h": [True, "dry"], "i": False}
+    assert load_config({}, None, config.to_environment()) == config
+
+
+def test_missing_files_join_the_one_message(tmp_path):
+    file = tmp_path / "a=b.jinja"
+    line = f"org/m --chat-template {file}"
+    found = problems(f"{line} -pp 2 --ssl-certfile {file} --ssl-keyfile {file}")
+    assert found[0].startswith("-pp: ")
+    assert found[1].startswith("--chat-template, --ssl-certfile, --ssl-keyfile: there is no such")
+    file.write_text("{{ messages }}")
+    assert read(line).config.chat_template == str(file)
 
 
 def test_a_dry_run_prints_a_file_for_up_without_its_secrets(tmp_path):

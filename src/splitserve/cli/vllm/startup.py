@@ -1,6 +1,7 @@
 """The configuration that a `vllm serve` line asks for, or one message of all that is amiss."""
 
 import contextlib
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from splitserve.cli.vllm.line import Flag, merged, read_config, read_line
 from splitserve.cli.vllm.translation import Translation, translate
 from splitserve.config import Config, SettingError, load_config
+from splitserve.config.chat import is_template
 from splitserve.config.sources import variable_name
 from splitserve.core.errors import StartupError
 from splitserve.core.tenancy import DEFAULT_TENANT
@@ -16,6 +18,7 @@ from splitserve.rpc.network import is_loopback
 
 _LAYOUT = ("prefill", "decode", "colocated", "pools", "autoscale", "autoscale_dry_run")
 _ACCESS = ("host", "api_key", "tenants", "allow_unauthenticated")
+_FILES = ("chat_template", "ssl_certfile", "ssl_keyfile")
 
 
 class Startup(NamedTuple):
@@ -26,11 +29,8 @@ class Startup(NamedTuple):
 
 def read_serve(words: Sequence[str], environ: Mapping[str, str]) -> Startup:
     flags, problems = _read_flags(words)
-    result = translate(flags)
+    result = translate(flags, environ)
     result.problems += problems
-    for setting, origin in result.origins.items():
-        if origin.is_from_file and environ.get(variable_name(setting)):
-            result.settings.pop(setting, None)
 
     def is_set(setting: str) -> bool:
         return result.settings.get(setting) is not None or bool(environ.get(variable_name(setting)))
@@ -49,6 +49,7 @@ def read_serve(words: Sequence[str], environ: Mapping[str, str]) -> Startup:
     _lay_out(flags, result, has_layout=any(map(is_set, _LAYOUT)))
     _check_access(result, environ)
     config = _load(result, environ)
+    _check_files(result, environ)
     if result.problems or not config:
         raise StartupError(_message(result.problems))
     if result.idle:
@@ -107,6 +108,20 @@ def _check_access(result: Translation, environ: Mapping[str, str]) -> None:
                 "--allow-unauthenticated on a network that you trust"
             )
             result.problems.append((f"--host {config.host}", advice))
+
+
+def _check_files(result: Translation, environ: Mapping[str, str]) -> None:
+    """Only that they are there. To try a template would import the hub's client too early."""
+    for setting in _FILES:
+        written = variable_name(setting)
+        name = environ.get(written)
+        if result.settings.get(setting) is not None:
+            name, written = result.settings[setting], result.origins[setting].written
+        is_told = any(written == flag for flag, _ in result.problems)
+        if is_told or not name or not isinstance(name, str) or is_template(name):
+            continue
+        if not os.path.exists(os.path.expanduser(name)):
+            result.problems.append((written, "there is no such file; check its path"))
 
 
 def _load(result: Translation, environ: Mapping[str, str]) -> Config | None:

@@ -62,6 +62,7 @@ VALUES: dict[str, dict[str, str | None]] = {
     "dtype": {"half": "float16", "float": "float32"},
     "kv_cache_dtype": {"fp8_e4m3": "fp8", "bfloat16": "auto", "float16": "auto"},
     "max_model_len": {"auto": None, "-1": None},
+    "quantization": {"none": "none"},
     "model_impl": {"vllm": "auto"},
     "drain_timeout_s": {"0": "1"},
     "spec_method": {"ngram_gpu": "ngram"},
@@ -180,9 +181,8 @@ REFUSED = {
     **_refuse(
         "hf_overrides hf_config_path rope_scaling rope_theta disable_sliding_window",
         "edit config.json in a copy of the model",
-        "{}",
     ),
-    **_refuse("generation_config override_generation_config", _SAMPLING, "auto {}"),
+    **_refuse("generation_config override_generation_config", _SAMPLING, "auto"),
     **_refuse("tokenizer_mode config_format", _OWN_FILES, "auto hf slow"),
     **_refuse(
         "load_format",
@@ -229,7 +229,7 @@ REFUSED = {
     **_refuse("grpc", "splitserve's own gRPC API is always on --grpc-port; remove it"),
     **_refuse("uds", "use --host and --port"),
     **_refuse("root_path middleware allow_credentials ssl_ciphers", _PROXY),
-    **_refuse("allowed_methods allowed_headers", _PROXY, '["*"]'),
+    **_refuse("allowed_methods allowed_headers", _PROXY, '["*"] *'),
     **_refuse("ssl_ca_certs ssl_cert_reqs", f"for client certificates, {_PROXY}", "0"),
     **_refuse("enable_ssl_refresh", "start the router again when its certificate changes"),
 }

@@ -1,17 +1,19 @@
 """Turns vLLM's flags into our settings, and notes each that cannot be honoured."""
 
 import difflib
+import json
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, get_args
 
 from splitserve.cli.vllm import table
-from splitserve.cli.vllm.line import KNOWN, Flag, as_map
+from splitserve.cli.vllm.line import KNOWN, Flag, as_map, from_json
 from splitserve.config import Config
 from splitserve.config.engine import SpecMethod
-from splitserve.config.fields import Trait
-from splitserve.config.sources import flag_name
+from splitserve.config.fields import Trait, is_boolean
+from splitserve.config.sources import check_expanded, flag_name, variable_name
 
 _IDLE = (*table.IDLE_SWITCHES, *table.IDLE_OPTIONS, *table.IDLE_LISTS, *table.IDLE_KEYS)
 _MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -34,40 +36,67 @@ class Translation:
         self.settings[setting], self.origins[setting] = value, origin
 
 
-def translate(flags: dict[str, Flag]) -> Translation:
+def translate(flags: dict[str, Flag], environ: Mapping[str, str]) -> Translation:
+    """Flags win over variables, and variables over the file."""
     result = Translation()
     for flag in flags.values():
+        if flag.is_from_file and environ.get(_variable(flag.name)):
+            continue
         try:
             _take(flag, result)
         except ValueError as error:
             result.problems.append((flag.written, str(error)))
-    _settle_speculation(result)
+
+    def in_effect(setting: str) -> object:
+        return result.settings.get(setting) or environ.get(variable_name(setting))
+
+    _settle_speculation(result, in_effect("model"))
+    for setting, origin in result.origins.items():  # a key may imply a second setting
+        if origin.is_from_file and environ.get(variable_name(setting)):
+            result.settings.pop(setting, None)
     for name, setting in (("tokenizer", "model"), ("tokenizer_revision", "revision")):
-        if name in flags and flags[name].value != result.settings.get(setting):
+        if name in flags and flags[name].value not in ("", in_effect(setting)):
             advice = "put the tokenizer's files in a copy of the model, and serve that folder"
             result.problems.append((flags[name].written, advice))
     return result
 
 
+def _variable(name: str) -> str:
+    """The one that sets the same thing as that flag."""
+    return table.VARIABLES.get(name) or variable_name(table.RENAMED.get(name, name))
+
+
 def _take(flag: Flag, result: Translation) -> None:
     """Raises with what to do instead."""
     name, value = flag.name, flag.value
+    if flag.problem:
+        raise ValueError(flag.problem)
     if name not in KNOWN:
         raise ValueError(_unknown(name))
     if name == "enable_prefix_caching" and value is False:
         raise ValueError("the cache is always on; give a request its own cache_salt to miss it")
+    if name in table.ALWAYS_ON and value not in (True, False, ""):
+        raise ValueError("it takes true or false")
     if refusal := table.REFUSED.get(name):
         if not _is_harmless(flag, refusal):
             raise ValueError(refusal.advice)
     elif name in _IDLE or (name in table.ALWAYS_ON and value is False):
         result.idle.append(flag.written)
-    elif name in table.OPENED:
+    elif name in table.OPENED and value != "":
         raise ValueError("""it takes a JSON object, such as '{"key": "value"}'""")
     elif name in table.VARIABLES:
-        if value and isinstance(value, str):
-            result.variables[table.VARIABLES[name]] = value
+        _take_variable(flag, result)
     elif name in table.RENAMED or name in Config.model_fields:
         _take_setting(table.RENAMED.get(name, name), flag, result)
+
+
+def _take_variable(flag: Flag, result: Translation) -> None:
+    if flag.value == "" or (flag.name == "hf_token" and is_boolean(flag.value)):
+        return  # a bare --hf-token asks for the saved login, which is used anyway
+    if not isinstance(flag.value, str):
+        raise ValueError("it needs one value")
+    check_expanded(flag.value)
+    result.variables[table.VARIABLES[flag.name]] = str(flag.value)
 
 
 def _take_setting(setting: str, flag: Flag, result: Translation) -> None:
@@ -109,7 +138,7 @@ def _our_value(setting: str, text: str) -> object:
     return text
 
 
-def _settle_speculation(result: Translation) -> None:
+def _settle_speculation(result: Translation, served: object) -> None:
     """vLLM takes a method from a model's name, and lets `mtp` name the model that has the head."""
     settings = result.settings
     method, model = settings.get("spec_method"), str(settings.get("spec_model") or "")
@@ -121,7 +150,7 @@ def _settle_speculation(result: Translation) -> None:
         advice = f"the method {method} is not supported; use {', '.join(_METHODS[1:])}"
         result.problems.append((result.origins["spec_method"].written, advice))
         del settings["spec_method"]
-    elif model.strip("[]") == "ngram" or (method == "mtp" and model == settings.get("model")):
+    elif model.strip("[]") == "ngram" or (method == "mtp" and model == served):
         del settings["spec_model"]
     elif "spec_tokens" in settings and not (method or model):
         origin = result.origins["spec_tokens"]
@@ -130,11 +159,15 @@ def _settle_speculation(result: Translation) -> None:
 
 
 def _is_harmless(flag: Flag, refusal: table.Refusal) -> bool:
+    value = from_json(flag.value)
+    if flag.value is False or value in ("", [], {}):
+        return True
     if flag.name == "limit_mm_per_prompt":  # it is often set to switch images off
         limits = as_map(flag.value)
         counts = re.findall(r"=(\d+)", str(flag.value)) if limits is None else limits.values()
         return {str(count) for count in counts} == {"0"}
-    return flag.value in (False, "") or str(flag.value) in refusal.harmless
+    text = json.dumps(value, default=str) if isinstance(value, list) else str(flag.value)
+    return text in refusal.harmless
 
 
 def _unknown(name: str) -> str:
