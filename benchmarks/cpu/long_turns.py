@@ -16,7 +16,9 @@ from benchmarks.cpu.router_cost import cpu_s, router_of
 from benchmarks.cpu.servers import call, http_session, redis
 from benchmarks.table import figure
 from splitserve.core.errors import SplitserveError
+from splitserve.core.requests.chat import Chat
 from splitserve.models.checkpoint import fetch_description
+from splitserve.router.api.openai.requests import read_request
 from splitserve.text.tokenizer import Tokenizer
 
 Message = dict[str, Any]
@@ -59,12 +61,24 @@ async def long_turn_rows(model: str) -> list[list[str]]:
         before_s = cpu_s(router.process)
         later_ms = [await ask_ms(history + next(turns)) for _ in range(_TURNS)]
         busy_ms = (cpu_s(router.process) - before_s) * 1e3 / _TURNS
+    reading_ms = [_reading_ms(tokenizer, history + next(turns)) for _ in range(_TURNS)]
     size = f"{len(ids):,} tokens in {len(history)} messages"
     return [
         figure(f"{size}, never seen: median reply", statistics.median(first_ms), " ms", 0),
         figure("a later turn: median reply", statistics.median(later_ms), " ms", 1),
         figure("a later turn: the router's mean CPU time", busy_ms, " ms", 1),
+        figure("of that, from the body to its ids", statistics.median(reading_ms), " ms", 1),
     ]
+
+
+def _reading_ms(tokenizer: Tokenizer, messages: list[Message]) -> float:
+    """The router's own steps, in this process."""
+    body = orjson.dumps({"messages": messages, "tools": _TOOLS})
+    began_s = time.process_time()
+    (chat,) = read_request(body, set(), chat=True).prompts
+    assert isinstance(chat, Chat)
+    tokenizer.encode_chat(tokenizer.template.render(chat)[0], False)
+    return (time.process_time() - began_s) * 1e3
 
 
 def _turns() -> Iterator[list[Message]]:

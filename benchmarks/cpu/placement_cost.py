@@ -2,6 +2,7 @@
 
 import random
 import time
+from array import array
 
 import numpy as np
 
@@ -42,7 +43,7 @@ def placement_rows(
         began_s = time.perf_counter()
         assignment = dispatcher.choose(connections, features, prefixes)
         times_ms.append((time.perf_counter() - began_s) * 1e3)
-        assignment.end([], [], "")
+        assignment.end(array("i"), "")
     name = f"placement: P99 among those workers (median {np.median(times_ms):.2f} ms)"
     return [figure(name, float(np.percentile(times_ms, 99)), " ms")]
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from splitserve.config import Config
+from splitserve.core.block_hash import PackedIds
 from splitserve.core.errors import InvalidRequestError, UnavailableError
 from splitserve.core.requests.chat import Chat
 from splitserve.core.requests.sampling import RequestOptions
@@ -78,7 +79,7 @@ class Gate:
         limits, salt = self._limits(), context.quota.cache_salt
         tokenized = await self._tokenize(prompt, limits, context, add_special_tokens, salt)
         context.quota.spent_tokens += len(tokenized.ids)
-        return tokenized.ids
+        return tokenized.ids.tolist()
 
     async def validate(
         self, prompts: Sequence[Prompt], sampling: RequestOptions, context: RequestContext
@@ -173,10 +174,10 @@ class Gate:
         async with self._threads[context.tenancy]:
             return await tokenize(prompt, self._tokenizer, limits, special, salt)
 
-    async def _echo(self, prompt: Prompt, ids: list[int], sampling: RequestOptions) -> str:
+    async def _echo(self, prompt: Prompt, ids: PackedIds, sampling: RequestOptions) -> str:
         if isinstance(prompt, str) and sampling.truncate_prompt_tokens is None:
             return prompt
-        return await in_thread(lambda: self._tokenizer.decode(ids))
+        return await in_thread(lambda: self._tokenizer.decode(ids.tolist()))
 
     async def _bans(
         self,

@@ -1,7 +1,10 @@
 """Turns each form of prompt into token ids, once, and off the event loop if it is long."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from splitserve.core.block_hash import PackedIds
 from splitserve.core.errors import ContextLengthError, InvalidRequestError
 from splitserve.core.requests.chat import Chat
 from splitserve.core.requests.sampling import MAX_TOKEN_IDS, TokenIds
@@ -24,7 +27,7 @@ class ModelLimits:
 @dataclass(frozen=True, slots=True)
 class Tokenized:
     field: str  # what the client called the prompt
-    ids: list[int]
+    ids: PackedIds
     markup: Markup | None = None
 
 
@@ -37,7 +40,7 @@ async def tokenize(
 ) -> Tokenized:
     if isinstance(prompt, TokenIds):
         check_ids(prompt.field, prompt.ids, limits)
-        return Tokenized(prompt.field, prompt.ids)
+        return Tokenized(prompt.field, array("i", prompt.ids))
 
     field = "messages" if isinstance(prompt, Chat) else "prompt"
     # A chat template writes its own.
@@ -61,9 +64,9 @@ async def tokenize(
         most = max(limits.max_model_len, MAX_TOKEN_IDS)  # more than fit may be counted or cut
         try:
             if isinstance(prompt, Chat):
-                ids = tokenizer.encode_chat(text, with_special, most, cache_salt) if text else []
+                ids = tokenizer.encode_chat(text, with_special, most, cache_salt)
             else:
-                ids = tokenizer.encode(text, with_special, most) if text else []
+                ids = array("i", tokenizer.encode(text, with_special, most) if text else [])
         except TooManyTokensError as error:
             raise too_long(f"{error.count:,} tokens") from None
         if tokenizer.highest_id >= limits.vocab_size:  # it knows tokens that its model does not
@@ -74,7 +77,7 @@ async def tokenize(
     return work() if is_short else await in_thread(work)
 
 
-def check_ids(field: str, ids: list[int], limits: ModelLimits) -> None:
+def check_ids(field: str, ids: Sequence[int], limits: ModelLimits) -> None:
     for token in (min(ids, default=0), max(ids, default=0)):
         if not 0 <= token < limits.vocab_size:
             raise InvalidRequestError(

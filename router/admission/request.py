@@ -4,6 +4,7 @@ import secrets
 from dataclasses import dataclass
 
 from splitserve.config import Shape
+from splitserve.core.block_hash import PackedIds
 from splitserve.core.errors import InvalidRequestError
 from splitserve.core.requests.sampling import RequestOptions
 from splitserve.core.sampling_params import SPECS
@@ -18,7 +19,7 @@ _GREEDY_BELOW = 1e-5
 class Subrequest:
     """One of a request's prompts, with all that its answers need."""
 
-    prompt_ids: list[int]
+    prompt_ids: PackedIds
     shape: Shape
     sampling: RequestOptions
     max_tokens: int  # 0 only scores the prompt

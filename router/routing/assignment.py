@@ -2,7 +2,7 @@
 
 import time
 
-from splitserve.core.block_hash import extend_hashes, salted
+from splitserve.core.block_hash import PackedIds, extend_hashes, salted
 from splitserve.router.placement.facts import Worker
 from splitserve.router.placement.placer import LoadReservation
 from splitserve.router.workers.connection import WorkerConnection
@@ -49,11 +49,11 @@ class Assignment:
         self.reservation.start(clock_ms())
         self._note_loads()
 
-    def end(self, prompt_ids: list[int], output_ids: list[int], cache_salt: str) -> None:
+    def end(self, token_ids: PackedIds, cache_salt: str) -> None:
         decode, chain = self.decode, self.reservation.chain
         if self.started and chain is not None:
             root = salted(decode.root, cache_salt)
-            extend_hashes(chain, root, (prompt_ids + output_ids)[:-1], decode.worker.block_size)
+            extend_hashes(chain, root, token_ids[:-1], decode.worker.block_size)
         self.reservation.end(clock_ms())
         self._note_loads()
 

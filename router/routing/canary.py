@@ -3,6 +3,7 @@
 import random
 
 from splitserve.config import Config
+from splitserve.core.block_hash import PackedIds
 from splitserve.core.errors import UnavailableError
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.quotas import RefusalError
@@ -45,7 +46,7 @@ class _CanaryFirst:
         self._current = canary
 
     async def assign(
-        self, request: Subrequest, token_ids: list[int], cacheable: bool, bounds: Bounds
+        self, request: Subrequest, token_ids: PackedIds, cacheable: bool, bounds: Bounds
     ) -> Assignment:
         registry, context = self._registry, request.context
         is_welcome = self._current is self._canary and not context.losses

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Hashable
 from typing import Protocol
 
 from splitserve.config import Config
-from splitserve.core.block_hash import reusable_blocks, salted
+from splitserve.core.block_hash import PackedIds, reusable_blocks, salted
 from splitserve.core.errors import UnavailableError
 from splitserve.core.holding import Holding
 from splitserve.kv_transfer.directory.lookup import Directory
@@ -60,7 +60,7 @@ class Assigner(Protocol):
     suspects: Suspects
 
     async def assign(
-        self, request: Subrequest, token_ids: list[int], cacheable: bool, bounds: Bounds
+        self, request: Subrequest, token_ids: PackedIds, cacheable: bool, bounds: Bounds
     ) -> Assignment: ...
 
     def track_of(self, connection: WorkerConnection) -> "Dispatcher":
@@ -96,7 +96,7 @@ class Dispatcher:
         self.placer = Placer(Policy.of(config), random.Random(), PrefixIndex())
 
     async def assign(
-        self, request: Subrequest, token_ids: list[int], cacheable: bool, bounds: Bounds
+        self, request: Subrequest, token_ids: PackedIds, cacheable: bool, bounds: Bounds
     ) -> Assignment:
         """A prompt to be scored is not `cacheable`. A new request may be refused as too late."""
         async with waiting_for_worker(None if self._canary else self._registry.unserved_since_s):
@@ -108,7 +108,7 @@ class Dispatcher:
         return assignment
 
     async def try_assign(
-        self, request: Subrequest, token_ids: list[int], cacheable: bool, bounds: Bounds
+        self, request: Subrequest, token_ids: PackedIds, cacheable: bool, bounds: Bounds
     ) -> Assignment | None:
         """None if no worker has room, or if the workers changed during the look-up."""
         features = self._features(request, len(token_ids))
@@ -141,7 +141,7 @@ class Dispatcher:
     def assign_move(
         self,
         request: Subrequest,
-        token_ids: list[int],
+        token_ids: PackedIds,
         origin: WorkerConnection,
         target: WorkerConnection | None = None,
     ) -> Assignment | None:
@@ -190,7 +190,7 @@ class Dispatcher:
     async def _prefixes(
         self,
         connections: dict[Worker, WorkerConnection],
-        token_ids: list[int],
+        token_ids: PackedIds,
         cache_salt: str,
         cacheable: bool,
     ) -> dict[bytes, Prefix]:

@@ -2,15 +2,15 @@
 
 import functools
 
-from splitserve.core.block_hash import chain_packed, pack_tokens
+from splitserve.core.block_hash import PackedIds, chain_packed
 
 _STRETCH_TOKENS, _STRETCH_BLOCKS = 1024, 64  # at most, so that a stretch takes under 10 KB
 _REMEMBERED_STRETCHES = 8192
 
 
-def hash_prompt(root: bytes, token_ids: list[int], blocks: int, block_size: int) -> list[bytes]:
+def hash_prompt(root: bytes, token_ids: PackedIds, blocks: int, block_size: int) -> list[bytes]:
     """The hashes of its first so many blocks."""
-    packed = pack_tokens(token_ids)[: 4 * blocks * block_size]
+    packed = token_ids[: blocks * block_size].tobytes()
     width = 4 * min(_STRETCH_TOKENS, _STRETCH_BLOCKS * block_size)
     chain: list[bytes] = []
     for start in range(0, len(packed), width):

@@ -2,14 +2,17 @@
 
 import asyncio
 import time
+from array import array
 from typing import NamedTuple
 
+from splitserve.core.block_hash import PackedIds
 from splitserve.core.errors import UnavailableError
 from splitserve.router.admission.request import Subrequest
 from splitserve.router.routing.assignment import Assignment
 from splitserve.router.routing.candidates import Bounds
 from splitserve.router.routing.dispatch import Assigner, Dispatcher
 from splitserve.router.routing.retries import Retries
+from splitserve.router.streams.job_tokens import add_token_ids
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.v1.decode_pb2 import Job, JobStart, WorkerInfo
 from splitserve.v1.score_pb2 import Score
@@ -61,7 +64,7 @@ class Generation:
             raise self._failure
         await self.retries.begin_try(assigner.suspects, not (self.assignment or parent))
         request, sampling = self.request, self.request.sampling
-        token_ids = request.prompt_ids + self.token_ids
+        token_ids = self._known_ids()
         job = Job(score_prompt=sampling.scores_prompt and not (parent or self.token_ids))
         assignment = None
         home = parent.assignment if parent and not self.assignment else None
@@ -138,9 +141,7 @@ class Generation:
             request.context.quarantine_worker if is_suspect else "",
             self.retries.may_hand_off,
         )
-        assignment = await assigner.assign(
-            request, request.prompt_ids + self.token_ids, cacheable, bounds
-        )
+        assignment = await assigner.assign(request, self._known_ids(), cacheable, bounds)
         if is_suspect:
             request.context.quarantine_worker = assignment.decode.info.boot_id
         return assignment
@@ -148,13 +149,13 @@ class Generation:
     def _submit(self, assignment: Assignment, job: Job) -> None:
         request, worker = self.request, assignment.decode.info
         if ignored := _ignored_by(worker, request.job):
-            assignment.end(request.prompt_ids, self.token_ids, request.cache_salt)
+            assignment.end(self._known_ids(), request.cache_salt)
             raise UnavailableError(
                 f"{worker.id} is of an older release, which would ignore {ignored}; "
                 "try again when the upgrade has ended"
             )
         job.MergeFrom(request.job)
-        job.token_ids.extend(request.prompt_ids + self.token_ids)
+        add_token_ids(job, self._known_ids())
         job.prompt_tokens, job.max_tokens = len(request.prompt_ids), self.max_tokens
         job.choice, job.parks = self._choice, self.parks
         job.origin.request_id = request.context.request_id
@@ -180,14 +181,14 @@ class Generation:
         """
         prompt_ids, precopy = self.request.prompt_ids, self._precopy
         size = origin.worker.block_size
-        token_ids = prompt_ids + self.token_ids
+        token_ids = self._known_ids()
         blocks = (len(token_ids) - 1) // size
         if not precopy or not precopy.assignment or not precopy.assignment.decode.takes_work:
             self._end_precopy()
             token_ids = token_ids[: max(blocks * size + 1, len(prompt_ids))]
             if assignment := dispatcher.assign_move(self.request, token_ids, origin):
                 self._precopy = precopy = Generation(self.request, self.changed, self._choice)
-                precopy.token_ids = token_ids[len(prompt_ids) :]
+                precopy.token_ids = token_ids[len(prompt_ids) :].tolist()
                 precopy.parks = True
                 precopy.max_tokens = len(precopy.token_ids) + 1
                 precopy._submit(assignment, Job())
@@ -201,6 +202,9 @@ class Generation:
             self.stop()
             self.notes.append(f"moved from {origin.info.id}, which was draining")
             self._submit(assignment, Job())
+
+    def _known_ids(self) -> PackedIds:
+        return self.request.prompt_ids + array("i", self.token_ids)
 
     def _end_precopy(self) -> None:
         if self._precopy:
@@ -220,7 +224,7 @@ class Generation:
             self.assignment.decode.forget(self._job_id)
             if not self.parks:
                 self.assignment.decode.release(self)
-            self.assignment.end(self.request.prompt_ids, self.token_ids, self.request.cache_salt)
+            self.assignment.end(self._known_ids(), self.request.cache_salt)
 
 
 def _ignored_by(worker: WorkerInfo, job: Job) -> str:

@@ -3,20 +3,22 @@
 import hashlib
 import json
 import struct
+from array import array
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
+
+# A prompt in the router. As a list, a long one would take milliseconds at each copy and hash.
+PackedIds: TypeAlias = "array[int]"
 
 
 def extend_hashes(
     hashes: list[bytes], root: bytes, token_ids: Sequence[int], block_size: int
 ) -> list[bytes]:
     """Append to `hashes` one for each full block of `token_ids` that it does not cover yet."""
-    rest = pack_tokens(token_ids[len(hashes) * block_size :])
-    hashes += chain_packed(hashes[-1] if hashes else root, rest, block_size)
+    rest = token_ids[len(hashes) * block_size :]
+    packed = struct.pack(f"{len(rest)}i", *rest)
+    hashes += chain_packed(hashes[-1] if hashes else root, packed, block_size)
     return hashes
-
-
-def pack_tokens(token_ids: Sequence[int]) -> bytes:
-    return struct.Struct(f"{len(token_ids)}i").pack(*token_ids)
 
 
 def chain_packed(parent: bytes, packed: bytes, block_size: int) -> list[bytes]:

@@ -13,6 +13,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from tokenizers import AddedToken
 
+from splitserve.core.block_hash import PackedIds
+
 _MAX_BYTES = 64 << 20  # some 250 conversations of 60,000 tokens
 _ENTRY_BYTES = 256  # beside its ids
 
@@ -27,11 +29,11 @@ class SegmentCache:
         texts = [token.content for token in added.values()]
         ends = (added[token_id] for token_id in end_ids if token_id in added)
         self._turn_ends = [token.content for token in ends if _always_splits(token, texts)]
-        self._ids = OrderedDict[bytes, "array[int]"]()  # the least recently used first
+        self._ids = OrderedDict[bytes, PackedIds]()  # the least recently used first
         self._bytes = 0
         self._lock = threading.Lock()
 
-    def encode(self, text: str, cache_salt: str, encode_all: EncodeAll) -> list[int]:
+    def encode(self, text: str, cache_salt: str, encode_all: EncodeAll) -> PackedIds:
         """Only equal salts share segments, or the time taken would tell of others' prompts."""
         segments = self._split(text)
         salt = hashlib.sha256(cache_salt.encode()).digest()
@@ -43,7 +45,7 @@ class SegmentCache:
         for index, new_ids in zip(missing, encoded, strict=True):
             found[index] = ids = array("i", new_ids)
             self._remember(keys[index], ids)
-        return array("i", b"".join(filter(None, found))).tolist()
+        return array("i", b"".join(filter(None, found)))
 
     def _split(self, text: str) -> list[str]:
         cuts = {0, len(text)}
@@ -53,13 +55,13 @@ class SegmentCache:
                 cuts.add(at)
         return [text[start:stop] for start, stop in itertools.pairwise(sorted(cuts))]
 
-    def _look_up(self, key: bytes) -> "array[int] | None":
+    def _look_up(self, key: bytes) -> "PackedIds | None":
         with self._lock:
             if key in self._ids:
                 self._ids.move_to_end(key)
             return self._ids.get(key)
 
-    def _remember(self, key: bytes, ids: "array[int]") -> None:
+    def _remember(self, key: bytes, ids: PackedIds) -> None:
         with self._lock:
             if key not in self._ids:
                 self._ids[key] = ids
@@ -68,7 +70,7 @@ class SegmentCache:
                 self._bytes -= _size(self._ids.popitem(last=False)[1])
 
 
-def _size(ids: "array[int]") -> int:
+def _size(ids: PackedIds) -> int:
     return _ENTRY_BYTES + ids.itemsize * len(ids)
 
 

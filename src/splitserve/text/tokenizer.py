@@ -2,11 +2,13 @@
 
 import re
 import sys
+from array import array
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from splitserve.config.chat import ChatSettings
+from splitserve.core.block_hash import PackedIds
 from splitserve.core.errors import InvalidRequestError, StartupError
 from splitserve.core.model_files import read_optional_json
 from splitserve.core.requests.sampling import RequestOptions, parse
@@ -59,7 +61,7 @@ class Tokenizer:
 
     def encode_chat(
         self, text: str, add_special_tokens: bool, limit: int = sys.maxsize, cache_salt: str = ""
-    ) -> list[int]:
+    ) -> PackedIds:
         """Encodes what `template.render` wrote, where only the template makes control tokens."""
 
         def encode_all(texts: list[str], other_tokens: int) -> list[list[int]]:
@@ -68,8 +70,8 @@ class Tokenizer:
             )
             return self.template.control_tokens.encode_escaped(texts, encode)
 
-        if add_special_tokens:  # they go round the whole text
-            return encode_all([text], 0)[0]
+        if add_special_tokens and text:  # they go round the whole text
+            return array("i", encode_all([text], 0)[0])
         return self._segments.encode(text, cache_salt, encode_all)
 
     def decode(self, token_ids: list[int]) -> str:

@@ -1,4 +1,5 @@
 import random
+from array import array
 
 import pytest
 
@@ -13,6 +14,6 @@ def test_remembered_hashes_are_those_that_a_worker_computes(block_size):
     for root in (b"one tenant", b"another"):
         for prompt in (tokens[:5], tokens[:1024], tokens[:2049], tokens, edited, tokens[1:]):
             blocks = (len(prompt) - 1) // block_size
-            chain = hash_prompt(root, prompt, blocks, block_size)
+            chain = hash_prompt(root, array("i", prompt), blocks, block_size)
             assert chain == extend_hashes([], root, prompt, block_size)[:blocks]
             chain.append(b"an answer's block")  # which must not reach the next prompt

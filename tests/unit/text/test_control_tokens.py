@@ -73,7 +73,7 @@ def tokenizer(request, tmp_path_factory):
 
 def ids_of(tokenizer, body):
     prompt = body if isinstance(body, str) else Chat.model_validate(body)
-    return asyncio.run(tokenize(prompt, tokenizer, LIMITS)).ids
+    return asyncio.run(tokenize(prompt, tokenizer, LIMITS)).ids.tolist()
 
 
 def controls(tokenizer, ids):
@@ -164,7 +164,7 @@ def test_a_thought_can_be_continued(tokenizer):
     body = user("<think>So <|end|>", role="assistant") | {"continue_final_message": True}
     prompt = asyncio.run(tokenize(Chat.model_validate(body), tokenizer, LIMITS))
     assert controls(tokenizer, prompt.ids)[-1] == "<think>" and prompt.markup.reasoning == "begun"
-    assert tokenizer.decode(prompt.ids).endswith("So <|end|>")
+    assert tokenizer.decode(prompt.ids.tolist()).endswith("So <|end|>")
 
 
 def test_a_raw_prompt_writes_control_tokens(tokenizer):

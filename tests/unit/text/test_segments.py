@@ -45,7 +45,7 @@ class Encoder:
             self.tokenised = texts
             return [encoding.ids for encoding in self.backend.encode_batch(texts)]
 
-        return self.cache.encode(text, salt, encode_all)
+        return self.cache.encode(text, salt, encode_all).tolist()
 
 
 @pytest.mark.parametrize("spacing", ["first", "always", "never", "by the normaliser"])

@@ -34,6 +34,7 @@ _ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _PART_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 # vLLM takes these in chat_template_kwargs too.
 _ALSO_KWARGS = ("add_generation_prompt", "continue_final_message", "documents")
+_NOT_SHOWN = {"cache_control", "__pydantic_extra__"}
 _NOT_IN_NAMES = re.compile(r'[\x00-\x1f\x7f"\\<>\[\]{}]|^\s|\s$')  # they would end it in a call
 
 
@@ -45,9 +46,8 @@ class _OpenModel(BaseModel):
 
     def for_template(self) -> dict[str, Any]:
         """The fields that are set. Unlike `model_dump`, this lets other threads run meanwhile."""
-        fields = {name: getattr(self, name) for name in self.__pydantic_fields__}
-        fields |= self.__pydantic_extra__ | {"cache_control": None}
-        return {key: value for key, value in fields.items() if value is not None}
+        fields = (self.__dict__ | self.__pydantic_extra__).items()
+        return {key: value for key, value in fields if value is not None and key not in _NOT_SHOWN}
 
 
 class PastFunction(_OpenModel):
@@ -108,7 +108,8 @@ class Message(_OpenModel):
 
     @model_validator(mode="after")
     def _few_values(self) -> Self:
-        if self.tool_calls or self.model_extra:
+        extras = self.__pydantic_extra__.values()
+        if self.tool_calls or any(type(value) is not str for value in extras):
             _check_values(self.for_template())
         return self
 
