@@ -6,6 +6,8 @@ import sys
 import hypothesis
 import pytest
 
+from splitserve.core.garbage import collect_seldom
+
 from support.redis_server import RedisServer
 
 # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
@@ -18,7 +20,7 @@ for name in [name for name in os.environ if name.startswith("SPLITSERVE_")]:
     del os.environ[name]
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
-gc.set_threshold(50_000)  # as in a router; the default spends a tenth of each import collecting
+collect_seldom()
 
 _LARGE_IMPORT_MODULES = 100
 _frozen_modules = pytest.StashKey[int]()
