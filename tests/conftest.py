@@ -7,7 +7,6 @@ import hypothesis
 import pytest
 
 from splitserve.core.garbage import collect_seldom
-
 from support.redis_server import RedisServer
 
 # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
