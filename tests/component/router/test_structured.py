@@ -121,6 +121,7 @@ async def test_only_a_strict_tool_is_refused_for_a_look_ahead(cluster, strict):
     closing = {str(token): 8 for token in await cluster.front.client.tokenize('"}')}
     body = {"messages": ASK, "tools": [{"type": "function", "function": function}]}
     body |= {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": closing}
+    body["truncate_prompt_tokens"] = 256  # a tool prompt in bytes is longer than the context
     response = await cluster.front.http.post("/v1/chat/completions", json=body | {"seed": 0})
     if strict:
         assert response.status_code == 400 and "look-around" in response.text
