@@ -5,17 +5,15 @@ import math
 import random
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from typing import NamedTuple
 
 from splitserve.core.tenancy import Tenancy
 from splitserve.core.traffic import Traffic
 from splitserve.router.placement.facts import KnownPrefix, RequestFeatures, RouteCandidate, Worker
+from splitserve.router.placement.lateness import Lateness, judge
 from splitserve.router.placement.load import WorkerLoad
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 
-_IDLE_DOUBT = 4  # only work corrects a fit, so an idle worker tries all but the hopeless
-_LIGHT_SHARE = 0.9  # of a worker's streams count against a tenant, unless others hold more
 _NO_PREFIX = KnownPrefix()
 
 
@@ -85,12 +83,6 @@ class LoadReservation:
         self._computer.account.end_prompt(self, now_ms)
         self.route.decode.account.end_stream(self._until_start, self.tenancy)
         self._until_start = WorkerLoad()
-
-
-class Lateness(NamedTuple):
-    cause: str
-    message: str
-    late_ms: float
 
 
 class Placer:
@@ -193,32 +185,3 @@ def largest_batch(worker: Worker, context_tokens: float, tpot_slo_ms: float) -> 
     most = min(worker.max_streams, worker.total_blocks // stream_blocks)
     batch = bisect.bisect(range(1, most + 1), tpot_slo_ms, key=step_ms) or 1
     return batch, step_ms(batch)
-
-
-def judge(
-    route: RouteCandidate, features: RequestFeatures, policy: Policy, now_ms: float
-) -> Lateness | None:
-    """Says why a new request is too late to be worth starting, if its best route is."""
-    if policy.ttft_slo_ms == policy.tpot_slo_ms == features.timeout_ms == math.inf:
-        return None
-    computer, load = route.prefill or route.decode, route.decode.account.load(now_ms)
-    is_idle = not (load.streams or computer.account.load(now_ms).backlog_ms)
-    needed_ms = route.ttft_ms + max(features.least_tokens - 1, 0) * route.tpot_ms
-    if needed_ms > features.timeout_ms * (_IDLE_DOUBT if is_idle else 1):
-        message = (
-            f"it would take {needed_ms:,.0f} ms; its deadline is in {features.timeout_ms:,.0f}"
-        )
-        return Lateness("deadline", message, needed_ms - features.timeout_ms)
-    if is_idle or policy.name != "predictive":
-        return None
-    # A prompt too long for the SLO at any load is held to it only for its wait.
-    alone_ms = computer.cost.prompt_ms(0, features.prompt_tokens, computer.chunk_tokens)
-    limit_ms = policy.ttft_slo_ms + (alone_ms if alone_ms > policy.ttft_slo_ms else 0)
-    if route.ttft_ms > limit_ms:
-        message = f"its TTFT would be {route.ttft_ms:,.0f} ms; the SLO is {policy.ttft_slo_ms:,.0f}"
-        return Lateness("slo", message, route.ttft_ms - limit_ms)
-    is_light = route.decode.account.streams_ahead(features.tenancy) < _LIGHT_SHARE
-    if route.tpot_ms > policy.tpot_slo_ms and load.output_tokens and not is_light:
-        message = f"its TPOT would be {route.tpot_ms:,.0f} ms; the SLO is {policy.tpot_slo_ms:,.0f}"
-        return Lateness("slo", message, route.tpot_ms * load.output_tokens / load.streams**2)
-    return None

@@ -13,8 +13,9 @@ from splitserve.core.costs import StepCost
 from splitserve.core.holding import Holding
 from splitserve.core.tenancy import Tenancy
 from splitserve.router.placement.facts import RequestFeatures, Worker
+from splitserve.router.placement.lateness import judge
 from splitserve.router.placement.load import Account, WorkerLoad
-from splitserve.router.placement.placer import Placer, judge
+from splitserve.router.placement.placer import Placer
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 from splitserve.router.routing.dispatch import OutputLengths

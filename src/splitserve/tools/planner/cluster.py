@@ -12,7 +12,8 @@ from splitserve.core.holding import Holding
 from splitserve.engine.sequence import GenerationParams, Reserved, Sequence
 from splitserve.loadtest.record import Record
 from splitserve.router.placement.facts import RequestFeatures, RouteCandidate, Worker
-from splitserve.router.placement.placer import Lateness, LoadReservation, Placer
+from splitserve.router.placement.lateness import Lateness
+from splitserve.router.placement.placer import LoadReservation, Placer
 from splitserve.router.placement.policy import Policy
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 from splitserve.tools.planner.deployment import Setting, VirtualDeployment
