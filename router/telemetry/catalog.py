@@ -1,8 +1,11 @@
 """The name, labels and meaning of every metric. `make reference` documents them."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Info, core
+from prometheus_client.exposition import generate_latest
+from prometheus_client.registry import Collector
 
 from splitserve.core.holding import TIERS
 
@@ -38,6 +41,19 @@ class MetricGroup(NamedTuple):
             name: _FAMILIES[kind](self.prefix + name, text, labels=self.labels + labels)
             for name, (kind, text, labels) in self.metrics.items()
         }
+
+
+class _Collected(Collector):
+    def __init__(self, families: Iterable[core.Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[core.Metric]:
+        return self._families
+
+
+def render(families: Iterable[core.Metric]) -> bytes:
+    """In Prometheus's text format."""
+    return generate_latest(_Collected(families))
 
 
 def _spec(kind: type, text: str, *labels: str) -> MetricSpec:

@@ -1,32 +1,25 @@
-"""Prometheus metrics: what this router sees of requests, and what workers report to it."""
+"""Prometheus metrics: what this router sees of requests."""
 
-import itertools
 import time
 import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from splitserve.config import Config
 from splitserve.core.outputs import Chunk, Route, Usage
-from splitserve.core.tenancy import DEFAULT_TENANT
 from splitserve.router.admission.request import Subrequest
 from splitserve.router.placement.placer import Placer
-from splitserve.router.telemetry.catalog import ADMISSION, REQUESTS, ROUTER, WORKERS
+from splitserve.router.telemetry.catalog import ADMISSION, REQUESTS, ROUTER
 from splitserve.router.telemetry.revision_metrics import Revision, RevisionMetrics
-from splitserve.router.workers.connection import WorkerConnection
+from splitserve.router.telemetry.worker_metrics import WorkerMetrics
 from splitserve.router.workers.registry import WorkerRegistry
 
 _SECONDS = (*(m * 10.0**e for e in range(-3, 2) for m in (1, 1.5, 2, 3, 5, 7.5)), 120)
-_WORKER_COUNTERS = (  # each is exported just as the worker reports it
-    *("transfers", "transfer_failures", "transfer_bytes", "transfer_seconds", "transport_degraded"),
-    *("steps", "step_tokens", "draft_tokens", "nan_failures", "tier_write_failures"),
-)
 _MAX_PROMPT_VERSIONS = 32
-_STEP_PHASES = ("prepare", "draft", "forward", "sample", "update", "send")
 
 
 class Metrics:
@@ -42,7 +35,8 @@ class Metrics:
             return sorted({round(bound, 6) for bound in (*_SECONDS, slos_s.get(name, 1))})
 
         self.revisions = RevisionMetrics(workers, buckets("ttft"), buckets("tpot"))
-        for collector in (self.totals, self.revisions, _Workers(workers)):
+        self.workers = WorkerMetrics(workers)
+        for collector in (self.totals, self.revisions):
             registry.register(collector)
         ProcessCollector(registry=registry)
 
@@ -67,6 +61,11 @@ class Metrics:
         self.active = ADMISSION.instrument("active_requests", registry)
         self.refusals = ADMISSION.instrument("refusals", registry)
         self._versions = {""}
+
+    async def render(self) -> bytes:
+        """In Prometheus's text format."""
+        of_workers = await self.workers.render()
+        return generate_latest(self.registry) + of_workers
 
     def count_hits(self, request: Subrequest, cached: int, hits: Mapping[str, int]) -> None:
         """`hits` are those of the `cached` tokens that were not on the worker's device."""
@@ -183,7 +182,7 @@ class _Totals(Collector):
         self._version, self._slos_s = version, slos_s
         self._workers, self._placer = workers, placer
         self._boot_id = uuid.uuid4().hex
-        self._started_s = time.monotonic()
+        self._started_s, self._starting_cpu_s = time.monotonic(), time.thread_time()
 
     def collect(self) -> Iterator[Metric]:
         metrics, traffic = ROUTER.families(), self._placer.traffic
@@ -196,64 +195,8 @@ class _Totals(Collector):
         metrics["streamed_tokens"].add_metric([], self.streamed_tokens)
         metrics["token_gap_tokens"].add_metric([], self.gap_tokens)
         metrics["uptime_seconds"].add_metric([self._boot_id], time.monotonic() - self._started_s)
-        metrics["event_loop_seconds"].add_metric([], time.thread_time())
+        metrics["event_loop_seconds"].add_metric([], time.thread_time() - self._starting_cpu_s)
         metrics["config"].add_metric(["router"], {"config_version": self._version})
         if scaling := self._workers.scaling:
             metrics["config"].add_metric(["controller"], {"config_version": scaling.config_version})
         yield from metrics.values()
-
-
-class _Workers(Collector):
-    def __init__(self, workers: WorkerRegistry) -> None:
-        self._workers = workers
-
-    def collect(self) -> Iterator[Metric]:
-        metrics = WORKERS.families()
-        connections = {each.info.id: each for each in self._workers.connections.values()}
-        for status in self._workers.status():
-            _add_status(metrics, status, connections.get(status["id"]))
-        for connection in self._workers.connections.values():
-            _add_report(metrics, connection)
-        yield from metrics.values()
-
-
-def _add_status(
-    metrics: dict[str, Any], status: dict[str, Any], connection: WorkerConnection | None
-) -> None:
-    who = [status["id"], status["role"] or ""]
-    metrics["worker_ready"].add_metric(who, status["state"] == "ready")
-    metrics["worker_outdated"].add_metric(who, status["outdated"])
-    metrics["worker_running_requests"].add_metric(who, status["running"])
-    metrics["worker_waiting_requests"].add_metric(who, status["waiting"])
-    for state in ("free", "cached", "in_use"):
-        metrics["worker_kv_blocks"].add_metric([*who, state], status["blocks"][state])
-    about = {"state": status["state"], "transport": status["transport"] or ""}
-    if connection:
-        info = connection.info
-        about |= {"boot_id": info.boot_id, "pool": info.pool}
-        about |= {"config_version": info.config_version, "track": connection.track}
-        metrics["worker_settings"].add_metric(who, dict(info.settings))
-        metrics["worker_fingerprint"].add_metric(who, dict(info.fingerprint))
-        for name in ("max_num_seqs", "max_num_batched_tokens", "max_model_len"):
-            metrics["worker_limit"].add_metric([*who, name], getattr(info, name))
-    metrics["worker"].add_metric(who, about)
-
-
-def _add_report(metrics: dict[str, Any], connection: WorkerConnection) -> None:
-    who, report = [connection.info.id, connection.info.role], connection.report
-    metrics["worker_resident_bytes"].add_metric(who, report.resident_bytes)
-    metrics["worker_resident_pool_bytes"].add_metric(who, report.resident_pool_bytes)
-    for tier, count in report.tier_blocks.items():
-        metrics["worker_tier_blocks"].add_metric([*who, tier], count)
-    for tenant, count in (report.preemptions or {DEFAULT_TENANT: 0}).items():
-        metrics["worker_preemptions"].add_metric([*who, tenant], count)
-    for name in _WORKER_COUNTERS:
-        metrics[f"worker_{name}"].add_metric(who, report.counters.get(name, 0))
-    for phase in _STEP_PHASES:
-        seconds = report.counters.get(f"step_{phase}_seconds", 0)
-        metrics["worker_step_seconds"].add_metric([*who, phase], seconds)
-    if counts := report.kept_drafts:
-        buckets = [(str(n), total) for n, total in enumerate(itertools.accumulate(counts))]
-        buckets.append(("+Inf", sum(counts)))
-        kept = sum(n * count for n, count in enumerate(counts))
-        metrics["worker_accepted_draft_tokens"].add_metric(who, buckets, kept)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import AbstractContextManager, AsyncExitStack
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.middleware.cors import CORSMiddleware
@@ -116,8 +116,7 @@ class HttpFront:
         return PlainTextResponse("not ready", 503)
 
     async def _metrics(self, _: Request) -> Response:
-        text = generate_latest(self.router.metrics.registry)
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(await self.router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def _answer_error(self, request: Request, error: Exception) -> Response:
         shapes = (body_of for applies, body_of in self._error_shapes if applies(request))
