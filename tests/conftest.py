@@ -7,7 +7,7 @@ import hypothesis
 import pytest
 
 from splitserve.core.garbage import collect_seldom
-from support.redis_server import RedisServer
+from support.redis_server import RedisCluster, RedisServer
 
 # A background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -62,3 +62,21 @@ def drafts_look_free(monkeypatch):
 def redis_server():
     with RedisServer() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def shared_redis_cluster():
+    with RedisCluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def redis_cluster(shared_redis_cluster):
+    """Empty. A test that harms a node makes its own, since a cluster takes seconds to form."""
+    shared_redis_cluster.flush()
+    return shared_redis_cluster
+
+
+@pytest.fixture(params=["redis_server", "redis_cluster"])
+def redis_url(request):
+    return request.getfixturevalue(request.param).url

@@ -260,7 +260,8 @@ rayStore:
 
 # The Redis that holds the prefix directory. It may be flushed at any time.
 redis:
-  # A Secret with the `url` of your own, password included. If empty, the chart runs one in memory.
+  # A Secret with the `url` of your own, password included: a server, Sentinels or a Redis Cluster,
+  # written as for `redis_url`. If empty, the chart runs one in memory.
   urlSecret: ""
   # The image of both bundled Redis servers.
   image: redis:8.2-alpine

@@ -1,16 +1,18 @@
 """Asks Redis how much of a prompt each worker holds, in one round trip."""
 
 import struct
+from collections.abc import Sequence
 
 from splitserve.core.holding import ON_THE_WAY, Holding
-from splitserve.kv_transfer.directory.pipeline import Command, Pipeline
 from splitserve.kv_transfer.directory.store import MEMBER_BYTES, key_of
+from splitserve.kv_transfer.redis_client.client import RedisClient, RedisUnavailableError, Script
 
+_DEADLINE_S = 0.1
 _HOLDING = struct.Struct("<IIB")
 # A cache evicts tails before their prefixes, so what it holds of a chain can be bisected.
 # Most workers hold the same system prompt and no more: two probes confirm the last one's answer.
 # A worker that lacks a snapshot where the chains part is then searched backwards for one.
-_HOLDINGS = f"""
+_HOLDINGS = Script(f"""
 local chain, width = ARGV[1], {MEMBER_BYTES}
 local function longest(key, most, guess, slowest)
   local held, tier, probe = 0, 0, math.max(1, math.min(guess, most))
@@ -43,29 +45,28 @@ for i, key in ipairs(KEYS) do
   holdings[i] = struct.pack('{_HOLDING.format}', blocks, on_device, tier)
 end
 return table.concat(holdings)
-""".encode()
+""")
 
 
 class Directory:
     def __init__(self, url: str) -> None:
-        self._pipeline = Pipeline(url, probe=_command([], [""]))
+        self._redis = RedisClient(url, "routing on remembered prefixes", _DEADLINE_S)
 
     @property
     def reachable(self) -> bool:
-        return self._pipeline.reachable
+        return self._redis.reachable
 
-    async def holdings(self, hashes: list[bytes], boot_ids: list[str]) -> dict[str, Holding] | None:
+    async def holdings(
+        self, hashes: list[bytes], boot_ids: Sequence[str] = ()
+    ) -> dict[str, Holding] | None:
         """Of the workers that hold any of the chain; None if Redis is down or late."""
-        reply = await self._pipeline.ask(_command(hashes, boot_ids))
-        if reply is None:
+        chain = b"".join([block_hash[:MEMBER_BYTES] for block_hash in hashes])
+        try:
+            reply = await self._redis.run(_HOLDINGS, [*map(key_of, boot_ids or [""])], chain)
+        except RedisUnavailableError:
             return None
-        rows = zip(boot_ids, _HOLDING.iter_unpack(reply), strict=True)
+        rows = zip(boot_ids, _HOLDING.iter_unpack(reply), strict=False)
         return {boot_id: Holding(*row) for boot_id, row in rows if row[0]}
 
     async def close(self) -> None:
-        await self._pipeline.close()
-
-
-def _command(hashes: list[bytes], boot_ids: list[str]) -> Command:
-    chain = b"".join([block_hash[:MEMBER_BYTES] for block_hash in hashes])
-    return (b"EVAL", _HOLDINGS, len(boot_ids), *map(key_of, boot_ids), chain)
+        await self._redis.close()

@@ -5,12 +5,10 @@ import contextlib
 import itertools
 from collections import deque
 
-from redis import RedisError
-
 from splitserve.core.holding import ON_THE_WAY, TIERS
 from splitserve.core.tasks import restart_on_error
-from splitserve.kv_transfer.directory.connection import TIMEOUT_S, Outages, connection_to
 from splitserve.kv_transfer.directory.store import MEMBER_BYTES, TTL_S, key_of
+from splitserve.kv_transfer.redis_client.client import RedisClient, RedisUnavailableError, Script
 
 _BATCH_S = 0.05  # changes within this time share a round trip
 _REFRESH_S = 2.0
@@ -22,7 +20,7 @@ _FASTEST = [
     for bits in range(2 << ON_THE_WAY)
 ]
 # The empty field counts writes. A flush, an expiry or an older snapshot shows as a wrong count.
-_WRITE = f"""
+_WRITE = Script(f"""
 local key, entries, width = KEYS[1], ARGV[3], {MEMBER_BYTES}
 if ARGV[1] == '0' then redis.call('UNLINK', key) end
 local writes = redis.call('HINCRBY', key, '', 1)
@@ -33,13 +31,12 @@ for at = 1, #entries, width + 1 do
   if tier == '-' then redis.call('HDEL', key, member) else redis.call('HSET', key, member, tier) end
 end
 return writes
-"""
+""")
 
 
 class Publisher:
     def __init__(self, url: str, boot_id: str) -> None:
-        self._connection = connection_to(url)
-        self._outages = Outages(self._connection, "this worker's prefixes are not published")
+        self._redis = RedisClient(url, "this worker's prefixes are not published")
         self._key = key_of(boot_id)
         self._tier_bits: dict[bytes, int] = {}
         self._writes = 0  # that Redis is known to have; with none, the next starts afresh
@@ -55,24 +52,21 @@ class Publisher:
     async def close(self) -> None:
         self._task.cancel()
         await asyncio.wait([self._task])
-        with contextlib.suppress(RedisError, OSError):
+        with contextlib.suppress(RedisUnavailableError, TimeoutError):
             async with asyncio.timeout(_CLOSE_S):
-                await self._call("UNLINK", self._key)
-        await self._connection.disconnect(nowait=True)
+                await self._redis.ask("UNLINK", self._key)
+        await self._redis.close()
 
     @restart_on_error
     async def _run(self) -> None:
-        self._writes = 0  # after an error, neither Redis's copy nor the connection can be trusted
-        await self._connection.disconnect(nowait=True)
+        self._writes = 0  # after an error, Redis's copy cannot be trusted
         while True:
             self._has_updates.clear()
             changed = await self._apply_updates()
             try:
                 await self._publish(changed if self._writes else list(self._tier_bits))
-            except (RedisError, OSError) as error:
-                self._outages.note(error)
+            except RedisUnavailableError:
                 self._writes = 0
-                await self._connection.disconnect(nowait=True)
                 await asyncio.sleep(_REFRESH_S)
             await asyncio.sleep(_BATCH_S)
             if self._writes:
@@ -106,14 +100,8 @@ class Publisher:
                 member + _FASTEST[self._tier_bits.get(member, 0)]
                 for member in members[start : start + _SLICE_BLOCKS]
             )
-            writes = await self._call("EVAL", _WRITE, 1, self._key, self._writes, TTL_S, entries)
+            writes = await self._redis.run(_WRITE, [self._key], self._writes, TTL_S, entries)
             self._writes += 1
             if writes != self._writes:
                 self._writes = 0
                 return
-
-    async def _call(self, *command: str | bytes | int) -> object:
-        async with asyncio.timeout(TIMEOUT_S):
-            await self._connection.connect()  # type: ignore[no-untyped-call]
-            await self._connection.send_command(*command)
-            return await self._connection.read_response()

@@ -8,4 +8,4 @@ MEMBER_BYTES = 12  # a collision only misplaces a request: workers compare whole
 
 
 def key_of(boot_id: str) -> str:
-    return f"splitserve:v2:blocks:{boot_id}"
+    return f"splitserve:v2:{{blocks}}:{boot_id}"

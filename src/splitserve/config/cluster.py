@@ -53,9 +53,10 @@ Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$")]
 _ADDRESS = r"\s*[^\s,]+:\d+\s*"
 _PLAIN = AfterValidator(_plain_addresses)
 Addresses = Annotated[str, matching(f"{_ADDRESS}(,{_ADDRESS})*", "must be host:port"), _PLAIN]
-_REDIS_SCHEMES = "redis://, rediss://, redis+sentinel://, rediss+sentinel:// or unix://"
+_REDIS_SCHEMES = "redis://, redis+sentinel://, redis+cluster:// (each also as rediss) or unix://"
 RedisUrl = Annotated[
-    str, matching(r"(rediss?(\+sentinel)?|unix)://.*", f"must start with {_REDIS_SCHEMES}")
+    str,
+    matching(r"(rediss?(\+sentinel|\+cluster)?|unix)://.*", f"must start with {_REDIS_SCHEMES}"),
 ]
 HttpUrl = Annotated[str, matching("https?://.*", "must start with http:// or https://")]
 
@@ -198,9 +199,10 @@ class AddressSettings(Settings):
     http_port: Port = 8000
     """The router's HTTP port. 0 picks a free one."""
     redis_url: RedisUrl | None = setting(None, Trait.WORKER, Trait.SECRET)
-    """The Redis of the prefix directory: `redis://`, `rediss://`, `unix://`, or
-    `redis+sentinel://[[USER]:PASSWORD@]HOST:PORT[,HOST:PORT...]/SERVICE[/DB]` (`rediss+sentinel://`
-    for TLS). Without it, `up` starts a private `redis-server` if there is one on PATH."""
+    """The Redis of the prefix directory: `redis://`, `unix://`,
+    `redis+sentinel://[[USER]:PASSWORD@]HOST:PORT[,HOST:PORT...]/SERVICE[/DB]`, or for Redis Cluster
+    `redis+cluster://[[USER]:PASSWORD@]HOST:PORT[,HOST:PORT...]`. Write `rediss` for TLS.
+    Without it, `up` starts a private `redis-server` if there is one on PATH."""
     ray_address: Annotated[str, _PLAIN] | None = None
     """A Ray cluster to join. Without it, a private one starts on loopback."""
     controller_address: Addresses = "127.0.0.1:50052"

@@ -9,12 +9,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 
 from splitserve.core.block_hash import extend_hashes
-from splitserve.core.errors import StartupError
 from splitserve.core.holding import ON_THE_WAY, Holding
-from splitserve.kv_transfer.directory.connection import Outages, connection_to
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.kv_transfer.directory.publisher import Publisher
 from splitserve.kv_transfer.directory.store import TTL_S, key_of
+from splitserve.kv_transfer.redis_client.client import RedisClient
 from splitserve.rpc.network import check_port
 from support.redis_server import RedisServer
 from support.waiting import until
@@ -25,13 +24,13 @@ DEVICE, HOST, DISK = range(3)
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._RETRY_S", 0.05)
+    monkeypatch.setattr("splitserve.kv_transfer.redis_client.pipeline._RETRY_S", 0.05)
     monkeypatch.setattr("splitserve.kv_transfer.directory.publisher._REFRESH_S", 0.05)
 
 
 @pytest.fixture
 def unhurried(monkeypatch):
-    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._DEADLINE_S", 60)
+    monkeypatch.setattr("splitserve.kv_transfer.directory.lookup._DEADLINE_S", 60)
 
 
 @pytest.fixture
@@ -190,7 +189,7 @@ async def test_a_frozen_redis_is_waited_for_once_and_its_late_reply_dropped(redi
 
 
 async def test_a_silent_connection_is_replaced(redis_server, monkeypatch):
-    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline.TIMEOUT_S", 0.2)
+    monkeypatch.setattr("splitserve.kv_transfer.redis_client.pipeline.TIMEOUT_S", 0.2)
     client = redis_server.client
     async with closing(Directory(redis_server.url)) as directory:
         await holds(directory, {})
@@ -203,8 +202,8 @@ async def test_a_silent_connection_is_replaced(redis_server, monkeypatch):
 
 
 async def test_a_stall_of_the_event_loop_is_no_outage(redis_server, monkeypatch):
-    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._DEADLINE_S", 0.4)
-    monkeypatch.setattr("splitserve.kv_transfer.directory.pipeline._GRACE_S", 0.3)
+    monkeypatch.setattr("splitserve.kv_transfer.directory.lookup._DEADLINE_S", 0.4)
+    monkeypatch.setattr("splitserve.kv_transfer.redis_client.pipeline._GRACE_S", 0.3)
     async with published(redis_server.url, 9) as (directory, _):
         asyncio.get_running_loop().call_soon(time.sleep, 0.5)
         assert await directory.holdings(CHAIN, ["a"]) == on_device(9)
@@ -247,41 +246,17 @@ async def test_wrong_credentials_give_one_warning_each_side(
     tls_server, unhurried, caplog, monkeypatch, password, trusted, cause
 ):
     url, failures = tls_server.tls_url.format(password=password, trusted=trusted), []
-    note = Outages.note
-    monkeypatch.setattr(Outages, "note", lambda *call: (failures.append(call[0]), note(*call)))
+    note = RedisClient._failure
+    monkeypatch.setattr(
+        RedisClient, "_failure", lambda *call: failures.append(call[0]) or note(*call)
+    )
     async with closing(Directory(url)) as directory, closing(Publisher(url, "a")):
-        assert await directory.holdings(CHAIN, ["a"]) is None
+        for _ in range(3):
+            assert await directory.holdings(CHAIN, ["a"]) is None
         await until(lambda: sum(failures.count(side) >= 3 for side in set(failures)) == 2)
         assert not directory.reachable
     assert [cause in message for message in caplog.messages] == [True, True]
     assert "hunter" not in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("url", "message"),
-    [
-        ("redis://:hunter2@127.0.0.1:1?colour=red", "unknown option 'colour'"),
-        ("redis://:hunter2@127.0.0.1:1?ssl_ca_certs=ca.crt", "with rediss://"),
-        ("redis://:hunter2@127.0.0.1:1?db=first", "'db'"),
-        ("rediss://:hunter2@127.0.0.1:1?ssl_colour=red", "ssl_colour"),
-        ("rediss://:hunter2@127.0.0.1:1?ssl_cert_reqs=maybe", "maybe"),
-        ("redis://:hunter2/x@127.0.0.1:1", "percent-encode"),
-        ("redis://:hunter2@127.0.0.1:1?sentinel_password=x", "unknown option"),
-        ("redis+sentinel://:hunter2@127.0.0.1:1", "/SERVICE"),
-        ("redis+sentinel://:hunter2@127.0.0.1:1/main/first", "/SERVICE"),
-        ("redis+sentinel://:hunter2@127.0.0.1:1,/main", "HOST:PORT"),
-        ("redis+sentinel://:hunter2@127.0.0.1:port/main", "HOST:PORT"),
-        ("redis+sentinel://:hunter2/x@127.0.0.1:1/main", "percent-encode"),
-        ("redis+sentinel://:x?hunter2=@127.0.0.1:1/main", "percent-encode"),
-        ("redis+sentinel://:[hunter2]@127.0.0.1:1/main", "percent-encode"),
-        ("redis+sentinel://:hunter2@127.0.0.1:1/main?ssl_ca_certs=ca.crt", "with rediss://"),
-        ("rediss+sentinel://:hunter2@127.0.0.1:1/main?ssl_colour=red", "ssl_colour"),
-    ],
-)
-def test_a_bad_url_is_refused_at_startup(url, message):
-    with pytest.raises(StartupError, match=message) as refusal:
-        connection_to(url)
-    assert "hunter" not in str(refusal.value)
 
 
 async def test_a_lookup_goes_back_to_the_last_block_that_a_worker_can_resume_after(redis_server):

@@ -3,70 +3,36 @@
 import asyncio
 import re
 from typing import Any
-from urllib.parse import SplitResult, unquote, urlsplit
+from urllib.parse import unquote
 
 import redis
 from redis.asyncio import Redis
-from redis.asyncio.connection import AbstractConnection, parse_url
+from redis.asyncio.connection import AbstractConnection
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError, Sentinel, SentinelConnectionPool
 from redis.backoff import NoBackoff
 
-from splitserve.core.errors import StartupError
+from splitserve.kv_transfer.redis_client.hosts import Address, Hosts
 from splitserve.rpc.network import join_address
 
 OPTIONS = ("sentinel_username", "sentinel_password")
-_FORM = "redis+sentinel://[[USER]:PASSWORD@]HOST:PORT[,HOST:PORT...]/SERVICE[/DB]"
-_DEFAULT_PORT = 26379
 _ANSWER_S = 1.0  # before the next Sentinel is asked
 
 
-def split_url(url: str) -> SplitResult:
-    """`urlsplit` refuses a list of hosts that has an IPv6 address in it."""
-    match = re.fullmatch(r"([^:]+)://([^/?#]*)([^?#]*)\??([^#]*)", url)
-    if not match or "@" in match[3] or not match[3]:
-        raise _malformed()
-    return SplitResult(match[1], match[2], match[3], match[4], "")
-
-
-def sentinel_connection(parts: SplitResult, common: dict[str, Any]) -> AbstractConnection:
-    """`common` holds options for the connections to both the Sentinels and the primary."""
-    credentials, at, hosts = parts.netloc.rpartition("@")
-    if set(credentials) & set("[]"):  # the parser's error would quote them
-        raise _malformed()
-    path = re.fullmatch(r"/([^/]+)(/\d*)?", parts.path)
-    addresses = [_address(host) for host in hosts.split(",")]
-    if not path:
-        raise _malformed()
-    scheme = parts.scheme.partition("+")[0]
-    plain_url = f"{scheme}://{credentials}{at}primary{path[2] or ''}?{parts.query}"
-    options: dict[str, Any] = {**parse_url(plain_url), **common, "ssl": scheme == "rediss"}
-    options.pop("connection_class", None)
-    sentinels = _Sentinels(addresses, options, *(options.pop(name, None) for name in OPTIONS))
-    pool = SentinelConnectionPool(unquote(path[1]), sentinels, **options)  # type: ignore[no-untyped-call]
+def sentinel_connection(hosts: Hosts, options: dict[str, Any]) -> AbstractConnection:
+    """`options` are for the primary. The Sentinels share those for TLS and sockets."""
+    options = {**options, "ssl": hosts.plain_url.startswith("rediss")}
+    sentinels = _Sentinels(hosts.addresses, options, *(options.pop(name, None) for name in OPTIONS))
+    pool = SentinelConnectionPool(unquote(hosts.service), sentinels, **options)  # type: ignore[no-untyped-call]
     connection: Any = pool.make_connection()  # type: ignore[no-untyped-call]
     connection.connection_pool = pool  # it has only a weak reference, and nothing else has any
     return connection  # type: ignore[no-any-return]
 
 
-def _address(host: str) -> tuple[str, int]:
-    try:
-        parts = urlsplit(f"//{host}")
-        if parts.hostname:
-            return parts.hostname, parts.port or _DEFAULT_PORT
-    except ValueError:  # its text may quote a part of the password
-        pass
-    raise _malformed()
-
-
-def _malformed() -> StartupError:
-    return StartupError(f"redis_url: write {_FORM}; percent-encode any / ? # [ ] in the password")
-
-
 class _Sentinels(Sentinel):
     def __init__(
         self,
-        addresses: list[tuple[str, int]],
+        addresses: list[Address],
         options: dict[str, Any],
         username: str | None,
         password: str | None,

@@ -1,0 +1,1 @@
+"""The one way to talk to Redis: a single server, a primary behind Sentinels, or a cluster."""
