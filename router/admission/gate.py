@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from splitserve.config import Config
 from splitserve.core.block_hash import PackedIds
-from splitserve.core.errors import InvalidRequestError, UnavailableError
+from splitserve.core.errors import InvalidRequestError, RouterUnavailableError
 from splitserve.core.requests.chat import Chat
 from splitserve.core.requests.sampling import RequestOptions
 from splitserve.core.tasks import in_thread
@@ -136,7 +136,7 @@ class Gate:
 
     def _limits(self) -> ModelLimits:
         if not self._registry.takes_work:
-            raise UnavailableError("no worker is ready")
+            raise RouterUnavailableError("no worker is ready")
         return ModelLimits(
             vocab_size=self._registry.vocab_size,
             max_model_len=self._registry.max_model_len,

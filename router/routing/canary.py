@@ -4,7 +4,7 @@ import random
 
 from splitserve.config import Config
 from splitserve.core.block_hash import PackedIds
-from splitserve.core.errors import UnavailableError
+from splitserve.core.errors import RouterUnavailableError
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.quotas import RefusalError
 from splitserve.router.admission.request import Subrequest, ValidRequest
@@ -33,7 +33,7 @@ class CanarySplit:
         if random.random() < self._share and ready_canaries(self._registry, request.longest_tokens):
             return _CanaryFirst(self._registry, self._stable, self._canary)
         if not self._registry.stable_takes_work:
-            raise UnavailableError("no stable worker is ready")
+            raise RouterUnavailableError("no stable worker is ready")
         return self._stable
 
 

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from splitserve.config import Config
 from splitserve.core.block_hash import PackedIds, reusable_blocks, salted
-from splitserve.core.errors import UnavailableError
+from splitserve.core.errors import RouterUnavailableError
 from splitserve.core.holding import Holding
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.quotas import RefusalError
@@ -75,7 +75,7 @@ async def waiting_for_worker(since_s: float | None = None) -> AsyncIterator[None
         async with asyncio.timeout(_WORKER_WAIT_S - (time.monotonic() - since_s if since_s else 0)):
             yield
     except TimeoutError:
-        raise UnavailableError(f"no worker became ready in {_WORKER_WAIT_S} s") from None
+        raise RouterUnavailableError(f"no worker became ready in {_WORKER_WAIT_S} s") from None
 
 
 class Dispatcher:
@@ -102,7 +102,7 @@ class Dispatcher:
         async with waiting_for_worker(None if self._canary else self._registry.unserved_since_s):
             while not (assignment := await self.try_assign(request, token_ids, cacheable, bounds)):
                 if self._registry.closed:
-                    raise UnavailableError("the router is shutting down")
+                    raise RouterUnavailableError("the router is shutting down")
                 if not self.has_room(request, len(token_ids), bounds):
                     await self._registry.next_change()
         return assignment

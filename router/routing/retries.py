@@ -11,7 +11,7 @@ import time
 from array import array
 from collections.abc import Iterable
 
-from splitserve.core.errors import UnavailableError
+from splitserve.core.errors import RouterUnavailableError, UnavailableError
 from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
 from splitserve.router.admission.request import Subrequest
 from splitserve.router.routing.assignment import Assignment
@@ -65,7 +65,7 @@ class Suspects:
 
     async def await_news(self, timeout_s: float) -> None:
         if self._registry.closed:
-            raise UnavailableError("the router is shutting down")
+            raise RouterUnavailableError("the router is shutting down")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._registry.next_change()

@@ -13,6 +13,7 @@ from splitserve.core.errors import (
     AuthenticationError,
     InvalidRequestError,
     OverloadedError,
+    RouterUnavailableError,
     UnavailableError,
     WorkerError,
 )
@@ -32,6 +33,7 @@ from splitserve.v1 import inference_pb2 as pb
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 SERVICE_NAME = _SERVICE.full_name
+_TRY_ANOTHER_ROUTER = ("x-try-another-router", "true")
 
 
 class GrpcFront:
@@ -112,6 +114,8 @@ class GrpcFront:
         except OverloadedError as error:
             hint = ("grpc-retry-pushback-ms", str(round(error.retry_after_s * 1e3)))
             await rpc.abort(codes.RESOURCE_EXHAUSTED, str(error), (*trailers, hint))
+        except RouterUnavailableError as error:
+            await rpc.abort(codes.UNAVAILABLE, str(error), (*trailers, _TRY_ANOTHER_ROUTER))
         except UnavailableError as error:
             await rpc.abort(codes.UNAVAILABLE, str(error))
         except WorkerError as error:

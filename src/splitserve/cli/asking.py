@@ -16,7 +16,9 @@ from splitserve.rpc.network import join_address, reachable_host
 if TYPE_CHECKING:
     from splitserve.client import Client, Prompt, Sampling
 
-Address = Annotated[str, typer.Option(help="The router's gRPC host:port. Default: as up's.")]
+Address = Annotated[
+    str, typer.Option(help="The router's gRPC host:port, or several with commas. Default: as up's.")
+]
 ApiKey = Annotated[str | None, typer.Option(help="Default: SPLITSERVE_API_KEY.")]
 MaxTokens = Annotated[int | None, typer.Option(help="Default: as many as fit.")]
 Temperature = Annotated[float, typer.Option(help="0 is greedy.")]

@@ -34,7 +34,9 @@ def show_sample(config: Config, address: str) -> None:
     sampling: Sampling = {"max_tokens": 96, "temperature": 0, "prefer_handoff": True}
     sampling["cache_salt"] = secrets.token_hex(16)  # or a disk tier may hold an earlier run's KV
     try:
-        with Client(address, api_key=key, tls=config.ssl_certfile or False) as client:
+        tls = config.ssl_certfile or False
+        # A cluster that is being stopped would wait for this thread to give up.
+        with Client(address, api_key=key, tls=tls, resume_timeout_s=0) as client:
             route = stream_answer(client, messages, sampling).route
     except SplitserveError as error:
         print(f"The sample was refused: {error}")

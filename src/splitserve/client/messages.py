@@ -13,7 +13,7 @@ from splitserve.v1 import inference_pb2 as pb
 Request = TypeVar("Request", bound=Message)
 _ON_THE_REQUEST = (
     *("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs"),
-    *("add_generation_prompt", "continue_final_message", "reasoning_effort"),
+    *("add_generation_prompt", "continue_final_message", "reasoning_effort", "resume_token"),
 )
 
 
@@ -42,6 +42,7 @@ def read_chunk(response: pb.GenerateResponse) -> Chunk:
             ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
             for call in response.tool_calls
         ],
+        resume_token=response.resume_token,
     )
     if response.HasField("usage"):
         usage, route = response.usage, response.route

@@ -37,6 +37,10 @@ class UnavailableError(SplitserveError):
     """The cluster cannot serve the request now; it may later."""
 
 
+class RouterUnavailableError(UnavailableError):
+    """This router is stopping, or reaches no worker. Another may serve the request."""
+
+
 class OverloadedError(UnavailableError):
     """The request was refused before any work, for the cluster's load or its tenant's quota."""
 

@@ -73,6 +73,7 @@ class Chunk:
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     reasoning_content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    resume_token: str = field(default="", compare=False, repr=False)  # to go on after this chunk
     # These two are only in the router.
     stop_string: str | None = None  # that ended the answer
     cached_tokens: int = 0  # of the first prompt, as known so far; `usage` has the final count

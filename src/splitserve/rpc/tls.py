@@ -1,6 +1,7 @@
 """Reads certificates, so that a bad one is a clear error, and opens clients' channels."""
 
 import ssl
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,15 @@ def read_key_pair(certfile: str, keyfile: str) -> tuple[bytes, bytes]:
         ) from None
 
 
-def open_channel(api: Any, address: str, tls: bool | str | Path) -> Any:
+def open_channel(
+    api: Any, address: str, tls: bool | str | Path, options: Sequence[tuple[str, int]] = ()
+) -> Any:
     """`api` is `grpc` or `grpc.aio`. `tls` may name the authorities to trust."""
+    options = [*options, *client_options(address)]
     if not tls:
-        return api.insecure_channel(address, client_options(address))
+        return api.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(None if tls is True else read_authority(tls))
-    return api.secure_channel(address, credentials, client_options(address))
+    return api.secure_channel(address, credentials, options)
 
 
 def read_authority(file: str | Path) -> bytes:

@@ -262,7 +262,7 @@ async def test_old_client_connections_are_closed_but_no_stream_is_cut(tiny, monk
 
         assert not await is_closed()
         await until(is_closed)
-        await until(lambda: front.client._channel.get_state().name == "IDLE")
+        await until(lambda: front.client._routers.current.channel.get_state().name == "IDLE")
         brake.release()
         assert len(tokens + [token async for chunk in stream for token in chunk.token_ids]) == 5
         await cluster.same([1, 2])

@@ -9,7 +9,7 @@ from datetime import datetime
 import grpc
 import pytest
 
-from splitserve.client import generate_request
+from splitserve.client.messages import generate_request
 from splitserve.rpc.tls import open_channel
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from support.clusters import GREEDY

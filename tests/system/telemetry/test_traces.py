@@ -11,7 +11,7 @@ import grpc
 import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from splitserve.client import generate_request
+from splitserve.client.messages import generate_request
 from splitserve.rpc.tls import open_channel
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from support.clusters import GREEDY, cluster_of, random_prompt
