@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-from benchmarks.chaos.proxy import Proxy
 from splitserve.control.children import child
 from splitserve.core.errors import UnavailableError
 from support.clusters import Brake, cluster_of, random_prompt
+from support.proxy import Proxy
 from support.real_clusters import HANG, real_cluster
 from support.waiting import until
 
