@@ -10,12 +10,13 @@ from splitserve.config import Config
 from splitserve.core.errors import UnavailableError
 from splitserve.core.outputs import Chunk
 from splitserve.core.requests.sampling import RequestOptions, TokenIds
-from splitserve.core.tasks import in_thread
+from splitserve.core.tasks import first_to_end, in_thread
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.gate import Gate, Parsed, Parser
 from splitserve.router.admission.keys import Keys
 from splitserve.router.admission.prompts import Prompt
 from splitserve.router.admission.quotas import RefusalError, RequestContext
+from splitserve.router.processes.siblings import Siblings
 from splitserve.router.routing.canary import CanarySplit
 from splitserve.router.routing.dispatch import Dispatcher
 from splitserve.router.streams.client_stream import ClientStream
@@ -41,12 +42,14 @@ class Router:
         tokenizer: Tokenizer,
         registry: WorkerRegistry,
         directory: Directory | None,
+        siblings: Siblings | None = None,
     ) -> None:
         self.config = config
         self.keys = keys
         self.tokenizer = tokenizer
         self.registry = registry
         self.directory = directory
+        self._siblings = siblings
         self.resources = contextlib.AsyncExitStack()  # the adapters' own, which close with it
         self._detached: set[asyncio.Task[None]] = set()
         self.dispatcher = Dispatcher(config, registry, directory)
@@ -54,7 +57,8 @@ class Router:
         self.client_faults = ClientFaults(self.metrics.registry)
         self._gate = Gate(config, keys, tokenizer, registry)
         self.metrics.registry.register(PickerMetrics(self._gate.queue, registry))
-        self._reporter = Reporter(config, self.metrics, self.dispatcher)
+        trace = siblings.assignment.trace_origin if siblings else None
+        self._reporter = Reporter(config, self.metrics, self.dispatcher, trace)
         self._split: CanarySplit | None = None
         self._shadow: Shadow | None = None
         if config.canary_share and config.canary_mode == "serve":
@@ -62,6 +66,20 @@ class Router:
         elif config.canary_share:
             revisions = self.metrics.revisions
             self._shadow = Shadow(config, registry, self._gate.queue, tokenizer, revisions)
+
+    @property
+    def ready(self) -> bool:
+        """A new connection may go to any of the router's processes, so all must be."""
+        return self.registry.ready and (not self._siblings or self._siblings.are_ready)
+
+    async def next_change(self) -> None:
+        """Of what `ready` depends on."""
+        if self._siblings:
+            return await first_to_end(self.registry.next_change(), self._siblings.next_change())
+        await self.registry.next_change()
+
+    async def scrape(self) -> bytes:
+        return await (self._siblings.scrape() if self._siblings else self.metrics.render())
 
     @contextlib.contextmanager
     def admit(

@@ -21,6 +21,7 @@ from splitserve.router.api.http.connections import (
 )
 from splitserve.router.api.protocols import add_grpc_services, http_app
 from splitserve.router.core import Router
+from splitserve.router.processes.siblings import Siblings
 from splitserve.router.workers.registry import WorkerRegistry, feed_traffic
 from splitserve.rpc.channels import Channels
 from splitserve.rpc.network import grpc_server, keepalive, listen
@@ -48,30 +49,21 @@ class _HttpServer(uvicorn.Server):
 
 
 @contextlib.asynccontextmanager
-async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[RunningRouter]:
+async def running_router(
+    config: Config, tokenizer: Tokenizer, siblings: Siblings | None = None
+) -> AsyncIterator[RunningRouter]:
     keys = Keys(config)
     credentials = None
     if config.ssl_certfile and config.ssl_keyfile:
         pair = read_key_pair(config.ssl_certfile, config.ssl_keyfile)
         credentials = grpc.ssl_server_credentials([pair])
     async with contextlib.AsyncExitStack() as stack:
-        http_socket = stack.enter_context(listen(config.host, config.http_port, "--http-port"))
-        max_connections = connection_limit(config.max_connections)
-        limits = [
-            ("grpc.max_allowed_incoming_connections", max_connections),
-            ("grpc.max_connection_idle_ms", IDLE_S * 1000),
-            ("grpc.server_handshake_timeout_ms", _HANDSHAKE_S * 1000),
-            ("grpc.max_receive_message_length", config.max_request_bytes),
-            ("grpc.max_connection_age_ms", round(MAX_AGE_S * 1e3)),
-            *keepalive(60),
-        ]
-        server, grpc_port = grpc_server(
-            config.host, config.grpc_port, "--grpc-port", limits, credentials
-        )
         directory = Directory(config.redis_url) if config.redis_url else None
         if directory:
             stack.push_async_callback(directory.close)
         awaits_all = not config.ray_cluster  # where a pod may wait for a GPU for ever
+        if siblings and siblings.assignment.was_ready:
+            awaits_all = False
         canaries_serve = config.canary_mode == "serve" and config.canary_share > 0
         registry = WorkerRegistry(
             tokenizer.digest,
@@ -87,7 +79,25 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
         else:
             stack.callback(asyncio.create_task(registry.follow(config.controller_address)).cancel)
 
-        router = Router(config, keys, tokenizer, registry, directory)
+        if siblings:
+            await siblings.await_turn(lambda: registry.ready)
+        is_shared = siblings is not None
+        http_socket = stack.enter_context(
+            listen(config.host, config.http_port, "--http-port", is_shared)
+        )
+        max_connections = connection_limit(config.max_connections)
+        limits = [
+            ("grpc.max_allowed_incoming_connections", max_connections),
+            ("grpc.max_connection_idle_ms", IDLE_S * 1000),
+            ("grpc.server_handshake_timeout_ms", _HANDSHAKE_S * 1000),
+            ("grpc.max_receive_message_length", config.max_request_bytes),
+            ("grpc.max_connection_age_ms", round(MAX_AGE_S * 1e3)),
+            *keepalive(60),
+        ]
+        server, grpc_port = grpc_server(
+            config.host, config.grpc_port, "--grpc-port", limits, credentials, is_shared=is_shared
+        )
+        router = Router(config, keys, tokenizer, registry, directory, siblings)
         stack.push_async_callback(router.close)
         feeding = feed_traffic(config.controller_address, registry, router.dispatcher.placer)
         stack.callback(asyncio.create_task(feeding).cancel)
@@ -107,6 +117,8 @@ async def running_router(config: Config, tokenizer: Tokenizer) -> AsyncIterator[
         http = _HttpServer(options)
         serving = asyncio.create_task(http.serve([http_socket]))
         stopping: list[asyncio.Task[None]] = [serving]
+        if siblings:
+            siblings.note_listening(router.metrics)
 
         async def finish(timeout_s: float) -> None:
             if not http.should_exit:

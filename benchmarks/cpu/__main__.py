@@ -27,6 +27,7 @@ from benchmarks.cpu.policies import compare_policies
 from benchmarks.cpu.reuse import reuse_rows
 from benchmarks.cpu.role_change import role_change_rows
 from benchmarks.cpu.router_cost import router_rows
+from benchmarks.cpu.router_processes import process_rows
 from benchmarks.cpu.scheduler_cost import scheduler_rows
 from benchmarks.cpu.servers import SPLIT, splitserve
 from benchmarks.cpu.speculation_gain import eagle3_rows, speculation_rows
@@ -43,7 +44,7 @@ from splitserve.worker.cores import usable_cores
 _PARTS = (
     *("speed", "goodput", "quantisation", "features", "overheads", "cache", "policies"),
     *("directory", "pauses", "overload", "simulation", "planning", "fleet", "roles"),
-    *("autoscaler", "neighbours", "speculation", "eagle3", "agents", "turns"),
+    *("autoscaler", "neighbours", "speculation", "eagle3", "agents", "turns", "processes"),
 )
 
 
@@ -107,6 +108,8 @@ async def run(given: argparse.Namespace) -> None:
         print_figures("The planner's speed", await plan_speed_rows(given.mooncake))
     if "fleet" in parts:
         print_saturation(await measure_front_costs(model))
+    if "processes" in parts:
+        print_figures("A router of two processes", await process_rows(model))
     if "roles" in parts:
         print_figures("Role changes", await role_change_rows(model))
     if "autoscaler" in parts:

@@ -56,6 +56,8 @@ def free_port() -> int:
 async def splitserve(command: str, *flags: str) -> AsyncIterator[Server]:
     http_port, grpc_port, began_s = free_port(), free_port(), time.monotonic()
     ports = ["--http-port", str(http_port), "--grpc-port", str(grpc_port)]
+    if "--api-server-count" not in flags:  # or the figures would follow the machine's cores
+        flags += "--api-server-count", "1"
     url = f"http://127.0.0.1:{http_port}"
     with child(
         [sys.executable, "-m", "splitserve", command, *flags, *ports], grace_s=60

@@ -47,7 +47,8 @@ async def open_target(
             root = _root(_parse(status_url, ("http", "https")))
             http_side = Inspector(http, root, headers, admin_token)
             info = await http_side.describe(info.url, model)
-        async with open_channel(grpc.aio, parts.netloc, parts.scheme == "grpcs") as channel:
+        own = [("grpc.use_local_subchannel_pool", 1)]  # or all targets share one connection
+        async with open_channel(grpc.aio, parts.netloc, parts.scheme == "grpcs", own) as channel:
             await _connect(channel, info.url)
             yield GrpcTarget(info, api_keys, http_side, channel)
 

@@ -157,7 +157,11 @@ ROUTER = MetricGroup(
             "mean TPOT, open streams included.",
         ),
         "uptime_seconds": _spec(Gauge, "Time since the router started.", "boot_id"),
-        "event_loop_seconds": _spec(Counter, "CPU time of the router's event loop."),
+        "event_loop_seconds": _spec(
+            Counter,
+            "CPU time of the router's event loop. With several processes, each has its own series, "
+            "with the label `process`.",
+        ),
         "config": _spec(
             Info, "Has the `config_version` of the `router` and of the `controller`.", "part"
         ),

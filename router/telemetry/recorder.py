@@ -37,20 +37,33 @@ class TraceEntry(NamedTuple):
     cache_salt: str = ""
 
 
+class TraceOrigin(NamedTuple):
+    """What a router's processes share, so that they write one trace."""
+
+    secret: bytes  # of the block ids
+    started_s: float  # on the monotonic clock
+
+
+def begin_trace(path: str) -> TraceOrigin:
+    """Writes the header for all of a router's processes."""
+    recorder = TraceRecorder(path, ())
+    recorder.close()
+    return recorder.origin
+
+
 class TraceRecorder:
     """Its own thread hashes and writes. What cannot be written is counted, and harms no request."""
 
-    def __init__(self, path: str, tenants: Iterable[str]) -> None:
+    def __init__(self, path: str, tenants: Iterable[str], begun: TraceOrigin | None = None) -> None:
         self._path = path
         self._file = _open(path)
-        self._secret = secrets.token_bytes(32)
+        self.origin = begun or TraceOrigin(secrets.token_bytes(32), time.monotonic())
         self._tenants = {name: number for number, name in enumerate(sorted(tenants))}
-        self._started_s = time.monotonic()
-        self._epoch_s = time.time() - self._started_s
+        self._epoch_s = time.time() - time.monotonic()
         self._entries = queue.SimpleQueue[TraceEntry | None]()
         self._added_tokens = self._skipped = 0  # only the caller's thread changes these
         self._taken_tokens = self._unwritten = self._noted = 0  # and only the writer's these
-        self._has_header = self._is_failing = False
+        self._has_header, self._is_failing = bool(begun), False
         self._writer = threading.Thread(target=self._run, name="recorder", daemon=True)
         self._writer.start()
 
@@ -93,7 +106,7 @@ class TraceRecorder:
             "prompt_tokens": len(entry.prompt_ids),
             "output_tokens": entry.output_tokens,
             "n": entry.answers,
-            "block_ids": _block_ids(salted(self._secret, entry.cache_salt), entry.prompt_ids),
+            "block_ids": _block_ids(salted(self.origin.secret, entry.cache_salt), entry.prompt_ids),
         }
 
     def _unix_ms(self, monotonic_s: float) -> int:
@@ -103,7 +116,7 @@ class TraceRecorder:
         """After the header and the count of lost requests, if the file lacks them."""
         try:
             if not (self._has_header and os.fstat(self._file).st_size):  # it may have been emptied
-                started = {"started_ms": self._unix_ms(self._started_s)}
+                started = {"started_ms": self._unix_ms(self.origin.started_s)}
                 self._append(
                     {"splitserve_trace": _VERSION, "block_tokens": _BLOCK_TOKENS} | started
                 )

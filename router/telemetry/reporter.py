@@ -19,7 +19,7 @@ from splitserve.router.admission.quotas import RefusalError, RequestContext
 from splitserve.router.admission.request import Subrequest
 from splitserve.router.routing.dispatch import Dispatcher
 from splitserve.router.telemetry.metrics import Metrics
-from splitserve.router.telemetry.recorder import TraceEntry, TraceRecorder
+from splitserve.router.telemetry.recorder import TraceEntry, TraceOrigin, TraceRecorder
 from splitserve.telemetry.logs import fields
 from splitserve.telemetry.tracing import Tracer, annotate, end_span, traceparent_of
 
@@ -44,11 +44,17 @@ def client_request_id(headers: Mapping[str, object]) -> str:
 
 
 class Reporter:
-    def __init__(self, config: Config, metrics: Metrics, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self,
+        config: Config,
+        metrics: Metrics,
+        dispatcher: Dispatcher,
+        trace: TraceOrigin | None = None,
+    ) -> None:
         self.metrics = metrics
         self._dispatcher = dispatcher
         path = config.record_trace
-        self._recorder = TraceRecorder(path, config.keyed_tenants) if path else None
+        self._recorder = TraceRecorder(path, config.keyed_tenants, trace) if path else None
         self._tracer = Tracer(config, "router", socket.gethostname())
         self._writes_lines = config.log_format == "json"
 

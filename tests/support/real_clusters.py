@@ -380,7 +380,9 @@ class RealCluster:
         """It knows the named workers, started or not; by default, all that have started."""
         names = names or self.workers
         addresses = ",".join(f"127.0.0.1:{self.port(name)}" for name in names)
-        settings = self._settings | settings | {"worker_addresses": addresses}
+        settings = (
+            self._settings | settings | {"worker_addresses": addresses, "api_server_count": 1}
+        )
         router = Router("router", settings, self._environment)
         self._stack.push_async_callback(router.close)
         await router.connect(self._stack)

@@ -17,10 +17,10 @@ _seeds = itertools.count()
 class Router(Server):
     """It takes the workers in turn, so that as many streams as workers put one on each."""
 
-    def __init__(self, model, *flags):
+    def __init__(self, model, *flags, processes=1):
         self.model, self._turn = model, None
         flags = ["--model", model, "--routing-policy", "round_robin", *FREE_PORTS, *flags]
-        super().__init__("router", *flags)
+        super().__init__("router", "--api-server-count", processes, *flags)
 
     def wait_until_up(self):
         grpc_port, http_port = self.wait_for(r"gRPC on port (\d+), HTTP on (\d+)").groups()

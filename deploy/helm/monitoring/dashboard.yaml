@@ -94,10 +94,10 @@ rows:
           <state>: count by (state) (max by (worker, state) (splitserve_worker_info))
           outdated: sum(max by (worker) (splitserve_worker_outdated))
       - title: Routers
-        about: Each event loop's use of its one core.
+        about: The use of its one core by each router's busiest process.
         unit: percentunit
         queries:
-          <pod>: sum by (pod) (rate(splitserve_event_loop_seconds_total[..]))
+          <pod>: max by (pod) (rate(splitserve_event_loop_seconds_total[..]))
 
   - title: Pools and cache
     panels:

@@ -51,7 +51,7 @@ class GrpcFront:
         """Keep `grpc.health.v1` equal to `/readyz`."""
         statuses, published = health_pb2.HealthCheckResponse, None
         while True:
-            if (ready := self._router.registry.ready) != published:
+            if (ready := self._router.ready) != published:
                 for name in ("", SERVICE_NAME):
                     await self._health.set(
                         name, statuses.SERVING if ready else statuses.NOT_SERVING
@@ -60,7 +60,7 @@ class GrpcFront:
             else:
                 with contextlib.suppress(TimeoutError):  # a drain shows only in a report
                     async with asyncio.timeout(0.5):
-                        await self._router.registry.next_change()
+                        await self._router.next_change()
 
     async def Generate(self, request: bytes, rpc: Context) -> None:
         async with self._admit("Generate", rpc) as context:

@@ -13,7 +13,7 @@ from splitserve.core.requests.json_limits import load_json
 from splitserve.core.requests.sampling import MAX_KEYS
 
 _BODY_TIMEOUT_S = 60
-UPLOAD_BYTES = 256 << 20
+UPLOAD_BYTES = 256 << 20  # for all of a router's processes
 
 
 class Uploads:
@@ -23,9 +23,9 @@ class Uploads:
     uploads that stall cannot keep a new request out.
     """
 
-    def __init__(self, max_request_bytes: int) -> None:
+    def __init__(self, max_request_bytes: int, processes: int = 1) -> None:
         self._limit = max_request_bytes
-        self._budget = max(UPLOAD_BYTES, 2 * max_request_bytes)
+        self._budget = max(UPLOAD_BYTES // processes, 2 * max_request_bytes)
         self._held = Counter[str]()
         # By tenant, the longest silent first. An upload is known by its deadline.
         self._sizes = defaultdict[str, dict[asyncio.Timeout, int]](dict)

@@ -57,7 +57,9 @@ class HeaderRoute(Route):
 class HttpFront:
     def __init__(self, router: Router) -> None:
         self.router = router
-        self._uploads = Uploads(router.config.max_request_bytes)
+        self._uploads = Uploads(
+            router.config.max_request_bytes, router.config.api_server_count or 1
+        )
         self._error_shapes: list[tuple[Callable[[Request], bool], ErrorBody]] = []
 
     def add_error_shape(self, applies: Callable[[Request], bool], body_of: ErrorBody) -> None:
@@ -111,12 +113,12 @@ class HttpFront:
         return PlainTextResponse("ok")
 
     async def _readyz(self, _: Request) -> Response:
-        if self.router.registry.ready:
+        if self.router.ready:
             return PlainTextResponse("ready")
         return PlainTextResponse("not ready", 503)
 
     async def _metrics(self, _: Request) -> Response:
-        return Response(await self.router.metrics.render(), media_type=CONTENT_TYPE_LATEST)
+        return Response(await self.router.scrape(), media_type=CONTENT_TYPE_LATEST)
 
     async def _answer_error(self, request: Request, error: Exception) -> Response:
         shapes = (body_of for applies, body_of in self._error_shapes if applies(request))

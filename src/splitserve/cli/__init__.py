@@ -18,6 +18,7 @@ from splitserve.cli import (
     operating,
     planning,
     quality,
+    router,
     serving,
 )
 from splitserve.core.errors import SplitserveError
@@ -35,13 +36,14 @@ for command in (
     *(serving.up, asking.generate, asking.chat, operating.status, operating.drain, doctor.doctor),
     *(operating.scale, inspection.inspect),
     *(monitoring.top, monitoring.diagnose),
-    *(serving.router, serving.controller, serving.worker),
+    *(router.router, serving.controller, serving.worker),
     *(planning.profile, planning.plan),
     *(loadtest.loadtest, audit.audit, quality.quality),
 ):
     app.command()(command)
 for command in (serving.node, serving.download):  # only the chart's pods run these
     app.command(hidden=True)(command)
+app.command(hidden=True)(router.router_process)
 
 
 def _print_version(asked: bool) -> None:

@@ -11,7 +11,7 @@ import typer
 import yaml
 
 from splitserve.cli.flags import with_config
-from splitserve.cli.lifetime import keep_pauses_short, run_until_stopped, stoppable, without_torch
+from splitserve.cli.lifetime import run_until_stopped, stoppable, without_torch
 from splitserve.cli.vllm.startup import read_serve
 from splitserve.config import Config, Role
 from splitserve.config.fields import Trait
@@ -76,28 +76,6 @@ def _run_cluster(config: Config, sample: bool) -> None:
 
             draining = asyncio.Event()
             run_until_stopped(cluster.serve(on_ready, draining), draining)
-
-
-@with_config
-def router(config: Config) -> None:
-    """Run one router, on the controller's workers or on --worker-addresses."""
-    without_torch()
-    with stoppable():
-        from splitserve.models.checkpoint import fetch_description
-        from splitserve.router.server import running_router
-        from splitserve.text.tokenizer import Tokenizer
-
-        tokenizer = Tokenizer(fetch_description(config.model, config.revision), config)
-
-        async def route() -> None:
-            async with running_router(config, tokenizer) as running:
-                print(f"gRPC on port {running.grpc_port}, HTTP on {running.http_port}", flush=True)
-                keep_pauses_short()
-                await draining.wait()
-                await running.drain()
-
-        draining = asyncio.Event()
-        run_until_stopped(route(), draining)
 
 
 @with_config

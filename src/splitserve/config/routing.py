@@ -21,6 +21,9 @@ class RoutingSettings(Settings):
     """The most answers at one router that may await their first token."""
     max_request_bytes: Annotated[int, Field(ge=1024, le=2**30), WHOLE] = 8 * 2**20
     """The largest HTTP body or gRPC request. The default is 8 MiB."""
+    api_server_count: Annotated[int, Field(ge=1, le=256), WHOLE] | None = None
+    """The processes of one router. More than one need Redis. Default: with Redis, `router` has one
+    for each core of its CPU limit, or up to 4 with no limit; `up` and `serve` have one."""
     max_connections: Positive = 16_384
     """The most client connections that a router keeps open for HTTP, and again for gRPC."""
 

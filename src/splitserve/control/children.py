@@ -34,6 +34,8 @@ def child(
     environment: Mapping[str, str] | None = None,
     grace_s: float = _GRACE_S,
     stop: signal.Signals = signal.SIGTERM,
+    stdin: int = subprocess.DEVNULL,
+    stderr: int | None = None,
 ) -> Iterator[Child]:
     """Runs in a session of its own, so that Ctrl-C reaches only the parent, which stops it."""
     if sys.platform == "linux":
@@ -41,8 +43,9 @@ def child(
     process = subprocess.Popen(
         command,
         env=environment,
-        stdin=subprocess.DEVNULL,
+        stdin=stdin,
         stdout=subprocess.DEVNULL,
+        stderr=stderr,
         start_new_session=True,
     )
     try:

@@ -24,6 +24,7 @@ from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
 from splitserve.core.tasks import first_to_end
 from splitserve.launch.private_redis import PrivateRedis, supervised_redis
 from splitserve.launch.progress import StartupProgress
+from splitserve.launch.router.count import process_count
 from splitserve.models.checkpoint import fetch_checkpoint, fetch_description, fetch_drafter
 from splitserve.models.description import describe
 from splitserve.router.admission.keys import Keys
@@ -50,6 +51,7 @@ def local_cluster(config: Config, progress: StartupProgress) -> Iterator["LocalC
         grpc_port = check_port(config.host, config.grpc_port, "--grpc-port")
         settled = {"http_port": http.getsockname()[1], "grpc_port": grpc_port}
     settled |= {"served_model_name": config.model_name, "worker_addresses": None}
+    settled["api_server_count"] = config.api_server_count or 1  # the workers need the cores
     settled["cluster_secret"] = config.cluster_secret or secrets.token_hex(32)
     settled["controller_address"] = join_address(_LOOPBACK, check_port(_LOOPBACK, 0, ""))
 
@@ -71,6 +73,7 @@ def local_cluster(config: Config, progress: StartupProgress) -> Iterator["LocalC
             silence_s = FATAL_TIMEOUTS * config.liveness_timeout_s
             jobs.append(functools.partial(redis.keep_running, silence_s))
         config = config.model_copy(update=settled)
+        process_count(config)  # refuses several without Redis, before the workers load
         progress.phase("ray", "starting")
         stack.enter_context(ray_runtime(config.ray_address, f"splitserve-{uuid.uuid4().hex}"))
         progress.phase("ray", "ready")

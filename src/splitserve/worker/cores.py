@@ -19,6 +19,14 @@ def usable_cores() -> list[int]:
     return list(first_thread.values())
 
 
+def cpu_limit() -> float | None:
+    """The container's, in cores."""
+    with contextlib.suppress(OSError, ValueError):  # no limit: no file, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        return quota / period
+    return None
+
+
 def split_cores(cores: list[int], workers: int) -> list[tuple[int, ...]]:
     """Disjoint sets where there are enough; else none, and the kernel's scheduler decides."""
     if workers > len(cores):
@@ -36,9 +44,8 @@ def claim_cores(cores: tuple[int, ...], neighbours: int) -> int:
     """Pin the process, and return how many compute threads its worker should run."""
     _pin(cores)
     threads = len(cores) or len(usable_cores()) // neighbours
-    with contextlib.suppress(OSError, ValueError):  # no container limit: no file, or "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        threads = min(threads, quota // period // neighbours)
+    if limit := cpu_limit():
+        threads = min(threads, int(limit) // neighbours)
     return max(threads, 1)
 
 

@@ -33,6 +33,7 @@ def problems(line, **environ):
         ("--port 8001", {"http_port": 8001, "grpc_port": 0}),
         ("--port=8001 --grpc-port 9", {"http_port": 8001, "grpc_port": 9}),
         ("-tp 4 --dtype half", {"tensor_parallel_size": 4, "dtype": "float16"}),
+        ("-asc 3", {"api_server_count": 3}),
         ("-tp=2 -ep -pp 1 -dp 1", {"tensor_parallel_size": 2}),
         (
             "--tensor_parallel_size 2 --max_num-seqs=8",

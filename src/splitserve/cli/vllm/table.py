@@ -104,7 +104,7 @@ IDLE_OPTIONS = _names("""
     max_seq_len_to_capture attention_backend moe_backend linear_backend all2all_backend
     mamba_backend gdn_prefill_backend kda_prefill_backend kda_decode_backend kv_offloading_backend
     guided_decoding_backend distributed_executor_backend distributed_timeout_seconds
-    expert_placement_strategy api_server_count renderer_num_workers tokenizer_pool_size
+    expert_placement_strategy renderer_num_workers tokenizer_pool_size
     max_parallel_loading_workers safetensors_load_strategy model_loader_extra_config code_revision
     stream_interval scheduling_policy preemption_mode num_scheduler_steps watermark
     max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold

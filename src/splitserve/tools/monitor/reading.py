@@ -22,6 +22,9 @@ class Values:
     def total(self, name: str, /, **labels: str) -> float:
         return sum(value for _, value in self._having(name, labels))
 
+    def most(self, name: str) -> float:
+        return max(self._series[name].values(), default=0)
+
     def by(self, name: str, label: str, /, **labels: str) -> dict[str, float]:
         totals: dict[str, float] = {}
         for own, value in self._having(name, labels):

@@ -24,7 +24,7 @@ def low_throughput(window: Window, goals: Goals) -> Iterator[Finding]:
     grown = window.grown
     refused = {cause: grown.total("refusals_total", cause=cause) for cause in _LIMITS}
     limit = max(refused, key=refused.__getitem__)
-    router_share = window.per_s(grown.total("event_loop_seconds_total"))
+    router_share = window.per_s(grown.most("event_loop_seconds_total"))
     host_bound = [w for w in window.ready if window.per_s(_host_seconds(w)) >= _HOST_SHARE]
     if refused[limit] > MISSED_SHARE * (refused[limit] + window.ttft.requests):
         tenants = [t for t, n in grown.by("refusals_total", "tenant", cause=limit).items() if n]
@@ -33,8 +33,11 @@ def low_throughput(window: Window, goals: Goals) -> Iterator[Finding]:
         step = f"Raise {_LIMITS[limit]}, unless that limit is meant."
     elif router_share >= _BUSY_ROUTER:
         cause, text = "router", "the router is saturated"
-        fact = f"its event loop uses {router_share:.0%} of a core"
-        step = "Start another `splitserve router`, and spread the clients over them."
+        fact = f"its busiest process uses {router_share:.0%} of a core"
+        step = (
+            "Raise --api-server-count or start another `splitserve router`. A connection stays "
+            "with one process, so clients need several."
+        )
     elif host_bound:
         share = window.per_s(max(map(_host_seconds, host_bound)))
         cause, text = "step_overhead", "workers spend their time around the model, not in it"

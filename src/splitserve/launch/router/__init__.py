@@ -1,0 +1,1 @@
+"""Runs a router as several processes behind the same ports."""
