@@ -136,7 +136,8 @@ rollout:
 router:
   # The number of routers.
   replicas: 2
-  # The resources of each router.
+  # The resources of each router. It runs a process for each core of its CPU limit, or else of its
+  # request, and at most one for each 512Mi of a memory limit. `engine.api_server_count` overrides it.
   resources:
     requests: {cpu: 2, memory: 2Gi}
   # The ephemeral storage that a router requests for the tokenizer, if it downloads to its
@@ -162,8 +163,8 @@ router:
     enabled: false
     # The most routers.
     maxReplicas: 8
-    # The target, as a part of the CPU request. A router's event loop can use only one core.
-    cpuPercent: 35
+    # The target, as a part of the CPU request.
+    cpuPercent: 70
 
 ## Ingress and gateways
 

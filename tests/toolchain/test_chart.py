@@ -163,6 +163,37 @@ def test_blank_values_leave_settings_unset_and_a_list_arrives_whole():
     assert router.allowed_origins == ("https://a.example", "*")
 
 
+@pytest.mark.parametrize(
+    ("values", "processes"),
+    [
+        ({}, 2),
+        ({"router": {"resources": {"requests": {"cpu": "100m"}}}}, 1),
+        ({"router": {"resources": {"limits": {"cpu": "7500m"}}}}, 8),
+        ({"router": {"resources": {"limits": {"cpu": 8, "memory": "2600Mi"}}}}, 5),
+        ({"engine": {"api_server_count": 3}}, 3),
+    ],
+)
+def test_a_router_has_a_process_for_each_core_that_its_memory_can_hold(values, processes):
+    pod = pods(values)["router"]
+    names = [variable["name"] for variable in container(pod)["env"]]
+    assert config_of(pod).api_server_count == processes and len(names) == len(set(names))
+
+
+@pytest.mark.parametrize("auth", [{}, {"enabled": False}, {"internalSecret": "mine"}])
+def test_another_router_is_there_to_resume_a_lost_ones_streams(auth):
+    objects = rendered({"auth": auth})
+    spec = objects["Deployment", "splitserve-router"]["spec"]
+    budget = objects["PodDisruptionBudget", "splitserve-router"]["spec"]
+    assert spec["replicas"] > budget["maxUnavailable"] > 0
+    (spread,) = spec["template"]["spec"]["topologySpreadConstraints"]
+    assert spread["topologyKey"] == "kubernetes.io/hostname"
+    assert spread["matchLabelKeys"] == ["pod-template-hash"]
+    secret = by_name(container(spec["template"])["env"])["SPLITSERVE_CLUSTER_SECRET"]
+    source = secret["valueFrom"]["secretKeyRef"]
+    assert not source.get("optional")
+    assert source["name"] == "mine" or objects["Secret", source["name"]]["data"][source["key"]]
+
+
 def test_the_longest_release_name_gives_names_that_fit():
     services = []
     for release in ("a" * 53, "a" * 52 + "b"):

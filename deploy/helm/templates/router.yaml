@@ -5,11 +5,23 @@
 {{- include "splitserve.requestStorage" (list $pod $router.downloadSize (pick .Values.engine "model")) }}
 {{- include "splitserve.checkModels" (list "router" $pod (list .Values.engine.model)) }}
 
+{{- /* A process for each core. A pod cannot see its own request, so the chart counts them. */}}
+{{- $container := first $pod.spec.containers }}
+{{- $resources := $container.resources }}
+{{- $cpu := ($resources.limits).cpu | default ($resources.requests).cpu }}
+{{- if and $cpu (not .Values.engine.api_server_count) }}
+  {{- $count := include "splitserve.quantity" $cpu | float64 | ceil | int }}
+  {{- with ($resources.limits).memory }}
+    {{- $count = min $count (include "splitserve.gib" . | float64 | mulf 2 | floor | int) }}
+  {{- end }}
+  {{- $setting := include "splitserve.settings" (dict "api_server_count" (max 1 $count | min 256)) | fromYamlArray }}
+  {{- $_ := set $container "env" (concat $container.env $setting) }}
+{{- end }}
+
 {{- $replicas := $router.replicas }}
 {{- $has_replicas := true }}
 {{- if $router.autoscaling.enabled }}
-  {{- $resources := (first $pod.spec.containers).resources }}
-  {{- if not (or ($resources.requests).cpu ($resources.limits).cpu) }}
+  {{- if not $cpu }}
     {{- fail "router.autoscaling.cpuPercent is a part of the CPU request: set router.resources.requests.cpu" }}
   {{- end }}
   {{- /* The HPA has the count. But once written, the field stays: taking it out would reset it to 1. */}}
@@ -97,6 +109,7 @@ spec:
     - topologyKey: kubernetes.io/hostname
       maxSkew: 1
       whenUnsatisfiable: ScheduleAnyway
+      matchLabelKeys: [pod-template-hash]  # or old pods count, and a rollout's may share a machine
       labelSelector:
         matchLabels: {{- include "splitserve.selector" $part | nindent 10 }}
   containers:
