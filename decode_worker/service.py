@@ -13,6 +13,7 @@ from opentelemetry.trace import Span
 from splitserve.config import Role
 from splitserve.core.tasks import restart_on_error
 from splitserve.decode_worker.jobs import edited_ids, sequence_of
+from splitserve.decode_worker.outputs import KeptOutputs, Output, TakenOverError
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.processors import Processor, ProcessorError
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
@@ -25,6 +26,7 @@ from splitserve.telemetry.tracing import annotate, end_span
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.decode_pb2_grpc import DecodeServicer
 from splitserve.v1.prefill_pb2 import Source
+from splitserve.v1.score_pb2 import Score
 
 logger = logging.getLogger(__name__)
 _REPORT_INTERVAL_S = 0.25
@@ -64,6 +66,7 @@ class DecodeService(DecodeServicer):
         self.transfers = transfers
         self.grammars = grammars
         self.status = status
+        self.outputs = KeptOutputs()
         self._sessions: set[_Session] = set()
         status.info.job_fields.extend(pb.Job.DESCRIPTOR.fields_by_name)
 
@@ -88,6 +91,8 @@ class DecodeService(DecodeServicer):
                         session.give_back(job.id, job.origin.request_id, error)
                 for job_id in request.cancelled:
                     session.end(job_id)
+                for closed in request.closed:
+                    self.outputs.close(closed.key, session, closed.was_counted)
                 if request.drain:
                     status.draining.set()
                 if request.HasField("load"):
@@ -102,6 +107,7 @@ class DecodeService(DecodeServicer):
                 task.cancel()
             for job_id in list(session.jobs):
                 session.end(job_id)
+            self.outputs.close_all(session)
             await asyncio.gather(*tasks, return_exceptions=True)
 
     async def ChangeRole(
@@ -155,6 +161,7 @@ class _RunningJob:
     compiling: asyncio.Task[None] | None = None
     fill: Fill | None = None
     expiry: asyncio.TimerHandle | None = None
+    output: Output | None = None
     started: bool = False
 
 
@@ -169,6 +176,7 @@ class _Session:
         self._engine = service.engine
         self._transfers = service.transfers
         self._grammars = service.grammars
+        self._outputs = service.outputs
         self._status = status = service.status
         self._outgoing = pb.AttachResponse(info=status.current_info(), report=status.report())
         self._told_info = self._outgoing.info
@@ -194,6 +202,14 @@ class _Session:
             self._outgoing.refused[job.id] = problem
             self._has_news.set()
             return
+        try:
+            output = self._outputs.open(job, self) if job.HasField("keep") else None
+        except TakenOverError:
+            return self._give_up(job.id)
+        recalled = self._recall(job, output) if output else []
+        is_whole = len(job.token_ids) >= longest
+        if recalled and (is_whole or recalled[-1] in job.stop_token_ids):
+            return
         parent = self.jobs.get(job.parent_id) if job.HasField("parent_id") else None
         sequence = sequence_of(job, parent.sequence if parent else None, info.vocab_size)
         request_id = job.origin.request_id
@@ -201,6 +217,9 @@ class _Session:
         annotate(span, {"request_id": request_id, "choice": job.choice})
         running = _RunningJob(job.id, sequence, job.source, clock_ms(), request_id, span)
         self.jobs[job.id] = running
+        running.output, running.started = output, bool(recalled)
+        if output:
+            output.on_takeover = functools.partial(self._give_up, job.id)
         if job.HasField("timeout_ms"):
             loop = asyncio.get_running_loop()
             running.expiry = loop.call_later(job.timeout_ms / 1e3, self.end, job.id)
@@ -213,6 +232,8 @@ class _Session:
         if running := self.jobs.pop(job_id, None):
             sequence = running.sequence
             self._engine.release(sequence)
+            if running.output:
+                running.output.on_takeover = None
             annotate(running.span, {"output_tokens": len(sequence.tokens) - sequence.prompt_tokens})
             end_span(running.span)
             for pending in (running.compiling, running.fill, running.expiry):
@@ -240,6 +261,29 @@ class _Session:
             getattr(self._outgoing, descriptor.name).CopyFrom(value)
         self._has_news.set()
 
+    def _recall(self, job: pb.Job, output: Output) -> list[int]:
+        """Sends the kept tokens that the job lacks, and makes it go on after them."""
+        known = len(job.token_ids) - job.prompt_tokens
+        if recalled := output.token_ids[known:].tolist():
+            start = self._outgoing.starts.add()
+            start.ParseFromString(output.start)
+            start.job_id, start.recalled_tokens = job.id, len(recalled)
+            start.was_counted = self._outputs.was_counted(job.keep.key)
+            for score in output.scores[known:]:
+                self._outgoing.scores.add(job_id=job.id, score=Score.FromString(score))
+            self._outgoing.token_ids.extend(recalled)
+            self._outgoing.job_ids.extend([job.id] * len(recalled))
+            self._has_news.set()
+            job.token_ids.extend(recalled)
+            job.score_prompt, job.claim.slack_ms = False, 0
+            job.ClearField("source")
+        return recalled
+
+    def _give_up(self, job_id: int) -> None:
+        self._outgoing.taken_over.append(job_id)
+        self._has_news.set()
+        self.end(job_id)
+
     async def _compile(self, running: _RunningJob, grammar: str) -> None:
         sequence = running.sequence
         try:
@@ -262,12 +306,20 @@ class _Session:
 
     def _pass_on(self, running: _RunningJob, event: Event) -> None:
         if isinstance(event, Token):
+            output = running.output
             if not running.started:
                 running.started = True
                 running.span.add_event("first token")
-                self._outgoing.starts.append(_job_start(running))
+                self._outgoing.starts.append(start := _job_start(running))
+                if output:
+                    self._outputs.add_start(output, start)
             if event.score:
-                self._outgoing.scores.add(job_id=running.id, score=score_message(event.score))
+                score = score_message(event.score)
+                self._outgoing.scores.add(job_id=running.id, score=score)
+                if output:
+                    self._outputs.add_score(output, score)
+            if output and output.is_kept:
+                output.token_ids.append(event.token_id)
             self._outgoing.token_ids.append(event.token_id)
             self._outgoing.job_ids.append(running.id)
             self._has_news.set()

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import time
 from collections.abc import AsyncGenerator, Coroutine, Iterator, Sequence
 from typing import NamedTuple
 
 from splitserve.config import Config
-from splitserve.core.errors import UnavailableError
+from splitserve.core.errors import InvalidRequestError, UnavailableError
 from splitserve.core.outputs import Chunk
 from splitserve.core.requests.sampling import RequestOptions, TokenIds
 from splitserve.core.tasks import first_to_end, in_thread
@@ -20,6 +21,8 @@ from splitserve.router.processes.siblings import Siblings
 from splitserve.router.routing.canary import CanarySplit
 from splitserve.router.routing.dispatch import Dispatcher
 from splitserve.router.streams.client_stream import ClientStream
+from splitserve.router.streams.cursor import Cursor
+from splitserve.router.streams.resume_token import ResumeTokens
 from splitserve.router.streams.shadow import Shadow
 from splitserve.router.telemetry.client_faults import ClientFaults
 from splitserve.router.telemetry.metrics import Metrics
@@ -32,6 +35,7 @@ from splitserve.text.tokenizer import Tokenizer
 class Accepted(NamedTuple):
     chunks: AsyncGenerator[Chunk, None]  # closing it frees the request
     prompt_tokens: int
+    cursor: Cursor
 
 
 class Router:
@@ -59,6 +63,9 @@ class Router:
         self.metrics.registry.register(PickerMetrics(self._gate.queue, registry))
         trace = siblings.assignment.trace_origin if siblings else None
         self._reporter = Reporter(config, self.metrics, self.dispatcher, trace)
+        self._resume_tokens = functools.cache(
+            functools.partial(ResumeTokens, config.cluster_secret)
+        )
         self._split: CanarySplit | None = None
         self._shadow: Shadow | None = None
         if config.canary_share and config.canary_mode == "serve":
@@ -104,12 +111,22 @@ class Router:
         return parsed
 
     async def accept(
-        self, prompts: Sequence[Prompt], sampling: RequestOptions, context: RequestContext
+        self,
+        prompts: Sequence[Prompt],
+        sampling: RequestOptions,
+        context: RequestContext,
+        resume_token: str = "",
     ) -> Accepted:
         """Validates and places the request. Any error that needs no worker is raised here."""
+        if resume_token and not sampling.is_streamed:
+            raise InvalidRequestError("only a stream can be resumed; set stream to true", "stream")
+        tokens = self._resume_tokens(context.tenancy.name)
+        resumed = tokens.read(resume_token) if resume_token else None
+        stream_id = resumed.stream.id if resumed else bytes.fromhex(context.request_id[-32:])
         try:
             with self._reporter.recording_refusal(context):
-                request = await self._gate.validate(prompts, sampling, context)
+                request = await self._gate.validate(prompts, sampling, context, stream_id)
+                cursor = Cursor(request, tokens, resumed)
                 assigner = self._split.draw(request) if self._split else self.dispatcher
             for subrequest in request.subrequests:
                 self.dispatcher.suspects.check(subrequest)
@@ -123,9 +140,14 @@ class Router:
                 self._reporter.record(subrequest, request.arrived_s, "refused")
             raise
         context.quota.spent_tokens += request.prompt_tokens
-        stream = ClientStream(request, assigner, self.tokenizer, self._reporter, self._shadow)
+        stream = ClientStream(
+            request, assigner, self.tokenizer, self._reporter, self._shadow, cursor
+        )
+        if resumed:
+            context.is_placed = True  # so it is not refused as too late
+            stream.resume(resumed, self.registry)
         try:
-            return Accepted(await stream.start(), request.prompt_tokens)
+            return Accepted(await stream.start(), request.prompt_tokens, cursor)
         except RefusalError:
             context.quota.spent_tokens -= request.prompt_tokens
             raise

@@ -19,7 +19,13 @@ from splitserve.router.admission.grammar_trial import GrammarTrial
 from splitserve.router.admission.keys import Keys
 from splitserve.router.admission.prompts import ModelLimits, Prompt, Tokenized, tokenize
 from splitserve.router.admission.quotas import Queue, RequestContext
-from splitserve.router.admission.request import Subrequest, ValidRequest, cache_salt_of, shared_job
+from splitserve.router.admission.request import (
+    Subrequest,
+    ValidRequest,
+    cache_salt_of,
+    seed_of,
+    shared_job,
+)
 from splitserve.router.admission.retention import retention_of
 from splitserve.router.admission.shape import classify
 from splitserve.router.admission.token_bans import token_bans
@@ -82,7 +88,11 @@ class Gate:
         return tokenized.ids.tolist()
 
     async def validate(
-        self, prompts: Sequence[Prompt], sampling: RequestOptions, context: RequestContext
+        self,
+        prompts: Sequence[Prompt],
+        sampling: RequestOptions,
+        context: RequestContext,
+        stream_id: bytes,
     ) -> ValidRequest:
         """Checks a request against the model, once. Nothing behind this checks again."""
         arrived_s = time.monotonic()
@@ -101,7 +111,7 @@ class Gate:
         rules_bytes = len(grammar) + bans.ByteSize()
         size_limits.check_size(sampling, [len(each.ids) for each in tokenized], rules_bytes)
 
-        subrequests = []
+        subrequests: list[Subrequest] = []
         for prompt, each in zip(prompts, tokenized, strict=True):
             room = limits.max_model_len - len(each.ids)
             max_tokens = sampling.max_tokens_within(room)
@@ -117,7 +127,10 @@ class Gate:
             job = shared_job(sampling, stop_ids, grammar, limits.vocab_size, context)
             job.MergeFrom(bans)
             job.claim.keep_s, job.claim.keep_tokens = retention_of(sampling, chat, len(each.ids))
+            subrequest_id = f"{stream_id.hex()}/{len(subrequests)}"
+            job.seed = seed_of(sampling, subrequest_id)
             subrequest = Subrequest(
+                id=subrequest_id,
                 prompt_ids=each.ids,
                 shape=shape,
                 sampling=sampling,
@@ -129,7 +142,7 @@ class Gate:
                 context=context,
             )
             subrequests.append(subrequest)
-        return ValidRequest(subrequests, context, arrived_s)
+        return ValidRequest(subrequests, context, arrived_s, stream_id)
 
     async def close(self) -> None:
         await self._trial.close()

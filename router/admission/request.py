@@ -1,6 +1,6 @@
 """A request that has passed every check, in the one form that all protocols lead to."""
 
-import secrets
+import hashlib
 from dataclasses import dataclass
 
 from splitserve.config import Shape
@@ -13,12 +13,17 @@ from splitserve.text.markup import Markup
 from splitserve.v1.decode_pb2 import Job
 
 _GREEDY_BELOW = 1e-5
+_TEXT_OPTIONS = (  # those that change a reply, and that no job has
+    *("n", "stop", "include_stop_str_in_output", "skip_special_tokens", "echo", "logprobs"),
+    *("top_logprobs", "prompt_logprobs", "use_beam_search", "length_penalty"),
+)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Subrequest:
     """One of a request's prompts, with all that its answers need."""
 
+    id: str  # the same when its stream is resumed
     prompt_ids: PackedIds
     shape: Shape
     sampling: RequestOptions
@@ -43,6 +48,7 @@ class ValidRequest:
     subrequests: list[Subrequest]  # most requests have one
     context: RequestContext
     arrived_s: float
+    stream_id: bytes
 
     @property
     def answers(self) -> int:
@@ -55,6 +61,22 @@ class ValidRequest:
     @property
     def longest_tokens(self) -> int:
         return max(each.longest_tokens for each in self.subrequests)
+
+    def fingerprint(self) -> bytes:
+        """Of all that decides its answers and their text."""
+        sampling, digest = self.subrequests[0].sampling, hashlib.sha256(self.stream_id)
+        digest.update(repr([getattr(sampling, name) for name in _TEXT_OPTIONS]).encode())
+        digest.update(self.subrequests[0].job.SerializeToString(deterministic=True))
+        for each in self.subrequests:
+            digest.update(b"%d %d " % (len(each.prompt_ids), each.max_tokens))
+            digest.update(each.prompt_ids)
+        return digest.digest()
+
+
+def seed_of(sampling: RequestOptions, subrequest_id: str) -> int:
+    if sampling.seed is not None:
+        return sampling.seed
+    return int.from_bytes(hashlib.sha256(subrequest_id.encode()).digest()[:8]) >> 1
 
 
 def shared_job(
@@ -90,7 +112,6 @@ def _sampled_job(sampling: RequestOptions, stop_ids: frozenset[int], vocab_size:
         **params,
         min_tokens=sampling.min_tokens,
         logit_bias=sampling.logit_bias,
-        seed=secrets.randbits(63) if sampling.seed is None else sampling.seed,
         stop_token_ids=stop_ids,
         num_top_logprobs=min(sampling.most_top_logprobs, vocab_size) if is_scored else None,
     )

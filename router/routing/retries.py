@@ -104,13 +104,14 @@ class Retries:
         self._strike(self._reached(connection))
         self._list_if_spent()  # before `end_try` lets the next one with this prompt go
 
-    def note_token(self, is_last: bool) -> None:
-        self._tokens += 1
-        if self._tokens == 1:
+    def note_tokens(self, count: int, is_last: bool) -> None:
+        before = self._tokens
+        self._tokens += count
+        if not before:
             self.may_hand_off = True
             self._exposed = []
             self._fruitless = 0
-        if self._tokens == _CLEARING_TOKENS or is_last:
+        if before < _CLEARING_TOKENS <= self._tokens or is_last:
             self._recent, self._errors = [], []
             self.end_try()
             if self._suspects and self._is_listed:

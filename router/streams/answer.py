@@ -1,6 +1,11 @@
-"""A generation as its client sees it: chunks of text, logprobs and tool calls."""
+"""A generation as its client sees it: chunks of text, logprobs and tool calls.
+
+A chunk's content follows from its tokens alone, however they arrived. A resume depends on that.
+"""
 
 import asyncio
+import math
+from collections import deque
 
 from splitserve.core.outputs import Chunk, Logprob, join_calls
 from splitserve.router.admission.request import Subrequest
@@ -25,79 +30,114 @@ class Answer(Generation):
         self._text = Detokenizer(
             tokenizer.backend, request.prompt_ids, markers, sampling.skip_special_tokens
         )
-        self._reader = MarkupReader(request.markup) if request.markup else None
+        answer_id = f"{request.id}/{choice}"
+        self._reader = MarkupReader(request.markup, answer_id) if request.markup else None
         self._stops = StopStrings(sampling.stop, sampling.include_stop_str_in_output)
-        self._unsent = Chunk(text="", token_ids=[])
+        self._takes_runs = not (self._reader or sampling.stop or sampling.logprobs)
         self.reasoning_tokens = 0
+        self.position = 0  # its echo's chunks and then its tokens, that it has given out
+        self._echo_chunks = int(sampling.echo)
+        if sampling.scores_prompt:
+            self._echo_chunks = math.ceil(len(request.prompt_ids) / _SCORED_TOKENS)
+        self._unsent: deque[Chunk] = deque()
         self._read_tokens = 0  # the reader has said what these are
         self._sent_tokens = 0  # `scores` begins after these
-        gives_prompt = sampling.echo or sampling.scores_prompt
-        self._echoed_tokens = 0 if gives_prompt else len(request.prompt_ids)
+        self._had_tokens = 0  # that its client had before it resumed
+        self._cuts: tuple[int, ...] = ()  # a chunk ends after so many tokens
 
     @property
     def is_far_ahead(self) -> bool:
-        return len(self.token_ids) - self._sent_tokens >= _UNREAD_TOKENS
+        return len(self.token_ids) - max(self._sent_tokens, self._had_tokens) >= _UNREAD_TOKENS
 
-    def on_token(self, token_id: int) -> None:
-        super().on_token(token_id)
-        text = ""
-        if self.finish_reason != "stop" or self.request.sampling.include_stop_str_in_output:
-            text = self._text.push(token_id)
-        if self.finish_reason:
-            text += self._text.flush()
-        if self._reader:
-            text = self._read_markup(self._reader, text)
-        if self.request.sampling.stop:
-            text = self._cut_at_stop(text)
-        self._unsent.text += text
+    @property
+    def has_chunk(self) -> bool:
+        return bool(self._unsent)
+
+    def resume(self, position: int, last_start: int) -> None:
+        """Its client has come so far. Chunks will end there, and where the last one began."""
+        self._had_tokens = max(position - self._echo_chunks, 0)
+        self._cuts = last_start - self._echo_chunks, self._had_tokens
+
+    def had_ids(self) -> list[int] | None:
+        """The tokens that its client has had, once it has come as far, or has ended."""
+        if len(self.token_ids) < self._had_tokens and not self.finish_reason:
+            return None
+        return self.token_ids[: self._had_tokens] if self.request.max_tokens else []
+
+    def on_tokens(self, token_ids: list[int]) -> None:
+        if self._takes_runs and len(self.token_ids) >= self._had_tokens:
+            self._take(token_ids)
+        else:
+            for token_id in token_ids:
+                self._take([token_id])
+                if self.finish_reason:
+                    break
         if self.running and self.is_far_ahead:
             self.stop()
-            # A message's scores come before its tokens.
-            del self.scores[len(self.token_ids) - self._sent_tokens :]
 
     def take_chunk(self, first: Generation) -> Chunk | None:
         """`first` is the generation that computed the prompt. The caller sets the index."""
-        request, start, end = self.request, self._sent_tokens, len(self.token_ids)
-        if start == end:
+        if not self._unsent:
             return None
-        if self._echoed_tokens < len(request.prompt_ids):
+        if self.position < self._echo_chunks:
             self._more_soon()
             return self._echo(first)
-        if not request.max_tokens:  # its one token was drawn only because a job has to end in one
-            self._sent_tokens = end
+        chunk, sampling = self._unsent.popleft(), self.request.sampling
+        count = len(chunk.token_ids)
+        self.position += count
+        self._sent_tokens += count
+        if not self.request.max_tokens:  # its one token was drawn only because a job ends in one
             return Chunk(text="", token_ids=[], finish_reason="length")
-        chunk, self._unsent = self._unsent, Chunk(text="", token_ids=[])
-        chunk.finish_reason = self.finish_reason
-        if request.sampling.logprobs and end > start + _SCORED_TOKENS:
-            end, chunk.finish_reason = start + _SCORED_TOKENS, None
-            self._more_soon()
-        if chunk.finish_reason:
-            chunk.stop_string = self._stops.found
-        chunk.token_ids, self._sent_tokens = self.token_ids[start:end], end
-        if request.sampling.logprobs:
-            chunk.logprobs = [
-                self._logprob(token_id, self.scores[index], request.sampling.top_logprobs)
-                for index, token_id in enumerate(chunk.token_ids)
-            ]
-        del self.scores[: end - start]  # each keeps its worker's whole message alive
+        if self.scores:
+            if sampling.logprobs:
+                chunk.logprobs = [
+                    self._logprob(token_id, self.scores[index], sampling.top_logprobs)
+                    for index, token_id in enumerate(chunk.token_ids)
+                ]
+            del self.scores[:count]  # each keeps its worker's whole message alive
         if chunk.tool_calls:
             chunk.tool_calls = join_calls(chunk.tool_calls)
-        if not (self.running or self.finish_reason):  # it may have been waiting for this
+        # One that has stopped may have been waiting for its client to read this.
+        if self._unsent or not (self.running or self.finish_reason):
             self._more_soon()
         return chunk
 
-    def _read_markup(self, reader: MarkupReader, text: str) -> str:
-        """Keeps the reasoning and the calls in it, and gives the content."""
-        read = Chunk(text=text, token_ids=[], finish_reason=self.finish_reason)
-        reader.read(read)
-        if read.reasoning_content:  # with the tokens that the reader had held back
+    def _take(self, token_ids: list[int]) -> None:
+        sampling, start = self.request.sampling, len(self.token_ids)
+        shown = token_ids = self._append(token_ids)
+        if self.finish_reason == "stop" and not sampling.include_stop_str_in_output:
+            shown = token_ids[:-1]
+        piece = Chunk(text=self._text.push_all(shown), token_ids=token_ids)
+        if self.finish_reason:
+            piece.text += self._text.flush()
+        if self._reader:
+            self._read_markup(self._reader, piece)
+        if sampling.stop:
+            piece.text = self._cut_at_stop(piece.text)
+        if self.finish_reason:
+            piece.finish_reason, piece.stop_string = self.finish_reason, self._stops.found
+        if self._unsent and start not in self._cuts and self._may_join(self._unsent[-1], piece):
+            _join(self._unsent[-1], piece)
+        else:
+            self._unsent.append(piece)
+
+    def _may_join(self, chunk: Chunk, piece: Chunk) -> bool:
+        """No chunk hides the order of reasoning, text and calls."""
+        if self.request.sampling.logprobs and len(chunk.token_ids) >= _SCORED_TOKENS:
+            return False
+        if not self._reader:
+            return True
+        earlier, later = _parts(chunk), _parts(piece)
+        return not (earlier and later) or len(earlier | later) == 1
+
+    def _read_markup(self, reader: MarkupReader, piece: Chunk) -> None:
+        piece.finish_reason = self.finish_reason
+        reader.read(piece)
+        if piece.reasoning_content:  # with the tokens that the reader had held back
             self.reasoning_tokens += len(self.token_ids) - self._read_tokens
-        if read.reasoning_content or read.text or read.tool_calls:
+        if piece.reasoning_content or piece.text or piece.tool_calls:
             self._read_tokens = len(self.token_ids)
-        self._unsent.reasoning_content += read.reasoning_content
-        self._unsent.tool_calls += read.tool_calls
-        self.finish_reason = read.finish_reason
-        return read.text
+        self.finish_reason = piece.finish_reason
 
     def _cut_at_stop(self, content: str) -> str:
         """Only content can stop an answer: a client's stops are not meant for thoughts or calls."""
@@ -112,14 +152,14 @@ class Answer(Generation):
         return content
 
     def _echo(self, first: Generation) -> Chunk:
-        request, start, ids = self.request, self._echoed_tokens, self.request.prompt_ids
+        request, start, ids = self.request, self.position * _SCORED_TOKENS, self.request.prompt_ids
         chunk = Chunk(text="" if start else request.echo or "", token_ids=[])
-        self._echoed_tokens = len(ids)
+        self.position += 1
         if request.sampling.scores_prompt:
             assert first.first_start
             scores = first.first_start.start.prompt_scores
             count = request.sampling.prompt_top_logprobs
-            self._echoed_tokens = end = min(start + _SCORED_TOKENS, len(ids))
+            end = min(start + _SCORED_TOKENS, len(ids))
             chunk.prompt_logprobs = [
                 self._logprob(ids[i], scores[i - 1] if i else None, count)
                 for i in range(start, end)
@@ -140,3 +180,19 @@ class Answer(Generation):
 
     def _more_soon(self) -> None:
         asyncio.get_running_loop().call_soon(self.changed.set)  # after other streams' turns
+
+
+def _parts(chunk: Chunk) -> set[str | int]:
+    """What it adds to: the reasoning, the text, and each call by its index."""
+    parts: set[str | int] = {name for name in ("reasoning_content", "text") if getattr(chunk, name)}
+    if calls := chunk.tool_calls:
+        parts |= {calls[0].index, calls[-1].index}
+    return parts
+
+
+def _join(chunk: Chunk, piece: Chunk) -> None:
+    chunk.text += piece.text
+    chunk.token_ids += piece.token_ids
+    chunk.reasoning_content += piece.reasoning_content
+    chunk.tool_calls += piece.tool_calls
+    chunk.finish_reason, chunk.stop_string = piece.finish_reason, piece.stop_string

@@ -14,7 +14,7 @@ from splitserve.router.routing.dispatch import Assigner, Dispatcher
 from splitserve.router.routing.retries import Retries
 from splitserve.router.streams.job_tokens import add_token_ids
 from splitserve.router.workers.connection import WorkerConnection
-from splitserve.v1.decode_pb2 import Job, JobStart, WorkerInfo
+from splitserve.v1.decode_pb2 import Job, JobStart, Keep, WorkerInfo
 from splitserve.v1.score_pb2 import Score
 
 # The fields of a job that change its answer and that some releases lack, with a client's names.
@@ -45,7 +45,11 @@ class Generation:
         self.cached_tokens = len(request.prompt_ids)  # that no attempt has computed
         self.retries = Retries(request)
         self.notes: list[str] = []  # of the workers that it has left
+        self.keep: Keep | None = None  # asks its workers to keep its output
+        self.keepers: dict[WorkerConnection, None] = {}  # that were asked
+        self.last_keeper: WorkerConnection | None = None  # of an earlier router; it starts there
         self._choice = choice
+        self._charged_tokens = 0  # of its output; recalled ones were charged when they were made
         self._job_id = 0
         self._failure: Exception | None = None
         self._precopy: Generation | None = None
@@ -67,7 +71,12 @@ class Generation:
         token_ids = self._known_ids()
         job = Job(score_prompt=sampling.scores_prompt and not (parent or self.token_ids))
         assignment = None
-        home = parent.assignment if parent and not self.assignment else None
+        keeper, self.last_keeper = self.last_keeper, None
+        if keeper and keeper.takes_work:
+            bounds = Bounds(keeper.revision, keeper.info.boot_id, may_hand_off=False)
+            dispatcher = assigner.track_of(keeper)
+            assignment = await dispatcher.try_assign(request, token_ids, False, bounds)
+        home = parent.assignment if parent and not (self.assignment or assignment) else None
         if home and home.decode.draining:
             assignment = assigner.track_of(home.decode).assign_move(request, token_ids, home.decode)
         if parent and home and home.decode.alive and not assignment:
@@ -93,21 +102,15 @@ class Generation:
         assert self.assignment
         self.assignment.start()
         self._release_sources()
+        self._charged_tokens = len(self.token_ids) + start.recalled_tokens
         self.first_start = self.first_start or FirstStart(self.assignment, start)
         self.cached_tokens = min(self.cached_tokens, start.cached_tokens)
 
     def on_score(self, score: Score) -> None:
         self.scores.append(score)
 
-    def on_token(self, token_id: int) -> None:
-        self.token_ids.append(token_id)
-        if self.running:
-            self.request.context.quota.spent_tokens += 1
-        stop_token = token_id in self.request.stop_token_ids
-        if stop_token or len(self.token_ids) >= self.max_tokens:
-            self.finish_reason = "stop" if stop_token else "length"
-            self._settle()
-        self.retries.note_token(is_last=bool(self.finish_reason))
+    def on_tokens(self, token_ids: list[int]) -> None:
+        self._append(token_ids)
 
     def on_lost(self, connection: WorkerConnection, cause: str) -> None:
         """A lost source counts too, or the decode worker would wait out its timeout for it."""
@@ -128,6 +131,23 @@ class Generation:
         self.finish_reason = None
         self.stop()
         self.changed.set()
+
+    def _append(self, token_ids: list[int]) -> list[int]:
+        """Takes the tokens up to its end, and gives those."""
+        room, stop_ids = self.max_tokens - len(self.token_ids), self.request.stop_token_ids
+        if len(token_ids) >= room:
+            token_ids, self.finish_reason = token_ids[:room], "length"
+        if not stop_ids.isdisjoint(token_ids):
+            last = next(at for at, token_id in enumerate(token_ids) if token_id in stop_ids)
+            token_ids, self.finish_reason = token_ids[: last + 1], "stop"
+        self.token_ids += token_ids
+        if self.running and (made := len(self.token_ids) - self._charged_tokens) > 0:
+            self.request.context.quota.spent_tokens += made
+            self._charged_tokens += made
+        if self.finish_reason:
+            self._settle()
+        self.retries.note_tokens(len(token_ids), is_last=bool(self.finish_reason))
+        return token_ids
 
     async def _assign(
         self, assigner: Assigner, parent: "Generation | None", cacheable: bool
@@ -161,6 +181,9 @@ class Generation:
         job.origin.request_id = request.context.request_id
         if not (request.sampling.use_beam_search and self.token_ids):  # or each token has a span
             job.origin.traceparent = request.context.traceparent
+        if self.keep:
+            job.keep.CopyFrom(self.keep)
+            self.keepers[assignment.decode] = None
         if source := assignment.source():
             job.source.CopyFrom(source)
         if (deadline_s := request.context.deadline_s) is not None:

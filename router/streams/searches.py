@@ -126,5 +126,5 @@ class BeamSearch:
             )
             await turn.pass_if_over()
         for token in beam.token_ids:
-            answer.on_token(token)
+            answer.on_tokens([token])
             await turn.pass_if_over()

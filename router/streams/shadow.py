@@ -43,7 +43,8 @@ class ShadowCopy(Stream):
         context = RequestContext(Quota(original.context.tenancy, original.answers), Queue(0), None)
         context.request_id = original.context.request_id
         copies = [dataclasses.replace(each, context=context) for each in original.subrequests]
-        super().__init__(ValidRequest(copies, context, original.arrived_s), dispatcher, tokenizer)
+        request = dataclasses.replace(original, subrequests=copies, context=context)
+        super().__init__(request, dispatcher, tokenizer)
         self._metrics = metrics
         self._revision = revision
         self._first_s = self._last_s = original.arrived_s

@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from typing import cast
 
+from splitserve.core.errors import ResumedElsewhereError
 from splitserve.core.outputs import Chunk
 from splitserve.core.tasks import TimeSlice
 from splitserve.router.admission.quotas import RefusalError
@@ -22,6 +23,7 @@ class Stream(ABC):
         self._assigner = assigner
         self._changed = asyncio.Event()
         self._searches = [search_of(each, self._changed, tokenizer) for each in request.subrequests]
+        self._answers = [answer for search in self._searches for answer in search.answers]
 
     async def start(self) -> AsyncGenerator[Chunk, None]:
         """Places every prompt, and returns the chunks. Closing them frees the request."""
@@ -45,38 +47,46 @@ class Stream(ABC):
     def _on_end(self, outcome: str) -> None:
         """The outcome is `finished`, `cancelled`, `refused` or `failed`."""
 
+    def _has_caught_up(self) -> bool:
+        """It has all that its client had before a resume. An error ends the stream."""
+        return True
+
+    def _replay_order(self) -> Iterable[int]:
+        """The answer of each chunk that its client has had, in turn."""
+        return ()
+
     async def _run(self) -> AsyncGenerator[Chunk | None, None]:
         """It yields None after placement, so that its `finally` covers every later exit."""
-        searches, changed = self._searches, self._changed
-        answers = [(answer, search.first) for search in searches for answer in search.answers]
-        unfinished = len(answers)
+        searches, answers, changed = self._searches, self._answers, self._changed
+        firsts = [search.first for search in searches for _ in search.answers]
+        unfinished, every_answer = len(answers), range(len(answers))
         outcome = "cancelled"
         turn = TimeSlice()
         try:
-            for search in searches:
-                await turn.pass_if_over()
-                await search.advance(self._assigner)
+            await self._advance(turn)
             self._on_placed()
+            while not self._has_caught_up():
+                await changed.wait()
+                await self._wake(turn)
             yield None
+            order = self._replay_order()
+            changed.set()
             while unfinished:
-                changed.clear()
-                turn.begin()
-                self._on_wake()
-                for search in searches:
-                    await search.advance(self._assigner)
-                    if len(searches) > 1:
-                        await turn.pass_if_over()
-                for index, (answer, first) in enumerate(answers):
-                    if chunk := answer.take_chunk(first):
+                for index in order:
+                    if chunk := answers[index].take_chunk(firsts[index]):
                         chunk.index = index
                         if chunk.finish_reason:
                             unfinished -= 1
                         self._on_chunk(chunk, not unfinished)
                         yield chunk
-                        if len(answers) > 1:
+                        if len(answers) > 1 or order is not every_answer:
                             await turn.pass_if_over()
                 if unfinished:
                     await changed.wait()
+                    await self._wake(turn)
+                    order = every_answer
+        except ResumedElsewhereError:
+            raise
         except Exception as error:
             outcome = "refused" if isinstance(error, RefusalError) else "failed"
             raise
@@ -84,6 +94,18 @@ class Stream(ABC):
             for search in searches:
                 search.close()
             self._on_end(outcome if unfinished or outcome == "failed" else "finished")
+
+    async def _wake(self, turn: TimeSlice) -> None:
+        self._changed.clear()
+        turn.begin()
+        self._on_wake()
+        await self._advance(turn)
+
+    async def _advance(self, turn: TimeSlice) -> None:
+        for search in self._searches:
+            await search.advance(self._assigner)
+            if len(self._searches) > 1:
+                await turn.pass_if_over()
 
     def _learn_lengths(self) -> None:
         for search in self._searches:

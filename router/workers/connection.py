@@ -4,6 +4,8 @@ import asyncio
 import dataclasses
 import itertools
 import time
+import zlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Literal, Protocol, cast
 
@@ -12,7 +14,7 @@ import grpc
 from splitserve.core.block_hash import chain_root
 from splitserve.core.cache_layout import CacheGroup, CacheLayout, Kind
 from splitserve.core.costs import StepCost
-from splitserve.core.errors import InvalidRequestError, WorkerError
+from splitserve.core.errors import InvalidRequestError, ResumedElsewhereError, WorkerError
 from splitserve.core.holding import TIERS
 from splitserve.core.stall_watchdog import FATAL_TIMEOUTS, watch_for_stall
 from splitserve.core.tasks import first_to_end
@@ -73,13 +75,13 @@ class Fate:
 
 
 class Receiver(Protocol):
-    changed: asyncio.Event  # set some time after `on_token`
+    changed: asyncio.Event  # set some time after `on_tokens`
 
     def on_start(self, start: pb.JobStart) -> None: ...
 
     def on_score(self, score: Score) -> None: ...
 
-    def on_token(self, token_id: int) -> None: ...
+    def on_tokens(self, token_ids: list[int]) -> None: ...
 
     def on_lost(self, connection: "WorkerConnection", cause: str) -> None: ...
 
@@ -91,6 +93,7 @@ class WorkerConnection:
     def __init__(self, address: str, call: Any, first: pb.AttachResponse) -> None:
         self.info = info = first.info
         self.peer = Peer(id=info.id, boot_id=info.boot_id, address=address)
+        self.tag = zlib.crc32(info.boot_id.encode())  # names it in a resume token
         self.is_canary = info.canary
         self.track = "canary" if info.canary else "stable"
         self.root = chain_root(info.fingerprint)
@@ -158,6 +161,10 @@ class WorkerConnection:
     def cancel(self, job_id: int) -> None:
         self._outgoing.cancelled.append(job_id)
         self._has_commands.set()
+
+    def close_stream(self, key: bytes, was_counted: bool) -> None:
+        """The worker may soon forget its output. It is told with the next news, or report."""
+        self._outgoing.closed.add(key=key, was_counted=was_counted)
 
     def note_load(self) -> None:
         """The worker passes it on to the other routers."""
@@ -259,16 +266,24 @@ class WorkerConnection:
             self._loads.fade(self.heard_s * 1e3)
             if self._loads.has_news(self.heard_s * 1e3):
                 self.note_load()
+            if self._outgoing.closed:
+                self._has_commands.set()
         for start in response.starts:
             if receiver := receivers.get(start.job_id):
                 _tell(receiver, receiver.on_start, start)
         for scored in response.scores:
             if receiver := receivers.get(scored.job_id):
                 _tell(receiver, receiver.on_score, scored.score)
+        runs = defaultdict[int, list[int]](list)
         for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
+            runs[job_id].append(token_id)
+        for job_id, run in runs.items():
             if receiver := receivers.get(job_id):
-                _tell(receiver, receiver.on_token, token_id)
+                _tell(receiver, receiver.on_tokens, run)
                 held[receiver.changed] = None
+        for job_id in response.taken_over:
+            if receiver := receivers.pop(job_id, None):
+                receiver.on_error(ResumedElsewhereError())
         for job_id, cause in response.refused.items():
             if receiver := receivers.pop(job_id, None):
                 _tell(receiver, receiver.on_lost, self, f"refused it ({cause})")

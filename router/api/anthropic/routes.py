@@ -25,9 +25,11 @@ from splitserve.router.api.http.front import (
     HeaderRoute,
     HttpFront,
     authorization_of,
+    resume_token_of,
 )
 from splitserve.router.api.http.replies import (
     EVENT_STREAM,
+    EventIds,
     json_response,
     named_event,
     send_body,
@@ -51,12 +53,12 @@ def anthropic_routes(front: HttpFront) -> list[Route]:
             asked = await front.read(request, context, partial(read_request, generates=True))
             options = asked.options
             front.check_model(options.model)
-            chunks, prompt_tokens = await router.accept(
-                [asked.chat], _runnable(options, router), context
+            chunks, prompt_tokens, cursor = await router.accept(
+                [asked.chat], _runnable(options, router), context, resume_token_of(request)
             )
             holds.push_async_callback(chunks.aclose)
             reply = Reply(
-                id=context.request_id,
+                id=cursor.reply_id,
                 model=options.model or router.config.model_name,
                 prompt_tokens=prompt_tokens,
                 max_tokens=options.max_tokens or 0,
@@ -64,7 +66,9 @@ def anthropic_routes(front: HttpFront) -> list[Route]:
                 hides_thoughts=options.hides_thoughts,
             )
             shown = chunks if reply.max_tokens else _without_output(chunks)
-            write = partial(_send_events if options.stream else _send_whole, shown, reply)
+            write = partial(_send_whole, shown, reply)
+            if options.stream:
+                write = partial(_send_events, shown, reply, front.event_ids(cursor))
             return GenerationResponse(write, holds.pop_all())
 
     async def count_tokens(request: Request) -> Response:
@@ -118,19 +122,21 @@ async def _without_output(chunks: AsyncIterator[Chunk]) -> AsyncIterator[Chunk]:
             yield replace(empty, route=chunk.route, cached_tokens=chunk.cached_tokens)
 
 
-async def _send_events(chunks: AsyncIterator[Chunk], reply: Reply, send: Send) -> None:
+async def _send_events(
+    chunks: AsyncIterator[Chunk], reply: Reply, ids: EventIds, send: Send
+) -> None:
     await start_reply(send, reply.id, [*EVENT_STREAM, (b"request-id", reply.id.encode())])
     writer, end, sent_s = EventWriter(reply), b"", time.monotonic()
     try:
         async for chunk in chunks:
-            events = b"".join(map(named_event, writer.events(chunk)))
+            events = b"".join(ids.next(named_event(each)) for each in writer.events(chunk))
             if not events and time.monotonic() - sent_s >= _PING_S:
-                events = named_event({"type": "ping"})
+                events = ids.aside(named_event({"type": "ping"}))
             if events:
                 sent_s = time.monotonic()
                 await send_body(send, events, more=True)
     except SplitserveError as error:
-        end = named_event(error_body(error))
+        end = ids.aside(named_event(error_body(error)))
     await send_body(send, end, more=False)
 
 

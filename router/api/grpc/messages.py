@@ -38,10 +38,12 @@ _MOST_ENTRIES = {
 }
 
 
-def read_generate(request: bytes) -> tuple[list[Prompt], RequestOptions]:
+def read_generate(request: bytes) -> tuple[list[Prompt], RequestOptions, str]:
+    """The last is its resume token, or is empty."""
     values = _fields_of(decode(pb.GenerateRequest, request))
     sampling = parse(RequestOptions, values.pop("sampling", {}))
-    return _read_prompts(values), sampling
+    resume_token = values.pop("resume_token", "")
+    return _read_prompts(values), sampling, resume_token
 
 
 def read_tokenize(request: bytes) -> tuple[Prompt, bool | None]:
@@ -91,12 +93,13 @@ def _read_prompts(values: dict[str, Any]) -> list[Prompt]:
     return [_prompt(prompt, given[0]) for prompt in values.get("prompts", [values])]
 
 
-def write_chunk(chunk: Chunk) -> pb.GenerateResponse:
+def write_chunk(chunk: Chunk, resume_token: str) -> pb.GenerateResponse:
     response = pb.GenerateResponse(
         text=chunk.text,
         token_ids=chunk.token_ids,
         index=chunk.index,
         finish_reason=chunk.finish_reason or "",
+        resume_token=resume_token,
     )
     if chunk.logprobs or chunk.prompt_logprobs:
         response.logprobs.extend(map(_logprob, chunk.logprobs))

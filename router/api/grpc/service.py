@@ -64,12 +64,13 @@ class GrpcFront:
 
     async def Generate(self, request: bytes, rpc: Context) -> None:
         async with self._admit("Generate", rpc) as context:
-            asked = await self._read(context, request, read_generate)
-            accepted = await self._router.accept(*asked, context)
-            del asked  # a chat is many times the size of its tokens
-            async with aclosing(accepted.chunks):
-                async for chunk in accepted.chunks:
-                    await rpc.write(write_chunk(chunk))
+            prompts, sampling, token = await self._read(context, request, read_generate)
+            chunks, _, cursor = await self._router.accept(prompts, sampling, context, token)
+            del prompts  # a chat is many times the size of its tokens
+            async with aclosing(chunks):
+                async for chunk in chunks:
+                    if resume_token := cursor.mark():
+                        await rpc.write(write_chunk(chunk, resume_token))
 
     async def Tokenize(self, request: bytes, rpc: Context) -> pb.TokenizeResponse:
         async with self._admit("Tokenize", rpc) as context:

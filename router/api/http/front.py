@@ -24,7 +24,9 @@ from splitserve.router.api.http.errors import (
     error_body,
     error_response,
 )
+from splitserve.router.api.http.replies import EventIds
 from splitserve.router.core import Router
+from splitserve.router.streams.cursor import Cursor
 from splitserve.router.telemetry.reporter import Call, client_request_id
 
 
@@ -36,6 +38,10 @@ def authorization_of(request: Request) -> str:
         if key and not authorization.lower().startswith("bearer ")
         else authorization
     )
+
+
+def resume_token_of(request: Request) -> str:
+    return request.headers.get("last-event-id", "").strip()
 
 
 class HeaderRoute(Route):
@@ -81,6 +87,9 @@ class HttpFront:
     ) -> Parsed:
         body = await self._uploads.read(request, context.tenancy.name)
         return await self.router.read(context, body, parse)
+
+    def event_ids(self, cursor: Cursor) -> EventIds:
+        return EventIds(cursor, self.router.config.event_ids)
 
     def check_model(self, name: str | None) -> None:
         served = self.router.config.model_names

@@ -1,7 +1,6 @@
 """Writes chunks in OpenAI's forms: as events, or joined into one reply."""
 
 import io
-import time
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -12,6 +11,7 @@ from splitserve.core.outputs import Chunk, ToolCall, join_calls, usage_fields
 from splitserve.router.api.http.replies import event
 from splitserve.router.api.openai.logprobs import LogprobWriter
 from splitserve.router.api.openai.options import OpenAIOptions
+from splitserve.router.streams.cursor import Cursor
 
 DONE = b"data: [DONE]\n\n"
 _PIECE_BYTES = 256 * 1024
@@ -20,7 +20,7 @@ _PIECE_BYTES = 256 * 1024
 class Reply:
     def __init__(
         self,
-        request_id: str,
+        cursor: Cursor,
         model: str,
         chat: bool,
         options: OpenAIOptions,
@@ -31,12 +31,12 @@ class Reply:
         if chat:
             kind = "chat.completion.chunk" if options.stream else "chat.completion"
         self.head: dict[str, Any] = {
-            "id": request_id,
+            "id": cursor.reply_id,
             "object": kind,
-            "created": int(time.time()),
+            "created": cursor.created_s,
             "model": model,
         }
-        self.id = request_id
+        self.id = cursor.reply_id
         self.chat = chat
         self.options = options
         self.logprobs = LogprobWriter(chat, options, special_ids)
@@ -44,7 +44,7 @@ class Reply:
         self._prompt_tokens = prompt_tokens
         self._completion_tokens = 0
 
-    def events(self, chunk: Chunk) -> bytes:
+    def events(self, chunk: Chunk) -> list[bytes]:
         options, choice = self.options, self.choice(chunk)
         if options.logprobs:
             choice["logprobs"] = self.logprobs.of_answer(chunk)
@@ -61,11 +61,12 @@ class Reply:
                 "total_tokens": self._prompt_tokens + self._completion_tokens,
             }
         if chunk.usage is None:
-            return event(content)
+            return [event(content)]
         content["route"] = chunk.route
         if not options.stream_options.include_usage:
-            return event(content)
-        return event(content) + event(content | {"choices": [], "usage": usage_fields(chunk.usage)})
+            return [event(content)]
+        usage = {"choices": [], "usage": usage_fields(chunk.usage)}
+        return [event(content), event(content | usage)]
 
     def choice(self, chunk: Chunk) -> dict[str, Any]:
         """Without its lists of token ids and logprobs."""

@@ -15,9 +15,15 @@ from splitserve.core.outputs import Chunk
 from splitserve.core.requests.sampling import TokenIds
 from splitserve.core.tasks import TimeSlice
 from splitserve.router.api.http.errors import error_body
-from splitserve.router.api.http.front import GenerationResponse, HttpFront, authorization_of
+from splitserve.router.api.http.front import (
+    GenerationResponse,
+    HttpFront,
+    authorization_of,
+    resume_token_of,
+)
 from splitserve.router.api.http.replies import (
     EVENT_STREAM,
+    EventIds,
     event,
     json_response,
     send_body,
@@ -41,10 +47,14 @@ def openai_routes(front: HttpFront) -> list[Route]:
             context = holds.enter_context(front.admit(request, "chatcmpl" if chat else "cmpl"))
             prompts, options = await front.read(request, context, partial(read_request, chat=chat))
             front.check_model(options.model)
-            chunks, prompt_tokens = await router.accept(prompts, options, context)
+            chunks, prompt_tokens, cursor = await router.accept(
+                prompts, options, context, resume_token_of(request)
+            )
             holds.push_async_callback(chunks.aclose)
-            reply = Reply(context.request_id, model_name, chat, options, prompt_tokens, special_ids)
-            write = partial(_send_events if options.stream else _send_whole, chunks, reply)
+            reply = Reply(cursor, model_name, chat, options, prompt_tokens, special_ids)
+            write = partial(_send_whole, chunks, reply)
+            if options.stream:
+                write = partial(_send_events, chunks, reply, front.event_ids(cursor))
             return GenerationResponse(write, holds.pop_all())
 
     async def tokenize(request: Request) -> Response:
@@ -82,14 +92,17 @@ def openai_routes(front: HttpFront) -> list[Route]:
     ]
 
 
-async def _send_events(chunks: AsyncIterator[Chunk], reply: Reply, send: Send) -> None:
+async def _send_events(
+    chunks: AsyncIterator[Chunk], reply: Reply, ids: EventIds, send: Send
+) -> None:
     await start_reply(send, reply.id, EVENT_STREAM)
-    end = DONE
     try:
         async for chunk in chunks:
-            await send_body(send, reply.events(chunk), more=True)
+            if events := b"".join(map(ids.next, reply.events(chunk))):
+                await send_body(send, events, more=True)
+        end = ids.next(DONE)
     except SplitserveError as error:
-        end = event(error_body(error)) + DONE
+        end = ids.aside(event(error_body(error))) + ids.aside(DONE)
     await send_body(send, end, more=False)
 
 

@@ -51,7 +51,7 @@ class Creation:
             context = holds.enter_context(self._front.admit(request, "resp"))
             asked, messages = await self._read(request, context)
             with _in_this_apis_words():
-                chunks, _ = await self._accept(asked, messages, context)
+                chunks, *_ = await self._accept(asked, messages, context)
             holds.push_async_callback(chunks.aclose)
             response_id = context.request_id.replace("-", "_")
             generation = Generation(

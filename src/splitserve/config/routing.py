@@ -26,6 +26,9 @@ class RoutingSettings(Settings):
     for each core of its CPU limit, or up to 4 with no limit; `up` and `serve` have one."""
     max_connections: Positive = 16_384
     """The most client connections that a router keeps open for HTTP, and again for gRPC."""
+    event_ids: bool = True
+    """Gives each streamed HTTP event the `id` line that resumes after it. Turn it off only for a
+    client that cannot skip such a line."""
 
 
 class HandoffSettings(Settings):

@@ -33,6 +33,13 @@ class ContextLengthError(InvalidRequestError):
         super().__init__(f"{lead}: {detail}", field)
 
 
+class ResumedElsewhereError(InvalidRequestError):
+    """Its client has sent the request again with a resume token, which ends this stream."""
+
+    def __init__(self) -> None:
+        super().__init__("this stream was resumed on another connection")
+
+
 class UnavailableError(SplitserveError):
     """The cluster cannot serve the request now; it may later."""
 

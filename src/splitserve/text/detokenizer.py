@@ -43,6 +43,9 @@ class Detokenizer:
         self._undecoded.clear()
         return piece
 
+    def push_all(self, token_ids: list[int]) -> str:
+        return "".join(map(self.push, token_ids))
+
     def flush(self) -> str:
         """What was held back, once no more tokens will come."""
         return self._decode(self._undecoded)

@@ -31,12 +31,13 @@ class MarkupReader:
     `max_tokens` cut short.
     """
 
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, markup: Markup, answer_id: str = "") -> None:
+        """The calls' ids follow from `answer_id`, so a resumed answer has the same ones."""
         self._markup = markup
         self._thoughts = markup.thoughts
         self._heads = heads_of(markup.calls)
         self._opener = markup.calls.opener if markup.tools else ""
-        self._calls = ReportedCalls(markup)
+        self._calls = ReportedCalls(markup, answer_id)
         self._pending = ""  # text that is not yet known to be reasoning, content or a call
         self._due_length = 0  # of `_pending`, at which it is read again
         self._thinking = markup.reasoning != "none"

@@ -1,7 +1,7 @@
 """Puts an answer's tool calls into its chunks, and gives each an id."""
 
+import hashlib
 import re
-import secrets
 
 from splitserve.core.outputs import Chunk, ToolCall
 from splitserve.text.formats.layout import ID_CHARS
@@ -12,8 +12,9 @@ SHORT_ID = re.compile(rf"[A-Za-z0-9]{{{ID_CHARS}}}")
 
 
 class ReportedCalls:
-    def __init__(self, markup: Markup) -> None:
+    def __init__(self, markup: Markup, answer_id: str) -> None:
         self._markup = markup
+        self._answer_id = answer_id
         self._ids: set[str] = set()
         self._in_thought: set[ParsedCall] = set()
 
@@ -29,7 +30,7 @@ class ReportedCalls:
         """The model's own id is kept if it is new, so that the next prompt has what it wrote."""
         call_id = own_id
         if not SHORT_ID.fullmatch(own_id) or own_id in self._ids or own_id in self._markup.past_ids:
-            digits = secrets.token_hex(12)
+            digits = hashlib.sha256(f"{self._answer_id} {self.count}".encode()).hexdigest()[:24]
             call_id = digits[:ID_CHARS] if self._markup.calls.ids == "short" else f"call_{digits}"
         chunk.tool_calls.append(ToolCall(index=self.count, id=call_id, name=name))
         self._ids.add(call_id)

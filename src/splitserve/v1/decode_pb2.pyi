@@ -62,6 +62,7 @@ class AttachRequest(_message.Message):
     CANCELLED_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
     drain: _builtins.bool
     """Drain, and then exit."""
     @_builtins.property
@@ -72,6 +73,10 @@ class AttachRequest(_message.Message):
     def load(self) -> Global___Load:
         """All that this router has placed here, while there are other routers to tell."""
 
+    @_builtins.property
+    def closed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClosedStream]:
+        """Streams that have ended at this router. It sends these late, with other news."""
+
     def __init__(
         self,
         *,
@@ -79,14 +84,68 @@ class AttachRequest(_message.Message):
         cancelled: _abc.Iterable[_builtins.int] | None = ...,
         load: Global___Load | None = ...,
         drain: _builtins.bool = ...,
+        closed: _abc.Iterable[Global___ClosedStream] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "drain", b"drain", "jobs", b"jobs", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "closed", b"closed", "drain", b"drain", "jobs", b"jobs", "load", b"load"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class ClosedStream(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    WAS_COUNTED_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    was_counted: _builtins.bool
+    """It finished, and the router has counted its usage."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        was_counted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "was_counted", b"was_counted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ClosedStream: _TypeAlias = ClosedStream  # noqa: Y015
+
+@_typing.final
+class Keep(_message.Message):
+    """The worker keeps the job's output. A later job of that answer gets back what it lacks, at once."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
+    PROMPT_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    """Of the tenant, the stream and its request."""
+    attempt: _builtins.int
+    """A job of a higher one takes the stream over."""
+    prompt: _builtins.int
+    """Which of the request's prompts it answers."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        attempt: _builtins.int = ...,
+        prompt: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "key", b"key", "prompt", b"prompt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Keep: _TypeAlias = Keep  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
@@ -193,6 +252,7 @@ class Job(_message.Message):
     ORIGIN_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKEN_MASK_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     prompt_tokens: _builtins.int
     max_tokens: _builtins.int
@@ -241,6 +301,8 @@ class Job(_message.Message):
     def bad_words(self) -> _containers.RepeatedCompositeFieldContainer[Global___BadWord]:
         """An older worker would ignore these two, so a router looks for them in WorkerInfo.job_fields."""
 
+    @_builtins.property
+    def keep(self) -> Global___Keep: ...
     def __init__(
         self,
         *,
@@ -271,10 +333,11 @@ class Job(_message.Message):
         origin: _prefill_pb2.Origin | None = ...,
         bad_words: _abc.Iterable[Global___BadWord] | None = ...,
         allowed_token_mask: _builtins.bytes = ...,
+        keep: Global___Keep | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "claim", b"claim", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "source", b"source", "timeout_ms", b"timeout_ms"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "claim", b"claim", "keep", b"keep", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "source", b"source", "timeout_ms", b"timeout_ms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "allowed_token_mask", b"allowed_token_mask", "bad_words", b"bad_words", "choice", b"choice", "claim", b"claim", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout_ms", b"timeout_ms", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs", "_parent_id", b"_parent_id", "_timeout_ms", b"_timeout_ms", "allowed_token_mask", b"allowed_token_mask", "bad_words", b"bad_words", "choice", b"choice", "claim", b"claim", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "id", b"id", "keep", b"keep", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "num_top_logprobs", b"num_top_logprobs", "origin", b"origin", "parent_id", b"parent_id", "parks", b"parks", "presence_penalty", b"presence_penalty", "prompt_tokens", b"prompt_tokens", "repetition_penalty", b"repetition_penalty", "score_prompt", b"score_prompt", "seed", b"seed", "source", b"source", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "timeout_ms", b"timeout_ms", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__num_top_logprobs: _TypeAlias = _typing.Literal["num_top_logprobs"]  # noqa: Y015
     _WhichOneofArgType__num_top_logprobs: _TypeAlias = _typing.Literal["_num_top_logprobs", b"_num_top_logprobs"]  # noqa: Y015
@@ -367,6 +430,7 @@ class AttachResponse(_message.Message):
     FAILED_FIELD_NUMBER: _builtins.int
     OTHERS_FIELD_NUMBER: _builtins.int
     SERVER_FAULTS_FIELD_NUMBER: _builtins.int
+    TAKEN_OVER_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """In the first response, and beside a report whenever its role or its profile has changed."""
@@ -405,6 +469,10 @@ class AttachResponse(_message.Message):
     def server_faults(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Those of the failed jobs that are no fault of their client's."""
 
+    @_builtins.property
+    def taken_over(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Jobs that have ended because their clients have resumed elsewhere."""
+
     def __init__(
         self,
         *,
@@ -418,10 +486,11 @@ class AttachResponse(_message.Message):
         failed: _abc.Mapping[_builtins.int, _builtins.str] | None = ...,
         others: Global___RouterLoads | None = ...,
         server_faults: _abc.Iterable[_builtins.int] | None = ...,
+        taken_over: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "others", b"others", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "others", b"others", "refused", b"refused", "report", b"report", "scores", b"scores", "server_faults", b"server_faults", "starts", b"starts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "others", b"others", "refused", b"refused", "report", b"report", "scores", b"scores", "server_faults", b"server_faults", "starts", b"starts", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -904,6 +973,8 @@ class JobStart(_message.Message):
     FILL_ERROR_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     HIT_TOKENS_FIELD_NUMBER: _builtins.int
+    RECALLED_TOKENS_FIELD_NUMBER: _builtins.int
+    WAS_COUNTED_FIELD_NUMBER: _builtins.int
     job_id: _builtins.int
     cached_tokens: _builtins.int
     transferred_tokens: _builtins.int
@@ -912,6 +983,10 @@ class JobStart(_message.Message):
     transfer_ms: _builtins.float
     fill_error: _builtins.str
     """Why the blocks from outside were given up, if they were."""
+    recalled_tokens: _builtins.int
+    """So many of the tokens that follow were kept from an earlier job, whose start this then is."""
+    was_counted: _builtins.bool
+    """An earlier router finished the stream, and counted its usage."""
     @_builtins.property
     def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[_score_pb2.Score]:
         """Of the prompt's tokens from the second on, if the job asked."""
@@ -932,10 +1007,12 @@ class JobStart(_message.Message):
         fill_error: _builtins.str = ...,
         prompt_scores: _abc.Iterable[_score_pb2.Score] | None = ...,
         hit_tokens: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        recalled_tokens: _builtins.int = ...,
+        was_counted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fill_error", b"fill_error", "hit_tokens", b"hit_tokens", "job_id", b"job_id", "prefill_ms", b"prefill_ms", "prompt_scores", b"prompt_scores", "queue_ms", b"queue_ms", "transfer_ms", b"transfer_ms", "transferred_tokens", b"transferred_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "fill_error", b"fill_error", "hit_tokens", b"hit_tokens", "job_id", b"job_id", "prefill_ms", b"prefill_ms", "prompt_scores", b"prompt_scores", "queue_ms", b"queue_ms", "recalled_tokens", b"recalled_tokens", "transfer_ms", b"transfer_ms", "transferred_tokens", b"transferred_tokens", "was_counted", b"was_counted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

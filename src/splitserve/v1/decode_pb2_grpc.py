@@ -51,7 +51,7 @@ class DecodeServicer:
 
     def Attach(self, request_iterator, context):
         """Carries all of one router's requests, so that a step costs one message however large its
-        batch. When the stream ends, so do its requests.
+        batch. When the stream ends, so do its jobs. Their outputs are kept for a short time.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -33,7 +33,7 @@ class DecodeStub:
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Attach: _grpc.StreamStreamMultiCallable[_decode_pb2.AttachRequest, _decode_pb2.AttachResponse]
     """Carries all of one router's requests, so that a step costs one message however large its
-    batch. When the stream ends, so do its requests.
+    batch. When the stream ends, so do its jobs. Their outputs are kept for a short time.
     """
     ChangeRole: _grpc.UnaryUnaryMultiCallable[_decode_pb2.ChangeRoleRequest, _decode_pb2.ChangeRoleResponse]
     """The worker keeps its weights, its cache and its requests, and tells each attached router."""
@@ -43,7 +43,7 @@ class DecodeAsyncStub(DecodeStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Attach: _aio.StreamStreamMultiCallable[_decode_pb2.AttachRequest, _decode_pb2.AttachResponse]  # type: ignore[assignment]
     """Carries all of one router's requests, so that a step costs one message however large its
-    batch. When the stream ends, so do its requests.
+    batch. When the stream ends, so do its jobs. Their outputs are kept for a short time.
     """
     ChangeRole: _aio.UnaryUnaryMultiCallable[_decode_pb2.ChangeRoleRequest, _decode_pb2.ChangeRoleResponse]  # type: ignore[assignment]
     """The worker keeps its weights, its cache and its requests, and tells each attached router."""
@@ -56,7 +56,7 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.AttachResponse], _abc.AsyncIterator[_decode_pb2.AttachResponse]]:
         """Carries all of one router's requests, so that a step costs one message however large its
-        batch. When the stream ends, so do its requests.
+        batch. When the stream ends, so do its jobs. Their outputs are kept for a short time.
         """
 
     @_abc_1.abstractmethod

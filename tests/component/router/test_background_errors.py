@@ -62,7 +62,7 @@ async def test_a_worker_is_used_again_after_an_error_in_its_connection(tiny, fai
 async def test_an_error_in_one_answer_fails_only_that_one(tiny, fail):
     async with cluster_of(tiny, ["colocated-0"]) as cluster:
         (connection,) = cluster.front.router.registry.connections.values()
-        fail(Answer, "on_token", lambda calls: calls[-1][0].request.prompt_ids.tolist() == [1, 2])
+        fail(Answer, "on_tokens", lambda calls: calls[-1][0].request.prompt_ids.tolist() == [1, 2])
         healthy = asyncio.create_task(cluster.same(random_prompt(9, 0), 200))
         await until(lambda: connection._receivers)
         broken = cluster.front.http.post("/v1/completions", json={"prompt": [1, 2]}, timeout=20)

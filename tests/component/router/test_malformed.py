@@ -66,8 +66,8 @@ async def post(cluster, path, raw):
     response = await cluster.front.http.post(path, content=raw, headers={"connection": "close"})
     if response.headers["content-type"] == "text/event-stream":
         *_, last, done, _ = response.content.split(b"\n\n")
-        assert done == b"data: [DONE]"
-        return json.loads(last[6:]).get("error", {"code": 200})["code"]
+        assert done.startswith(b"data: [DONE]\nid: ")
+        return json.loads(last.partition(b"\n")[0][6:]).get("error", {"code": 200})["code"]
     if response.is_client_error:
         assert 0 < len(response.json()["error"]["message"]) < 2000
     return response.status_code

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import anthropic
 import pytest
@@ -13,6 +14,7 @@ from pydantic import BaseModel
 from splitserve.core.outputs import Chunk
 from splitserve.router.api.anthropic import routes
 from splitserve.router.api.anthropic.replies import Reply
+from splitserve.router.api.http.replies import EventIds
 from support.clusters import cluster_of
 from support.scripted_model import call_text, write_scripted_checkpoint
 from support.sdk_types import events_of, validated
@@ -284,10 +286,10 @@ async def test_a_hidden_thought_does_not_leave_its_stream_silent(monkeypatch):
         sent.append(message.get("body", b""))
 
     sizes = dict.fromkeys(("prompt_tokens", "max_tokens", "max_model_len"), 9)
-    await routes._send_events(
-        thoughts(), Reply(id="", model="", hides_thoughts=True, **sizes), send
-    )
-    assert b"".join(sent).count(b'event: ping\ndata: {"type":"ping"}\n\n') == 2
+    ids = EventIds(SimpleNamespace(mark=lambda: "new", last="old"), are_shown=True)
+    reply = Reply(id="", model="", hides_thoughts=True, **sizes)
+    await routes._send_events(thoughts(), reply, ids, send)
+    assert b"".join(sent).count(b'event: ping\ndata: {"type":"ping"}\nid: old\n\n') == 2
 
 
 async def test_every_api_counts_reasoning_tokens(cluster):

@@ -12,6 +12,7 @@ from splitserve.client import AsyncClient, AuthenticationError, OverloadedError
 from splitserve.core.outputs import join_chunks
 from splitserve.core.requests.sampling import RequestOptions, TokenIds
 from splitserve.router.routing.assignment import clock_ms
+from splitserve.router.telemetry.reporter import Call
 from splitserve.v1.decode_pb2 import AttachRequest, Job
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 from splitserve.v1.inference_pb2 import GenerateRequest
@@ -201,8 +202,8 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
             return response
 
         connection._call = SimpleNamespace(read=read_several, write=connection._call.write)
-        with router.admit("") as context:
-            chunks, _ = await router.accept(
+        with router.admit("", call=Call.mint("gen", {})) as context:
+            chunks, *_ = await router.accept(
                 [TokenIds(ids=prompt, field="prompt")], sampling, context
             )
             read = [await anext(chunks)]

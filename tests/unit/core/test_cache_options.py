@@ -23,5 +23,5 @@ def test_a_ttl_that_is_no_duration_is_refused(ttl):
 
 def test_the_client_s_cache_options_reach_the_router():
     asked = {"prompt_cache_key": "session-7", "prompt_cache_retention": "24h"}
-    _, options = read_generate(generate_request("Hello", asked).SerializeToString())
+    _, options, _ = read_generate(generate_request("Hello", asked).SerializeToString())
     assert options.model_dump(include=set(asked)) == asked

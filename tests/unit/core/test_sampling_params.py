@@ -31,7 +31,7 @@ def test_a_parameter_reaches_the_engine(name):
     value = TYPES[name](spec.maximum or 7)
     if value == spec.default:
         value = spec.minimum
-    _, sampling = read_generate(generate_request("Go", {name: value}).SerializeToString())
+    _, sampling, _ = read_generate(generate_request("Go", {name: value}).SerializeToString())
     context = RequestContext(Quota(Tenancy(), 1), Queue(1), None)
     job = shared_job(sampling, frozenset(), "", 1000, context)
     expected = {each: SPECS[each].default for each in SPECS} | {name: value}

@@ -66,7 +66,7 @@ async def test_equal_requests_on_their_last_try_cost_one_worker_and_hold_up_no_o
         tries = asyncio.gather(*map(crash_workers, culprits))
         await until(lambda: lost)
         await innocent.begin_try(registry.suspects, False)  # while the others await news
-        innocent.note_token(is_last=True)
+        innocent.note_tokens(1, is_last=True)
         assert len(lost) == 1
         registry.bury(lost[0])
         await tries
@@ -82,7 +82,7 @@ async def test_tries_that_bring_no_token_have_an_end_but_ban_nothing():
             lose(retries).fate.note_answer("boot", is_stalled=False)
 
     await lose_tries(99)
-    retries.note_token(is_last=False)
+    retries.note_tokens(1, is_last=False)
     await lose_tries(100)
     with pytest.raises(UnavailableError, match="100 tries in a row"):
         await lose_tries(1)

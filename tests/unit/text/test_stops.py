@@ -31,15 +31,16 @@ async def test_only_content_is_searched(tiny, reasoning, written, stop, expected
     tokenizer = Tokenizer(Path(tiny))
     ids = tokenizer.encode(written, False)
     request = SimpleNamespace(
+        id="0",
         prompt_ids=[1],
         sampling=RequestOptions(stop=stop),
         markup=Markup(reasoning, HERMES, {"f": None}),
         max_tokens=len(ids),
-        stop_token_ids=(),
+        stop_token_ids=frozenset(),
     )
     answer, chunks = Answer(request, asyncio.Event(), 0, tokenizer), []
     while not answer.finish_reason:
-        answer.on_token(ids[len(chunks)])
+        answer.on_tokens([ids[len(chunks)]])
         chunks.append(answer.take_chunk(answer))
     chunks[-1].usage, chunks[-1].route = Usage, Route
     (choice,) = join_chunks(chunks).choices
