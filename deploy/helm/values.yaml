@@ -137,7 +137,7 @@ router:
   # The number of routers.
   replicas: 2
   # The resources of each router. It runs a process for each core of its CPU limit, or else of its
-  # request, and at most one for each 512Mi of a memory limit. `engine.api_server_count` overrides it.
+  # request, and at most one for each 768Mi of a memory limit. See `engine.api_server_count`.
   resources:
     requests: {cpu: 2, memory: 2Gi}
   # The ephemeral storage that a router requests for the tokenizer, if it downloads to its

@@ -169,7 +169,7 @@ def test_blank_values_leave_settings_unset_and_a_list_arrives_whole():
         ({}, 2),
         ({"router": {"resources": {"requests": {"cpu": "100m"}}}}, 1),
         ({"router": {"resources": {"limits": {"cpu": "7500m"}}}}, 8),
-        ({"router": {"resources": {"limits": {"cpu": 8, "memory": "2600Mi"}}}}, 5),
+        ({"router": {"resources": {"limits": {"cpu": 8, "memory": "4Gi"}}}}, 5),
         ({"engine": {"api_server_count": 3}}, 3),
     ],
 )

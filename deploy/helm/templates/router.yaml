@@ -12,7 +12,7 @@
 {{- if and $cpu (not .Values.engine.api_server_count) }}
   {{- $count := include "splitserve.quantity" $cpu | float64 | ceil | int }}
   {{- with ($resources.limits).memory }}
-    {{- $count = min $count (include "splitserve.gib" . | float64 | mulf 2 | floor | int) }}
+    {{- $count = min $count (divf (include "splitserve.gib" . | float64) 0.75 | floor | int) }}
   {{- end }}
   {{- $setting := include "splitserve.settings" (dict "api_server_count" (max 1 $count | min 256)) | fromYamlArray }}
   {{- $_ := set $container "env" (concat $container.env $setting) }}

@@ -15,7 +15,7 @@ REDIS = {"redis_url": "redis://127.0.0.1"}
         (REDIS, 192, None, "max", 4),
         (REDIS, 192, 7.5, "max", 8),
         (REDIS, 192, 0.1, "max", 1),
-        (REDIS, 192, 8, 3 << 29, 3),
+        (REDIS, 192, 8, 3 << 30, 4),
         (REDIS, 192, 8, 1 << 28, 1),
         (REDIS | {"api_server_count": 6}, 2, 1, 1 << 28, 6),
     ],

@@ -9,7 +9,7 @@ from splitserve.core.errors import StartupError
 from splitserve.worker.cores import cpu_limit, usable_cores
 
 _WITHOUT_LIMIT = 4  # a container that has none sees every core of its machine
-_PROCESS_BYTES = 512 << 20  # the chart allows as much
+_PROCESS_BYTES = 768 << 20  # with a large vocabulary and its grammar compiler; as in the chart
 _MEMORY_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
