@@ -21,7 +21,7 @@ _SCRAPE_S = 30
 class Assignment(NamedTuple):
     """What the parent gives a process at its start."""
 
-    config: Config  # with the ports settled, and with this process's share of the limits
+    config: Config  # with the ports settled, and with this process's share of the connections
     trace_origin: TraceOrigin | None
     was_ready: bool  # the router was, so its start is over and no absent worker is awaited
 

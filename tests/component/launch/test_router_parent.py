@@ -45,10 +45,10 @@ def test_a_router_starts_again_on_the_port_of_connections_that_it_has_just_close
     assert check_port(HOST, port, "") == port
 
 
-def test_each_process_gets_its_share_of_the_limits():
-    config = Config(http_port=0, grpc_port=0, max_connections=100, max_queued_requests=2)
+def test_each_process_gets_its_share_of_the_connections():
+    config = Config(http_port=0, grpc_port=0, max_connections=100)
     with router_parent(config, 4) as parent:
-        assert (parent.config.max_connections, parent.config.max_queued_requests) == (25, 1)
+        assert parent.config.max_connections == 25
 
 
 async def test_long_lines_of_two_processes_do_not_mix(capfd):

@@ -22,7 +22,6 @@ from splitserve.router.telemetry.recorder import begin_trace
 from splitserve.rpc.network import reserved_port
 
 logger = logging.getLogger(__name__)
-_DIVIDED = ("max_connections", "max_queued_requests")
 _COLLECT_S, _RENDER_S = 2, 20
 _REAP_S = 5
 
@@ -34,7 +33,7 @@ def router_parent(config: Config, count: int) -> Iterator["RouterParent"]:
         reserved_port(config.host, config.grpc_port, "--grpc-port") as grpc_port,
     ):
         settled = {"http_port": http_port, "grpc_port": grpc_port, "api_server_count": count}
-        settled |= {name: math.ceil(getattr(config, name) / count) for name in _DIVIDED}
+        settled["max_connections"] = math.ceil(config.max_connections / count)
         yield RouterParent(config.model_copy(update=settled), count)
 
 
