@@ -55,6 +55,10 @@ class Generation:
         self._precopy: Generation | None = None
         self._precopied_blocks: int | None = None  # that it had when its pre-copy ended
 
+    @property
+    def runs_in_place(self) -> bool:
+        return self.running and self.assignment is not None and not self.assignment.decode.draining
+
     async def keep_running(self, assigner: Assigner, parent: "Generation | None") -> None:
         """A parent has computed all but this one's last token. It starts where those blocks are."""
         if self.finish_reason:

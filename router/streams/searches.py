@@ -24,6 +24,10 @@ class Search(Protocol):
     def last(self) -> Generation:
         """It names the worker that finished, and those lost on the way."""
 
+    @property
+    def is_steady(self) -> bool:
+        """It has nothing to start, resume or move. Most of its tokens find it so."""
+
     async def advance(self, assigner: Assigner) -> None:
         """Start or resume whatever can be, after any change."""
 
@@ -42,6 +46,10 @@ class Draws:
         self.answers = [Answer(request, changed, i, tokenizer) for i in range(request.sampling.n)]
         self.first = self.last = self.answers[0]
         self.first.parks = len(self.answers) > 1
+
+    @property
+    def is_steady(self) -> bool:
+        return len(self.answers) == 1 and self.first.runs_in_place
 
     async def advance(self, assigner: Assigner) -> None:
         turn = TimeSlice()
@@ -63,6 +71,8 @@ class BeamSearch:
 
     A beam inherits its parent's blocks. The answers get their tokens when the search has ended.
     """
+
+    is_steady = False
 
     def __init__(self, request: Subrequest, changed: asyncio.Event, tokenizer: Tokenizer) -> None:
         sampling = request.sampling

@@ -67,7 +67,8 @@ class Stream(ABC):
             self._on_placed()
             while not self._has_caught_up():
                 await changed.wait()
-                await self._wake(turn)
+                if self._wake():
+                    await self._advance(turn)
             yield None
             order = self._replay_order()
             changed.set()
@@ -83,7 +84,8 @@ class Stream(ABC):
                             await turn.pass_if_over()
                 if unfinished:
                     await changed.wait()
-                    await self._wake(turn)
+                    if self._wake():
+                        await self._advance(turn)
                     order = every_answer
         except ResumedElsewhereError:
             raise
@@ -95,13 +97,14 @@ class Stream(ABC):
                 search.close()
             self._on_end(outcome if unfinished or outcome == "failed" else "finished")
 
-    async def _wake(self, turn: TimeSlice) -> None:
+    def _wake(self) -> bool:
+        """Says whether any search needs to advance."""
         self._changed.clear()
-        turn.begin()
         self._on_wake()
-        await self._advance(turn)
+        return len(self._searches) > 1 or not self._searches[0].is_steady
 
     async def _advance(self, turn: TimeSlice) -> None:
+        turn.begin()
         for search in self._searches:
             await search.advance(self._assigner)
             if len(self._searches) > 1:

@@ -96,6 +96,8 @@ def _describe(operation: Operation) -> dict[str, Any]:
     parameters += [
         {"name": name, "in": "query", "schema": schema} for name, schema in operation.query.items()
     ]
+    if "text/event-stream" in operation.media_types:
+        parameters.append({"name": "Last-Event-ID", "in": "header", "schema": {"type": "string"}})
     content = {
         kind: {"schema": {"type": "object" if kind == "application/json" else "string"}}
         for kind in operation.media_types
