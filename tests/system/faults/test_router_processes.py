@@ -21,6 +21,7 @@ from support.traffic import Router
 from support.waiting import until
 
 PROMPT = random_prompt(70, 0)
+LONG = {"max_tokens": 40, "allowed_token_ids": list(range(70, 90))}  # each is a whole character
 OWN_CONNECTION = [("grpc.use_local_subchannel_pool", 1)]
 
 
@@ -79,6 +80,19 @@ async def pod_of(cluster, redis_server, *flags):
 async def complete(client, **fields):
     body = {"prompt": PROMPT, "max_tokens": 3} | GREEDY | fields
     return (await client.post("/v1/completions", json=body)).raise_for_status().json()
+
+
+async def stream(client, headers=None):
+    """Each event's text and id."""
+    body = {"prompt": PROMPT, "stream": True} | GREEDY | LONG
+    async with client.stream("POST", "/v1/completions", json=body, headers=headers) as reply:
+        text = ""
+        async for line in reply.raise_for_status().aiter_lines():
+            if line.startswith("data: {"):
+                text = "".join(each["text"] for each in json.loads(line[6:])["choices"])
+            elif line.startswith("id: "):
+                yield text, line[4:]
+                text = ""
 
 
 async def read(client):
@@ -162,16 +176,28 @@ async def test_its_processes_share_the_work_and_are_replaced_and_drained(
     assert len(ids) == 7 and len(set(ids)) == 1
 
 
-async def test_a_hung_process_is_killed_and_none_outlives_the_parent(tiny, redis_server):
+async def test_a_hung_process_is_killed_its_stream_resumes_and_none_outlives_the_parent(
+    tiny, redis_server
+):
     async with (
         cluster_of(tiny, ["colocated-0"]) as cluster,
         pod_of(cluster, redis_server, "--liveness-timeout-s", 2) as pod,
     ):
-        (hung, _), (other, client) = sorted((await pod.clients()).items(), key=lambda c: c[0].pid)
-        hung.suspend()
-        assert list((await read(client)).workers) == ["colocated-0"]
-        await until(lambda: not still_running([hung]))
-        await pod.router.same()
+        (hung, first), (other, second) = sorted(
+            (await pod.clients()).items(), key=lambda pair: pair[0].pid
+        )
+        whole = await complete(second, **LONG)
+        brake, events = Brake(cluster.workers["colocated-0"], after_steps=6), []
+        with pytest.raises(httpx.TransportError):
+            async for event in stream(first):
+                events.append(event)
+                if len(events) == 1:
+                    hung.suspend()
+                    assert list((await read(second)).workers) == ["colocated-0"]
+        brake.release()
+        async with httpx.AsyncClient(base_url=pod.router.url, timeout=60, verify=False) as new:
+            events += [event async for event in stream(new, {"last-event-id": events[-1][1]})]
+        assert "".join(text for text, _ in events) == whole["choices"][0]["text"]
         assert "killing router process 0" in pod.router.output and still_running([other])
 
         await until(lambda: len(pod.parent.children()) == 2 and hung not in pod.parent.children())
