@@ -4,6 +4,8 @@ import math
 
 LONG_SHARE = 0.25  # of a step's prefill budget, which long prompts keep while a short one waits
 SHARED_STEP = 0.25  # of it, which is all that a step takes while tenants share the worker
+FLOOD_WAIT_MS = 1000  # a tenant whose prompts wait longer is flooding the worker
+FLOOD_MEMORY_MS = 10_000  # and is taken to go on for so long
 _KEPT_SHARE = 1 / 16  # of the running slots
 
 

@@ -17,7 +17,7 @@ from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import SchedulerLimits
 
 _CREDIT_STEPS = 8  # for which a tenant that has been quiet goes first
-_PRESENCE_MS = 60_000  # for which a tenant is expected back
+PRESENCE_MS = 60_000  # for which a tenant is expected back
 _PROMOTION_PERIOD = 8  # of so many of a tenant's admissions, one promotes an overdue sequence
 _FIRST_PRIORITY = -(2**63)
 _within_tenant = attrgetter("request_priority", "due_ms", "arrival")
@@ -135,7 +135,7 @@ class FairQueue:
 
     def is_shared(self, now_ms: float) -> bool:
         """Whether more than one tenant has had work here lately."""
-        self._present_until_ms |= dict.fromkeys([*self.slots, *self._queues], now_ms + _PRESENCE_MS)
+        self._present_until_ms |= dict.fromkeys([*self.slots, *self._queues], now_ms + PRESENCE_MS)
         return sum(until_ms > now_ms for until_ms in self._present_until_ms.values()) > 1
 
     def express_tokens(self, prompts: list[Sequence], streams: int, prefill_budget: int) -> int:

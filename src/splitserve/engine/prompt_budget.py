@@ -29,7 +29,7 @@ class PromptBudget:
         self._prompts = prompts
         self._now_ms = now_ms
         self._tokens = max(self._queue.limits.max_num_batched_tokens - len(scheduled.chunks), 0)
-        self._prefill_tokens = self._prefill_limit()  # of those, for chunks of several tokens
+        self.prefill_tokens = self._prefill_limit()  # of those, for chunks of several tokens
         self._long_tokens: int | None = None  # of those, for long prompts; set by the first
         self._spare_samples = SPARE_SAMPLES
 
@@ -59,7 +59,7 @@ class PromptBudget:
 
     def _admit(self) -> bool:
         may_fork = self._tokens > 0
-        may_prefill = may_fork and self._prefill_tokens > 0
+        may_prefill = may_fork and self.prefill_tokens > 0
         if not self._admission.admit(self._scheduled, self._now_ms, may_fork, may_prefill):
             return False
         self._prompts.append(self._admission.running[-1])
@@ -69,19 +69,19 @@ class PromptBudget:
         pending = len(sequence.tokens) - sequence.computed
         if pending <= 1:  # it costs no more than a stream
             return min(pending, sequence.capacity - sequence.computed)
-        if not self._prefill_tokens:
+        if not self.prefill_tokens:
             return 0
         self._cache.catch_up(sequence)
         if self._cache.is_being_computed(sequence, sequence.computed, self._scheduled):
             return 0
-        room = min(self._tokens, self._prefill_tokens)
+        room = min(self._tokens, self.prefill_tokens)
         count = min(min(len(sequence.tokens), sequence.capacity) - sequence.computed, room)
         if count and not sequence.is_short_prompt:
             if self._long_tokens is None:
                 self._long_tokens = self._long_limit(sequence, next_turn, room)
             count = min(count, self._long_tokens)
             self._long_tokens -= count
-        self._prefill_tokens -= count
+        self.prefill_tokens -= count
         return count
 
     def _long_limit(self, first_long: Sequence, next_turn: int, room: int) -> int:

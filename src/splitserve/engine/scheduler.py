@@ -1,13 +1,17 @@
 """Decides each step: every stream gets a token, and prompts share the rest of the budget.
 
 A stream is a sequence that is decoding. `admission` decides who runs, `prompt_budget` cuts prompts
-into chunks, and `step_results` applies what a step has sampled.
+into chunks, `flood_guard` makes a flood give way to chats, and `step_results` applies what a step
+has sampled.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 
 from splitserve.core.cache_layout import BlockSlot
+from splitserve.core.costs import StepCost
 from splitserve.engine.admission import SlotAdmission
+from splitserve.engine.flood_guard import FloodGuard
 from splitserve.engine.kv_cache import KVCache
 from splitserve.engine.prompt_budget import PromptBudget
 from splitserve.engine.sequence import Event, SampleFault, Score, Sequence, State
@@ -18,8 +22,12 @@ _NO_FAULTS: Mapping[int, SampleFault] = {}
 
 
 class Scheduler:
-    def __init__(self, cache: KVCache, limits: SchedulerLimits) -> None:
+    def __init__(
+        self, cache: KVCache, limits: SchedulerLimits, cost: StepCost | None = None
+    ) -> None:
+        """Without a `cost` it cannot size steps by their time, and no flood gives way."""
         self.cache = cache
+        self._guard = FloodGuard(cost) if cost else None
         self._admission = SlotAdmission(cache, limits)
         self._queue = self._admission.queue
         self.running = self._admission.running
@@ -37,6 +45,8 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """The caller has checked that the sequence, at its longest, fits in the cache."""
         self._admission.add(sequence)
+        if self._guard:
+            self._guard.add(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """The one way out, whatever the cause. Calling it again does nothing."""
@@ -49,8 +59,8 @@ class Scheduler:
     def schedule(self, now_ms: float) -> SchedulerOutput | None:
         """The next step, or None if nothing can run. Each is handed to `update` in turn.
 
-        Every stream gets its token, with no look at the limits: a sequence becomes a stream only
-        in a step that has room for it beside all the others, so they always fit.
+        Streams get their tokens with no look at the limits: a sequence becomes a stream only in
+        a step that has room for it beside all the others, even those that rest, so they always fit.
         """
         admission = self._admission
         self.cache.pool.set_clock(now_ms)
@@ -78,7 +88,11 @@ class Scheduler:
                 scheduled.chunks.append((sequence, known - 1, known, 1))
             elif sequence.state is State.RUNNING and known > sequence.computed:
                 prompts.append(sequence)
-        PromptBudget(admission, self.cache, scheduled, prompts, now_ms).spend(not is_full)
+        guard = self._guard
+        if guard and guard.watch(prompts, self.limits.max_num_batched_tokens, now_ms):
+            self._share_with_flood(guard, scheduled, prompts, not is_full, now_ms)
+        else:
+            PromptBudget(admission, self.cache, scheduled, prompts, now_ms).spend(not is_full)
         if not scheduled.chunks:
             return self.schedule(now_ms) if is_full and admission.grow_stalled_lease() else None
         self._launch(scheduled)
@@ -122,6 +136,30 @@ class Scheduler:
         """Compute locally instead, in other blocks: a read may still land in the reserved ones."""
         if sequence.state is State.FILLING:
             self._admission.requeue(sequence)
+
+    def _share_with_flood(
+        self,
+        guard: FloodGuard,
+        scheduled: SchedulerOutput,
+        prompts: list[Sequence],
+        may_admit: bool,
+        now_ms: float,
+    ) -> None:
+        """The flood's streams are taken out last, so that the budget has left room for them."""
+        streams = len(scheduled.chunks)
+        if chats := guard.chats_to_run_alone(prompts, self.running):
+            budget = PromptBudget(self._admission, self.cache, scheduled, chats, now_ms)
+            budget.prefill_tokens = math.ceil(self.limits.max_num_batched_tokens / 2)
+            budget.spend(may_admit=False)
+            if len(scheduled.chunks) > streams:
+                guard.thin(scheduled, streams, 0)
+                return
+        budget = PromptBudget(self._admission, self.cache, scheduled, prompts, now_ms)
+        tokens = budget.prefill_tokens if prompts or self._queue.first() else 0
+        share = guard.share(scheduled, tokens, prompts[0].computed if prompts else 0)
+        budget.prefill_tokens = math.ceil(share * budget.prefill_tokens)
+        budget.spend(may_admit)
+        guard.thin(scheduled, streams, share)
 
     def _launch(self, scheduled: SchedulerOutput) -> None:
         served_tokens = dict.fromkeys(self._queue.slots, 0)

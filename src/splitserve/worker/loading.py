@@ -153,7 +153,7 @@ def _load(
     is_lru = config.kv_eviction_policy == "lru"
     policy = LRU if is_lru else EvictionPolicy(growth, config.kv_retention_share)
     cache = KVCache(blocks, layout, chain_root(fingerprint), policy)
-    engine = Engine(runner, Scheduler(cache, limits), cost)
+    engine = Engine(runner, Scheduler(cache, limits, cost), cost)
     if loader:
         drafter = loader.start(runner, engine.scheduler)
         engine.speculator = Speculator(engine.scheduler, drafter, cost, config.spec_tokens)

@@ -58,6 +58,7 @@ class VirtualFills:
             [0] * tokens, tokens, None, hashes=sequence.hashes, due_ms=sequence.due_ms
         )
         prompt.wants_fill = source.source is not None
+        prompt.tenancy = sequence.tenancy
         events = simpy.Store(env)
         lease.compute(prompt, events.put)
         while lease.has_more:

@@ -56,7 +56,7 @@ class VirtualWorker(EnginePort):
         """With `jumps`, a run of steps in which nothing but lengths change is taken as one."""
         growth = facts.cost.growth(facts.block_size, limits.max_num_batched_tokens)
         cache = KVCache(facts.total_blocks, facts.layout, policy=EvictionPolicy(growth))
-        super().__init__(Scheduler(cache, limits))
+        super().__init__(Scheduler(cache, limits, facts.cost))
         self.facts = facts
         self.tally = Counter[str]()  # of what routers and the directory would hear from it
         self.worked_until_ms = 0.0
