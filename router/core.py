@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import time
 from collections.abc import AsyncGenerator, Coroutine, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from splitserve.router.admission.keys import Keys
 from splitserve.router.admission.prompts import Prompt
 from splitserve.router.admission.quotas import RefusalError, RequestContext
 from splitserve.router.processes.siblings import Siblings
+from splitserve.router.routing.assignment import clock_ms
 from splitserve.router.routing.canary import CanarySplit
 from splitserve.router.routing.dispatch import Dispatcher
 from splitserve.router.streams.client_stream import ClientStream
@@ -97,9 +97,10 @@ class Router:
         The request is open until the block ends. With a `call`, it gets a log line and a span.
         """
         context = self._gate.open(authorization, timeout_s)
-        with contextlib.closing(context), self._reporter.reporting(context, call):
+        reporting = self._reporter.reporting(context, call)
+        with contextlib.closing(context), reporting, self._counting_overflow(context):
             with self._reporter.recording_refusal(context):
-                context.check(1, time.monotonic())  # it holds nothing yet: its upload may stall
+                self._gate.check(context)
             yield context
 
     async def read(self, context: RequestContext, body: bytes, parse: Parser[Parsed]) -> Parsed:
@@ -123,6 +124,8 @@ class Router:
         tokens = self._resume_tokens(context.tenancy.name)
         resumed = tokens.read(resume_token) if resume_token else None
         stream_id = resumed.stream.id if resumed else bytes.fromhex(context.request_id[-32:])
+        if not resumed:
+            self._refuse_if_swamped(context)
         try:
             with self._reporter.recording_refusal(context):
                 request = await self._gate.validate(prompts, sampling, context, stream_id)
@@ -134,7 +137,7 @@ class Router:
             self._reporter.count_refusal(context, "unavailable")
             raise
         try:
-            context.claim(request.answers, request.answers, time.monotonic())
+            await self._gate.claim(context, request.answers, request.answers)
         except RefusalError:
             for subrequest in request.subrequests:
                 self._reporter.record(subrequest, request.arrived_s, "refused")
@@ -184,3 +187,17 @@ class Router:
         await self.resources.aclose()
         await self._gate.close()
         await self._reporter.close()
+
+    def _refuse_if_swamped(self, context: RequestContext) -> None:
+        with self._reporter.recording_refusal(context):
+            if late := self.dispatcher.placer.overload.judge_unread(context.tenancy, clock_ms()):
+                raise RefusalError(late.cause, late.message, late.late_ms / 1e3)
+
+    @contextlib.contextmanager
+    def _counting_overflow(self, context: RequestContext) -> Iterator[None]:
+        try:
+            yield
+        except RefusalError as refusal:
+            if refusal.cause == "queue":
+                self.dispatcher.placer.overload.count_overflow(context.tenancy, clock_ms())
+            raise

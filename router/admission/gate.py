@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from splitserve.config import Config
+from splitserve.config.routing import PROCESS_QUEUE
 from splitserve.core.block_hash import PackedIds
 from splitserve.core.errors import InvalidRequestError, RouterUnavailableError
 from splitserve.core.requests.chat import Chat
@@ -18,6 +19,7 @@ from splitserve.router.admission import size_limits
 from splitserve.router.admission.grammar_trial import GrammarTrial
 from splitserve.router.admission.keys import Keys
 from splitserve.router.admission.prompts import ModelLimits, Prompt, Tokenized, tokenize
+from splitserve.router.admission.quota_exchange import QuotaExchange, key_of
 from splitserve.router.admission.quotas import Queue, RequestContext
 from splitserve.router.admission.request import (
     Subrequest,
@@ -28,6 +30,7 @@ from splitserve.router.admission.request import (
 )
 from splitserve.router.admission.retention import retention_of
 from splitserve.router.admission.shape import classify
+from splitserve.router.admission.shares import Shares
 from splitserve.router.admission.token_bans import token_bans
 from splitserve.router.admission.validation import check_sampling, with_model_defaults
 from splitserve.router.workers.registry import WorkerRegistry
@@ -49,9 +52,19 @@ _TENANT_THREADS = 4  # so that one tenant's long prompts leave threads for the o
 
 class Gate:
     def __init__(
-        self, config: Config, keys: Keys, tokenizer: Tokenizer, registry: WorkerRegistry
+        self,
+        config: Config,
+        keys: Keys,
+        tokenizer: Tokenizer,
+        registry: WorkerRegistry,
+        processes: int = 1,
     ) -> None:
-        self.queue = Queue(config.max_queued_requests)
+        most = config.max_queued_requests
+        self.queue = Queue(most or PROCESS_QUEUE, is_shared=most is not None)
+        self._exchange: QuotaExchange | None = None
+        if config.redis_url and (shares := Shares(keys.quotas, self.queue, processes)):
+            self._exchange = QuotaExchange(shares, config.redis_url, key_of(config))
+            self.queue.on_change = self._exchange.note_change
         self._long_input_tokens = config.handoff_min_tokens
         self._keys = keys
         self._tokenizer = tokenizer
@@ -66,10 +79,22 @@ class Gate:
         deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         return RequestContext(self._keys.quota(authorization), self.queue, deadline_s)
 
+    def check(self, context: RequestContext) -> None:
+        """For a request that holds nothing yet, since its upload may stall."""
+        now_s = time.monotonic()
+        context.check(1, now_s)
+        if self._exchange:
+            self._exchange.shares.check(context, now_s)
+
+    async def claim(self, context: RequestContext, answers: int, places: int) -> None:
+        if self._exchange:
+            await self._exchange.wait_for_room(context, answers, places)
+        context.claim(answers, places, time.monotonic())
+
     async def parse(
         self, context: RequestContext, body: bytes, parse: Parser[Parsed], ignored: set[str]
     ) -> Parsed:
-        context.claim(1, 1 + len(body) // _PLACE_BYTES, time.monotonic())
+        await self.claim(context, 1, 1 + len(body) // _PLACE_BYTES)
         if len(body) <= _INLINE_BYTES:
             return parse(body, ignored)
         if len(body) > _LARGE_BYTES:
@@ -146,6 +171,8 @@ class Gate:
 
     async def close(self) -> None:
         await self._trial.close()
+        if self._exchange:
+            await self._exchange.close()
 
     def _limits(self) -> ModelLimits:
         if not self._registry.takes_work:

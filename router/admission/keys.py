@@ -8,6 +8,8 @@ from splitserve.core.tenancy import DEFAULT_TENANT, Tenancy
 from splitserve.router.admission.quotas import Quota
 from splitserve.rpc.network import check_guarded, is_loopback
 
+_PROCESS_REQUESTS = 4096  # that a tenant with no `max_requests` may have open in each process
+
 
 class ForbiddenError(AuthenticationError):
     """No token would open it."""
@@ -22,10 +24,13 @@ class Keys:
         self._quotas: dict[bytes, Quota] = {}
         for name, tenant in tenants.items():
             self._quotas |= dict.fromkeys(map(_digest, tenant.api_keys), _quota(name, tenant))
-        most = Tenant.model_fields["max_requests"].default
-        self._anyone = None if tenants else Quota(Tenancy(), most)
+        self._anyone = None if tenants else Quota(Tenancy(), _PROCESS_REQUESTS)
         self._admin = _digest(config.admin_token) if config.admin_token else None
         self._is_local = is_loopback(config.host)
+
+    @property
+    def quotas(self) -> set[Quota]:
+        return {self._anyone} if self._anyone else set(self._quotas.values())
 
     def quota(self, authorization: str) -> Quota:
         if quota := self._anyone or self._quotas.get(_bearer(authorization)):
@@ -54,7 +59,8 @@ def _quota(name: str, tenant: Tenant) -> Quota:
     salt = "" if name == DEFAULT_TENANT else f"tenant {name}"
     if tenant.cache_group:
         salt = f"group {tenant.cache_group}"
-    return Quota(Tenancy(name, tenant.priority), tenant.max_requests, tenant.tokens_per_s, salt)
+    most, is_shared = tenant.max_requests or _PROCESS_REQUESTS, tenant.max_requests is not None
+    return Quota(Tenancy(name, tenant.priority), most, tenant.tokens_per_s, salt, is_shared)
 
 
 def _bearer(authorization: str) -> bytes:

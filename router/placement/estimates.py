@@ -185,10 +185,19 @@ class _Side:
         if load.late_streams and is_short_prompt(uncached_tokens, worker.chunk_tokens):
             context = load.context_tokens - load.late_context_tokens
             now = self._batch(load.streams - load.late_streams, context)
+        runs_alone = features.passes_flood and is_short_prompt(uncached_tokens, worker.chunk_tokens)
+        if runs_alone:  # in a step that has only its own tenant's streams beside it
+            own = worker.account.streams_of(features.tenancy)
+            now = self._batch(own, load.context_tokens * own / max(load.streams, 1))
+            wait_ms = min(load.backlog_ms, cost.predict_ms(1, 0))
+            self.load = load = load._replace(
+                backlog_ms=wait_ms, short_prompt_ms=wait_ms, prompts_per_ms=0
+            )
         self._streams, self._context, self.step_ms = now
         # The prompt tokens in a step beside them. Where they fill it, one of them ends first.
         left_tokens = max(worker.chunk_tokens - self._streams, 1)
-        self._mixed_tokens = min(worker.chunk_tokens_beside_decode, left_tokens)
+        beside_decode = worker.chunk_tokens if runs_alone else worker.chunk_tokens_beside_decode
+        self._mixed_tokens = min(beside_decode, left_tokens)
         self.prompts_per_ms = load.prompts_per_ms
         if worker.role != "prefill":
             self.prompts_per_ms += 1 / (_QUIET_STEPS * cost.predict_ms(1, 0))

@@ -66,7 +66,9 @@ class RequestFeatures:
     timeout_ms: float = math.inf
     answers: int = 1
     tenancy: Tenancy = field(default_factory=Tenancy)
+    open_answers: int = 0  # of its tenant at this router, with its own
     is_new: bool = False  # nothing of its request has been placed, so it may still be refused
+    passes_flood: bool = False  # another tenant floods the workers, and gives way to its chats
     prefers_handoff: bool = False
     holdings: dict[Worker, Holding] = field(default_factory=dict)
     promises: dict[Worker, int] = field(default_factory=dict)  # leading blocks under way there

@@ -11,6 +11,7 @@ from splitserve.core.traffic import Traffic
 from splitserve.router.placement.facts import KnownPrefix, RequestFeatures, RouteCandidate, Worker
 from splitserve.router.placement.lateness import Lateness, judge
 from splitserve.router.placement.load import WorkerLoad
+from splitserve.router.placement.overload import OverloadControl
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 
@@ -91,6 +92,7 @@ class Placer:
     def __init__(self, policy: Policy, rng: random.Random, index: PrefixIndex) -> None:
         self.placements = 0
         self.traffic = Traffic()
+        self.overload = OverloadControl(policy)
         self._elsewhere = Traffic()  # of that, what colocated, pooled and canary workers got
         self._policy = policy
         self._rng = rng
@@ -111,6 +113,7 @@ class Placer:
     ) -> LoadReservation | Lateness:
         for kv_key, prefix in prefixes.items():
             self._index.locate(kv_key, prefix, workers, features, now_ms)
+        features.passes_flood = self.overload.passes_flood(features.tenancy, now_ms)
         policy = self._policy if may_hand_off else replace(self._policy, handoff="never")
         route, reason = place(list(workers), features, policy, now_ms, self._rng)
         kv_key = route.decode.kv_key
@@ -121,8 +124,9 @@ class Placer:
             self._count(need)
             if route.decode.pool or route.decode.role == "colocated":
                 self._elsewhere = self._elsewhere.plus(need)
-            if late := judge(route, features, policy, now_ms):
-                if late.cause == "slo":
+            late = judge(route, features, policy, now_ms)
+            if late := late or self.overload.judge(route, features, now_ms):
+                if late.cause != "deadline":
                     self._count(Traffic(requests=1, missed=1))
                 return late
         self.placements += 1

@@ -25,6 +25,7 @@ class Policy:
     handoff_min_tokens: int = 256
     ttft_slo_ms: float = math.inf
     tpot_slo_ms: float = math.inf
+    overload_wait_ms: float = math.inf
 
     @classmethod
     def of(cls, config: Config) -> "Policy":
@@ -34,6 +35,7 @@ class Policy:
             handoff_min_tokens=config.handoff_min_tokens,
             ttft_slo_ms=config.ttft_slo_ms or math.inf,
             tpot_slo_ms=config.tpot_slo_ms or math.inf,
+            overload_wait_ms=config.overload_wait_ms,
         )
 
 

@@ -16,7 +16,8 @@ from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.quotas import RefusalError
 from splitserve.router.admission.request import Subrequest
 from splitserve.router.placement.facts import RequestFeatures, Worker
-from splitserve.router.placement.placer import Lateness, Placer
+from splitserve.router.placement.lateness import Lateness
+from splitserve.router.placement.placer import Placer
 from splitserve.router.placement.policy import Policy
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 from splitserve.router.routing.assignment import Assignment, clock_ms
@@ -176,6 +177,7 @@ class Dispatcher:
             timeout_ms=math.inf if deadline_s is None else deadline_s * 1e3 - clock_ms(),
             answers=sampling.n if known_tokens == len(request.prompt_ids) else 1,
             tenancy=request.context.tenancy,
+            open_answers=request.context.quota.open_answers,
             is_new=not request.context.is_placed,
             prefers_handoff=sampling.prefer_handoff,
         )

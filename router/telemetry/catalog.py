@@ -112,7 +112,7 @@ ADMISSION = MetricGroup(
         "refusals": _spec(
             Counter,
             "Requests refused before any work. The causes are `rate`, `concurrency`, `queue`, "
-            "`deadline`, `slo` and `unavailable`.",
+            "`deadline`, `slo`, `overload` and `unavailable`.",
             "tenant",
             "cause",
         ),

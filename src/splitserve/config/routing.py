@@ -6,6 +6,8 @@ from pydantic import Field
 
 from splitserve.config.fields import WHOLE, Amount, Positive, Settings, Trait, setting
 
+PROCESS_QUEUE = 1024  # with no `max_queued_requests`
+
 
 class RoutingSettings(Settings):
     """Routing and admission"""
@@ -17,8 +19,12 @@ class RoutingSettings(Settings):
     is refused."""
     tpot_slo_ms: Amount | None = setting(None, Trait.GUARD)
     """The same for a stream's mean time between tokens."""
-    max_queued_requests: Positive = 1024
-    """The most answers at one router that may await their first token."""
+    overload_wait_ms: Amount = 5000
+    """With no `ttft_slo_ms`: the longest predicted wait with which a request is accepted, once its
+    tenant's queue has kept growing for 10 s."""
+    max_queued_requests: Positive | None = None
+    """The most answers that may await their first token, at all routers together. Default: 1,024 in
+    each router process."""
     max_request_bytes: Annotated[int, Field(ge=1024, le=2**30), WHOLE] = 8 * 2**20
     """The largest HTTP body or gRPC request. The default is 8 MiB."""
     api_server_count: Annotated[int, Field(ge=1, le=256), WHOLE] | None = None

@@ -58,8 +58,8 @@ Origin = Annotated[str, AfterValidator(_as_browsers_send)]
 class Tenant(Entry):
     """A tenant
 
-    Each entry of `tenants` describes the callers who hold some API keys. Each router applies the
-    quotas by itself.
+    Each entry of `tenants` describes the callers who hold some API keys. Its quotas hold across
+    all routers that share a Redis.
     """
 
     api_keys: tuple[Secret, ...] = Field(min_length=1, repr=False)
@@ -68,8 +68,9 @@ class Tenant(Entry):
     """The priority of its requests."""
     tokens_per_s: Amount | None = None
     """Its quota of prompt, output, tokenised and detokenised tokens. Default: no limit."""
-    max_requests: Positive = 4096
-    """The most requests that it may have open. Each answer counts."""
+    max_requests: Positive | None = None
+    """The most requests that it may have open. Each answer counts. Default: 4,096 in each router
+    process."""
     cache_group: Name | None = setting(None, Trait.NAME)
     """Tenants in the same group share their cached prefixes. Default: its own."""
 

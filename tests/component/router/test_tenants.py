@@ -18,7 +18,7 @@ from splitserve.v1.decode_pb2_grpc import DecodeStub
 from splitserve.v1.inference_pb2 import GenerateRequest
 from splitserve.v1.inference_pb2_grpc import InferenceStub
 from support.checkpoints import assert_greedy, assert_logprobs
-from support.clusters import GREEDY, Brake, cluster_of, hit_tokens, random_prompt
+from support.clusters import GREEDY, Brake, cluster_of, hit_tokens, random_prompt, samples
 from support.waiting import until
 
 
@@ -217,3 +217,26 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
             assert_greedy(tiny, prompt, choice.token_ids)
             assert_logprobs(tiny, prompt, choice.logprobs, 1)
         await cluster.clean()
+
+
+async def test_a_queue_that_keeps_growing_gets_429_with_no_slo_and_what_got_in_is_served(
+    tiny, monkeypatch
+):
+    settings = {"kv_blocks": 256, "overload_wait_ms": 500}
+    async with with_tenants(tiny, {"x": {}}, ["colocated-0"], **settings) as (cluster, x):
+        placer, now_ms, asked = cluster.front.router.dispatcher.placer, clock_ms(), []
+        for module in ("routing.assignment", "routing.dispatch", "core"):
+            monkeypatch.setattr(f"splitserve.router.{module}.clock_ms", lambda: now_ms)
+        brake = Brake(cluster.workers["colocated-0"], after_steps=0)
+        while not any(task.done() for task in asked):
+            now_ms += 250  # and each brings more work than that
+            prompt = random_prompt(200, len(asked))
+            asked.append(asyncio.create_task(x.generate(prompt, max_tokens=1)))
+            await until(lambda: placer.placements == len(asked) or asked[-1].done())
+        with pytest.raises(OverloadedError, match="overload_wait_ms is 500"):
+            await asked.pop()
+        refused = await post(cluster, "x", prompt=prompt[::-1], stream=True)
+        assert refused.status_code == 429 and int(refused.headers["retry-after"]) > 1
+        brake.release()
+        assert len(await asyncio.gather(*asked)) >= 40
+        assert await samples(cluster.front, "refusals_total", "cause") == {("overload",): 2}

@@ -21,6 +21,8 @@ from splitserve.tools.planner.fills import VirtualFills, VirtualSource
 from splitserve.tools.planner.requests import SimulatedRequest, SimulatedTurn
 from splitserve.tools.planner.worker import Process, VirtualWorker
 
+_REFUSALS = {"slo": "it would miss the SLOs", "overload": "the cluster is overloaded"}
+
 
 class VirtualCluster:
     """Its clock counts milliseconds. A record has two chunks: the first token, and the rest."""
@@ -33,6 +35,7 @@ class VirtualCluster:
         self.records: list[Record] = []
         self.moves: list[tuple[float, Move]] = []  # each with its time in seconds
         self._setting, self._request_ms = setting, hardware.request_ms
+        self._open_answers = 0
         self._fills = VirtualFills(self.env, hardware.lease_ms, config.peer_timeout_s * 1e3)
 
     def run(
@@ -76,7 +79,9 @@ class VirtualCluster:
             now_s = self.env.now / 1e3
             record = Record(request.label, 0, now_s, now_s, prompt_tokens=turn.prompt_tokens)
             self.records.append(record)
+            self._open_answers += request.choices
             yield from self._serve(request, turn, record)
+            self._open_answers -= request.choices
             record.ended_s = self.env.now / 1e3
             if record.error:
                 return
@@ -85,7 +90,7 @@ class VirtualCluster:
         env, workers = self.env, self.deployment.workers
         reservation = self._place(request, turn)
         if isinstance(reservation, Lateness):
-            record.error = "refused, since it would miss the SLOs"
+            record.error = f"refused, since {_REFUSALS[reservation.cause]}"
             yield env.timeout(self._request_ms + 1e-6)
             return
         worker, source = workers[reservation.route.decode], self._source(reservation.route)
@@ -121,6 +126,7 @@ class VirtualCluster:
             longest_tokens=prompt_tokens + output_tokens,
             least_tokens=output_tokens,
             answers=request.choices,
+            open_answers=self._open_answers,
             is_new=True,
         )
         chain = request.chain[: reusable_blocks(prompt_tokens, self._setting.block_tokens)]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from splitserve.config import Config
+from splitserve.config.routing import PROCESS_QUEUE
 from splitserve.loadtest.report.display import Table, number, share
 from splitserve.loadtest.report.page import Chart, Series
 from splitserve.tools.planner.goodput import Outcome, Setup, Trial
@@ -82,10 +83,12 @@ def verdict(
         found.append(
             f"The goodputs are too high, since queues take {needed} to fill: see --requests."
         )
-    if best.goodput_per_s * (config.ttft_slo_ms or 0) > 1e3 * config.max_queued_requests:
-        found.append(
-            "At that rate a router's queue may fill: raise max_queued_requests, or add routers."
+    most_queued = config.max_queued_requests or PROCESS_QUEUE
+    if best.goodput_per_s * (config.ttft_slo_ms or 0) > 1e3 * most_queued:
+        advice = "raise max_queued_requests" + (
+            "" if config.max_queued_requests else ", or add routers"
         )
+        found.append(f"At that rate a router's queue may fill: {advice}.")
     return found
 
 

@@ -102,8 +102,8 @@ def high_tpot(window: Window, goals: Goals) -> Iterator[Finding]:
 
 
 def refusals(window: Window, goals: Goals) -> Iterator[Finding]:
-    """A router with SLOs keeps its latencies by refusing, so they alone would look well."""
-    refused = window.grown.total("refusals_total", cause="slo")
+    """A router keeps its latencies by refusing, so they alone would look well."""
+    refused = sum(window.grown.total("refusals_total", cause=c) for c in ("slo", "overload"))
     asked = refused + window.ttft.requests
     if refused > MISSED_SHARE * asked:
         side = busier_side(window)
