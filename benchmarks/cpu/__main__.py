@@ -24,6 +24,7 @@ from benchmarks.cpu.pauses import pause_rows
 from benchmarks.cpu.plan_accuracy import compare_with_real_runs
 from benchmarks.cpu.plan_speed import plan_speed_rows
 from benchmarks.cpu.policies import compare_policies
+from benchmarks.cpu.quota_cost import quota_rows
 from benchmarks.cpu.reuse import reuse_rows
 from benchmarks.cpu.role_change import role_change_rows
 from benchmarks.cpu.router_cost import router_rows
@@ -102,6 +103,7 @@ async def run(given: argparse.Namespace) -> None:
         print_figures("Faults", await pause_rows(model))
     if "overload" in parts:
         await measure_overload(model)
+        print_figures("Quotas across routers", await quota_rows())
     if "simulation" in parts:
         await compare_with_real_runs(model)
     if "planning" in parts and given.mooncake:

@@ -1,140 +1,158 @@
-"""Goodput and memory beyond capacity, and what one tenant's flood costs another."""
+"""Goodput and memory beyond capacity with no SLO, and what one tenant's flood costs another.
+
+Goodput counts the answers that are complete before their client gives up.
+"""
 
 import asyncio
+import contextlib
 import itertools
 import json
-import sys
+import time
+from collections.abc import AsyncIterator
 from dataclasses import replace
 
 import psutil
 
-from benchmarks.cpu.goodput import KINDS, chats_and_documents, slo_from, unloaded_times
-from benchmarks.cpu.race import is_refused
+from benchmarks.cpu.goodput import chats_and_documents
+from benchmarks.cpu.race import is_refused, serve
 from benchmarks.cpu.servers import splitserve, workers
 from benchmarks.table import figure, print_figures, print_table
 from splitserve.core.errors import SplitserveError
-from splitserve.loadtest.driver import Watch, drive
+from splitserve.loadtest.driver import Pacing, Watch, drive
 from splitserve.loadtest.load.outline import PlannedRequest
 from splitserve.loadtest.record import Record
-from splitserve.loadtest.summary import ATTAINMENT, Slo, Summary, percentiles, summarize_window
+from splitserve.loadtest.summary import percentiles
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 
-_WARM_S, _POINT_S, _STEP = 10, 50, 1.25
-_FACTORS = (1.5, 2, 3)
-_QUIET_SHARE, _QUIET_REQUESTS = 0.15, 80  # of the capacity, for the tenant that does not flood
-_KEYS = ("quiet", "flood")
+_TIMEOUT_S = 20  # after which a client gives up
+_ONSET_S, _STEADY_S = (
+    35,
+    20,
+)  # the queue that builds up before the first refusal takes a while to go
+_CLIENTS, _CLIENTS_WARM_S = 48, 8  # of the closed loop that finds the capacity
+_CHATS, _CHATS_PER_S = 40, 0.9
+_KEYS = ("flood", "quiet")
+
+
+class _Run:
+    """A load under way, as seen from outside."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.began_s = time.monotonic()
+
+    @property
+    def now_s(self) -> float:
+        return time.monotonic() - self.began_s
+
+    def ended_since(self, since_s: float) -> list[Record]:
+        return [record for record in self.records if record.ended_s >= since_s]
+
+    def goodput(self, since_s: float) -> tuple[float, float]:
+        """In requests and in their tokens, for each second."""
+        good = [record for record in self.ended_since(since_s) if not record.error]
+        tokens = sum((record.prompt_tokens or 0) + record.output_tokens for record in good)
+        return len(good) / (self.now_s - since_s), tokens / (self.now_s - since_s)
 
 
 async def measure_overload(model: str) -> None:
+    tenants = json.dumps({key: {"api_keys": [key]} for key in _KEYS})
     with workers(model, 1, "--kv-blocks", "2048") as flags:
-        async with splitserve("router", *flags) as router, open_target(router.url) as target:
-            unloaded = await unloaded_times(target)
-        limits = slo_from([unloaded])
-        slo = Slo(limits.ttft_ms_by_label["document"], limits.tpot_ms)
-        promises = ["--ttft-slo-ms", str(slo.ttft_ms), "--tpot-slo-ms", str(slo.tpot_ms)]
         async with (
-            splitserve("router", *flags, *promises) as router,
-            open_target(router.url) as target,
+            splitserve("router", *flags, "--tenants", tenants, "--api-server-count", "1") as router,
+            open_target(router.url, api_keys=_KEYS) as target,
         ):
-            capacity, rows = await _beyond_capacity(target, slo, 1 / unloaded.ttft_s["document"])
-        rows += await _flood_rows(flags, capacity)
-    print_figures("Overload and tenants", rows)
+            await _measure(target, router.process)
 
 
-async def _beyond_capacity(target: Target, slo: Slo, rate: float) -> tuple[float, list[list[str]]]:
-    """Capacity is the last rate at which nine in ten meet the SLOs. A refusal is a miss."""
-    points: dict[float, Summary] = {}
-
-    async def measure(rate: float) -> Summary:
-        records = await drive(target, _arrivals(rate, round(rate * (_WARM_S + _POINT_S))))
-        _check_only_refused(records)
-        counted = [record for record in records if record.planned_s >= _WARM_S]
-        points[rate] = summary = summarize_window(counted, slo, _POINT_S)
-        print(f"  {rate:.2f}/s gives {summary.goodput_per_s:.2f}/s", file=sys.stderr)
-        return summary
-
-    capacity = 0.0
-    while (await measure(rate := rate * _STEP)).attainment >= ATTAINMENT:
-        capacity = rate
-    if not capacity:
-        raise SplitserveError("even the lowest rate misses its SLOs")
-    for factor in _FACTORS:
-        before_mb = _resident_mb()
-        last = await measure(factor * capacity)
+async def _measure(target: Target, router: psutil.Process) -> None:
+    async with _running(target, _arrivals(1, 2000), Pacing(concurrency=_CLIENTS)) as run:
+        await asyncio.sleep(_CLIENTS_WARM_S + _STEADY_S)
+        capacity, _ = run.goodput(_CLIENTS_WARM_S)
+    rows = {}
+    chats = [replace(chat, tenant=1) for chat in _arrivals(_CHATS_PER_S, _CHATS, documents=0)]
+    for factor in (1, 10, 3):  # the quiet tenant comes last, so that the others have one tenant
+        onset_s, rate = _ONSET_S if factor > 1 else _CLIENTS_WARM_S, factor * capacity
+        load = _arrivals(rate, round(rate * (onset_s + _STEADY_S + 1.5 * _CHATS / _CHATS_PER_S)))
+        async with _running(target, load, Pacing(timeout_s=_TIMEOUT_S)) as run:
+            await asyncio.sleep(onset_s + _STEADY_S)
+            rows[factor] = [f"{factor}x", *_goodput_cells(run, onset_s), *_memory_cells(router)]
+            if factor == 3:
+                (_, flood_alone), since_s = run.goodput(onset_s), run.now_s
+                beside = await serve(target, chats)
+                _, flood_beside = run.goodput(since_s)
+    chats = [replace(chat, tenant=1) for chat in _arrivals(_CHATS_PER_S, _CHATS, documents=0)]
+    alone = await serve(target, [replace(chat, send_s=chat.send_s + 2) for chat in chats])
     print_table(
-        f"Goodput by load (TTFT {slo.ttft_ms:,.0f} ms, TPOT {slo.tpot_ms:.0f} ms)",
-        ["offered, /s", "of capacity", "goodput, /s", "refused", "served late"],
-        (
-            [
-                *(f"{figure:.2f}" for figure in (rate, rate / capacity, point.goodput_per_s)),
-                f"{point.errors / point.requests:.0%}",
-                f"{max(1 - point.attainment - point.errors / point.requests, 0):.0%}",
-            ]
-            for rate, point in sorted(points.items())
-        ),
+        f"Overload with no SLO (capacity {capacity:.2f}/s, clients give up after {_TIMEOUT_S} s)",
+        [
+            *("load", "goodput, /s", "tokens/s", "with the onset", "P90 TTFT, ms"),
+            *("refused", "gave up", "router, MB", "workers, MB"),
+        ],
+        (rows[factor] for factor in sorted(rows)),
     )
-    share = last.goodput_per_s / max(point.goodput_per_s for point in points.values())
-    growth = _resident_mb() / before_mb - 1
-    return capacity, [
-        figure("goodput at 3x capacity, of its peak", 100 * share, "%", 0),
-        figure("growth of router's and workers' memory in that minute", 100 * growth, "%"),
+    (p50, p90), (flooded_p50, flooded_p90) = _ttft_ms(alone), _ttft_ms(beside)
+    print_figures(
+        "A tenant's chats beside another's flood of 3x",
+        [
+            figure(f"P50 TTFT, against {p50:,.0f} ms alone", flooded_p50 / p50, "x"),
+            figure(f"P90 TTFT, against {p90:,.0f} ms alone", flooded_p90 / p90, "x"),
+            figure("the flood's tokens/s, against its own alone", flood_beside / flood_alone, "x"),
+        ],
+    )
+
+
+@contextlib.asynccontextmanager
+async def _running(
+    target: Target, load: list[PlannedRequest], pacing: Pacing
+) -> AsyncIterator[_Run]:
+    run = _Run()
+    watch = Watch(on_record=run.records.append)
+    sending = asyncio.create_task(drive(target, load, pacing, watch))
+    try:
+        yield run
+    finally:
+        watch.stop.set()
+        await sending
+    for record in run.records:
+        if record.error and not (is_refused(record) or _gave_up(record)):
+            raise SplitserveError(f"a request failed: {record.error}")
+    await asyncio.sleep(1)  # in which the workers drop what is left
+
+
+def _goodput_cells(run: _Run, since_s: float) -> list[str]:
+    ended = run.ended_since(since_s)
+    (requests, tokens), (_, overall_tokens) = run.goodput(since_s), run.goodput(0)
+    return [
+        f"{requests:.2f}",
+        *(f"{value:,.0f}" for value in (tokens, overall_tokens, _ttft_ms(ended)[1])),
+        *(f"{sum(map(test, ended)) / len(ended):.0%}" for test in (is_refused, _gave_up)),
     ]
 
 
-async def _flood_rows(flags: list[str], capacity: float) -> list[list[str]]:
-    """No SLO is set, so only the queue's limit and the workers' fairness hold the flood back."""
-    rate = _QUIET_SHARE * capacity
-    tenants = json.dumps({key: {"api_keys": [key]} for key in _KEYS})
-    async with (
-        splitserve("router", *flags, "--tenants", tenants) as router,
-        open_target(router.url, api_keys=_KEYS) as target,
-    ):
-        alone = await drive(target, _arrivals(rate, _QUIET_REQUESTS))
-        flood = _arrivals(
-            3 * capacity, round(3 * capacity * (2 * _WARM_S + _QUIET_REQUESTS / rate))
-        )
-        watch = Watch()
-        flooding = asyncio.create_task(
-            drive(target, [replace(r, tenant=1) for r in flood], watch=watch)
-        )
-        await asyncio.sleep(_WARM_S)
-        beside = await drive(target, _arrivals(rate, _QUIET_REQUESTS))
-        watch.stop.set()
-        _check_only_refused(await flooding)
-    if failed := next((record for record in alone + beside if record.error), None):
-        raise SplitserveError(f"a request of the quiet tenant failed: {failed.error}")
-    p90_ms = {
-        kind: [_p90_ms([r for r in run if kind in ("all", r.label)]) for run in (alone, beside)]
-        for kind in ("all", *KINDS)
-    }
-    print_table(
-        "P90 TTFT of a quiet tenant, ms",
-        ["requests", "alone", "beside a flood"],
-        ([kind, *(f"{ms:,.0f}" for ms in pair)] for kind, pair in p90_ms.items()),
-    )
-    ratio = p90_ms["all"][1] / p90_ms["all"][0]
-    return [figure("a quiet tenant's P90 TTFT beside a flood, against alone", ratio, "x")]
+def _memory_cells(router: psutil.Process) -> list[str]:
+    rest = [child for child in psutil.Process().children() if child != router]
+    return [
+        f"{sum(each.memory_info().rss for each in processes) / 1e6:,.0f}"
+        for processes in ([router], rest)
+    ]
 
 
-def _arrivals(rate_per_s: float, count: int) -> list[PlannedRequest]:
-    planned, pauses_s = zip(*chats_and_documents(count, rate_per_s), strict=True)
+def _arrivals(rate_per_s: float, count: int, documents: float = 0.25) -> list[PlannedRequest]:
+    planned, pauses_s = zip(*chats_and_documents(count, rate_per_s, documents), strict=True)
     times_s = itertools.accumulate(pauses_s)
     return [
         replace(request, send_s=time_s) for request, time_s in zip(planned, times_s, strict=True)
     ]
 
 
-def _p90_ms(records: list[Record]) -> float:
+def _ttft_ms(records: list[Record]) -> tuple[float, float]:
     found = percentiles(record.ttft_ms for record in records)
-    assert found
-    return found.p90
+    if not found:
+        raise SplitserveError("no request got its first token in time")
+    return found.p50, found.p90
 
 
-def _check_only_refused(records: list[Record]) -> None:
-    if failed := next((r for r in records if r.error and not is_refused(r)), None):
-        raise SplitserveError(f"a request failed: {failed.error}")
-
-
-def _resident_mb() -> float:
-    return sum(child.memory_info().rss for child in psutil.Process().children()) / 1e6
+def _gave_up(record: Record) -> bool:
+    return (record.error or "").startswith("timed out")
