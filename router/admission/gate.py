@@ -52,17 +52,13 @@ _TENANT_THREADS = 4  # so that one tenant's long prompts leave threads for the o
 
 class Gate:
     def __init__(
-        self,
-        config: Config,
-        keys: Keys,
-        tokenizer: Tokenizer,
-        registry: WorkerRegistry,
-        processes: int = 1,
+        self, config: Config, keys: Keys, tokenizer: Tokenizer, registry: WorkerRegistry
     ) -> None:
         most = config.max_queued_requests
         self.queue = Queue(most or PROCESS_QUEUE, is_shared=most is not None)
         self._exchange: QuotaExchange | None = None
-        if config.redis_url and (shares := Shares(keys.quotas, self.queue, processes)):
+        shares = Shares(keys.quotas, self.queue, config.api_server_count or 1)
+        if config.redis_url and shares:
             self._exchange = QuotaExchange(shares, config.redis_url, key_of(config))
             self.queue.on_change = self._exchange.note_change
         self._long_input_tokens = config.handoff_min_tokens
