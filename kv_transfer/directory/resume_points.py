@@ -13,9 +13,12 @@ from operator import attrgetter
 
 from splitserve.core.cache_layout import CacheLayout, block_key
 from splitserve.core.holding import ON_THE_WAY, TIERS
+from splitserve.engine.block_pool import BlockChanges
 from splitserve.engine.eviction import CacheEntry
+from splitserve.kv_transfer.directory.runs import Link
 
-Publish = Callable[[int, dict[bytes, bool]], None]
+_Changes = dict[bytes, Link | None]
+Publish = Callable[[int, _Changes], None]
 _FASTEST_FIRST = list(TIERS.values())
 
 
@@ -32,6 +35,10 @@ class _Point:
     tier: int | None = None  # as published
     window_ends: set["_Point"] = field(default_factory=set)  # whose windows begin here
 
+    @property
+    def link(self) -> Link:
+        return Link(self.parent.hash if self.parent else None, self.depth - 1)
+
 
 class ResumePoints:
     def __init__(self, layout: CacheLayout, publish: Publish) -> None:
@@ -43,10 +50,10 @@ class ResumePoints:
         self._points: dict[bytes, _Point] = {}  # by `_stem`
 
     def update(
-        self, tier: int, held: dict[bytes, bool], chains: Iterable[tuple[list[bytes], int]] = ()
+        self, tier: int, held: BlockChanges, chains: Iterable[tuple[list[bytes], int]] = ()
     ) -> None:
         """`held` has the keys that the tier has gained or lost, and `chains` their hashes."""
-        news = defaultdict[int, dict[bytes, bool]](dict)
+        news = defaultdict[int, _Changes](dict)
         changed = [point for hashes, depth in chains for point in self._add(hashes, depth, news)]
         for key, is_held in held.items():
             before = self._tier_bits.pop(key, 0)
@@ -63,9 +70,7 @@ class ResumePoints:
         for number, changes in news.items():
             self._publish(number, changes)
 
-    def _add(
-        self, hashes: list[bytes], depth: int, news: dict[int, dict[bytes, bool]]
-    ) -> list[_Point]:
+    def _add(self, hashes: list[bytes], depth: int, news: dict[int, _Changes]) -> list[_Point]:
         known = depth
         while known and _stem(hashes[known - 1]) not in self._points:
             known -= 1
@@ -83,7 +88,7 @@ class ResumePoints:
                 self._points[_stem(key)].window_ends.add(point)
             if parent:
                 parent.children.add(point)
-            news[ON_THE_WAY][block_hash] = True
+            news[ON_THE_WAY][block_hash] = point.link
             added.append(parent := point)
         return added
 
@@ -114,7 +119,7 @@ class ResumePoints:
     def _holds(self, point: _Point, group: int) -> bool:
         return point.own_keys[group] in self._tier_bits
 
-    def _judge(self, point: _Point, news: dict[int, dict[bytes, bool]]) -> None:
+    def _judge(self, point: _Point, news: dict[int, _Changes]) -> None:
         """It is as slow as the slowest tier of its own blocks and the first of each window."""
         sets = {self._tier_bits.get(key, 0) for key in (*point.own_keys, *point.window_keys)}
         tier = None
@@ -122,12 +127,12 @@ class ResumePoints:
             tier = max(map(_fastest, sets), key=_FASTEST_FIRST.index)
         if tier != point.tier:
             if point.tier is not None:
-                news[point.tier][point.hash] = False
+                news[point.tier][point.hash] = None
             if tier is not None:
-                news[tier][point.hash] = True
+                news[tier][point.hash] = point.link
             point.tier = tier
 
-    def _prune(self, point: _Point | None, news: dict[int, dict[bytes, bool]]) -> None:
+    def _prune(self, point: _Point | None, news: dict[int, _Changes]) -> None:
         """Forget the end of a chain, as far as none of its blocks is held."""
         while point and not point.children and self._points.get(_stem(point.hash)) is point:
             if any(key in self._tier_bits for key in point.own_keys):
@@ -135,7 +140,7 @@ class ResumePoints:
             for key in point.window_keys:
                 self._points[_stem(key)].window_ends.discard(point)
             del self._points[_stem(point.hash)]
-            news[ON_THE_WAY][point.hash] = False
+            news[ON_THE_WAY][point.hash] = None
             if point.parent:
                 point.parent.children.remove(point)
             point = point.parent

@@ -63,6 +63,10 @@ class RedisClient:
     def reachable(self) -> bool:
         return self._servers.reachable
 
+    @property
+    def is_cluster(self) -> bool:
+        return isinstance(self._servers, Cluster)
+
     def place_of(self, key: str) -> str:
         """The address of the key's server, as far as it is known."""
         server = self._server_of(key)
@@ -119,7 +123,7 @@ class RedisClient:
     def _failure(self, error: object) -> RedisUnavailableError:
         cause = str(error).rstrip(".") or f"no answer in {self._deadline_s:g} s"
         if isinstance(error, AskError):
-            cause = _IS_CLUSTER if isinstance(self._servers, Pipeline) else "slots keep moving"
+            cause = "slots keep moving" if self.is_cluster else _IS_CLUSTER
         elif "cluster support disabled" in cause:
             cause = _IS_NO_CLUSTER
         elif password := self._connection.password:

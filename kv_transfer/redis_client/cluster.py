@@ -49,7 +49,7 @@ class Cluster:
             return self.node_at(self._ranges[at][2])
         if not self._ranges:
             return self._failure
-        return ClusterDownError("some of the cluster's slots have no node")  # type: ignore[no-untyped-call]
+        return ClusterDownError("some of the cluster's slots have no node")
 
     def node_at(self, address: Address) -> Pipeline:
         if address not in self._pipelines:

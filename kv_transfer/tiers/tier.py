@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 
 from splitserve.core.cache_layout import BlockSlot
-from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.block_pool import BlockChanges, BlockPool
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.eviction import CacheEntry
 from splitserve.kv_transfer.pool_bytes import BlockBytes
@@ -67,7 +67,7 @@ class Tier:
         self._memory = memory
         self._block_bytes = block_bytes
         self._lock = threading.Lock()  # of the index
-        self._on_change: Callable[[dict[bytes, bool]], object] = lambda _: None
+        self._on_change: Callable[[BlockChanges], object] = lambda _: None
         self._to_save: deque[CacheEntry] = deque(maxlen=pool.total)
         self._refused: set[bytes] = set()  # in this round of saving, with the blocks after them
         self._has_work = threading.Event()
@@ -95,7 +95,7 @@ class Tier:
             return 1e3 * waited_s
         return self._usual_ms(now_s)
 
-    def start(self, on_change: Callable[[dict[bytes, bool]], object]) -> None:
+    def start(self, on_change: Callable[[BlockChanges], object]) -> None:
         """`on_change` is called from several threads."""
         self._on_change = on_change
         self._thread.start()
@@ -117,7 +117,7 @@ class Tier:
             self._note_read(began_s, time.monotonic(), entry.size)
             self._index.renew(entry, hits=1)
             if not data and self._index.drop(block_hash):
-                self._on_change({block_hash: False})
+                self._on_change({block_hash: None})
         if not data:
             self._store.delete(entry)
         return bool(data)
@@ -179,7 +179,7 @@ class Tier:
         self._store.write(entry, data)
         with self._lock:
             self._index.add(entry)
-            self._on_change({entry.hash: True})
+            self._on_change({entry.hash: entry})
         return True
 
     def _make_room(self, entry: CacheEntry) -> bool:
@@ -189,7 +189,7 @@ class Tier:
             evicted = self._index.make_room(entry.parent, entry.size)
             has_room = self._index.has_room(entry.parent, entry.size)
             if evicted:
-                self._on_change({old.hash: False for old in evicted})
+                self._on_change({old.hash: None for old in evicted})
         for old in evicted:
             self._store.delete(old)
         return has_room

@@ -231,7 +231,7 @@ class Dispatcher:
         found = await self._directory.holdings(chain, list(workers))
         if found is None:
             return None
-        return {workers[boot_id]: holding for boot_id, holding in found.items()}
+        return {workers[boot_id]: held for boot_id, held in found.items() if boot_id in workers}
 
 
 def _kind(request: Subrequest) -> tuple[str, ...]:

@@ -97,4 +97,4 @@ async def _directory_state(directory: Directory | None) -> str:
     """By a look-up like a request's, since an idle router cannot tell that Redis has frozen."""
     if not directory:
         return "off"
-    return "unreachable" if await directory.holdings([], [""]) is None else "ready"
+    return "ready" if await directory.answers() else "unreachable"

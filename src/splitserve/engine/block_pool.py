@@ -16,6 +16,8 @@ from splitserve.engine.eviction import CacheEntry, EvictionOrder, EvictionPolicy
 _BURST_MEMORY = 4  # a large allocation is forgotten after so many times its blocks
 _MAX_SUSPECTS = 1 << 16
 
+BlockChanges = dict[bytes, CacheEntry | None]  # the keys that were gained, and with None those lost
+
 
 @dataclass(frozen=True, slots=True)
 class Ledger:
@@ -37,7 +39,7 @@ class BlockPool:
         self._free = list(reversed(range(total)))  # a stack, so that few pages are ever touched
         self._idle = EvictionOrder(policy)
         self._entry_of: dict[int, CacheEntry] = {}
-        self._changes: dict[bytes, bool] = {}
+        self._changes: BlockChanges = {}
         self._twins: dict[int, CacheEntry] = {}  # blocks whose hash another block has listed
         self._burst_blocks = 0.0  # the largest recent allocation
         self._suspects: OrderedDict[bytes, None] = OrderedDict()  # the oldest first
@@ -152,8 +154,8 @@ class BlockPool:
         """If so, the chain is to be computed from `depth` on, and not filled. For any thread."""
         return depth < len(hashes) and hashes[depth] in self._suspects
 
-    def take_changes(self) -> dict[bytes, bool]:
-        """The hashes gained (True) and lost (False) since the last call."""
+    def take_changes(self) -> BlockChanges:
+        """Since the last call."""
         changes, self._changes = self._changes, {}
         return changes
 
@@ -167,11 +169,11 @@ class BlockPool:
 
     def _list(self, entry: CacheEntry) -> None:
         self.entries[entry.hash] = self._entry_of[entry.block] = entry
-        self._changes[entry.hash] = True
+        self._changes[entry.hash] = entry
 
     def _unlist(self, entry: CacheEntry) -> None:
         del self.entries[entry.hash], self._entry_of[entry.block]
-        self._changes[entry.hash] = False
+        self._changes[entry.hash] = None
 
     def _drop(self, entry: CacheEntry) -> None:
         self._unlist(entry)

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 
 from splitserve.core.block_hash import extend_hashes, reusable_blocks, salted
 from splitserve.core.cache_layout import BlockSlot, CacheLayout
-from splitserve.engine.block_pool import BlockPool
+from splitserve.engine.block_pool import BlockChanges, BlockPool
 from splitserve.engine.cache_groups import FullGroup, Group, PagedGroup, WindowGroup
 from splitserve.engine.eviction import CacheEntry, EvictionPolicy
 from splitserve.engine.sequence import Computed, Event, Reserved, Sequence
@@ -49,7 +49,7 @@ class PrefixHit(NamedTuple):
 
 
 class CacheChanges(NamedTuple):
-    held: dict[bytes, bool]  # the keys that the pool has gained (True) and lost (False)
+    held: BlockChanges
     # Hashes, and how many of them count. Only where a prefix cannot be resumed after every block.
     chains: list[tuple[list[bytes], int]]
 

@@ -16,6 +16,7 @@ from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.holding import TIERS
 from splitserve.core.tasks import first_to_end
 from splitserve.decode_worker.service import DecodeService
+from splitserve.engine.block_pool import BlockChanges
 from splitserve.engine.kv_cache import CacheChanges
 from splitserve.engine.thread import EngineThread
 from splitserve.kv_transfer.directory.publisher import Publisher
@@ -198,12 +199,12 @@ def _start_tiers(
     if stack.tiers:
         engine.scheduler.cache.tiers = stack
 
-    def on_change(tier: int, held: dict[bytes, bool]) -> None:
+    def on_change(tier: int, held: BlockChanges) -> None:
         loop.call_soon_threadsafe(publish, tier, CacheChanges(held, []))
 
     for tier in stack.tiers:
         found = tier.entries.values()
         chains = [] if engine.scheduler.cache.layout.keeps_all else stored_chains(found)
-        publish(TIERS[tier.name], CacheChanges(dict.fromkeys(tier.entries, True), chains))
+        publish(TIERS[tier.name], CacheChanges(dict(tier.entries), chains))
         tier.start(functools.partial(on_change, TIERS[tier.name]))
     return stack

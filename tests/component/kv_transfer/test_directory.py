@@ -8,11 +8,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import pytest
 
+from benchmarks.cpu.directory_load import links_of, random_chain
 from splitserve.core.block_hash import extend_hashes
 from splitserve.core.holding import ON_THE_WAY, Holding
-from splitserve.kv_transfer.directory.lookup import Directory
+from splitserve.kv_transfer.directory.layout import SEGMENT_BLOCKS, TTL_S, shards_of
+from splitserve.kv_transfer.directory.lookup import BEST_HOLDERS, Directory
 from splitserve.kv_transfer.directory.publisher import Publisher
-from splitserve.kv_transfer.directory.store import TTL_S, key_of
 from splitserve.kv_transfer.redis_client.client import RedisClient
 from splitserve.rpc.network import check_port
 from support.redis_server import RedisServer
@@ -20,6 +21,8 @@ from support.waiting import until
 
 CHAIN = extend_hashes([], b"root", range(40), 1)
 DEVICE, HOST, DISK = range(3)
+[SHARD] = shards_of(is_cluster=False)
+KEY, HEADER = SHARD.runs + "a", b"########"
 
 
 @pytest.fixture(autouse=True)
@@ -67,8 +70,8 @@ async def published(url, blocks):
         yield directory, publisher
 
 
-def leading(blocks):
-    return {block_hash: i < blocks for i, block_hash in enumerate(CHAIN)}
+def leading(blocks, chain=CHAIN):
+    return dict.fromkeys(chain) | links_of(chain[:blocks])
 
 
 def on_device(blocks):
@@ -87,11 +90,10 @@ async def test_a_lookup_gives_each_workers_longest_prefix(redis_server):
         for held in (2, 17, 39, 40, 23, 0):
             publisher.update(DEVICE, leading(held))
             await holds(directory, on_device(held))
-        await holds(directory, {}, boot_ids=[])
         await holds(directory, {}, chain=[])
-        assert redis_server.client.hkeys(key_of("a")) == [b""]
-        assert 0 < redis_server.client.ttl(key_of("a")) <= TTL_S
-    assert redis_server.client.keys() == []
+        assert redis_server.client.hkeys(KEY) == [HEADER]
+        assert 0 < redis_server.client.ttl(KEY) <= TTL_S
+    assert not redis_server.client.exists(KEY)
 
 
 async def test_a_block_is_listed_in_the_fastest_tier_that_has_it(redis_server):
@@ -129,46 +131,46 @@ async def test_a_workers_holding_does_not_depend_on_the_one_before(redis_server)
 async def test_a_large_cache_is_published_in_slices(redis_server):
     chain, client = extend_hashes([], b"other", range(20_000), 1), redis_server.client
     async with published(redis_server.url, 0) as (directory, publisher):
-        publisher.update(DISK, dict.fromkeys(chain, True))
+        publisher.update(DISK, links_of(chain))
         sizes = [0]
-        while sizes[-1] <= len(chain):
-            sizes.append(client.hlen(key_of("a")))
+        while sizes[-1] <= len(chain) / SEGMENT_BLOCKS:
+            sizes.append(client.hlen(KEY))
             await asyncio.sleep(0)
-        assert max(after - before for before, after in itertools.pairwise(sizes)) <= 2000
+        assert max(after - before for before, after in itertools.pairwise(sizes)) <= 128
         await holds(directory, {"a": Holding(len(chain), 0, DISK)}, chain=chain)
 
 
 async def test_a_worker_publishes_afresh_after_a_flush_or_a_restart(redis_server):
     async with published(redis_server.url, 9) as (directory, publisher):
         redis_server.client.flushall()
-        publisher.update(DEVICE, {CHAIN[9]: True})
+        publisher.update(DEVICE, links_of(CHAIN[:10], 9))
         await holds(directory, on_device(10))
         redis_server.stop()
         assert await directory.holdings(CHAIN, ["a"]) is None
-        assert not directory.reachable
-        publisher.update(DEVICE, {CHAIN[10]: True})
+        assert not await directory.answers()
+        publisher.update(DEVICE, links_of(CHAIN[:11], 10))
         redis_server.start()
         await holds(directory, on_device(11))
-        assert directory.reachable
+        assert await directory.answers()
 
 
 async def test_a_worker_publishes_afresh_over_an_older_snapshot(redis_server):
     async with published(redis_server.url, 30) as (directory, publisher):
-        snapshot = redis_server.client.dump(key_of("a"))
+        snapshot = redis_server.client.dump(KEY)
         publisher.update(DEVICE, leading(9))
         await holds(directory, on_device(9))
-        redis_server.client.restore(key_of("a"), 0, snapshot, replace=True)
+        redis_server.client.restore(KEY, 0, snapshot, replace=True)
         await holds(directory, on_device(9))
 
 
 async def test_entries_expire_once_their_worker_stops_refreshing_them(redis_server, monkeypatch):
-    monkeypatch.setattr("splitserve.kv_transfer.directory.publisher.TTL_S", 1)
+    monkeypatch.setattr("splitserve.kv_transfer.directory.writer.TTL_S", 1)
     async with published(redis_server.url, 9) as (directory, publisher):
-        writes = redis_server.client.hget(key_of("a"), "")
-        await until(lambda: redis_server.client.hget(key_of("a"), "") != writes)
+        writes = redis_server.client.hget(KEY, HEADER)
+        await until(lambda: redis_server.client.hget(KEY, HEADER) != writes)
         publisher._task.cancel()
         await holds(directory, {})
-        assert redis_server.client.keys() == []
+        await until(lambda: redis_server.client.keys() == [])
 
 
 async def test_a_connection_that_redis_closed_while_idle_costs_no_lookup(redis_server, unhurried):
@@ -207,7 +209,7 @@ async def test_a_stall_of_the_event_loop_is_no_outage(redis_server, monkeypatch)
     async with published(redis_server.url, 9) as (directory, _):
         asyncio.get_running_loop().call_soon(time.sleep, 0.5)
         assert await directory.holdings(CHAIN, ["a"]) == on_device(9)
-        assert directory.reachable
+        assert await directory.answers()
 
 
 async def test_a_burst_shares_one_connection_though_some_callers_leave(redis_server, unhurried):
@@ -254,7 +256,7 @@ async def test_wrong_credentials_give_one_warning_each_side(
         for _ in range(3):
             assert await directory.holdings(CHAIN, ["a"]) is None
         await until(lambda: sum(failures.count(side) >= 3 for side in set(failures)) == 2)
-        assert not directory.reachable
+        assert not await directory.answers()
     assert [cause in message for message in caplog.messages] == [True, True]
     assert "hunter" not in caplog.text
 
@@ -262,8 +264,110 @@ async def test_wrong_credentials_give_one_warning_each_side(
 async def test_a_lookup_goes_back_to_the_last_block_that_a_worker_can_resume_after(redis_server):
     chain = extend_hashes([], b"root", range(300), 1)
     async with published(redis_server.url, 0) as (directory, publisher):
-        publisher.update(ON_THE_WAY, dict.fromkeys(chain, True))
-        publisher.update(DEVICE, {chain[9]: True, chain[299]: True})
+        publisher.update(ON_THE_WAY, links_of(chain))
+        publisher.update(DEVICE, links_of(chain[:10], 9) | links_of(chain, 299))
         await holds(directory, on_device(300), chain=chain)
         for shared, blocks in (299, 10), (75, 10), (74, 10), (11, 10), (10, 10), (9, 0), (1, 0):
             await holds(directory, on_device(blocks), chain=chain[:shared])
+
+
+async def test_a_worker_publishes_afresh_if_redis_evicts_any_one_key(redis_server):
+    async with published(redis_server.url, 9) as (directory, _):
+        for key in (KEY, *SHARD.index_keys):
+            assert redis_server.client.delete(key)
+            await holds(directory, on_device(9), boot_ids=[])
+
+
+async def test_changes_during_an_outage_are_published_after_it(redis_server, caplog):
+    async with published(redis_server.url, 30) as (directory, publisher):
+        redis_server.client.config_set("min-replicas-to-write", 1)
+        publisher.update(DEVICE, leading(12))
+        await until(lambda: "not published" in caplog.text)
+        redis_server.client.config_set("min-replicas-to-write", 0)
+        await holds(directory, on_device(12))
+
+
+@asynccontextmanager
+async def crowd_of(url, workers, chain):
+    """Publishers that all hold the chain."""
+    async with AsyncExitStack() as stack:
+        directory = await stack.enter_async_context(closing(Directory(url)))
+        fleet = {
+            f"worker-{number:02}": Publisher(url, f"worker-{number:02}")
+            for number in range(workers)
+        }
+        for publisher in fleet.values():
+            stack.push_async_callback(publisher.close)
+            publisher.update(DEVICE, links_of(chain))
+        whole = Holding(len(chain), len(chain), DEVICE)
+        await holds(directory, dict.fromkeys(fleet, whole), fleet, chain)
+        yield directory, fleet
+
+
+async def test_of_a_crowd_it_gives_a_varying_few_and_those_that_are_named(redis_url, unhurried):
+    async with crowd_of(redis_url, 20, CHAIN) as (directory, fleet):
+        answers = [await directory.holdings(CHAIN, ["worker-07"]) for _ in range(200)]
+        assert all("worker-07" in each and 1 < len(each) <= 1 + BEST_HOLDERS for each in answers)
+        assert set().union(*answers) == set(fleet)
+
+
+async def test_a_lookup_costs_as_many_commands_in_a_larger_crowd(redis_server, unhurried):
+    counts = []
+    for workers in (12, 60):
+        async with crowd_of(redis_server.url, workers, chain := random_chain(200)) as (
+            directory,
+            fleet,
+        ):
+            for publisher in fleet.values():
+                publisher._task.cancel()
+            await directory.holdings(chain)  # behind the last writes
+            redis_server.client.config_resetstat()
+            assert await directory.holdings(chain + random_chain(300))
+            counts.append(redis_server.client.info("stats")["total_commands_processed"])
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize(("own_blocks", "has_others"), [(SEGMENT_BLOCKS, False), (2, True)])
+async def test_the_one_of_a_crowd_that_has_a_conversation_is_found(
+    redis_server, unhurried, own_blocks, has_others
+):
+    system_prompt = random_chain(SEGMENT_BLOCKS + 5)
+    chain = system_prompt + random_chain(own_blocks)
+    async with crowd_of(redis_server.url, 30, system_prompt) as (directory, fleet):
+        fleet["worker-07"].update(DEVICE, links_of(chain))
+        if has_others:
+            fleet["worker-07"].update(DEVICE, links_of(system_prompt + random_chain(3)))
+
+        async def is_always_found():
+            answers = [await directory.holdings(chain + random_chain(9)) for _ in range(20)]
+            whole = Holding(len(chain), len(chain), DEVICE)
+            return all(each.get("worker-07") == whole for each in answers)
+
+        await until(is_always_found)
+
+
+async def test_the_living_sweep_dead_workers_out_of_the_index(redis_server):
+    client, (holders, crowds) = redis_server.client, SHARD.index_keys
+    async with crowd_of(redis_server.url, 12, CHAIN) as (directory, fleet):
+        dead = list(fleet)[1:]
+        for boot_id in dead:
+            fleet[boot_id].update(DEVICE, links_of(random_chain(50 * SEGMENT_BLOCKS)))
+        await until(lambda: client.hlen(holders) == 2 + 50 * len(dead))
+        for boot_id in dead:
+            fleet[boot_id]._task.cancel()
+            client.pexpire(SHARD.runs + boot_id, 200)
+        await until(lambda: (client.hlen(holders), client.zcard(crowds)) == (2, 2))
+        await holds(directory, {"worker-00": Holding(40, 40, DEVICE)}, boot_ids=[])
+
+
+async def test_chains_spread_over_a_clusters_nodes(redis_cluster):
+    async with published(redis_cluster.url, 9) as (directory, publisher):
+        chains = [random_chain(70) for _ in range(120)]
+        for chain in chains:
+            publisher.update(DEVICE, links_of(chain))
+        for chain in chains:
+            await holds(directory, on_device(70), boot_ids=[], chain=chain)
+        for node in redis_cluster.nodes:
+            assert sum(map(node.client.hlen, node.client.keys("*:holders"))) > 30
+        redis_cluster.flush()
+        await holds(directory, on_device(9))

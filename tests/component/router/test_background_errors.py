@@ -10,8 +10,9 @@ from splitserve.config import Config
 from splitserve.core.errors import UnavailableError
 from splitserve.decode_worker import service
 from splitserve.engine.sequence import Failed, GenerationParams, Sequence, Token
+from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.kv_transfer.directory.publisher import Publisher
-from splitserve.kv_transfer.directory.store import key_of
+from splitserve.kv_transfer.directory.runs import Link
 from splitserve.router.streams.answer import Answer
 from splitserve.router.streams.shadow import Shadow
 from splitserve.router.workers.connection import WorkerConnection
@@ -130,10 +131,12 @@ async def test_periodic_work_goes_on_after_an_error(tiny, fail, caplog, owner, n
 
 
 async def test_a_publisher_starts_afresh_after_an_error(redis_server, fail, caplog):
-    fail(Publisher, "_publish")
+    fail(Publisher, "_write")
     publisher = Publisher(redis_server.url, "boot")
-    publisher.update(0, {b"a" * 32: True})
-    await until(lambda: redis_server.client.hexists(key_of("boot"), b"a" * 12), 20)
+    publisher.update(0, {b"a" * 32: Link(None, 0)})
+    directory = Directory(redis_server.url)
+    await until(lambda: directory.holdings([b"a" * 32]), 20)
+    await directory.close()
     await publisher.close()
     assert "unforeseen" in caplog.text
 

@@ -110,7 +110,7 @@ async def test_up_restarts_its_redis_and_the_workers_publish_afresh(up):
     await until(lambda: "restarting Redis: it ended with status -9" in up.output)
     await until(redis_answers)
     with redis.Redis.from_url(url) as client:
-        await until(lambda: [client.hlen(key) > 6 for key in client.scan_iter()] == [True, True])
+        await until(lambda: [client.hlen(key) > 1 for key in client.keys("*:runs:*")] == [True] * 2)
     await until(lambda: up.status()["directory"]["state"] == "ready")
     command = ["status", "--url", up.url, "--ca-certs", up.ca, "--admin-token", TOKEN]
     assert "Redis directory: ready" in (await asyncio.to_thread(run_here, *command)).stdout

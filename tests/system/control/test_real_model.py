@@ -108,7 +108,7 @@ def test_workers_have_their_own_cores_and_publish_to_redis(up):
         assert not os.sched_getaffinity(pids[0]) & os.sched_getaffinity(pids[1])
     (router,) = [process for process in up.family() if process.cmdline()[-1:] == ["router"]]
     with redis.Redis.from_url(router.environ()["SPLITSERVE_REDIS_URL"]) as client:
-        assert [client.hlen(key) > 20 for key in client.scan_iter()] == [True, True]
+        assert [client.hlen(key) > 1 for key in client.keys("*:runs:*")] == [True, True]
     assert not any("libtorch" in mapping.path for mapping in router.memory_maps())
 
 

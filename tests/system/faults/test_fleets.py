@@ -8,7 +8,8 @@ import grpc
 import pytest
 
 from splitserve.core.block_hash import chain_root, extend_hashes
-from splitserve.kv_transfer.directory.store import MEMBER_BYTES, key_of
+from splitserve.kv_transfer.directory.layout import shards_of
+from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.v1.prefill_pb2 import LeaseRequest
 from splitserve.v1.prefill_pb2_grpc import PrefillStub
 from support.checkpoints import assert_greedy, write_checkpoint
@@ -31,8 +32,14 @@ def with_redis(tiny, redis_server):
 
 async def listed(redis_server, info, prompt):
     chain = extend_hashes([], chain_root(info.fingerprint), prompt, 16)
-    members = [block_hash[:MEMBER_BYTES] for block_hash in chain]
-    await until(lambda: all(redis_server.client.hmget(key_of(info.boot_id), members)))
+    directory = Directory(redis_server.url)
+
+    async def has_all():
+        found = await directory.holdings(chain, [info.boot_id]) or {}
+        return info.boot_id in found and found[info.boot_id].blocks == len(chain)
+
+    await until(has_all)
+    await directory.close()
 
 
 async def burst(cluster, prompts, **sampling):
@@ -141,7 +148,8 @@ async def test_a_restarted_worker_keeps_no_affinity(with_redis, redis_server):
         name = (await cluster.same(prompt := random_prompt(200, 0))).route.decode_worker
         await listed(redis_server, info := await cluster[name].info(), prompt)
         await cluster[name].kill()
-        assert redis_server.client.persist(key_of(info.boot_id))  # however long the restart takes
+        key = shards_of(is_cluster=False)[0].runs + info.boot_id
+        assert redis_server.client.persist(key)  # however long the restart takes
         await cluster.add_worker(name)
         cold, again = [await cluster.same(each) for each in (random_prompt(200, 1), prompt)]
         assert again.usage.cached_tokens == 0 and "pull" not in again.route.reason
