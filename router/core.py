@@ -13,7 +13,7 @@ from splitserve.core.requests.sampling import RequestOptions, TokenIds
 from splitserve.core.tasks import first_to_end, in_thread
 from splitserve.kv_transfer.directory.lookup import Directory
 from splitserve.router.admission.gate import Gate, Parsed, Parser
-from splitserve.router.admission.keys import Keys
+from splitserve.router.admission.keys import AdmittedTenant, Keys
 from splitserve.router.admission.prompts import Prompt
 from splitserve.router.admission.quotas import RefusalError, RequestContext
 from splitserve.router.processes.siblings import Siblings
@@ -21,7 +21,7 @@ from splitserve.router.routing.assignment import clock_ms
 from splitserve.router.routing.canary import CanarySplit
 from splitserve.router.routing.dispatch import Dispatcher
 from splitserve.router.streams.client_stream import ClientStream
-from splitserve.router.streams.cursor import Cursor
+from splitserve.router.streams.cursor import Cursor, KnownOutput
 from splitserve.router.streams.resume_token import ResumeTokens
 from splitserve.router.streams.shadow import Shadow
 from splitserve.router.telemetry.client_faults import ClientFaults
@@ -55,6 +55,7 @@ class Router:
         self.directory = directory
         self._siblings = siblings
         self.resources = contextlib.AsyncExitStack()  # the adapters' own, which close with it
+        self.is_draining = False
         self._detached: set[asyncio.Task[None]] = set()
         self.dispatcher = Dispatcher(config, registry, directory)
         self.metrics = Metrics(config, registry, self.dispatcher.placer)
@@ -90,7 +91,10 @@ class Router:
 
     @contextlib.contextmanager
     def admit(
-        self, authorization: str, timeout_s: float | None = None, call: Call | None = None
+        self,
+        authorization: str | AdmittedTenant,
+        timeout_s: float | None = None,
+        call: Call | None = None,
     ) -> Iterator[RequestContext]:
         """Checks the key and the quotas before the body is read, so a flood is cheap to refuse.
 
@@ -117,9 +121,10 @@ class Router:
         sampling: RequestOptions,
         context: RequestContext,
         resume_token: str = "",
+        known: KnownOutput | None = None,
     ) -> Accepted:
         """Validates and places the request. Any error that needs no worker is raised here."""
-        if resume_token and not sampling.is_streamed:
+        if resume_token and not sampling.is_resumable:
             raise InvalidRequestError("only a stream can be resumed; set stream to true", "stream")
         tokens = self._resume_tokens(context.tenancy.name)
         resumed = tokens.read(resume_token) if resume_token else None
@@ -148,7 +153,7 @@ class Router:
         )
         if resumed:
             context.is_placed = True  # so it is not refused as too late
-            stream.resume(resumed, self.registry)
+            stream.resume(resumed, self.registry, known)
         try:
             return Accepted(await stream.start(), request.prompt_tokens, cursor)
         except RefusalError:
@@ -175,12 +180,14 @@ class Router:
         while self._detached:
             await asyncio.wait(self._detached)
 
-    def stop_copying(self) -> None:
+    def begin_drain(self) -> None:
+        """It takes up no more work of its own accord."""
+        self.is_draining = True
         if self._shadow:
             self._shadow.close()
 
     async def close(self) -> None:
-        self.stop_copying()
+        self.begin_drain()
         for task in self._detached:
             task.cancel()
         await self.finish_detached()

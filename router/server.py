@@ -123,7 +123,7 @@ async def running_router(
         async def finish(timeout_s: float) -> None:
             if not http.should_exit:
                 http.should_exit = True
-                router.stop_copying()
+                router.begin_drain()
                 grace_s = config.drain_timeout_s + _FINISH_S + 2 * _FAREWELL_S
                 stopping.append(asyncio.create_task(server.stop(grace_s)))
             with contextlib.suppress(TimeoutError):

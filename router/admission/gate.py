@@ -17,7 +17,7 @@ from splitserve.core.tasks import in_thread
 from splitserve.core.tenancy import Tenancy
 from splitserve.router.admission import size_limits
 from splitserve.router.admission.grammar_trial import GrammarTrial
-from splitserve.router.admission.keys import Keys
+from splitserve.router.admission.keys import AdmittedTenant, Keys
 from splitserve.router.admission.prompts import ModelLimits, Prompt, Tokenized, tokenize
 from splitserve.router.admission.quota_exchange import QuotaExchange, key_of
 from splitserve.router.admission.quotas import Queue, RequestContext
@@ -71,7 +71,7 @@ class Gate:
             lambda: asyncio.Semaphore(_TENANT_THREADS)
         )
 
-    def open(self, authorization: str, timeout_s: float | None) -> RequestContext:
+    def open(self, authorization: str | AdmittedTenant, timeout_s: float | None) -> RequestContext:
         deadline_s = None if timeout_s is None else time.monotonic() + timeout_s
         return RequestContext(self._keys.quota(authorization), self.queue, deadline_s)
 

@@ -1,6 +1,7 @@
 """Who may call: API keys, each of one tenant, and the admin token."""
 
 import hashlib
+from typing import NamedTuple
 
 from splitserve.config import Config, Tenant
 from splitserve.core.errors import AuthenticationError
@@ -13,6 +14,12 @@ _PROCESS_REQUESTS = 4096  # that a tenant with no `max_requests` may have open i
 
 class ForbiddenError(AuthenticationError):
     """No token would open it."""
+
+
+class AdmittedTenant(NamedTuple):
+    """It stands for a key that another router has checked. No client can send one."""
+
+    name: str
 
 
 class Keys:
@@ -32,7 +39,9 @@ class Keys:
     def quotas(self) -> set[Quota]:
         return {self._anyone} if self._anyone else set(self._quotas.values())
 
-    def quota(self, authorization: str) -> Quota:
+    def quota(self, authorization: str | AdmittedTenant) -> Quota:
+        if isinstance(authorization, AdmittedTenant):
+            return self._quota_of(authorization.name)
         if quota := self._anyone or self._quotas.get(_bearer(authorization)):
             return quota
         problem = "the API key is not valid" if authorization else "an API key is needed"
@@ -53,6 +62,12 @@ class Keys:
             raise ForbiddenError("this needs an admin_token, and the router has none")
         if _bearer(authorization) != self._admin:
             raise AuthenticationError("send the admin token as `Authorization: Bearer TOKEN`")
+
+    def _quota_of(self, tenant: str) -> Quota:
+        for quota in self.quotas:
+            if quota.tenancy.name == tenant:
+                return quota
+        raise AuthenticationError(f"tenant {tenant} has no API key any more")
 
 
 def _quota(name: str, tenant: Tenant) -> Quota:

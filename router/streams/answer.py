@@ -122,8 +122,10 @@ class Answer(Generation):
             self._unsent.append(piece)
 
     def _may_join(self, chunk: Chunk, piece: Chunk) -> bool:
-        """No chunk hides the order of reasoning, text and calls."""
-        if self.request.sampling.logprobs and len(chunk.token_ids) >= _SCORED_TOKENS:
+        """No chunk hides the order of reasoning, text and calls, or which a logprob belongs to."""
+        if self.request.sampling.logprobs and (
+            len(chunk.token_ids) >= _SCORED_TOKENS or _parts(chunk) != _parts(piece)
+        ):
             return False
         if not self._reader:
             return True

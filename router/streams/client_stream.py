@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from splitserve.core.outputs import Chunk, Route, Usage
 from splitserve.router.admission.request import ValidRequest
 from splitserve.router.routing.dispatch import Assigner
-from splitserve.router.streams.cursor import Cursor, checksum_of
+from splitserve.router.streams.cursor import Cursor, KnownOutput, checksum_of
 from splitserve.router.streams.resume_token import ResumePoint, resume_error
 from splitserve.router.streams.searches import Search
 from splitserve.router.streams.shadow import Shadow, ShadowCopy
@@ -42,7 +42,9 @@ class ClientStream(Stream):
             for answer in search.answers:
                 answer.keep = keep
 
-    def resume(self, point: ResumePoint, registry: WorkerRegistry) -> None:
+    def resume(
+        self, point: ResumePoint, registry: WorkerRegistry, known: KnownOutput | None
+    ) -> None:
         """Call it before `start`. Each answer goes first to the worker that keeps its output."""
         keepers = {connection.tag: connection for connection in registry.connections.values()}
         for index, answer in enumerate(self._answers):
@@ -50,6 +52,10 @@ class ClientStream(Stream):
             answer.resume(position, point.progress.last_start if is_last else position)
             answer.last_keeper = keepers.get(point.worker_tags[index])
         self._searches[0].last.notes.append("its client resumed it")
+        first = self._answers[0]
+        if known and known.token_ids and not first.request.sampling.logprobs:  # it has no scores
+            first.revision = self._cursor.revision = known.revision
+            first.on_tokens(known.token_ids)
 
     def _has_caught_up(self) -> bool:
         if not (point := self._cursor.resumed):
@@ -63,7 +69,8 @@ class ClientStream(Stream):
             self._timer.end("refused")
             raise resume_error("is stale: no worker has its output, which came out differently")
         for search in self._searches:  # a kept output's prompt was charged the first time
-            if search.first.first_start and search.first.first_start.start.recalled_tokens:
+            start = search.first.first_start
+            if search.first.revision or (start and start.start.recalled_tokens):
                 self.request.context.quota.spent_tokens -= len(search.first.request.prompt_ids)
         return True
 
@@ -84,6 +91,8 @@ class ClientStream(Stream):
     def _on_wake(self) -> None:
         if self._is_queued and self._has_begun():
             self._is_queued = False
+            if start := self._searches[0].first.first_start:
+                self._cursor.revision = start.assignment.decode.revision
             self.request.context.leave_queue()
 
     def _on_chunk(self, chunk: Chunk, is_last: bool) -> None:

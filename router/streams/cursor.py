@@ -8,6 +8,7 @@ import hashlib
 import time
 import zlib
 from array import array
+from typing import NamedTuple
 
 from splitserve.router.admission.request import ValidRequest
 from splitserve.router.streams.resume_token import (
@@ -19,6 +20,13 @@ from splitserve.router.streams.resume_token import (
 )
 
 _MOST_ATTEMPT = 2**32 - 1
+
+
+class KnownOutput(NamedTuple):
+    """The unfinished output of a stream with one answer, if its adapter has stored that."""
+
+    token_ids: list[int]
+    revision: tuple[str, ...]  # of the workers that made it
 
 
 class Cursor:
@@ -33,6 +41,7 @@ class Cursor:
         self.reply_id = f"{kind}-{self.stream.id.hex()}"
         self.created_s = self.stream.created_s
         self.events = resumed.progress.events if resumed else 0  # that the client has been given
+        self.revision: tuple[str, ...] = ()  # of its first answer's workers, once that has begun
         self._tokens = tokens
         self._head = head_of(self.stream)
         self._table = array("I", bytes(8 * request.answers))  # each one's position and worker

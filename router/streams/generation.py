@@ -48,6 +48,7 @@ class Generation:
         self.keep: Keep | None = None  # asks its workers to keep its output
         self.keepers: dict[WorkerConnection, None] = {}  # that were asked
         self.last_keeper: WorkerConnection | None = None  # of an earlier router; it starts there
+        self.revision: tuple[str, ...] | None = None  # that made the tokens that it was given
         self._choice = choice
         self._charged_tokens = 0  # of its output; recalled ones were charged when they were made
         self._job_id = 0
@@ -159,7 +160,7 @@ class Generation:
         """An answer is wholly one revision's, and a request that may crash workers keeps to one."""
         request, is_suspect = self.request, self.retries.is_suspect
         first = self.first_start or (parent and parent.first_start)
-        revision = first.assignment.decode.revision if first else None
+        revision = first.assignment.decode.revision if first else self.revision
         bounds = Bounds(
             revision,
             request.context.quarantine_worker if is_suspect else "",

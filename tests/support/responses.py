@@ -8,6 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from support.checkpoints import byte_tokenizer, write_checkpoint
+from support.waiting import until
 
 # Like many real ones, it refuses a late system message, and writes a turn as the model did.
 TEMPLATE = (
@@ -69,20 +70,42 @@ async def retrieve(front, response_id, key=None):
     return checked(await front.http.get(f"/v1/responses/{response_id}", headers=bearer(key)))
 
 
-@contextlib.asynccontextmanager
-async def streaming(front, key=None, **body):
-    async def events():
-        name = None
-        async for line in reply.aiter_lines():
-            if line.startswith("event: "):
-                name = line.removeprefix("event: ")
-            elif line:
-                event = json.loads(line.removeprefix("data: "))
-                assert event["type"] == name
-                yield event
+async def ended(front, response_id, key="x"):
+    async def poll():
+        reply = await front.http.get(f"/v1/responses/{response_id}", headers=bearer(key))
+        return reply.is_success and reply.json()["status"] != "in_progress" and checked(reply)
 
-    body |= {"stream": True}
-    async with front.http.stream("POST", "/v1/responses", json=body, headers=bearer(key)) as reply:
+    return await until(poll)
+
+
+class Event(dict):
+    id = None
+
+
+def streaming(front, key=None, last_id=None, **body):
+    return _events(front, "POST", "/v1/responses", key, last_id, json=body | {"stream": True})
+
+
+def listening(front, response_id, key=None, last_id=None, **query):
+    path = f"/v1/responses/{response_id}"
+    return _events(front, "GET", path, key, last_id, params=query | {"stream": True})
+
+
+@contextlib.asynccontextmanager
+async def _events(front, method, path, key, last_id, **request):
+    async def events():
+        fields = {}
+        async for line in reply.aiter_lines():
+            if line:
+                fields.update([line.split(": ", 1)])
+                continue
+            event = Event(json.loads(fields.pop("data")))
+            event.id = fields.pop("id")
+            assert event["type"] == fields.pop("event") and not fields
+            yield event
+
+    headers = bearer(key) | ({"last-event-id": last_id} if last_id else {})
+    async with front.http.stream(method, path, headers=headers, **request) as reply:
         assert reply.status_code == 200, await reply.aread()
         async with contextlib.aclosing(events()) as opened:
             yield opened
@@ -93,8 +116,11 @@ async def events_of(front, key=None, **body):
         return check_events([event async for event in events])
 
 
-def check_events(events):
-    """Each is valid, they come in the API's order, and the deltas add up to the response."""
+def check_events(events, is_cut=False):
+    """Each is valid, they come in the API's order, and the deltas add up to the response.
+
+    A background response that is cut off keeps no output.
+    """
     for number, event in enumerate(events):
         _EVENT.validate_json(json.dumps(event), strict=True)
         assert event["sequence_number"] == number
@@ -103,7 +129,7 @@ def check_events(events):
     assert last["type"] in _LAST and last["response"]["id"] == created["response"]["id"]
     indexes = [event["output_index"] for event in middle]
     assert indexes == sorted(indexes)
-    assert set(indexes) == set(range(len(last["response"]["output"])))
+    assert set(range(len(last["response"]["output"]))) == (set() if is_cut else set(indexes))
     for index, item in enumerate(last["response"]["output"]):
         _check_item(item, [event for event in middle if event["output_index"] == index])
     return events
@@ -132,6 +158,8 @@ def _check_item(item, events):
     assert whole["type"] == f"response.{name}.done"
     written = item.get("content", [item])[0][key]
     assert "".join(event["delta"] for event in deltas) == whole[key] == written
+    if "logprobs" in whole:
+        assert [entry for event in deltas for entry in event["logprobs"]] == whole["logprobs"]
 
 
 def text_of(response):

@@ -50,6 +50,10 @@ _PAGE: dict[str, Schema] = {
     "limit": {"type": "integer", "minimum": 1, "maximum": 100, "default": 20},
     "order": {"enum": ["asc", "desc"], "default": "desc"},
 }
+_EVENTS: dict[str, Schema] = {
+    "stream": {"type": "boolean", "default": False},
+    "starting_after": {"type": "integer", "minimum": -1},
+}
 # A chat's message, before it is put in one form.
 CHAT_MESSAGE = {
     "role": {"enum": ["system", "developer", "user", "assistant", "tool", "function"]},
@@ -83,7 +87,11 @@ OPERATIONS = {
             fields=_RESPONSE,
         ),
         Operation("POST", "/v1/responses/compact", "compact", "Always refused", status=404),
-        Operation("GET", "/v1/responses/{id}", "getResponse", "Read a stored response"),
+        Operation(
+            *("GET", "/v1/responses/{id}", "getResponse", "Read a stored response, or its events"),
+            media_types=_STREAMS,
+            query=_EVENTS,
+        ),
         Operation("DELETE", "/v1/responses/{id}", "deleteResponse", "Delete a stored response"),
         Operation(
             *("GET", "/v1/responses/{id}/input_items", "listInputItems", "List a response's input"),

@@ -20,6 +20,10 @@ def named_event(content: dict[str, Any]) -> bytes:
     return f"event: {content['type']}\n".encode() + event(content)
 
 
+def with_id(event: bytes, event_id: str) -> bytes:
+    return b"%sid: %s\n\n" % (event[:-1], event_id.encode())
+
+
 class EventIds:
     """Ends each event with its id, and leaves out those that a resuming client has had.
 
@@ -39,7 +43,7 @@ class EventIds:
         return self.with_id(event, self._cursor.last)
 
     def with_id(self, event: bytes, token: str) -> bytes:
-        return b"%sid: %s\n\n" % (event[:-1], token.encode()) if self._are_shown else event
+        return with_id(event, token) if self._are_shown else event
 
 
 async def start_reply(send: Send, request_id: str, headers: list[tuple[bytes, bytes]]) -> None:

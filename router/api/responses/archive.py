@@ -1,6 +1,8 @@
 """Stored responses as the API sees them: whole, as the history of a later turn, or not at all."""
 
+import asyncio
 import re
+from collections import defaultdict
 from typing import Any, NoReturn
 
 from splitserve.config import Config
@@ -9,20 +11,28 @@ from splitserve.core.requests.sampling import check_count
 from splitserve.core.tasks import in_thread
 from splitserve.router.api.http.errors import NotFoundError
 from splitserve.router.api.responses.items import Item, is_input, response_of
-from splitserve.router.api.responses.reply import failure
 from splitserve.router.api.responses.store.memory import MemoryStore
-from splitserve.router.api.responses.store.port import Found, Key, Limits, State, Store
+from splitserve.router.api.responses.store.port import (
+    Found,
+    Key,
+    Limits,
+    Progress,
+    Record,
+    State,
+    Store,
+)
 from splitserve.router.api.responses.store.records import (
+    StoredResponse,
     Turn,
     read_response,
     read_turn,
-    write_record,
 )
 from splitserve.router.api.responses.store.redis_store import RedisStore
 
 _RESPONSE_ID = re.compile(r"resp_[0-9a-f]{32}")
 _GONE = "it has expired, was deleted, made room for newer ones, or was never stored"
 _MAX_REFERRED = 2048
+_TENANT_READS = 4
 _INLINE_BYTES = 64 * 1024
 
 
@@ -32,29 +42,32 @@ class TooLargeError(InvalidRequestError):
 
 class Archive:
     def __init__(self, config: Config) -> None:
-        self._limits = limits = Limits.of(config)
+        self.limits = limits = Limits.of(config)
+        # A small request may bring a large conversation out of the store, so they take turns.
+        self.reads = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_TENANT_READS))
         self._most_bytes = round(config.response_max_mib * 2**20)
         url = config.redis_url
         self.store: Store = RedisStore(url, limits) if url else MemoryStore(limits)
 
-    async def save(self, tenant: str, response: dict[str, Any], input_items: list[Item]) -> State:
-        """Returns its state, which a cancellation or a deletion may already have settled."""
-        record = write_record(response, input_items)
-        lead = f"the response and its input take {record.size:,} bytes"
-        if record.size > self._most_bytes:
-            limit = f"response_max_mib allows {self._most_bytes:,}"
-            raise TooLargeError(f"{lead}, and {limit}", "store")
-        state = State.RUNNING if response["status"] == "in_progress" else State.DONE
-        state = await self.store.put(Key(tenant, response["id"]), record, state)
-        if state == State.MISSING:
+    async def save(self, key: Key, record: Record, state: State, progress: Progress) -> None:
+        """A cancellation, a deletion or a later writer may already have settled it."""
+        self._check_size("the response and its input", record.size - len(record.request))
+        if await self.store.put(key, record, state, progress) == State.MISSING:
+            lead = f"the response takes {record.size + progress.size:,} bytes"
             raise TooLargeError(f"{lead}, which is over this tenant's share of the store", "store")
-        return state
 
-    async def get(self, key: Key) -> dict[str, Any]:
+    def check_log(self, size: int) -> None:
+        self._check_size("the response's events", size)
+
+    async def get(self, key: Key) -> StoredResponse:
         return await _response(await self.store.get(_checked(key)))
 
+    async def find(self, key: Key) -> dict[str, Any] | None:
+        found = await self.store.get(key)
+        return (await _response(found)).response if found.content else None
+
     async def cancel(self, key: Key) -> dict[str, Any]:
-        response = await _response(await self.store.cancel(_checked(key)))
+        response, _ = await _response(await self.store.cancel(_checked(key)))
         if not response["background"]:
             raise InvalidRequestError("only a response made with background can be cancelled")
         return response
@@ -94,6 +107,11 @@ class Archive:
             raise NotFoundError(f"input: no item has the id {missing[0]!r:.80}: {_GONE}", "input")
         return [stored[item["id"]] if item["type"] == "item_reference" else item for item in items]
 
+    def _check_size(self, what: str, size: int) -> None:
+        if size > self._most_bytes:
+            limit = f"response_max_mib allows {self._most_bytes:,}"
+            raise TooLargeError(f"{what} take {size:,} bytes, and {limit}", "store")
+
     async def _read_chain(self, chain: list[Found], field: str | None) -> list[Turn]:
         """The oldest first."""
         if not chain[0].content:
@@ -107,7 +125,7 @@ class Archive:
         return await self._read(chain[::-1], field)
 
     async def _read(self, found: list[Found], field: str | None) -> list[Turn]:
-        limits, size = self._limits, sum(len(each.content) for each in found)
+        limits, size = self.limits, sum(len(each.content) for each in found)
         if size > limits.read_bytes or len(found) > limits.read_turns:
             raise InvalidRequestError(
                 f"the stored conversation is over the limit of {limits.read_bytes:,} bytes or "
@@ -121,15 +139,13 @@ class Archive:
         return read() if size < _INLINE_BYTES else await in_thread(read)
 
 
-async def _response(found: Found) -> dict[str, Any]:
+async def _response(found: Found) -> StoredResponse:
     if not found.content:
         _not_found(found.response_id)
-    response = await in_thread(lambda: read_response(found.content))
+    stored = await in_thread(lambda: read_response(found.content))
     if found.state == State.CANCELLED:
-        response["status"] = "cancelled"
-    elif found.state == State.ABANDONED:
-        response |= failure("the router that was running it is gone; send the request again")
-    return response
+        stored.response["status"] = "cancelled"
+    return stored
 
 
 def _checked(key: Key, field: str | None = None) -> Key:

@@ -1,85 +1,20 @@
-"""Runs responses that go on without their clients. The store is all that they share."""
+"""Runs responses that go on without their clients, and keeps their leases and logs in the store."""
 
 import asyncio
 import contextlib
-import logging
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import AsyncExitStack
 
-from splitserve.core.errors import SplitserveError, UnavailableError
-from splitserve.core.tasks import first_to_end, restart_on_error
+from splitserve.core.errors import UnavailableError
+from splitserve.core.tasks import restart_on_error
 from splitserve.router.api.responses.archive import Archive, TooLargeError
-from splitserve.router.api.responses.foreground import Generation
-from splitserve.router.api.responses.reply import failure
-from splitserve.router.api.responses.store.port import Key, State
+from splitserve.router.api.responses.intake import Generation
+from splitserve.router.api.responses.job import Job, Start
+from splitserve.router.api.responses.journal import Journal
+from splitserve.router.api.responses.requests import ResponseRequest
+from splitserve.router.api.responses.store.port import BATCH_BYTES, BEAT_S, Key, Progress, State
+from splitserve.router.api.responses.store.records import write_record
 from splitserve.router.core import Router
-
-logger = logging.getLogger(__name__)
-_BEAT_S = 0.25
-_STOPPED = (State.CANCELLED, State.DELETED)
-
-
-class Job:
-    def __init__(self, archive: Archive, generation: Generation, patience_s: float) -> None:
-        self.key = Key(generation.tenant, generation.reply.id)
-        self.stopped = asyncio.Event()
-        self.listener: Callable[[bytes], None] | None = None  # gets events, and b"" after the last
-        self._archive = archive
-        self._generation = generation
-        self._reply = generation.reply
-        self._patience_s = patience_s
-        self._closing = b""  # the events that wait until the response is stored
-
-    async def save(self) -> State:
-        generation = self._generation
-        return await self._archive.save(
-            generation.tenant, self._reply.response, generation.input_items
-        )
-
-    async def run(self) -> None:
-        reply = self._reply
-        self._tell(reply.begin())
-        try:
-            await first_to_end(self._generate(), self.stopped.wait())
-            await self._generation.chunks.aclose()
-            if self.stopped.is_set() or await self._save_end() in _STOPPED:
-                self._closing += reply.cancel()
-            self._tell(self._closing + reply.last_event())
-        finally:
-            if self.listener:
-                self.listener(b"")
-
-    async def _generate(self) -> None:
-        try:
-            async for chunk in self._generation.chunks:
-                events = self._reply.add(chunk)
-                if self._reply.has_ended:
-                    self._closing = events
-                else:
-                    self._tell(events)
-        except Exception as error:
-            if not isinstance(error, SplitserveError):
-                logger.exception("a background response failed")
-            self._closing += self._reply.fail(error)
-
-    async def _save_end(self) -> State:
-        """Nobody may be listening, so the answer is kept until the store takes it."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._patience_s):
-                while True:
-                    try:
-                        return await self.save()
-                    except TooLargeError as error:
-                        if not self._reply.response["output"]:
-                            break
-                        self._reply.response |= failure(str(error)) | {"output": []}
-                    except UnavailableError:
-                        await asyncio.sleep(_BEAT_S)
-        return State.MISSING
-
-    def _tell(self, events: bytes) -> None:
-        if self.listener and events:
-            self.listener(events)
 
 
 class Background:
@@ -89,33 +24,67 @@ class Background:
         self._jobs: dict[Key, Job] = {}
         self._beating: asyncio.Task[None] | None = None
 
-    async def start(self, generation: Generation, holds: AsyncExitStack) -> Job:
-        """Once the response is stored, the job takes over what the request `holds`."""
-        job = Job(self._archive, generation, self._router.config.response_ttl_s)
+    async def begin(
+        self, asked: ResponseRequest, generation: Generation, holds: AsyncExitStack
+    ) -> None:
+        """Once the response is stored, its job takes over what the request `holds`."""
+        reply, has_events = generation.reply, asked.options.stream
+        record = write_record(reply.response, generation.input_items, asked.body, has_events)
+        job = Job(self._archive, generation.key, record, Journal(Progress(), has_events))
+        job.log(generation, [], reply.begin())
         await job.save()
+
+        async def start(_: AsyncExitStack) -> Generation:
+            return generation
+
+        self.run(job, start, holds.pop_all())
+
+    def run(self, job: Job, start: Start, holds: AsyncExitStack) -> None:
+        if earlier := self._jobs.get(job.key):  # whose lease this router let run out
+            earlier.stopped.set()
         self._jobs[job.key] = job
-        self._router.detach(self._run(job, holds.pop_all()))
+        self._router.detach(self._run(job, start, holds))
         if not self._beating or self._beating.done():
             self._beating = self._router.detach(self._beat())
-        return job
 
-    async def _run(self, job: Job, holds: AsyncExitStack) -> None:
+    async def _run(self, job: Job, start: Start, holds: AsyncExitStack) -> None:
         try:
-            async with holds:
-                await job.run()
+            is_settled = await job.run(start, holds)
         finally:
-            del self._jobs[job.key]
+            if self._jobs.get(job.key) is job:
+                del self._jobs[job.key]
+        if not is_settled:
+            with contextlib.suppress(UnavailableError):  # the lease then ends by itself
+                await self._archive.store.release(job.key, job.journal.fence)
 
     @restart_on_error
     async def _beat(self) -> None:
-        """Shows other routers that the jobs live, and learns which of them have been stopped."""
-        while jobs := list(self._jobs.values()):
+        """One write renews every lease, adds to every log, and tells which jobs must stop."""
+        while self._jobs:
             with contextlib.suppress(UnavailableError):
-                states = await self._archive.store.renew([job.key for job in jobs])
-                for job, state in zip(jobs, states, strict=True):
-                    if state in _STOPPED:
-                        job.stopped.set()
-                    elif state == State.MISSING:  # Redis has lost it
-                        with contextlib.suppress(TooLargeError):
-                            await job.save()
-            await asyncio.sleep(_BEAT_S)
+                for batch in self._batches():
+                    await self._renew(batch)
+            await asyncio.sleep(BEAT_S)
+
+    def _batches(self) -> Iterator[dict[Job, Progress]]:
+        batch, size = dict[Job, Progress](), 0
+        for job in list(self._jobs.values()):
+            if self._jobs.get(job.key) is job:
+                batch[job] = job.journal.unstored()
+                size += batch[job].size
+            if size > BATCH_BYTES:
+                yield batch
+                batch, size = {}, 0
+        if batch:
+            yield batch
+
+    async def _renew(self, batch: dict[Job, Progress]) -> None:
+        states = await self._archive.store.renew({job.key: batch[job] for job in batch})
+        for (job, progress), state in zip(batch.items(), states, strict=True):
+            if state == State.RUNNING:
+                job.journal.note_stored(progress)
+            elif state != State.MISSING:
+                job.stopped.set()
+            else:
+                with contextlib.suppress(TooLargeError):
+                    await job.save()

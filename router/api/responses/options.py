@@ -116,6 +116,10 @@ class ResponseOptions(Tolerant, RequestOptions):
     def is_streamed(self) -> bool:
         return False  # even a stream's last event holds the whole response
 
+    @property
+    def is_resumable(self) -> bool:
+        return self.stream or self.background
+
     def leaving_room(self, tokens: int) -> Self:
         """With no limit of its own, it then refuses a prompt that leaves its answer less."""
         options = self.model_copy()

@@ -18,7 +18,9 @@ from splitserve.router.api.responses.tools import Callee
 class Output:
     """A chunk does not say whether its text came before its calls or after.
 
-    So a new call waits until the text pauses, and text waits until an open call is whole.
+    So a new call that comes with text waits for the next chunk of a call, and text waits until an
+    open call is whole. A resumed stream has fewer and longer chunks, and must reach the same state:
+    nothing here may depend on where a run of text, of reasoning or of one call is cut.
     """
 
     def __init__(
@@ -54,7 +56,7 @@ class Output:
             elif isinstance(self._open, OpenCall):
                 self._tell(self._open.add(piece.arguments))
         if not (chunk.text or chunk.reasoning_content):
-            if self._calls:
+            if chunk.tool_calls and self._calls:
                 self._write_waiting()
         elif self._calls or not isinstance(self._open, OpenCall) or self._open.is_whole:
             self._write_prose()

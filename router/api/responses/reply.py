@@ -1,13 +1,11 @@
-"""The response object from its creation to its end, and the numbered events of its stream."""
+"""The response object from its creation to its end, and the events of its stream."""
 
-import itertools
 import time
 from collections.abc import Mapping
 from typing import Any
 
 from splitserve.core.outputs import Chunk, Usage
 from splitserve.router.api.http.errors import message_of, status_of
-from splitserve.router.api.http.replies import named_event
 from splitserve.router.api.responses.options import ENCRYPTED_REASONING
 from splitserve.router.api.responses.output import Output
 from splitserve.router.api.responses.output_items import Event
@@ -26,18 +24,32 @@ def failure(message: str, code: str = "server_error") -> dict[str, Any]:
     return {"status": "failed", "error": {"code": code, "message": message}}
 
 
+def failure_of(error: Exception) -> dict[str, Any]:
+    return failure(message_of(error), _ERROR_CODES.get(status_of(error), "server_error"))
+
+
+def last_event(response: dict[str, Any]) -> Event:
+    """The API has no event for a cancellation."""
+    status = response["status"]
+    return _event("incomplete" if status == "cancelled" else status, response)
+
+
 class Reply:
-    """Each step returns its events, which are empty unless the client asked for a stream."""
+    """Each step returns its events, which have no numbers yet."""
 
     def __init__(
-        self, response_id: str, model: str, request: ResponseRequest, tokenizer: Tokenizer
+        self,
+        response_id: str,
+        created_s: int,
+        model: str,
+        request: ResponseRequest,
+        tokenizer: Tokenizer,
     ) -> None:
         options = request.options
-        self.id = response_id
         self.response: dict[str, Any] = {
             "id": response_id,
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": created_s,
             "completed_at": None,
             "status": "in_progress",
             "error": None,
@@ -52,17 +64,15 @@ class Reply:
             ENCRYPTED_REASONING in options.include,
             tokenizer.special_ids if options.skip_special_tokens else frozenset(),
         )
-        self._is_streamed = options.stream
-        self._numbers = itertools.count()
 
     @property
     def has_ended(self) -> bool:
         return bool(self.response["status"] != "in_progress")
 
-    def begin(self) -> bytes:
-        return self._write([self._event("created"), self._event("in_progress")])
+    def begin(self) -> list[Event]:
+        return [_event("created", self.response), _event("in_progress", self.response)]
 
-    def add(self, chunk: Chunk) -> bytes:
+    def add(self, chunk: Chunk) -> list[Event]:
         events = self._output.add(chunk)
         if chunk.usage:
             self.response |= {"usage": _usage(chunk.usage), "route": chunk.route}
@@ -71,18 +81,10 @@ class Reply:
                 events += self._end({"status": "incomplete", "incomplete_details": details})
             else:
                 events += self._end({"status": "completed", "completed_at": int(time.time())})
-        return self._write(events)
+        return events
 
-    def fail(self, error: Exception) -> bytes:
-        code = _ERROR_CODES.get(status_of(error), "server_error")
-        return self._write(self._end(failure(message_of(error), code)))
-
-    def cancel(self) -> bytes:
-        return self._write(self._end({"status": "cancelled"}))
-
-    def last_event(self) -> bytes:
-        status = self.response["status"]
-        return self._write([self._event("incomplete" if status == "cancelled" else status)])
+    def fail(self, error: Exception) -> list[Event]:
+        return self._end(failure_of(error))
 
     def _end(self, outcome: dict[str, Any]) -> list[Event]:
         last_status = "completed" if outcome["status"] == "completed" else "incomplete"
@@ -90,14 +92,9 @@ class Reply:
         self.response |= outcome | {"output": self._output.items}
         return events
 
-    def _event(self, name: str) -> Event:
-        return {"type": f"response.{name}", "response": self.response}
 
-    def _write(self, events: list[Event]) -> bytes:
-        if not self._is_streamed:
-            return b""
-        numbered = [event | {"sequence_number": next(self._numbers)} for event in events]
-        return b"".join(map(named_event, numbered))
+def _event(name: str, response: dict[str, Any]) -> Event:
+    return {"type": f"response.{name}", "response": response}
 
 
 def _echo(request: ResponseRequest, model_defaults: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,6 +14,7 @@ class ResponseRequest(NamedTuple):
     options: ResponseOptions
     items: list[Item]
     tools: Toolset
+    body: bytes  # only of a background request, which another router may have to read again
 
 
 def read_request(body: bytes, ignored: set[str]) -> ResponseRequest:
@@ -27,6 +28,7 @@ def read_request(body: bytes, ignored: set[str]) -> ResponseRequest:
         options.model_copy(update=_under_common_names(options)),
         read_input(values.get("input", [])),
         Toolset(values.get("tools", []), values.get("tool_choice", "auto"), ignored),
+        body if options.background else b"",
     )
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from splitserve.config.fields import Settings, Timeout
+from splitserve.config.fields import Settings
 
 _MiB = Annotated[float, Field(gt=0, le=2**20)]
 
@@ -17,7 +17,7 @@ class ResponseSettings(Settings):
 
     response_max_mib: _MiB = 8.0
     """The most that one stored response may take, with its own input. A larger one is answered
-    but not stored."""
+    but not stored. The events of a streamed background response may take as much again."""
 
     response_tenant_mib: _MiB = 128.0
     """The most that one tenant's stored responses may take. Beyond it, its oldest are dropped."""
@@ -26,5 +26,5 @@ class ResponseSettings(Settings):
     """The most that all stored responses may take, and never over half of Redis's `maxmemory`.
     Beyond it, the tenant that holds most loses its oldest."""
 
-    response_silence_s: Timeout = 15.0
-    """How long the router of a background response may be silent before that shows as failed."""
+    response_silence_s: Annotated[float, Field(ge=1, le=600)] = 5.0
+    """How long the router of a background response may be silent before another adopts it."""

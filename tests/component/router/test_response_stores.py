@@ -1,5 +1,6 @@
 """Both stores of responses keep the same promises."""
 
+import asyncio
 import contextlib
 from pathlib import Path
 
@@ -11,35 +12,55 @@ from splitserve.config import Config
 from splitserve.core.errors import InvalidRequestError, UnavailableError
 from splitserve.router.api.responses.archive import Archive
 from splitserve.router.api.responses.conversation import messages_of
+from splitserve.router.api.responses.journal import Journal
+from splitserve.router.api.responses.requests import read_request
+from splitserve.router.api.responses.store.layout import PREFIX
 from splitserve.router.api.responses.store.memory import MemoryStore
-from splitserve.router.api.responses.store.port import OVERHEAD_BYTES, Key, Limits, Record, State
-from splitserve.router.api.responses.store.records import VERSION, read_turn
+from splitserve.router.api.responses.store.port import (
+    BATCH_BYTES,
+    OVERHEAD_BYTES,
+    Key,
+    Limits,
+    Page,
+    Progress,
+    Record,
+    State,
+)
+from splitserve.router.api.responses.store.records import (
+    VERSION,
+    read_event,
+    read_response,
+    read_turn,
+)
 from splitserve.router.api.responses.store.redis_store import RedisStore
 from support.redis_server import RedisServer
 from support.waiting import until
 
-LIMITS = Limits(ttl_s=600, silence_s=600, tenant_bytes=10**9, total_bytes=10**9, read_bytes=10**6)
+LIMITS = Limits(ttl_s=600, lease_s=600, tenant_bytes=10**9, total_bytes=10**9, read_bytes=10**6)
+FIRST = Progress()
+KEY = Key("x", "0")
 SAMPLE = Path(__file__).parents[2] / "stored" / "responses-v1" / "redis.json"
 
 
-@pytest.fixture(params=["memory", "redis"])
+@pytest.fixture(params=["memory", "redis", "redis cluster"])
 async def open_store(request):
+    cluster = request.param == "redis cluster" and request.getfixturevalue("redis_cluster")
     async with contextlib.AsyncExitStack() as stack:
 
         def open_store(**changes):
             limits = LIMITS._replace(**changes)
             if request.param == "memory":
                 return MemoryStore(limits)
-            store = RedisStore(stack.enter_context(RedisServer()).url, limits)
+            store = RedisStore((cluster or stack.enter_context(RedisServer())).url, limits)
             stack.push_async_callback(store.close)
             return store
 
         yield open_store
 
 
-def put(store, tenant, name, parent="", size=1000, state=State.DONE):
+def put(store, tenant, name, parent="", size=1000, state=State.DONE, progress=FIRST):
     record = Record(parent, b"r", b"i" * (size - OVERHEAD_BYTES - 2), b"o")
-    return store.put(Key(tenant, str(name)), record, state)
+    return store.put(Key(tenant, str(name)), record, state, progress)
 
 
 async def held(store, tenant, names):
@@ -110,9 +131,68 @@ async def test_no_late_write_undoes_an_end(open_store):
     assert (await store.cancel(keys[0])).state == State.DONE
     await store.cancel(keys[1])
     assert [await store.delete(keys[2]) for _ in range(2)] == [True, False]
-    assert await store.renew(keys) == [key.response_id for key in keys]
+    assert await store.renew(dict.fromkeys(keys, FIRST)) == [key.response_id for key in keys]
     for key in keys:
         assert await put(store, *key, state=State.RUNNING) == key.response_id
+
+
+async def test_a_later_writer_replaces_an_end_and_an_earlier_one_does_not(open_store):
+    store = open_store()
+    states = [await put(store, *KEY, progress=Progress(fence)) for fence in (1, 2, 1)]
+    assert states == [State.DONE, State.DONE, State.FENCED]
+
+
+async def test_a_log_takes_each_entry_once_and_is_read_in_pages(open_store):
+    store = open_store()
+    await put(store, *KEY, state=State.RUNNING, progress=Progress(entries=[b"a"]))
+    large = b"c" * (BATCH_BYTES + 1)
+    for entries in ([b"b"], [b"b"], [b"b", large, b"d"]):
+        assert await store.renew({KEY: Progress(start=1, entries=entries)}) == [State.RUNNING]
+    assert await store.read_logs([(KEY, 3), (KEY, 9), (KEY, 0), (KEY, 1), (Key("y", "0"), 0)]) == [
+        *(Page(State.RUNNING, 4, entries) for entries in ([b"d"], [], [b"a", b"b", large], [])),
+        Page(State.MISSING, 0, []),
+    ]
+
+
+async def test_a_log_counts_against_the_limits_and_a_dropped_one_is_not_written_again(open_store):
+    store = open_store(tenant_bytes=4000)
+    await put(store, "x", "old")
+    await put(store, *KEY, state=State.RUNNING)
+    await store.renew({KEY: Progress(entries=[b"a" * 2500])})
+    assert await held(store, "x", ["old", 0]) == [0]
+    await store.renew({KEY: Progress(start=1, entries=[b"b" * 2500])})
+    assert await store.renew({KEY: Progress(start=2)}) == [State.DELETED]
+    assert await put(store, *KEY, state=State.RUNNING) == State.DELETED
+
+
+async def test_one_router_adopts_an_ended_lease_and_the_first_can_write_no_more(redis_url):
+    hasty, store = (RedisStore(redis_url, LIMITS._replace(lease_s=s)) for s in (0.01, 600))
+    for name in ("done", "cancelled", "deleted"):
+        await put(hasty, "x", name, state=State.RUNNING)
+    await put(store, "x", "done")
+    await store.cancel(Key("x", "cancelled"))
+    await store.delete(Key("x", "deleted"))
+    await put(store, "x", "alive", state=State.RUNNING)
+    await put(hasty, *KEY, state=State.RUNNING, progress=Progress(0, b"at a", 0, [b"a"]))
+    await hasty.renew({KEY: Progress(0, b"at b", 1, [b"b"])})
+
+    async def race():
+        assert not await store.adopt(9, only_released=True)
+        found = await asyncio.gather(*(store.adopt(9, only_released=False) for _ in range(4)))
+        return [orphan for orphans in found for orphan in orphans]
+
+    (orphan,) = await until(race)
+    assert (orphan.key, orphan.progress) == (KEY, Progress(1, b"at b", 0, [b"a", b"b"]))
+    assert await hasty.renew({KEY: Progress(0, b"at c", 2, [b"c"])}) == [State.FENCED]
+    assert await put(hasty, *KEY) == State.FENCED
+    await hasty.release(KEY, 0)
+    assert not await store.adopt(9, only_released=False)
+    await store.release(KEY, 1)
+    (again,) = await store.adopt(9, only_released=True)
+    assert again.progress == orphan.progress._replace(fence=2)
+    for ahead in (Progress(3, start=2), Progress(2, start=3)):  # as after a replica takes over
+        assert await store.renew({KEY: ahead}) == [State.MISSING]
+    await asyncio.gather(hasty.close(), store.close())
 
 
 async def test_half_of_a_bounded_redis_stays_free_for_the_directory():
@@ -133,7 +213,7 @@ async def test_the_limit_holds_again_after_redis_evicts_one_of_the_stores_keys(r
     for name in range(12):
         assert await put(store, "x", name) == State.DONE
         if name == 2:
-            assert redis_server.client.delete(f"splitserve:v1:responses:{lost}")
+            assert redis_server.client.delete(PREFIX + lost)
     assert await held(store, "x", range(3, 12)) == [9, 10, 11]
     await store.close()
 
@@ -150,13 +230,19 @@ async def test_what_the_first_format_stored_opens_and_a_later_format_is_named(re
     sample = orjson.loads(SAMPLE.read_bytes())
     for key, fields in sample.items():
         redis_server.client.hset(key, mapping=fields)
-    first, second = (Key(*key.split(":")[-2:]) for key in sample)
+    first, second, running = (Key(*key.split(":")[-2:]) for key in sample)
     archive = Archive(Config(model="unused", redis_url=redis_server.url))
-    response = Response.model_validate(await archive.get(second), strict=True)
+    response = Response.model_validate((await archive.get(second)).response, strict=True)
     assert (response.previous_response_id, response.output_text) == (first.response_id, "It is 3.")
     messages = messages_of(None, await archive.history(second))
     assert [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"]
     assert messages[1]["tool_calls"][0]["id"] == messages[2]["tool_call_id"]
+    redis_server.client.zadd(PREFIX + "leases", {":".join(running): 0})
+    ((_, record, progress),) = await archive.store.adopt(1, only_released=True)
+    journal = Journal(progress, read_response(record.response).is_streamed)
+    *_, delta = (orjson.loads(read_event(entry).split(b"data: ")[1]) for entry in progress.entries)
+    assert read_request(record.request, set()).options.background and journal.adoptions == 1
+    assert delta["delta"].startswith("O") and len(journal.logged_ids()) == len(delta["delta"])
     await archive.store.close()
 
     small = Archive(Config(model="unused", redis_url=redis_server.url, max_request_bytes=1024))

@@ -15,8 +15,8 @@ from support.responses import (
     ADD,
     bearer,
     check_events,
-    checked,
     create,
+    ended,
     retrieve,
     saying,
     sdk,
@@ -62,14 +62,6 @@ def frozen(redis):
 
 async def post(front, key, **body):
     return await front.http.post("/v1/responses", json=body, headers=bearer(key))
-
-
-async def ended(front, response_id, key="x"):
-    async def poll():
-        reply = await front.http.get(f"/v1/responses/{response_id}", headers=bearer(key))
-        return reply.is_success and reply.json()["status"] != "in_progress" and checked(reply)
-
-    return await until(poll)
 
 
 async def stores_again(*fronts):
@@ -231,7 +223,7 @@ async def test_deleting_a_background_response_ends_its_stream_and_it_stays_delet
             created = await anext(events)
             path = f"/v1/responses/{created['response']['id']}"
             assert (await cluster.other.http.delete(path, headers=bearer("x"))).is_success
-            *_, last = check_events([created] + [event async for event in events])
+            *_, last = check_events([created] + [e async for e in events], is_cut=True)
     assert last["response"]["status"] == "cancelled"
     await cluster.front.router.finish_detached()
     assert (await cluster.other.http.get(path, headers=bearer("x"))).status_code == 404
@@ -260,7 +252,7 @@ async def test_a_drain_waits_for_a_background_response(cluster):
     assert (await retrieve(cluster.other, made["id"], "x"))["usage"]["output_tokens"] == 40
 
 
-async def test_a_router_that_stops_leaves_its_responses_failed(cluster):
+async def test_a_router_that_stops_hands_over_what_is_in_the_background_and_fails_the_rest(cluster):
     front = await cluster.add_router()
     with braked(cluster):
         made = await create(front, "x", background=True, **LONG)
@@ -269,6 +261,16 @@ async def test_a_router_that_stops_leaves_its_responses_failed(cluster):
             await front.stop()
             *_, last = check_events([created] + [event async for event in events])
     assert last["type"] == "response.failed"
-    for response_id in (made["id"], last["response"]["id"]):
-        stored = await retrieve(cluster.other, response_id, "x")
-        assert (stored["status"], stored["error"]["code"]) == ("failed", "server_error")
+    stored = await retrieve(cluster.other, last["response"]["id"], "x")
+    assert (stored["status"], stored["error"]["code"]) == ("failed", "server_error")
+    assert (await ended(cluster.other, made["id"]))["usage"]["output_tokens"] == 40
+
+
+async def test_without_redis_a_router_that_stops_fails_a_background_stream(cluster):
+    front = await cluster.add_router(redis_url=None)
+    with braked(cluster):
+        async with streaming(front, "x", background=True, **LONG) as events:
+            created = await anext(events)
+            await front.stop()
+            *_, last = check_events([created] + [event async for event in events])
+    assert last["response"]["error"]["code"] == "server_error"

@@ -8,13 +8,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.core.outputs import Chunk, ToolCall, join_calls
+from splitserve.core.outputs import Chunk, ToolCall
 from splitserve.router.api.responses.conversation import messages_of
 from splitserve.router.api.responses.custom_input import CustomInput
 from splitserve.router.api.responses.items import read_input
 from splitserve.router.api.responses.output import Output
 from splitserve.router.api.responses.tools import Callee
 from splitserve.router.api.responses.truncation import shortenings
+
+CUTS = st.lists(st.integers(0, 99), max_size=30)
 
 
 def said(role, text):
@@ -83,30 +85,42 @@ def test_a_custom_input_that_the_model_wrote_its_own_way(arguments, text):
     assert custom_input(arguments) == text
 
 
-@given(st.lists(st.integers(0, 99), max_size=30))
-def test_no_word_and_no_call_is_split_however_the_chunks_fall(cuts):
-    def call(index, name, arguments):
-        head = ToolCall(index=index, id=name, name=name)
-        return [head, *(ToolCall(index=index, arguments=letter) for letter in arguments)]
+@given(st.lists(st.sampled_from(['"', "\\", "u", "d83d", "de42", "x", ",", ":", "}", " "])), CUTS)
+def test_a_custom_input_has_given_the_same_so_far_however_it_was_cut(parts, cuts):
+    arguments = '{"input": "' + "".join(parts)
+    assert "".join(map(CustomInput().push, pieces(arguments, cuts))) == CustomInput().push(
+        arguments
+    )
 
-    steps = [*"THOUGHT", *call(0, "f", '{"a": 1}'), *"between", *call(1, "g", '{"input": "ls"}')]
+
+def said_in(text="", thought="", *calls):
+    return Chunk(text=text, token_ids=[], reasoning_content=thought, tool_calls=list(calls))
+
+
+@given(CUTS)
+def test_no_word_and_no_call_is_split_however_the_runs_of_one_kind_are_cut(cuts):
+    def arguments(index, text):
+        return [
+            said_in("", "", ToolCall(index=index, arguments=p)) for p in pieces(text, cuts) if p
+        ]
+
+    chunks = [
+        *(said_in(thought=piece) for piece in pieces("THOUGH", cuts)),
+        said_in("b", "T", ToolCall(index=0, id="f", name="f")),  # one token may hold all three
+        *map(said_in, pieces("efore", cuts)),
+        *arguments(0, '{"a": 1'),
+        said_in("be", "", ToolCall(index=0, arguments="}")),
+        *map(said_in, pieces("tween", cuts)),
+        said_in("", "", ToolCall(index=1, id="g", name="g")),
+        *arguments(1, '{"input": "ls"}'),
+    ]
     output = Output("resp_" + "0" * 32, {"g": Callee("g", is_custom=True)}, False, frozenset())
-    events = []
-    for part in pieces(steps, cuts):
-        letters = "".join(step for step in part if isinstance(step, str))
-        chunk = Chunk(
-            text="".join(filter(str.islower, letters)),
-            token_ids=[],
-            reasoning_content="".join(filter(str.isupper, letters)),
-            tool_calls=join_calls([step for step in part if isinstance(step, ToolCall)]),
-        )
-        events += output.add(chunk) if part else []
-    events += output.end("completed")
+    events = [event for chunk in chunks for event in output.add(chunk)] + output.end("completed")
     written = [
         item.get("arguments") or item.get("input") or item["content"][0]["text"]
         for item in output.items
     ]
-    assert sorted(written) == ["THOUGHT", "between", "ls", '{"a": 1}']
+    assert written == ["THOUGHT", "before", '{"a": 1}', "between", "ls"]
     indexes = [event["output_index"] for event in events]
     assert indexes == sorted(indexes)
 

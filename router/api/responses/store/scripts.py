@@ -1,119 +1,16 @@
-"""How responses lie in Redis, and the Lua scripts that are the only code to touch them.
+"""The only code that touches responses in Redis. `port.py` says what each script does."""
 
-Under the prefix:
+from splitserve.kv_transfer.redis_client.client import Script
+from splitserve.router.api.responses.store.layout import READING_TURNS, RECORDS, WRITING
 
-    TENANT:ID        a hash: state, parent, response, input, output, and when its router last spoke
-    TENANT:expiries  a sorted set of ids, by when each expires
-    TENANT:sizes     a hash of each id's bytes, and their total
-    tenants          a sorted set of tenants, by that total
-
-Every time is Redis's own, so the routers' clocks need not agree.
-"""
-
-from splitserve.router.api.responses.store.port import OVERHEAD_BYTES
-
-PREFIX = "splitserve:v1:responses:"
-# Each script's first arguments are the `Limits`, in milliseconds and bytes.
-_SHARED = f"""
-local prefix, overhead = '{PREFIX}', {OVERHEAD_BYTES}
-local ttl_ms, silence_ms, tenant_bytes, total_bytes, read_bytes, read_turns = unpack(ARGV, 1, 6)
-local arguments = {{}}
-for i = 7, #ARGV do arguments[i - 6] = ARGV[i] end
-local clock = redis.call('TIME')
-local now_us = clock[1] * 1e6 + clock[2]
-local tenants = prefix .. 'tenants'
-local function key(tenant, name) return prefix .. tenant .. ':' .. name end
-
-local function find(tenant, id, ...)
-  local found = redis.call('HMGET', key(tenant, id), 'state', 'heard_us', ...)
-  local state = found[1] or 'missing'
-  if state == 'running' and now_us - found[2] > silence_ms * 1e3 then state = 'abandoned' end
-  return {{id, state, (found[3] or '') .. (found[4] or '')}}
-end
-
-local function touch(tenant, id)
-  if redis.call('PEXPIRE', key(tenant, id), ttl_ms) == 1 then
-    redis.call('ZADD', key(tenant, 'expiries'), now_us + ttl_ms * 1e3, id)
-  end
-end
-
-local function keep_accounts(tenant)
-  for _, name in ipairs({{key(tenant, 'expiries'), key(tenant, 'sizes'), tenants}}) do
-    redis.call('PEXPIRE', name, ttl_ms)
-  end
-end
-
-local function resize(tenant, id, size)
-  local sizes = key(tenant, 'sizes')
-  local change = size - (redis.call('HGET', sizes, id) or 0)
-  local total = redis.call('HINCRBY', sizes, 'total', string.format('%d', change))
-  if size > 0 then redis.call('HSET', sizes, id, size) else redis.call('HDEL', sizes, id) end
-  redis.call('ZADD', tenants, total, tenant)
-end
-
-local function write(tenant, id, state, parent, response, input, output)
-  redis.call('HSET', key(tenant, id), 'state', state, 'heard_us', now_us, 'parent', parent,
-    'response', response, 'input', input, 'output', output)
-  resize(tenant, id, overhead + #response + #input + #output)
-  touch(tenant, id)
-  keep_accounts(tenant)
-end
-
-local function parent_of(tenant, id)
-  local parent = redis.call('HGET', key(tenant, id), 'parent')
-  return parent ~= '' and parent
-end
-
-local function read_turns_from(tenant, id, with_input, next_id)
-  local found, size = {{}}, 0
-  while id and size <= tonumber(read_bytes) and #found <= tonumber(read_turns) do
-    found[#found + 1] = with_input and find(tenant, id, 'input', 'output')
-      or find(tenant, id, 'output')
-    size = size + #found[#found][3]
-    touch(tenant, id)
-    id = next_id(id, #found)
-  end
-  keep_accounts(tenant)
-  return found
-end
-"""
-
-PUT = f"""{_SHARED}
-local tenant, id, state, parent, response, input, output = unpack(arguments)
-
--- Returns false if there is nothing to drop. Redis's own eviction may have taken the accounts.
-local function drop_oldest(holder, latest_us)
-  local expiries = key(holder, 'expiries')
-  local oldest = redis.call('ZRANGEBYSCORE', expiries, '-inf', latest_us, 'LIMIT', 0, 1)[1]
-  if oldest then
-    redis.call('UNLINK', key(holder, oldest))
-    redis.call('ZREM', expiries, oldest)
-    resize(holder, oldest, 0)
-  end
-  if redis.call('EXISTS', expiries) == 0 then
-    redis.call('UNLINK', key(holder, 'sizes'))
-    redis.call('ZREM', tenants, holder)
-  end
-  return oldest
-end
-local function drop_expired(holder)
-  for _ = 1, 64 do if not drop_oldest(holder, now_us) then return end end
-end
-local function held_by(holder) return tonumber(redis.call('ZSCORE', tenants, holder) or 0) end
-local function held_by_all()
-  local total, listed = 0, redis.call('ZRANGE', tenants, 0, -1, 'WITHSCORES')
-  for i = 2, #listed, 2 do total = total + listed[i] end
-  return total
-end
-
--- Half of a bounded Redis is left to the prefix directory. An account may be barred from INFO.
-local room, info = tonumber(total_bytes), redis.pcall('INFO', 'memory')
-local maxmemory = type(info) == 'string' and tonumber(string.match(info, '\\nmaxmemory:(%d+)'))
-if maxmemory and maxmemory > 0 then room = math.min(room, maxmemory / 2) end
-
-local before = redis.call('HGET', key(tenant, id), 'state')
-if before and before ~= 'running' then return before end
-local size = overhead + #response + #input + #output
+PUT = Script(f"""{RECORDS}{WRITING}
+local tenant, id, state, parent, response, input, output, request = take(8)
+local progress = take_progress()
+local before, fence = status(tenant, id)
+if fence > progress.fence then return 'fenced' end
+if before ~= 'missing' and before ~= 'running' and before ~= state then return before end
+local size = overhead + #response + #input + #output + #request
+for _, entry in ipairs(progress) do size = size + entry_bytes + #entry end
 if size > math.min(room, tonumber(tenant_bytes)) then return 'missing' end
 
 drop_expired(tenant)
@@ -123,64 +20,120 @@ while ancestor do
   ancestor = parent_of(tenant, ancestor)
 end
 now_us = now_us + 1  -- so that it is the last to be dropped
-write(tenant, id, state, parent, response, input, output)
+redis.call('UNLINK', key(tenant, id))
+redis.call('HSET', key(tenant, id), 'state', state, 'fence', progress.fence, 'parent', parent,
+  'response', response, 'input', input, 'output', output, 'request', request)
+extend(tenant, id, 0, progress)
+resize(tenant, id, size)
+if state == 'running' then lease(tenant, id) else end_lease(tenant, id) end
+touch(tenant, id)
+keep_accounts(tenant)
+make_room(tenant)
+return (status(tenant, id))
+""")
 
-while held_by(tenant) > tonumber(tenant_bytes) do drop_oldest(tenant, '+inf') end
-if held_by_all() > room then
-  for _, holder in ipairs(redis.call('ZRANGE', tenants, 0, -1)) do drop_expired(holder) end
-  local excess = held_by_all() - room
-  while excess > 0 do
-    local largest = redis.call('ZRANGE', tenants, -1, -1)[1]
-    local held = held_by(largest)
-    drop_oldest(largest, '+inf')
-    excess = excess - (held - held_by(largest))
-  end
-end
-return redis.call('HGET', key(tenant, id), 'state') or 'missing'
-"""
+GET = Script(f"""{RECORDS}
+local tenant, id = take(2)
+return find(tenant, id, 'response')
+""")
 
-GET = f"""{_SHARED}
-return find(arguments[1], arguments[2], 'response')
-"""
+CHAIN = Script(f"""{RECORDS}{READING_TURNS}
+local tenant, last = take(2)
+return read_turns_from(tenant, last, true, function(id) return parent_of(tenant, id) end)
+""")
 
-CHAIN = f"""{_SHARED}
-local tenant = arguments[1]
-return read_turns_from(tenant, arguments[2], true, function(id) return parent_of(tenant, id) end)
-"""
+TURNS = Script(f"""{RECORDS}{READING_TURNS}
+local tenant, with_input, first = take(3)
+return read_turns_from(tenant, first, with_input == '1', function() return take(1) end)
+""")
 
-TURNS = f"""{_SHARED}
-local tenant, with_input = arguments[1], arguments[2] == '1'
-return read_turns_from(tenant, arguments[3], with_input, function(_, n) return arguments[n + 3] end)
-"""
-
-CANCEL = f"""{_SHARED}
-local tenant, id = unpack(arguments)
-if redis.call('HGET', key(tenant, id), 'state') == 'running' then
+CANCEL = Script(f"""{RECORDS}
+local tenant, id = take(2)
+if status(tenant, id) == 'running' then
+  end_lease(tenant, id)
   redis.call('HSET', key(tenant, id), 'state', 'cancelled')
 end
 return find(tenant, id, 'response')
-"""
+""")
 
-DELETE = f"""{_SHARED}
-local tenant, id = unpack(arguments)
-local state = redis.call('HGET', key(tenant, id), 'state')
-if not state or state == 'deleted' then return 0 end
-redis.call('UNLINK', key(tenant, id))  -- first, because a full Redis refuses other writes
-write(tenant, id, 'deleted', '', '', '', '')
+DELETE = Script(f"""{RECORDS}
+local tenant, id = take(2)
+local state = status(tenant, id)
+if state == 'missing' or state == 'deleted' then return 0 end
+erase(tenant, id)
 return 1
-"""
+""")
 
-RENEW = f"""{_SHARED}
-local states = {{}}
-for i = 1, #arguments, 2 do
-  local tenant, id = arguments[i], arguments[i + 1]
-  local state = redis.call('HGET', key(tenant, id), 'state') or 'missing'
-  if state == 'running' then
+RENEW = Script(f"""{RECORDS}{WRITING}
+local states, writers = {{}}, {{}}
+while taken < #ARGV do
+  local tenant, id = take(2)
+  local progress = take_progress()
+  local state, fence, length = status(tenant, id)
+  if fence > progress.fence then
+    state = 'fenced'
+  elseif state == 'running' and (fence < progress.fence or length < progress.start) then
+    state = 'missing'  -- a replica has taken over, and it lacked the latest writes
+  elseif state == 'running' then
+    local added = extend(tenant, id, length, progress)
+    if added > 0 then resize(tenant, id, size_of(tenant, id) + added) end
+    lease(tenant, id)
     touch(tenant, id)
-    redis.call('HSET', key(tenant, id), 'heard_us', now_us)
-    keep_accounts(tenant)
+    writers[tenant] = true
   end
   states[#states + 1] = state
 end
+for tenant in pairs(writers) do
+  keep_accounts(tenant)
+  make_room(tenant)
+end
 return states
-"""
+""")
+
+READ_LOGS = Script(f"""{RECORDS}
+local pages, size = {{}}, 0
+while taken < #ARGV do
+  local tenant, id, start = take(3)
+  local state, _, length = status(tenant, id)
+  local entries = {{}}
+  for place = tonumber(start), length - 1 do
+    if size > batch_bytes then break end
+    entries[#entries + 1] = redis.call('HGET', key(tenant, id), place)
+    size = size + #entries[#entries]
+  end
+  pages[#pages + 1] = {{state, length, entries}}
+end
+return pages
+""")
+
+RELEASE = Script(f"""{RECORDS}
+local tenant, id, own_fence = take(3)
+local state, fence = status(tenant, id)
+if state == 'running' and fence == tonumber(own_fence) then
+  redis.call('ZADD', leases, 0, tenant .. ':' .. id)
+end
+""")
+
+ADOPT = Script(f"""{RECORDS}
+local most, only_released = take(2)
+local latest_us = only_released == '1' and 0 or now_us
+local orphans, size = {{}}, 0
+for _, name in ipairs(redis.call('ZRANGEBYSCORE', leases, 0, latest_us, 'LIMIT', 0, most)) do
+  if size > batch_bytes then break end
+  local tenant, id = string.match(name, '^(.*):([^:]*)$')
+  local state, _, length = status(tenant, id)
+  if state == 'running' then
+    local hash, entries = key(tenant, id), {{}}
+    local fence = redis.call('HINCRBY', hash, 'fence', 1)
+    lease(tenant, id)
+    for place = 0, length - 1 do entries[place + 1] = redis.call('HGET', hash, place) end
+    local record = redis.call('HMGET', hash, 'parent', 'response', 'input', 'output', 'request')
+    local checkpoint = redis.call('HGET', hash, 'checkpoint') or ''
+    orphans[#orphans + 1] = {{tenant, id, record, fence, checkpoint, entries}}
+    size = size + size_of(tenant, id)
+  else
+    end_lease(tenant, id)
+  end
+end
+return orphans
+""")

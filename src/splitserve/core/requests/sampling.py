@@ -184,6 +184,10 @@ class RequestOptions(_WithParams):
         return True
 
     @property
+    def is_resumable(self) -> bool:
+        return self.is_streamed
+
+    @property
     def scores_prompt(self) -> bool:
         return self.prompt_logprobs is not None or (self.echo and self.logprobs)
 
