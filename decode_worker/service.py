@@ -11,9 +11,10 @@ import grpc
 from opentelemetry.trace import Span
 
 from splitserve.config import Role
-from splitserve.core.tasks import restart_on_error
 from splitserve.decode_worker.jobs import edited_ids, sequence_of
+from splitserve.decode_worker.outbox import Outbox
 from splitserve.decode_worker.outputs import KeptOutputs, Output, TakenOverError
+from splitserve.decode_worker.routers import AttachedRouters, Reporting
 from splitserve.engine.engine import clock_ms
 from splitserve.engine.processors import Processor, ProcessorError
 from splitserve.engine.sequence import Event, Failed, Reserved, Sequence, Token
@@ -29,25 +30,16 @@ from splitserve.v1.prefill_pb2 import Source
 from splitserve.v1.score_pb2 import Score
 
 logger = logging.getLogger(__name__)
-_REPORT_INTERVAL_S = 0.25
-_RELAY_INTERVAL_S = 0.01  # between two messages that tell a router of the others' loads
 Context = grpc.aio.ServicerContext[pb.AttachRequest, pb.AttachResponse]
 
 
-class ReportedStatus(Protocol):
+class ReportedStatus(Reporting, Protocol):
     """What routers read and change of the worker as a whole."""
 
     info: pb.WorkerInfo
     profiles: dict[Role, SchedulerLimits]
     draining: asyncio.Event
     routers: int
-
-    @property
-    def state(self) -> str: ...
-
-    def current_info(self) -> pb.WorkerInfo: ...
-
-    def report(self) -> pb.WorkerReport: ...
 
 
 class GrammarMasks(Protocol):
@@ -67,7 +59,7 @@ class DecodeService(DecodeServicer):
         self.grammars = grammars
         self.status = status
         self.outputs = KeptOutputs()
-        self._sessions: set[_Session] = set()
+        self.routers = AttachedRouters(status)
         status.info.job_fields.extend(pb.Job.DESCRIPTOR.fields_by_name)
 
     async def Attach(  # type: ignore[override]
@@ -76,14 +68,14 @@ class DecodeService(DecodeServicer):
         status = self.status
         if status.state:
             return await context.write(pb.AttachResponse(info=status.info, report=status.report()))
-        session = _Session(self)
-        self._sessions.add(session)
+        router = self.routers.attach()
+        session = _Session(self, router.outbox)
         status.routers += 1
-        self._note_load_change()
-        jobs = session.send(context), self._report(session), self._relay(session)
+        jobs = router.send(context.write), router.keep_reporting()
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             async for request in requests:
+                router.hear(request)
                 for job in request.jobs:
                     try:
                         session.start(job)
@@ -95,14 +87,9 @@ class DecodeService(DecodeServicer):
                     self.outputs.close(closed.key, session, closed.was_counted)
                 if request.drain:
                     status.draining.set()
-                if request.HasField("load"):
-                    session.load = request.load
-                    session.load_ms = clock_ms()
-                    self._note_load_change(session)
         finally:
-            self._sessions.remove(session)
+            self.routers.detach(router)
             status.routers -= 1
-            self._note_load_change()
             for task in tasks:
                 task.cancel()
             for job_id in list(session.jobs):
@@ -122,31 +109,9 @@ class DecodeService(DecodeServicer):
             logger.info("%s: from %s to %s", info.id, info.role, role)
             info.role = role
             self.engine.change_limits(profiles[role])
-            self._report_to_all()  # the role now, and the limits after the step under way
-            self.engine.after_orders(self._report_to_all)
+            self.routers.report_to_all()  # the role now, and the limits after the step under way
+            self.engine.after_orders(self.routers.report_to_all)
         return pb.ChangeRoleResponse()
-
-    def _report_to_all(self) -> None:
-        for session in self._sessions:
-            session.report()
-
-    @restart_on_error
-    async def _report(self, session: "_Session") -> None:
-        while True:
-            await asyncio.sleep(_REPORT_INTERVAL_S)
-            session.report()
-
-    @restart_on_error
-    async def _relay(self, session: "_Session") -> None:
-        while await session.others_changed.wait():
-            session.others_changed.clear()
-            loads = [other.aged_load() for other in self._sessions - {session}]
-            session.tell(pb.AttachResponse(others=pb.RouterLoads(loads=loads)))
-            await asyncio.sleep(_RELAY_INTERVAL_S)
-
-    def _note_load_change(self, origin: "_Session | None" = None) -> None:
-        for session in self._sessions - {origin}:
-            session.others_changed.set()
 
 
 @dataclass(slots=True)
@@ -166,41 +131,24 @@ class _RunningJob:
 
 
 class _Session:
-    """One router's stream. Whatever happens between two writes goes out in one message."""
+    """One router's jobs."""
 
-    def __init__(self, service: DecodeService) -> None:
+    def __init__(self, service: DecodeService, outbox: Outbox) -> None:
         self.jobs: dict[int, _RunningJob] = {}
-        self.load = pb.Load()  # that this router has put on the worker
-        self.load_ms = clock_ms()  # when that came
-        self.others_changed = asyncio.Event()
+        self._outbox = outbox
         self._engine = service.engine
         self._transfers = service.transfers
         self._grammars = service.grammars
         self._outputs = service.outputs
-        self._status = status = service.status
-        self._outgoing = pb.AttachResponse(info=status.current_info(), report=status.report())
-        self._told_info = self._outgoing.info
-        self._has_news = asyncio.Event()
-
-    def aged_load(self) -> pb.Load:
-        self.load.age_ms = clock_ms() - self.load_ms
-        return self.load
-
-    def report(self) -> None:
-        news = pb.AttachResponse(report=self._status.report())
-        info = self._status.current_info()
-        if info != self._told_info:
-            news.info.CopyFrom(info)
-            self._told_info = news.info
-        self.tell(news)
+        self._status = service.status
 
     def start(self, job: pb.Job) -> None:
         longest = job.prompt_tokens + job.max_tokens
         info = self._status.info
         if problem := token_problem(info, job.token_ids, longest, edited_ids(job)):
             self._warn(job.origin.request_id, f"refused a job: {problem}")
-            self._outgoing.refused[job.id] = problem
-            self._has_news.set()
+            self._outbox.message.refused[job.id] = problem
+            self._outbox.wake()
             return
         try:
             output = self._outputs.open(job, self) if job.HasField("keep") else None
@@ -244,44 +192,30 @@ class _Session:
         """An unexpected error ends this job alone, and its router may place it again."""
         about = fields(request_id=request_id, worker=self._status.info.id)
         logger.error("%s: a job met an error", self._status.info.id, exc_info=error, extra=about)
-        self._outgoing.refused[job_id] = f"an internal {type(error).__name__}"
-        self._has_news.set()
+        self._outbox.message.refused[job_id] = f"an internal {type(error).__name__}"
+        self._outbox.hurry(job_id)
         self.end(job_id)
-
-    async def send(self, context: Context) -> None:
-        while True:
-            response, self._outgoing = self._outgoing, pb.AttachResponse()
-            await context.write(response)
-            await self._has_news.wait()
-            self._has_news.clear()
-
-    def tell(self, news: pb.AttachResponse) -> None:
-        """It replaces unsent news of its kind."""
-        for descriptor, value in news.ListFields():
-            getattr(self._outgoing, descriptor.name).CopyFrom(value)
-        self._has_news.set()
 
     def _recall(self, job: pb.Job, output: Output) -> list[int]:
         """Sends the kept tokens that the job lacks, and makes it go on after them."""
         known = len(job.token_ids) - job.prompt_tokens
         if recalled := output.token_ids[known:].tolist():
-            start = self._outgoing.starts.add()
+            start = self._outbox.message.starts.add()
             start.ParseFromString(output.start)
             start.job_id, start.recalled_tokens = job.id, len(recalled)
             start.was_counted = self._outputs.was_counted(job.keep.key)
-            for score in output.scores[known:]:
-                self._outgoing.scores.add(job_id=job.id, score=Score.FromString(score))
-            self._outgoing.token_ids.extend(recalled)
-            self._outgoing.job_ids.extend([job.id] * len(recalled))
-            self._has_news.set()
+            scores = map(Score.FromString, output.scores[known:])
+            for token_id in recalled:
+                self._outbox.add_token(job.id, token_id, next(scores, None))
+            self._outbox.hurry(job.id)
             job.token_ids.extend(recalled)
             job.score_prompt, job.claim.slack_ms = False, 0
             job.ClearField("source")
         return recalled
 
     def _give_up(self, job_id: int) -> None:
-        self._outgoing.taken_over.append(job_id)
-        self._has_news.set()
+        self._outbox.message.taken_over.append(job_id)
+        self._outbox.hurry(job_id)
         self.end(job_id)
 
     async def _compile(self, running: _RunningJob, grammar: str) -> None:
@@ -310,19 +244,18 @@ class _Session:
             if not running.started:
                 running.started = True
                 running.span.add_event("first token")
-                self._outgoing.starts.append(start := _job_start(running))
+                self._outbox.message.starts.append(start := _job_start(running))
+                self._outbox.hurry(running.id)
                 if output:
                     self._outputs.add_start(output, start)
-            if event.score:
-                score = score_message(event.score)
-                self._outgoing.scores.add(job_id=running.id, score=score)
-                if output:
-                    self._outputs.add_score(output, score)
+            score = score_message(event.score) if event.score else None
+            if output and score is not None:
+                self._outputs.add_score(output, score)
             if output and output.is_kept:
                 output.token_ids.append(event.token_id)
-            self._outgoing.token_ids.append(event.token_id)
-            self._outgoing.job_ids.append(running.id)
-            self._has_news.set()
+            self._outbox.add_token(running.id, event.token_id, score)
+            if event.finish_reason:
+                self._outbox.hurry(running.id)
             if event.finish_reason and event.sequence.parks:
                 self._engine.ignore(event.sequence)
             elif event.finish_reason:
@@ -342,16 +275,16 @@ class _Session:
     def _fail(self, running: _RunningJob, event: Failed) -> None:
         if event.may_resume:
             self._warn(running.request_id, f"gave a job back: {event.cause}")
-            self._outgoing.refused[running.id] = event.cause
+            self._outbox.message.refused[running.id] = event.cause
         elif event.is_server_fault:
             self._warn(running.request_id, f"a job failed: {event.cause}")
-            self._outgoing.failed[running.id] = event.cause
-            self._outgoing.server_faults.append(running.id)
+            self._outbox.message.failed[running.id] = event.cause
+            self._outbox.message.server_faults.append(running.id)
         else:
             self._warn(running.request_id, "a job failed")  # its cause may quote the request
-            self._outgoing.failed[running.id] = event.cause
+            self._outbox.message.failed[running.id] = event.cause
         end_span(running.span, "failed")
-        self._has_news.set()
+        self._outbox.hurry(running.id)
         self.end(running.id)
 
     def _warn(self, request_id: str, message: str) -> None:

@@ -14,9 +14,9 @@ from benchmarks.cpu.comparison import compare_goodput, compare_int8, compare_spe
 from benchmarks.cpu.directory_cost import directory_rows
 from benchmarks.cpu.feature_cost import feature_rows
 from benchmarks.cpu.footprint import idle_rows, memory_rows
-from benchmarks.cpu.front_costs import measure_front_costs
 from benchmarks.cpu.handoff_cost import added_ttft_rows, transfer_rows
-from benchmarks.cpu.large_cluster import print_saturation
+from benchmarks.cpu.homes import compare_homes
+from benchmarks.cpu.large_cluster import measure_large_cluster
 from benchmarks.cpu.long_turns import long_turn_rows
 from benchmarks.cpu.neighbours import measure_neighbours
 from benchmarks.cpu.overload import measure_overload
@@ -44,7 +44,7 @@ from splitserve.worker.cores import usable_cores
 
 _PARTS = (
     *("speed", "goodput", "quantisation", "features", "overheads", "cache", "policies"),
-    *("directory", "pauses", "overload", "simulation", "planning", "fleet", "roles"),
+    *("directory", "pauses", "overload", "simulation", "planning", "fleet", "homes", "roles"),
     *("autoscaler", "neighbours", "speculation", "eagle3", "agents", "turns", "processes"),
 )
 
@@ -109,7 +109,9 @@ async def run(given: argparse.Namespace) -> None:
     if "planning" in parts and given.mooncake:
         print_figures("The planner's speed", await plan_speed_rows(given.mooncake))
     if "fleet" in parts:
-        print_saturation(await measure_front_costs(model))
+        await measure_large_cluster(model)
+    if "homes" in parts:
+        compare_homes()
     if "processes" in parts:
         print_figures("A router of two processes", await process_rows(model))
     if "roles" in parts:

@@ -1,54 +1,52 @@
 """Workers with no model, for measuring a router: a first token at once, then one each tick.
 
-They also answer clients directly, which gives the time that a request takes with no router.
+Each is the real decode service on a port of its own. They also answer clients directly, which
+gives the time that a request takes with no router.
 """
 
 import asyncio
 import contextlib
+import gc
 import random
+import resource
 import sys
-import time
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 import uvloop
 from aiohttp import web
 
+from benchmarks.cpu.instant_engine import InstantEngine, InstantStatus, Pace
 from benchmarks.cpu.servers import free_port
+from splitserve.config import Config
 from splitserve.control.children import child
+from splitserve.decode_worker.routers import AttachedRouter
+from splitserve.decode_worker.service import Context, DecodeService
 from splitserve.models.checkpoint import fetch_description
-from splitserve.rpc.network import grpc_server
+from splitserve.rpc.channels import Channels
+from splitserve.telemetry.tracing import Tracer
 from splitserve.text.vocabulary import tokenizer_digest
 from splitserve.v1 import decode_pb2 as pb
-from splitserve.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from splitserve.v1.decode_pb2_grpc import add_DecodeServicer_to_server
 from splitserve.v1.inference_pb2 import GenerateResponse
 from splitserve.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
-from splitserve.v1.score_pb2 import Score
 
-TICK_S, BLOCK_SIZE = 0.01, 16
-REPORT = pb.WorkerReport(
-    cost=pb.CostFit(
-        ms_by_tokens={2**i: 8 + 2**i / 40 for i in range(14)},
-        ms_per_attended_token=5e-5,
-        prompt_share=0.9,
-        ms_per_prompt_pair=1e-6,
-    ),
-    blocks=pb.BlockCounts(total=30_000, in_use=10_000, spare=10_000),
-    pull_block_ms=0.1,
-    reload_block_ms={"host": 0.1},
-)
-
-
-@dataclass
-class Pace:
-    step_tokens: int = 1  # for each job, after its first
-    report_s: float = 0.25
+BLOCK_SIZE = 16
+# The other routers tell of a load at each request's placement, first token and end.
+_LOAD_CHANGES_PER_S = 10
 
 
 class InstantWorkers(NamedTuple):
     addresses: list[str]  # each is also its worker's id and boot id
-    url: str  # /pace takes a `Pace`, and tells how many steps and reports they have sent
+    url: str  # /pace takes a `Pace`, /arrange an `Arrangement`, and /served tells how many have
+
+
+class Arrangement(NamedTuple):
+    is_split: bool = False  # every second worker prefills, and the rest decode; or all do both
+    other_routers: int = 0  # that each worker acts as if it had
+    other_streams: float = 0  # of theirs together, on each worker that generates
+    other_prompt_share: float = 0  # of the time of each that prefills
 
 
 @contextlib.contextmanager
@@ -69,17 +67,13 @@ def fingerprint_of(model: str) -> dict[str, str]:
     return {"tokenizer": tokenizer, "block_size": str(BLOCK_SIZE)}
 
 
-class InstantWorker(DecodeServicer):
+class InstantWorker(DecodeService):
+    """It takes a hand-off as done, so no job reaches one that only prefills."""
+
     def __init__(
-        self,
-        name: str,
-        fingerprint: dict[str, str],
-        max_model_len: int,
-        pace: Pace,
-        sent: dict[str, int],
+        self, name: str, fingerprint: dict[str, str], max_model_len: int, pace: Pace
     ) -> None:
-        self._pace, self._sent = pace, sent
-        self._info = pb.WorkerInfo(
+        info = pb.WorkerInfo(
             id=name,
             boot_id=name,
             role="colocated",
@@ -90,69 +84,46 @@ class InstantWorker(DecodeServicer):
             max_num_batched_tokens=8192,
             max_prefill_beside_decode=8192,
         )
+        self.instant = InstantEngine(pace)
+        transfers = SimpleNamespace(tracer=Tracer(Config(), "worker", name))
+        parts = cast(tuple[Any, Any, Any], (self.instant, transfers, None))
+        super().__init__(*parts, InstantStatus(info))
+        self.is_watched = False
+        self._arrangement = Arrangement()
+        self._others: list[AttachedRouter] = []
 
-    async def Attach(
-        self, requests: AsyncIterator[pb.AttachRequest], _: Any
-    ) -> AsyncIterator[pb.AttachResponse]:
-        remaining: dict[int, int] = {}
-        scores: dict[int, Score] = {}  # of the jobs that want them
-        outbox: asyncio.Queue[pb.AttachResponse] = asyncio.Queue()
-        has_jobs = asyncio.Event()
-
-        def emit(job_ids: list[int], first: bool) -> None:
-            tokens = [1000 + remaining[job_id] for job_id in job_ids]
-            starts = [pb.JobStart(job_id=job_id) for job_id in job_ids if first]
-            response = pb.AttachResponse(starts=starts, job_ids=job_ids, token_ids=tokens)
-            for job_id in filter(scores.__contains__, job_ids):
-                response.scores.add(job_id=job_id, score=scores[job_id])
-            outbox.put_nowait(response)
-            self._sent["steps"] += 1
-            for job_id in job_ids:
-                remaining[job_id] -= 1
-                if not remaining[job_id]:
-                    del remaining[job_id]
-                    scores.pop(job_id, None)
-
-        async def admit() -> None:
+    async def Attach(  # type: ignore[override]
+        self, requests: AsyncIterator[pb.AttachRequest], context: Context
+    ) -> None:
+        async def noted() -> AsyncIterator[pb.AttachRequest]:
             async for request in requests:
-                for job in request.jobs:
-                    remaining[job.id] = job.max_tokens - (len(job.token_ids) - job.prompt_tokens)
-                    if job.HasField("num_top_logprobs"):
-                        scores[job.id] = _score(job.num_top_logprobs)
-                emit([job.id for job in request.jobs], first=True)
-                has_jobs.set()
+                if request.HasField("terms"):
+                    self.is_watched = request.terms.watches
+                yield request
 
-        async def tick() -> None:
-            while await has_jobs.wait():
-                due_s = time.monotonic()
-                while remaining:
-                    due_s += TICK_S
-                    await asyncio.sleep(due_s - time.monotonic())
-                    most = self._pace.step_tokens
-                    due = [job for job, left in remaining.items() for _ in range(min(left, most))]
-                    emit(due, first=False)
-                has_jobs.clear()
+        await super().Attach(noted(), context)
 
-        async def report() -> None:
-            await asyncio.sleep(random.uniform(0, self._pace.report_s))
-            while True:
-                outbox.put_nowait(pb.AttachResponse(report=REPORT))
-                self._sent["reports"] += 1
-                await asyncio.sleep(self._pace.report_s)
+    def arrange(self, arrangement: Arrangement, place: int) -> None:
+        info, self._arrangement = self.status.info, arrangement
+        info.role = ("decode", "prefill")[place % 2] if arrangement.is_split else "colocated"
+        info.max_prefill_beside_decode = 256 if info.role == "decode" else 8192
+        for router in self._others:
+            self.routers.detach(router)
+        self._others = [self.routers.attach() for _ in range(arrangement.other_routers)]
+        for router in self._others:
+            router.hear(pb.AttachRequest(terms=pb.Terms()))
+        self.change_load()
 
-        tasks = [asyncio.create_task(job()) for job in (admit, tick, report)]
-        try:
-            yield pb.AttachResponse(info=self._info, report=REPORT)
-            while True:
-                yield await outbox.get()
-        finally:
-            for task in tasks:
-                task.cancel()
-
-
-def _score(count: int) -> Score:
-    logprobs = [-(rank + 1) / 3 for rank in range(count)]
-    return Score(logprob=-1 / 3, top_ids=range(1000, 1000 + count), top_logprobs=logprobs)
+    def change_load(self) -> None:
+        if not self._others:
+            return
+        *_, mean_streams, share = self._arrangement
+        load = pb.Load(backlog_ms=random.uniform(0, 200), prompts_per_ms=0.003, prompt_share=share)
+        if self.status.info.role != "prefill":
+            streams = round(mean_streams * random.uniform(0.8, 1.2))
+            load = pb.Load(streams=streams, context_tokens=8000 * streams)
+            load.output_tokens, load.blocks = 300 * streams, 500 * streams
+        self._others[0].hear(pb.AttachRequest(load=load))
 
 
 class InstantFront(InferenceServicer):
@@ -164,27 +135,47 @@ async def _complete(_: web.Request) -> web.Response:
     return web.Response(body=b'data: {"choices": [{"text": "a", "finish_reason": "length"}]}\n\n')
 
 
-async def serve(model: str, max_model_len: int, http_port: int, *ports: int) -> None:
-    fingerprint, pace, sent = fingerprint_of(model), Pace(), {"steps": 0, "reports": 0}
-
+def _controls(workers: list[InstantWorker], pace: Pace) -> web.Application:
     async def set_pace(request: web.Request) -> web.Response:
         vars(pace).update(await request.json())
-        return web.json_response(sent)
+        return web.json_response({})
+
+    async def arrange(request: web.Request) -> web.Response:
+        arrangement = Arrangement(**await request.json())
+        for place, worker in enumerate(workers):
+            worker.arrange(arrangement, place)
+        return web.json_response({})
+
+    async def served(_: web.Request) -> web.Response:
+        return web.json_response(sum(bool(worker.instant.jobs) for worker in workers))
 
     app = web.Application()
     app.router.add_post("/v1/completions", _complete)
     app.router.add_post("/pace", set_pace)
-    http = web.AppRunner(app)
-    await http.setup()
-    await web.TCPSite(http, "127.0.0.1", http_port).start()
-    servers = [grpc_server("127.0.0.1", port, "the port")[0] for port in ports]
-    for port, server in zip(ports, servers, strict=True):
-        name = f"127.0.0.1:{port}"
-        worker = InstantWorker(name, fingerprint, max_model_len, pace, sent)  # type: ignore[abstract]
+    app.router.add_post("/arrange", arrange)
+    app.router.add_get("/served", served)
+    return app
+
+
+async def serve(model: str, max_model_len: int, http_port: int, *ports: int) -> None:
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    fingerprint, pace, channels = fingerprint_of(model), Pace(), Channels(Config())
+    workers = [InstantWorker(f"127.0.0.1:{p}", fingerprint, max_model_len, pace) for p in ports]
+    servers = [channels.server("127.0.0.1", port, "the port")[0] for port in ports]
+    for worker, server in zip(workers, servers, strict=True):
         add_DecodeServicer_to_server(worker, server)
         add_InferenceServicer_to_server(InstantFront(), server)  # type: ignore[abstract]
         await server.start()
-    await servers[0].wait_for_termination()
+    http = web.AppRunner(_controls(workers, pace))
+    await http.setup()
+    await web.TCPSite(http, "127.0.0.1", http_port).start()
+    gc.freeze()
+    while True:  # the loads of workers that no router watches would cost a router nothing
+        await asyncio.sleep(0.01)
+        for worker in random.choices(workers, k=round(len(workers) * _LOAD_CHANGES_PER_S * 0.01)):
+            if worker.is_watched:
+                worker.change_load()
 
 
 if __name__ == "__main__":

@@ -1,13 +1,19 @@
-"""Where routers and the directory saturate: simulated traffic, at their measured costs."""
+"""A router in a fleet of 1,000 stand-in workers, and the cores that such a fleet would need."""
 
-import bisect
-import math
-from collections import Counter
-from dataclasses import asdict
-from typing import NamedTuple
+import statistics
 
-from benchmarks.cpu.front_costs import FrontCosts
-from benchmarks.table import print_table
+from benchmarks.cpu import servers
+from benchmarks.cpu.fleet_cost import (
+    OUTPUT_TOKENS,
+    PROMPT_TOKENS,
+    Costs,
+    count_served,
+    fleet_of,
+    measure_costs,
+)
+from benchmarks.cpu.instant_engine import Pace
+from benchmarks.cpu.instant_worker import Arrangement
+from benchmarks.table import figure, print_figures, print_table
 from splitserve.backends.checks.synthetic import LLAMA_8B
 from splitserve.config import Config
 from splitserve.loadtest.load.workload import Load, Workload
@@ -15,84 +21,71 @@ from splitserve.tools.planner.cluster import VirtualCluster
 from splitserve.tools.planner.deployment import Setting
 from splitserve.tools.planner.requests import Sample
 from splitserve.tools.planner.roofline import estimate
-from splitserve.tools.planner.worker import Process
 
-_WORKERS, _REQUESTS_PER_WORKER_S, _KIND = 1000, 1.5, "8000/300"
-_FROM_S, _TO_S = 8, 12  # by the first, batches are full
-_REPORTS_PER_S, _PUBLISHES_PER_S = 4, 20  # of a worker; the second is a busy one's
-_MOST = 100_000
+_FEW, _MANY, _ROUTERS, _REQUESTS_PER_S = 16, 1000, 24, 1500
+_SIMULATED_WORKERS, _SIMULATED_S = 64, 20
 
 
-class Rates(NamedTuple):
-    """Rates for each worker and second."""
+async def measure_large_cluster(model: str) -> None:
+    """The router gets one router's part of the requests. The other routers are only acted."""
+    pace, among_others = _simulate()
+    alone, per_s = Arrangement(is_split=True), _REQUESTS_PER_S / _ROUTERS
+    with servers.redis() as redis_url:
+        async with fleet_of(model, _FEW, redis_url) as fleet:
+            few = await measure_costs(fleet, alone, pace, per_s)
+        async with fleet_of(model, _MANY, redis_url) as fleet:
+            connected, served, requests = await count_served(fleet)
+            print(f"\nOf {_MANY:,} workers, {connected:,} were connected to one router,", end=" ")
+            print(f"and {served:,} served some of its {requests:,} requests.", flush=True)
+            many = await measure_costs(fleet, alone, pace, per_s)
+            shared = await measure_costs(fleet, among_others, pace, per_s)
+    fleets = {
+        f"{_FEW} workers": few,
+        f"{_MANY:,} workers": many,
+        f"{_MANY:,} workers, as one of {_ROUTERS} routers": shared,
+    }
+    _print_costs(fleets, few, pace, per_s)
+    cores = _REQUESTS_PER_S / 1e3
+    rows = [
+        figure("routers, for prompts as token ids", cores * shared.long_ms, "", 1),
+        figure("routers, for prompts as text", cores * (shared.long_ms + shared.text_ms), "", 1),
+    ]
+    title = f"Cores for {_MANY:,} workers at {_REQUESTS_PER_S:,} requests/s"
+    print_figures(f"{title}, estimated from those costs", rows)
 
-    requests: float
-    prompt_tokens: float
-    output_tokens: float
-    messages: float  # steps that give tokens
-    block_changes: float
 
-    def router_share(self, costs: FrontCosts, workers: int, routers: int) -> float:
-        """The share of a core at each router. A step reaches each router with a stream in it."""
-        own_ms = self.requests * (costs.request_ms + workers * costs.candidate_ms)
-        own_ms += self.prompt_tokens * costs.prompt_token_ms
-        own_ms += self.output_tokens * costs.output_token_ms
-        told = 1 - math.pow(1 - 1 / routers, self.output_tokens / self.messages)
-        heard_ms = self.messages * told * costs.message_ms + _REPORTS_PER_S * costs.report_ms
-        return workers * (own_ms / routers + heard_ms) / 1e3
-
-    def redis_share(self, costs: FrontCosts, workers: int) -> float:
-        lookups_ms = self.requests * (costs.lookup_ms + workers * costs.lookup_worker_ms)
-        changes_ms = self.block_changes * costs.publish_block_ms
-        return workers * (lookups_ms + _PUBLISHES_PER_S * costs.publish_ms + changes_ms) / 1e3
-
-
-def print_saturation(costs: FrontCosts) -> None:
-    rates = _simulate()
-    print_table("Measured costs", ["", "ms"], ([k, f"{v:.2g}"] for k, v in asdict(costs).items()))
-    totals = [f"{_WORKERS * rate:,.0f}" for rate in rates]
-    print_table(f"{_WORKERS:,} simulated workers, each second", Rates._fields, [totals])
-    counts = range(1, _MOST)
-
-    def routers_for(workers: int) -> str:
-        fewest = 1 + bisect.bisect(
-            counts, -1.0, key=lambda n: -rates.router_share(costs, workers, n)
-        )
-        return f"{fewest:,}" if fewest < _MOST else "none suffice"
-
+def _print_costs(fleets: dict[str, Costs], few: Costs, pace: Pace, per_s: float) -> None:
+    long = f"{PROMPT_TOKENS:,} in, {OUTPUT_TOKENS} out"
+    header = "fleet", "idle", "32 in, 1 out", long, "tokens a chunk", "more for text"
     rows = [
         [
-            f"{workers:,}",
-            f"{rates.router_share(costs, workers, 1):.0%}",
-            routers_for(workers),
-            f"{workers * _REPORTS_PER_S * costs.report_ms / 1e3:.0%}",
-            f"{rates.redis_share(costs, workers):.0%}",
+            name,
+            f"{costs.idle_share:.1%} of a core",
+            f"{costs.short_ms:.2f} ms ({costs.short_ms / few.short_ms:.2f}x)",
+            f"{costs.long_ms:.1f} ms ({costs.long_ms / few.long_ms:.2f}x)",
+            f"{costs.chunk_tokens:.1f}",
+            f"{costs.text_ms:.1f} ms",
         ]
-        for workers in (16, 64, 256, _WORKERS)
+        for name, costs in fleets.items()
     ]
-    header = "workers", "a lone router", "routers needed", "reports, at each router", "Redis"
-    print_table("Shares of one core", header, rows)
-    router = bisect.bisect(counts, 1.0, key=lambda workers: rates.router_share(costs, workers, 1))
-    redis = bisect.bisect(counts, 1.0, key=lambda workers: rates.redis_share(costs, workers))
-    print(f"\nOne router saturates at {router:,} workers, and Redis at {redis:,}.")
+    print_table("A router's CPU for a request over HTTP, with its idle cost", header, rows)
+    print(f"\nThe long requests came at {per_s:.1f}/s, with a simulated H100's", end=" ")
+    print(f"TTFT of {pace.first_s * 1e3:.0f} ms and TPOT of {pace.step_s * 1e3:.1f} ms.")
 
 
-def _simulate() -> Rates:
-    config = Config(prefill=_WORKERS // 2, decode=_WORKERS // 2)
-    load = Load(mix={_KIND: 1}, rate_per_s=_WORKERS * _REQUESTS_PER_WORKER_S, duration_s=_TO_S)
+def _simulate() -> tuple[Pace, Arrangement]:
+    """How fast GPU workers would answer at this load, and what the other routers put on them."""
+    half, per_worker_s = _SIMULATED_WORKERS // 2, _REQUESTS_PER_S / _MANY
+    config = Config(prefill=half, decode=half)
+    mix = {f"{PROMPT_TOKENS}/{OUTPUT_TOKENS}": 1.0}
+    load = Load(mix=mix, rate_per_s=_SIMULATED_WORKERS * per_worker_s, duration_s=_SIMULATED_S)
     sample = Sample.of(list(Workload(load).outlines()), config.block_size)
     hardware = estimate("h100", LLAMA_8B, config)
     cluster = VirtualCluster(Setting(config, hardware, sample.block_tokens))
-    tallies = list[Counter[str]]()
-
-    def count() -> Process:
-        for time_s in (_FROM_S, _TO_S):
-            yield cluster.env.timeout(1e3 * time_s - cluster.env.now)
-            tallies.append(sum((worker.tally for worker in cluster.deployment.started), Counter()))
-
-    cluster.env.process(count())
-    sent = [record for record in cluster.run(sample.requests) if record.sent_s >= _FROM_S]
-    heard, prompt_tokens = tallies[1] - tallies[0], sum(r.prompt_tokens or 0 for r in sent)
-    changes = heard["block_changes"] * sample.block_tokens / config.block_size
-    totals = len(sent), prompt_tokens, heard["output_tokens"], heard["messages"], changes
-    return Rates(*(total / _WORKERS / (_TO_S - _FROM_S) for total in totals))
+    steady = [record for record in cluster.run(sample.requests) if record.sent_s > _SIMULATED_S / 3]
+    first_s = statistics.median(record.ttft_ms or 0 for record in steady) / 1e3
+    step_s = statistics.median(record.tpot_ms or 0 for record in steady) / 1e3
+    others_per_s = 2 * per_worker_s * (_ROUTERS - 1) / _ROUTERS  # on each worker of a role
+    prefill_s = cluster.placer.traffic.prefill_ms / len(sample.requests) / 1e3
+    streams = others_per_s * (first_s + OUTPUT_TOKENS * step_s)
+    return Pace(first_s, step_s), Arrangement(True, _ROUTERS - 1, streams, others_per_s * prefill_s)

@@ -9,7 +9,8 @@ import aiohttp
 import orjson
 import psutil
 
-from benchmarks.cpu.instant_worker import TICK_S, instant_workers
+from benchmarks.cpu.instant_engine import TICK_S
+from benchmarks.cpu.instant_worker import instant_workers
 from benchmarks.cpu.servers import splitserve
 from benchmarks.table import print_table
 from splitserve.config import Config

@@ -6,13 +6,14 @@ from array import array
 
 import numpy as np
 
-from benchmarks.cpu.instant_worker import REPORT
+from benchmarks.cpu.instant_engine import REPORT
 from benchmarks.table import figure
 from splitserve.config import Config
 from splitserve.core.holding import Holding
 from splitserve.router.placement.facts import RequestFeatures
 from splitserve.router.placement.load import WorkerLoad
 from splitserve.router.placement.prefixes import Prefix
+from splitserve.router.routing.candidates import Candidates
 from splitserve.router.routing.dispatch import Dispatcher
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.router.workers.registry import WorkerRegistry
@@ -32,6 +33,7 @@ def placement_rows(
     )
     made = [_connection(boot_id, i % 4 == 0, block_size, rng) for i, boot_id in enumerate(held)]
     connections = {connection.worker: connection for connection in made}
+    found = Candidates(connections)
     holdings, tokens, times_ms = (
         dict(zip(connections, held.values(), strict=True)),
         len(chain) * block_size,
@@ -41,7 +43,8 @@ def placement_rows(
         features = RequestFeatures(shape="long_input", prompt_tokens=tokens + 1, output_tokens=256)
         prefixes = {made[0].worker.kv_key: Prefix(chain, holdings, cacheable=True)}
         began_s = time.perf_counter()
-        assignment = dispatcher.choose(connections, features, prefixes)
+        drawn = dispatcher.placer.draw(found.index)
+        assignment = dispatcher.choose(found, drawn, features, prefixes)
         times_ms.append((time.perf_counter() - began_s) * 1e3)
         assignment.end(array("i"), "")
     name = f"placement: P99 among those workers (median {np.median(times_ms):.2f} ms)"

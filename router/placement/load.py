@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from typing import NamedTuple, TypeVar
 
 from splitserve.core.tenancy import Tenancy
+from splitserve.core.traffic import RATE_WINDOW_MS
 
 _Key = TypeVar("_Key")
 _ANYONE = Tenancy()
-RATE_WINDOW_MS = 20_000
 _OVERDUE_SHARE = 0.1  # of prompts that should be done by now, and are not
 _OVERHEAD_RATE, _OVERHEAD_STEP_MS = 0.3, 3.0  # the cap makes it follow the median
 
@@ -35,6 +35,8 @@ class Account:
 
     def __init__(self) -> None:
         self.others: WorkerLoad | None = None  # the other routers' together, if there are any
+        self.rank = 0.0  # of this router among the worker's, from 0, the first, up to 1
+        self.is_home = True
         self.turn = 0  # the number of the last placement that chose this worker
         # Of a TTFT here, what is spent outside steps: without a hand-off, and with one.
         self.overhead_ms = [0.0, 0.0]
@@ -47,6 +49,14 @@ class Account:
         self._total_ms = 0.0
         self._working_since_ms = 0.0
         self._rates = (0.0, 0.0, 0.0)  # prompts_per_ms, prompt_share, and when
+
+    @property
+    def streams(self) -> float:
+        return self._streams.streams
+
+    def prompt_share(self, now_ms: float) -> float:
+        _, share, then_ms = self._rates
+        return share and share * math.exp((then_ms - now_ms) / RATE_WINDOW_MS)
 
     def own(self, now_ms: float) -> WorkerLoad:
         left_ms = self._total_ms - (now_ms - self._working_since_ms)

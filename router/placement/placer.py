@@ -3,7 +3,7 @@
 import bisect
 import math
 import random
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from splitserve.core.tenancy import Tenancy
@@ -14,6 +14,7 @@ from splitserve.router.placement.load import WorkerLoad
 from splitserve.router.placement.overload import OverloadControl
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
+from splitserve.router.placement.shortlist import WorkerIndex
 
 _NO_PREFIX = KnownPrefix()
 
@@ -103,19 +104,27 @@ class Placer:
         """What the autoscaler's workers have been asked for."""
         return self.traffic.minus(self._elsewhere)
 
+    def draw(self, workers: WorkerIndex) -> list[Worker]:
+        """Those to price, beside the prompt's holders. A baseline looks at all of the home."""
+        return workers.draw(self._rng) if self._policy.name == "predictive" else workers.home
+
     def choose(
         self,
-        workers: Collection[Worker],
+        workers: WorkerIndex,
+        drawn: list[Worker],
         features: RequestFeatures,
         prefixes: Mapping[bytes, Prefix],
         now_ms: float,
         may_hand_off: bool = True,
     ) -> LoadReservation | Lateness:
         for kv_key, prefix in prefixes.items():
-            self._index.locate(kv_key, prefix, workers, features, now_ms)
+            if workers.is_large:
+                prefix, drawn = self._index.narrow(prefix, workers, drawn, now_ms)
+            self._index.locate(kv_key, prefix, drawn, features, now_ms)
         features.passes_flood = self.overload.passes_flood(features.tenancy, now_ms)
         policy = self._policy if may_hand_off else replace(self._policy, handoff="never")
-        route, reason = place(list(workers), features, policy, now_ms, self._rng)
+        drawn_from = len(workers.home) if workers.is_large else 0
+        route, reason = place(drawn, features, policy, now_ms, self._rng, drawn_from)
         kv_key = route.decode.kv_key
         known = features.known.get(kv_key, KnownPrefix())
         if features.is_new:

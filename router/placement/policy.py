@@ -45,8 +45,12 @@ def place(
     policy: Policy,
     now_ms: float,
     rng: random.Random,
+    drawn_from: int = 0,
 ) -> tuple[RouteCandidate, str]:
-    """Gives the route and the reason for it. Each of `workers` has room for the prompt."""
+    """Gives the route and the reason for it. Each of `workers` has room for the prompt.
+
+    If they are a shortlist, `drawn_from` says how many take turns on it.
+    """
     sources = [worker for worker in workers if worker.role == "prefill"]
     generators = [worker for worker in workers if worker.role != "prefill"]
     notes = []
@@ -60,7 +64,7 @@ def place(
         policy = replace(policy, handoff="always")
         lack = "" if sources else ", but no prefill worker is ready"
         notes.append(f"the request prefers a hand-off{lack}")
-    choice = _RouteChooser(features, policy, Estimates(features, now_ms), rng)
+    choice = _RouteChooser(features, policy, Estimates(features, now_ms), rng, drawn_from)
     choose = choice.predict if policy.name == "predictive" else choice.follow_baseline
     route, reason = choose(generators, sources)
     if sources and all(source.kv_key != route.decode.kv_key for source in sources):
@@ -70,9 +74,15 @@ def place(
 
 class _RouteChooser:
     def __init__(
-        self, features: RequestFeatures, policy: Policy, estimates: Estimates, rng: random.Random
+        self,
+        features: RequestFeatures,
+        policy: Policy,
+        estimates: Estimates,
+        rng: random.Random,
+        drawn_from: int,
     ) -> None:
         self._features, self._policy, self._estimates, self._rng = features, policy, estimates, rng
+        self._drawn_from = drawn_from
         self._away: set[Worker] = set()  # outside the request's pool
         self._discounts: dict[Worker, float] = {}
         self._seed = zlib.crc32(features.key) if features.key else rng.getrandbits(32)
@@ -174,7 +184,7 @@ class _RouteChooser:
         away = set(workers).difference(home) if len(home) < len(workers) else set()
         self._away |= away
         likely = self._likely(home)
-        self._doubt_stale_fits(likely, _STALE_ROUNDS * len(workers))
+        self._doubt_stale_fits(likely, _STALE_ROUNDS * (self._drawn_from or len(workers)))
         return likely + self._likely([w for w in workers if w in away] if away else [])
 
     def _doubt_stale_fits(self, workers: list[Worker], turns: int) -> None:

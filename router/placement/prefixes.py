@@ -4,16 +4,15 @@ The router knows of blocks before the directory does, since it has had them comp
 is no directory, the same knowledge is its only guess at each worker's cache.
 """
 
-import bisect
-from collections import OrderedDict, deque
-from collections.abc import Collection, Container
+from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 from splitserve.core.holding import Holding
 from splitserve.router.placement.facts import KnownPrefix, RequestFeatures, Worker
-from splitserve.router.placement.load import Account
+from splitserve.router.placement.memory import BlockMemory, CheckpointMemory, count_leading
+from splitserve.router.placement.shortlist import WorkerIndex, best_holders
 
 _PUBLISHED_MS = 500  # this long after blocks are computed, the directory lists them
 
@@ -42,8 +41,25 @@ class PrefixIndex:
         self._remembers = remembers
         self._promised: dict[bytes, Promise] = {}
         self._expiries: deque[tuple[float, Promise]] = deque()
-        # Least recently used first. A worker keeps its account through changes of role.
-        self._remembered = WeakKeyDictionary[Account, OrderedDict[bytes, None]]()
+        self._memory: BlockMemory | CheckpointMemory = BlockMemory()
+
+    def narrow(
+        self, prefix: Prefix, workers: WorkerIndex, shortlist: list[Worker], now_ms: float
+    ) -> tuple[Prefix, list[Worker]]:
+        """In a large fleet: lists those that have most of it or soon will, and drops the rest."""
+        if isinstance(self._memory, BlockMemory):  # for good, so that it forgets only once
+            self._memory = CheckpointMemory()
+        chain, holdings, _ = prefix
+        if holdings is None:
+            holdings = self._memory.guess(chain, workers.by_account)
+        more = best_holders(holdings, shortlist)
+        self._expire(now_ms)
+        promise, _ = self._promise_beyond(chain, _most_blocks(holdings))
+        if promise and (owner := workers.by_account.get(promise.worker.account)):
+            more.append(owner)
+        shortlist = list(dict.fromkeys(shortlist + more))
+        held = {worker: holdings[worker] for worker in shortlist if worker in holdings}
+        return prefix._replace(holdings=held), shortlist
 
     def locate(
         self,
@@ -56,20 +72,20 @@ class PrefixIndex:
         """Writes into `features` which workers have the prompt's blocks, and which soon will."""
         chain, holdings, cacheable = prefix
         if holdings is None:
-            holdings = self._guess_holdings(chain, [w for w in workers if w.kv_key == kv_key])
-        blocks = max((holding.blocks for holding in holdings.values()), default=0)
+            accounts = {worker.account: worker for worker in workers if worker.kv_key == kv_key}
+            holdings = self._memory.guess(chain, accounts)
+        blocks = _most_blocks(holdings)
         features.holdings |= holdings
         features.key = b"".join(chain[blocks : blocks + 1])
         self._expire(now_ms)
-        if cacheable and blocks < len(chain) and chain[blocks] in self._promised:
-            end = _count_leading(chain, self._promised, blocks + 1)
-            promise = self._promised[chain[end - 1]]
-            if owner := next((w for w in workers if w.account is promise.worker.account), None):
-                blocks = end
-                if promise.is_computed:
-                    features.holdings[owner] = Holding(blocks, blocks, 0)
-                else:
-                    features.promises[owner] = blocks
+        promise, end = self._promise_beyond(chain, blocks)
+        owners = (w for w in workers if promise and w.account is promise.worker.account)
+        if cacheable and promise and (owner := next(owners, None)):
+            blocks = end
+            if promise.is_computed:
+                features.holdings[owner] = Holding(blocks, blocks, 0)
+            else:
+                features.promises[owner] = blocks
         features.known[kv_key] = KnownPrefix(chain[blocks - 1] if blocks else b"", blocks)
 
     def promise(self, worker: Worker, chain: list[bytes], known_blocks: int) -> Promise:
@@ -85,7 +101,7 @@ class PrefixIndex:
         self._expiries.append((now_ms + _PUBLISHED_MS, promise))
         if self._remembers and promise.chain:
             for worker in {promise.worker, reader or promise.worker}:
-                self._remember(worker, promise.chain)
+                self._memory.remember(worker, promise.chain)
 
     def withdraw(self, promise: Promise) -> None:
         for block_hash in promise.hashes:
@@ -97,23 +113,13 @@ class PrefixIndex:
             _, promise = self._expiries.popleft()
             self.withdraw(promise)
 
-    def _remember(self, worker: Worker, chain: list[bytes]) -> None:
-        hashes = self._remembered.setdefault(worker.account, OrderedDict())
-        hashes.update(dict.fromkeys(chain[_count_leading(chain, hashes) :]))
-        for block_hash in reversed(chain):  # like the pool, it forgets tails first
-            hashes.move_to_end(block_hash)
-        while len(hashes) > worker.total_blocks:
-            hashes.popitem(last=False)
-
-    def _guess_holdings(
-        self, chain: list[bytes], workers: Collection[Worker]
-    ) -> dict[Worker, Holding]:
-        holdings = {}
-        for worker in workers:
-            if blocks := _count_leading(chain, self._remembered.get(worker.account, ())):
-                holdings[worker] = Holding(blocks, blocks, 0)
-        return holdings
+    def _promise_beyond(self, chain: list[bytes], blocks: int) -> tuple[Promise | None, int]:
+        """The promise that takes the chain furthest past so many blocks, and how far."""
+        if blocks >= len(chain) or chain[blocks] not in self._promised:
+            return None, blocks
+        end = count_leading(chain, self._promised, blocks + 1)
+        return self._promised[chain[end - 1]], end
 
 
-def _count_leading(chain: list[bytes], hashes: Container[bytes], least: int = 0) -> int:
-    return bisect.bisect(chain, False, least, key=lambda block_hash: block_hash not in hashes)
+def _most_blocks(holdings: dict[Worker, Holding]) -> int:
+    return max((holding.blocks for holding in holdings.values()), default=0)

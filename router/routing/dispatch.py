@@ -21,7 +21,7 @@ from splitserve.router.placement.placer import Placer
 from splitserve.router.placement.policy import Policy
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
 from splitserve.router.routing.assignment import Assignment, clock_ms
-from splitserve.router.routing.candidates import Bounds, candidates
+from splitserve.router.routing.candidates import Bounds, CandidateCache, Candidates
 from splitserve.router.routing.hashes import hash_prompt
 from splitserve.router.routing.retries import Suspects
 from splitserve.router.workers.connection import WorkerConnection
@@ -92,6 +92,7 @@ class Dispatcher:
         self.suspects = Suspects(registry)
         self._canary = canary
         self._registry = registry
+        self._candidates = CandidateCache(registry, canary)
         self._directory = directory
         self._lengths = OutputLengths()
         self.placer = Placer(Policy.of(config), random.Random(), PrefixIndex())
@@ -113,14 +114,18 @@ class Dispatcher:
     ) -> Assignment | None:
         """None if no worker has room, or if the workers changed during the look-up."""
         features = self._features(request, len(token_ids))
-        connections = candidates(self._registry, features, bounds, self._canary)
-        prefixes = {}
-        if len(connections) > 1:
-            prefixes = await self._prefixes(connections, token_ids, request.cache_salt, cacheable)
-        is_current = all(x.alive and x.worker is worker for worker, x in connections.items())
-        if not (connections and is_current):
+        found = self._candidates.get(features, bounds)
+        drawn, prefixes = self.placer.draw(found.index), {}
+        if len(found.connections) > 1:
+            prefixes = await self._prefixes(found, drawn, token_ids, request.cache_salt, cacheable)
+        if (latest := self._candidates.get(features, bounds)) is not found:
+            # A large fleet is always changing, so only a change among these is worth a new try.
+            holders = [w for prefix in prefixes.values() for w in prefix.holdings or ()]
+            if not all(worker in latest.connections for worker in drawn + holders):
+                return None
+        if not drawn:
             return None
-        assignment = self.choose(connections, features, prefixes, bounds.may_hand_off)
+        assignment = self.choose(latest, drawn, features, prefixes, bounds.may_hand_off)
         request.context.is_placed = True
         return assignment
 
@@ -129,7 +134,7 @@ class Dispatcher:
 
     def has_room(self, request: Subrequest, known_tokens: int, bounds: Bounds) -> bool:
         features = self._features(request, known_tokens)
-        return bool(candidates(self._registry, features, bounds, self._canary))
+        return bool(self._candidates.get(features, bounds).connections)
 
     def assign_beside(
         self, first: Assignment, request: Subrequest, known_tokens: int
@@ -154,7 +159,10 @@ class Dispatcher:
         if target:
             options = {target.worker: target}
         else:
-            options = candidates(self._registry, features, Bounds(origin.revision), self._canary)
+            found = self._candidates.get(features, Bounds(origin.revision))
+            options = {
+                worker: found.connections[worker] for worker in self.placer.draw(found.index)
+            }
         connections = {worker: each for worker, each in options.items() if each.takes_work}
         if not connections:
             return None
@@ -191,47 +199,52 @@ class Dispatcher:
 
     async def _prefixes(
         self,
-        connections: dict[Worker, WorkerConnection],
+        found: Candidates,
+        drawn: list[Worker],
         token_ids: PackedIds,
         cache_salt: str,
         cacheable: bool,
     ) -> dict[bytes, Prefix]:
         """Hashes the prompt and looks it up, once for each KV compatibility key."""
-        groups: dict[bytes, list[WorkerConnection]] = {}
-        for worker, connection in connections.items():
-            groups.setdefault(worker.kv_key, []).append(connection)
         prefixes = {}
-        for kv_key, group in groups.items():
-            size = group[0].worker.block_size
+        for kv_key, connection in found.roots.items():
+            size = connection.worker.block_size
             blocks = reusable_blocks(len(token_ids), size)
-            chain = hash_prompt(salted(group[0].root, cache_salt), token_ids, blocks, size)
-            holdings = await self._look_up(group, chain) if chain and cacheable else {}
+            chain = hash_prompt(salted(connection.root, cache_salt), token_ids, blocks, size)
+            holdings: dict[Worker, Holding] | None = {}
+            if chain and cacheable:
+                holdings = await self._look_up(found, drawn, kv_key, chain)
             prefixes[kv_key] = Prefix(chain, holdings, cacheable)
         return prefixes
 
     def choose(
         self,
-        connections: dict[Worker, WorkerConnection],
+        found: Candidates,
+        drawn: list[Worker],
         features: RequestFeatures,
         prefixes: dict[bytes, Prefix],
         may_hand_off: bool = True,
     ) -> Assignment:
-        reservation = self.placer.choose(connections, features, prefixes, clock_ms(), may_hand_off)
+        now_ms = clock_ms()
+        reservation = self.placer.choose(
+            found.index, drawn, features, prefixes, now_ms, may_hand_off
+        )
         if isinstance(reservation, Lateness):
             raise RefusalError(reservation.cause, reservation.message, reservation.late_ms / 1e3)
-        return Assignment(reservation, connections)
+        return Assignment(reservation, found.connections)
 
     async def _look_up(
-        self, connections: list[WorkerConnection], chain: list[bytes]
+        self, found: Candidates, drawn: list[Worker], kv_key: bytes, chain: list[bytes]
     ) -> dict[Worker, Holding] | None:
-        """Asks the directory. Gives None if there is none, or it does not answer in time."""
+        """What the drawn workers hold, and the best holders. None if no directory answers."""
         if not self._directory:
             return None
-        workers = {each.peer.boot_id: each.worker for each in connections}
-        found = await self._directory.holdings(chain, list(workers))
-        if found is None:
+        boot_ids = [found.connections[w].peer.boot_id for w in drawn if w.kv_key == kv_key]
+        listed = await self._directory.holdings(chain, boot_ids)
+        if listed is None:
             return None
-        return {workers[boot_id]: held for boot_id, held in found.items() if boot_id in workers}
+        holdings = ((found.by_boot_id.get(boot_id), held) for boot_id, held in listed.items())
+        return {worker: held for worker, held in holdings if worker and worker.kv_key == kv_key}
 
 
 def _kind(request: Subrequest) -> tuple[str, ...]:

@@ -15,7 +15,8 @@ from splitserve.core.errors import RouterUnavailableError, UnavailableError
 from splitserve.core.stall_watchdog import FATAL_TIMEOUTS
 from splitserve.router.admission.request import Subrequest
 from splitserve.router.routing.assignment import Assignment
-from splitserve.router.workers.connection import REFUSED_S, Fate, WorkerConnection
+from splitserve.router.workers.connection import WorkerConnection
+from splitserve.router.workers.fate import REFUSED_S, Fate
 from splitserve.router.workers.registry import WorkerRegistry
 
 _MAX_STRIKES, _MAX_LOSSES = 3, 10
@@ -173,7 +174,7 @@ class Retries:
         return losses if len(losses) >= _MAX_LOSSES else []
 
     def _reached(self, *connections: WorkerConnection) -> list[Fate]:
-        return [each.fate for each in connections if each.heard_s > self._began_s - _QUIET_S]
+        return [each.fate for each in connections if each.due_s > self._began_s - _QUIET_S]
 
     def _strike(self, fates: list[Fate]) -> None:
         self._recent = _lost([*self._recent, *fates])

@@ -137,7 +137,7 @@ class Shadow:
         other_loads = (each.worker.account.others for each in canaries)
         slots -= sum(load.streams for load in other_loads if load)
         open_answers = sum(copy.request.answers for copy in self._copies)
-        known = canaries or [each for each in self._registry.connections.values() if each.is_canary]
+        known = canaries or self._registry.canaries
         revision = Revision(known[0].info.config_version if known else "none", "shadow")
         if self._is_closed or not may_start(self._pressure(), request.answers, open_answers, slots):
             self._metrics.count(revision, "dropped")

@@ -1,26 +1,23 @@
 """The router's connection to one boot of one worker."""
 
 import asyncio
-import dataclasses
 import itertools
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any, Literal, Protocol, cast
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import grpc
 
 from splitserve.core.block_hash import chain_root
-from splitserve.core.cache_layout import CacheGroup, CacheLayout, Kind
-from splitserve.core.costs import StepCost
 from splitserve.core.errors import InvalidRequestError, ResumedElsewhereError, WorkerError
-from splitserve.core.holding import TIERS
-from splitserve.core.stall_watchdog import FATAL_TIMEOUTS, watch_for_stall
 from splitserve.core.tasks import first_to_end
-from splitserve.router.placement.facts import Worker
+from splitserve.router.workers.facts import apply_report, with_new_info, worker_of
+from splitserve.router.workers.fate import Fate
 from splitserve.router.workers.load_exchange import LoadExchange
-from splitserve.router.workers.pacer import Pacer
+from splitserve.router.workers.silence import OVERDUE_SHARE, Silence
+from splitserve.router.workers.terms import DEFAULT_TERMS, Terms
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.prefill_pb2 import Peer
 from splitserve.v1.score_pb2 import Score
@@ -30,52 +27,10 @@ from splitserve.v1.score_pb2 import Score
 _HARMLESS = ("protocol", "dtype", "layout", "block_size")
 # How a call ends when its connection does. gRPC gives INTERNAL if a write is the first to notice.
 _CUTS = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED, grpc.StatusCode.INTERNAL)
-REFUSED_S = 10.0  # a cut can look like a closed port, so only so long a refusal shows a death
-
-
-class Fate:
-    """What became of one boot of a worker. A lost connection alone does not show a death.
-
-    Even "dead" is taken back if that boot answers again.
-    """
-
-    def __init__(self, worker_id: str, boot_id: str) -> None:
-        self.worker_id = worker_id
-        self.state: Literal["alive", "missing", "dead"] = "alive"
-        self.lost_s = 0.0  # or when it last said that it was stalled
-        self._boot_id = boot_id
-        self._refused_since_s: float | None = None
-
-    def note_loss(self) -> None:
-        self.state, self.lost_s = "missing", time.monotonic()
-
-    def note_answer(self, boot_id: str, is_stalled: bool) -> None:
-        """Its address has answered. A stalled worker stays missing, as it may yet end itself."""
-        self._refused_since_s = None
-        if self.state == "alive":
-            return
-        self.lost_s = time.monotonic()
-        if boot_id != self._boot_id:
-            self.state = "dead"
-        else:
-            self.state = "missing" if is_stalled else "alive"
-
-    def note_refusal(self) -> None:
-        now_s = time.monotonic()
-        self._refused_since_s = self._refused_since_s or now_s
-        if now_s - self._refused_since_s >= REFUSED_S:
-            self.note_gone()
-
-    def note_silence(self) -> None:
-        self._refused_since_s = None
-
-    def note_gone(self) -> None:
-        if self.state == "missing":
-            self.state = "dead"
 
 
 class Receiver(Protocol):
-    changed: asyncio.Event  # set some time after `on_tokens`
+    changed: asyncio.Event  # set after `on_tokens`
 
     def on_start(self, start: pb.JobStart) -> None: ...
 
@@ -90,7 +45,9 @@ class Receiver(Protocol):
 
 
 class WorkerConnection:
-    def __init__(self, address: str, call: Any, first: pb.AttachResponse) -> None:
+    def __init__(
+        self, address: str, call: Any, first: pb.AttachResponse, terms: Terms = DEFAULT_TERMS
+    ) -> None:
         self.info = info = first.info
         self.peer = Peer(id=info.id, boot_id=info.boot_id, address=address)
         self.tag = zlib.crc32(info.boot_id.encode())  # names it in a resume token
@@ -100,22 +57,12 @@ class WorkerConnection:
         self.revision = tuple(
             f"{k}={v}" for k, v in sorted(info.fingerprint.items()) if k not in _HARMLESS
         )
-        self.worker = Worker(
-            id=info.id,
-            role=info.role,
-            kv_key=self.root + info.fingerprint.get("protocol", "").encode(),
-            layout=_cache_layout(info),
-            max_model_len=info.max_model_len,
-            max_num_seqs=info.max_num_seqs,
-            chunk_tokens=info.max_num_batched_tokens,
-            chunk_tokens_beside_decode=info.max_prefill_beside_decode,
-            pool=info.pool,
-            shapes=frozenset(info.shapes),
-            min_prompt_tokens=info.min_prompt_tokens,
-            cost=_step_cost(first.report.cost),
-        )
-        self._read_report(first.report)
+        self.worker = worker_of(info, self.root, first.report)
+        self.report = first.report
+        apply_report(self.worker, first.report)
+        self.loads = LoadExchange(self.worker.account)
         self.alive = True
+        self.is_overdue = False  # it has owed a message for so long that it is probably lost
         self.is_silent = False  # for the liveness timeout, or longer
         self.has_failed = False  # it ended for a stall or an error, and not for the network
         self.fate = Fate(info.id, info.boot_id)
@@ -126,8 +73,12 @@ class WorkerConnection:
         self._job_ids = itertools.count()
         self._outgoing = pb.AttachRequest()
         self._has_commands = asyncio.Event()
-        self._pacer = Pacer()
-        self._loads = LoadExchange(self.worker.account)
+        self._terms = terms
+        self._told = DEFAULT_TERMS
+        self._told_watches: bool | None = None
+        self._silence = Silence()
+        self._is_lost = asyncio.Event()
+        self._on_change: Callable[[], None] = lambda: None
 
     @property
     def draining(self) -> bool:
@@ -136,6 +87,15 @@ class WorkerConnection:
     @property
     def takes_work(self) -> bool:
         return self.alive and not self.report.state
+
+    @property
+    def jobs(self) -> int:
+        return len(self._receivers)
+
+    @property
+    def due_s(self) -> float:
+        """When its next report was due. Until then, its silence meant nothing."""
+        return self.heard_s + self._told.report_s - DEFAULT_TERMS.report_s
 
     def hold(self, user: Receiver) -> None:
         """Stays connected to a draining worker until `release`. The user is told of a loss."""
@@ -163,7 +123,7 @@ class WorkerConnection:
         self._has_commands.set()
 
     def close_stream(self, key: bytes, was_counted: bool) -> None:
-        """The worker may soon forget its output. It is told with the next news, or report."""
+        """The worker may soon forget its output. It is told with the next news, or tick."""
         self._outgoing.closed.add(key=key, was_counted=was_counted)
 
     def note_load(self) -> None:
@@ -171,23 +131,34 @@ class WorkerConnection:
         if self.worker.account.others is not None:
             self._has_commands.set()
 
-    async def run(
-        self, timeout_s: float, on_new_info: Callable[[], None], hears_others: Callable[[], bool]
-    ) -> None:
+    def tick(self, terms: Terms, timeout_s: float, hears_others: bool) -> None:
+        silence, told = self._silence, self._told
+        if silence.tick(self.heard_s, told.report_s, bool(self._users), hears_others):
+            self._outgoing.wants_report = True
+            self._has_commands.set()
+        self.is_overdue = silence.owed_s >= OVERDUE_SHARE * timeout_s
+        self.is_silent = silence.owed_s >= timeout_s
+        if silence.blamed_s >= timeout_s:
+            self._is_lost.set()
+        self._terms = terms
+        if (
+            self._outgoing.closed
+            or self._told_watches != self.worker.account.is_home
+            or (terms != told if self._receivers else terms.report_s != told.report_s)
+        ):
+            self._has_commands.set()
+        elif self._users:
+            self._tell_new_load()
+
+    async def run(self, on_change: Callable[[], None]) -> None:
         """Carry jobs until the worker has drained, fails, stalls or falls silent.
 
-        While no other worker is heard, the fault may be the router's own, and the streams have
-        nowhere better to go. So that silence counts only a tenth.
+        `on_change` is called at once when its info or its state changes, and when it ends.
         """
-        silence = watch_for_stall(
-            lambda: self.heard_s,
-            lambda: timeout_s,
-            weight=lambda: 1 if hears_others() else 1 / FATAL_TIMEOUTS,
-        )
+        self._on_change = on_change
+        self._has_commands.set()  # for the terms
         try:
-            await first_to_end(
-                self._receive(on_new_info), self._send(), self._mark_silence(timeout_s), silence
-            )
+            await first_to_end(self._receive(), self._send(), self._is_lost.wait())
         except Exception as error:
             self.has_failed |= not (
                 isinstance(error, grpc.aio.AioRpcError) and error.code() in _CUTS
@@ -196,27 +167,23 @@ class WorkerConnection:
         finally:
             self._end()
 
-    async def _mark_silence(self, timeout_s: float) -> None:
-        while True:
-            await watch_for_stall(lambda: self.heard_s, lambda: timeout_s)
-            self.is_silent = True
-
     def _end(self) -> None:
         if self.alive and not self.draining:
             self.fate.note_loss()
         self.alive = False
         self.has_failed |= self.report.state == "stalled"
+        self._on_change()  # first, or its users might be placed here again
         users, self._users = self._users, {}
         for user in users:
             _tell(user, user.on_lost, self, "was lost")
-        self._pacer.release()
 
-    async def _receive(self, on_new_info: Callable[[], None]) -> None:
+    async def _receive(self) -> None:
         while isinstance(response := await self._call.read(), pb.AttachResponse):
             self.heard_s, self.is_silent = time.monotonic(), False
             if response.HasField("info"):
-                self._read_info(response.info)
-                on_new_info()
+                self.info = response.info
+                self.worker = with_new_info(self.worker, self.info)
+                self._on_change()
             self._deliver(response)
             if self.report.state == "stalled" or (self.report.state and not self._users):
                 break
@@ -227,60 +194,50 @@ class WorkerConnection:
             await self._has_commands.wait()
             self._has_commands.clear()
             request, self._outgoing = self._outgoing, pb.AttachRequest()
+            self._add_terms(request)
             if self.worker.account.others is not None:
-                request.load.CopyFrom(self._loads.tell(time.monotonic() * 1e3))
+                request.load.CopyFrom(self.loads.tell(time.monotonic() * 1e3))
             try:
                 await self._call.write(request)
             except asyncio.InvalidStateError:  # the call has ended
                 return
 
-    def _read_info(self, info: pb.WorkerInfo) -> None:
-        """Makes new facts on the same account, so a route that was chosen keeps its old roles."""
-        self.info = info
-        self.worker = dataclasses.replace(
-            self.worker,
-            role=info.role,
-            max_num_seqs=info.max_num_seqs,
-            chunk_tokens=info.max_num_batched_tokens,
-            chunk_tokens_beside_decode=info.max_prefill_beside_decode,
-        )
+    def _add_terms(self, request: pb.AttachRequest) -> None:
+        terms, watches = self._terms, self.worker.account.is_home
+        if terms != self._told or watches != self._told_watches:
+            self._told, self._told_watches = terms, watches
+            request.terms.report_ms = round(terms.report_s * 1e3)
+            request.terms.hold_ms, request.terms.watches = terms.hold_ms, watches
+
+    def _tell_new_load(self) -> None:
+        if self.worker.account.others is not None and self.loads.has_news(time.monotonic() * 1e3):
+            self._has_commands.set()
 
     def _read_report(self, report: pb.WorkerReport) -> None:
-        self.report = report
-        worker, blocks = self.worker, report.blocks
-        worker.cost, worker.pull_block_ms = _step_cost(report.cost), report.pull_block_ms
-        # A newer worker may have a tier that this router does not know.
-        reload_ms = report.reload_block_ms
-        worker.reload_block_ms = {
-            TIERS[name]: ms for name, ms in reload_ms.items() if name in TIERS
-        }
-        worker.total_blocks, worker.used_blocks = blocks.total, blocks.in_use
-        worker.free_blocks, worker.spare_blocks = blocks.free, blocks.spare
+        state, self.report = self.report.state, report
+        apply_report(self.worker, report)
+        if report.state != state:
+            self._on_change()
 
     def _deliver(self, response: pb.AttachResponse) -> None:
-        receivers, held = self._receivers, self._pacer.held
+        receivers = self._receivers
         if response.HasField("others"):
-            self._loads.hear(response.others, self.heard_s * 1e3)
+            self.loads.hear(response.others, self.heard_s * 1e3)
         if response.HasField("report"):
             self._read_report(response.report)
-            self._loads.fade(self.heard_s * 1e3)
-            if self._loads.has_news(self.heard_s * 1e3):
-                self.note_load()
-            if self._outgoing.closed:
-                self._has_commands.set()
+            self.loads.fade(self.heard_s * 1e3)
+            if not self._users:  # or else the next tick does it
+                self._tell_new_load()
         for start in response.starts:
             if receiver := receivers.get(start.job_id):
                 _tell(receiver, receiver.on_start, start)
         for scored in response.scores:
             if receiver := receivers.get(scored.job_id):
                 _tell(receiver, receiver.on_score, scored.score)
-        runs = defaultdict[int, list[int]](list)
-        for job_id, token_id in zip(response.job_ids, response.token_ids, strict=True):
-            runs[job_id].append(token_id)
-        for job_id, run in runs.items():
+        for job_id, run in _runs(response):
             if receiver := receivers.get(job_id):
                 _tell(receiver, receiver.on_tokens, run)
-                held[receiver.changed] = None
+                receiver.changed.set()
         for job_id in response.taken_over:
             if receiver := receivers.pop(job_id, None):
                 receiver.on_error(ResumedElsewhereError())
@@ -291,7 +248,18 @@ class WorkerConnection:
             if receiver := receivers.pop(job_id, None):
                 kind = WorkerError if job_id in response.server_faults else InvalidRequestError
                 receiver.on_error(kind(cause))
-        self._pacer.release()
+
+
+def _runs(response: pb.AttachResponse) -> Iterable[tuple[int, list[int]]]:
+    """Each job's new tokens."""
+    token_ids = response.token_ids[:]
+    if lengths := response.run_lengths[:]:
+        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        return zip(response.job_ids[:], [token_ids[at:end] for at, end in bounds], strict=True)
+    runs = defaultdict[int, list[int]](list)
+    for job_id, token_id in zip(response.job_ids[:], token_ids, strict=True):
+        runs[job_id].append(token_id)
+    return runs.items()
 
 
 def _tell(receiver: Receiver, method: Callable[..., None], *arguments: object) -> None:
@@ -300,19 +268,3 @@ def _tell(receiver: Receiver, method: Callable[..., None], *arguments: object) -
         method(*arguments)
     except Exception as error:
         receiver.on_error(error)
-
-
-def _cache_layout(info: pb.WorkerInfo) -> CacheLayout:
-    groups = tuple(
-        CacheGroup(
-            cast(Kind, group.kind), group.layers, group.parts, group.part_bytes, group.window
-        )
-        for group in info.cache_groups
-    )
-    ranks = max(len(info.rank_pids), 1)
-    return CacheLayout(int(info.fingerprint["block_size"]), groups or (CacheGroup(),), ranks)
-
-
-def _step_cost(fit: pb.CostFit) -> StepCost:
-    prices = fit.ms_per_attended_token, fit.prompt_share, fit.ms_per_prompt_pair
-    return StepCost(dict(fit.ms_by_tokens), *prices)

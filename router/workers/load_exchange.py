@@ -5,14 +5,19 @@ Arrival rates fade with time alone. Each router fades the others' itself, so idl
 
 import functools
 import math
+import random
 
-from splitserve.router.placement.load import RATE_WINDOW_MS, Account, WorkerLoad
+from splitserve.core.traffic import RATE_WINDOW_MS
+from splitserve.router.placement.load import Account, WorkerLoad
 from splitserve.v1 import decode_pb2 as pb
 
 
 class LoadExchange:
     def __init__(self, account: Account) -> None:
+        self.routers = 1  # that the worker has
         self._account = account
+        # It breaks ties between equal ranks, and is the whole rank at a worker that gives none.
+        self._fraction = account.rank = random.random()
         self._told: WorkerLoad | None = None  # without its rates
         self._faded_ms = 0.0
 
@@ -31,6 +36,8 @@ class LoadExchange:
             for load in others.loads
         ]
         self._account.others = functools.reduce(WorkerLoad.plus, loads) if loads else None
+        self.routers = others.routers or len(loads) + 1
+        self._account.rank = (others.rank + self._fraction) / (others.routers or 1)
         self._faded_ms = now_ms
         if not loads:  # alone, it tells nothing, and what the worker has goes stale
             self._told = None

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import random
 import re
 import time
 import weakref
@@ -13,7 +14,10 @@ import grpc
 
 from splitserve.core.tasks import restart_on_error
 from splitserve.router.placement.placer import Placer
-from splitserve.router.workers.connection import Fate, WorkerConnection
+from splitserve.router.workers.connection import WorkerConnection
+from splitserve.router.workers.description import describe
+from splitserve.router.workers.fate import Fate
+from splitserve.router.workers.upkeep import Upkeep
 from splitserve.rpc.channels import Channels
 from splitserve.v1.controller_pb2 import Member, ObserveRequest, Scaling, WatchRequest
 from splitserve.v1.controller_pb2_grpc import ControllerStub
@@ -21,8 +25,9 @@ from splitserve.v1.decode_pb2 import AttachResponse
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 
 logger = logging.getLogger(__name__)
-_RECONNECT_S = 0.25
-_QUIET_SHARE = 1 / 3  # of the liveness timeout: a worker that is silent so long is probably lost
+_RECONNECT_S, _LONGEST_RECONNECT_S = 0.25, 4.0
+_RETRIES_PER_S = 64  # to all absent workers together, since each try takes a new channel
+_CONNECT_GAP_S = 0.002  # between the first calls to new members, so that none times out in a crowd
 # gRPC has one code for a closed port and for a broken network, and quotes the system's error.
 _NETWORK_ERRORS = re.compile("unreachable|no route|timed out|timeout", re.IGNORECASE)
 _FEED_S = 1
@@ -39,6 +44,8 @@ class WorkerRegistry:
     ) -> None:
         self.channels = channels
         self.connections: dict[str, WorkerConnection] = {}  # by address
+        self.canaries: list[WorkerConnection] = []
+        self.version = 0  # it changes with anything that decides which workers a request may have
         self.vocab_size = 0  # this and the next outlive the workers that they came from
         self.max_model_len = 0
         self.closed = False
@@ -47,6 +54,9 @@ class WorkerRegistry:
         self._tokenizer_digest = tokenizer_digest
         self.timeout_s = timeout_s
         self._members: Sequence[Member] = []
+        self._addresses: set[str] = set()  # of those
+        self._upkeep = Upkeep(self.connections, timeout_s, self._note_state)
+        self._upkeep_task: asyncio.Task[None] | None = None
         self._connect_tasks: dict[str, asyncio.Task[None]] = {}
         self._unusable: dict[str, str] = {}  # the state of each address that answers in vain
         # Of the last worker at each address, for as long as a connection or a request holds it.
@@ -70,11 +80,6 @@ class WorkerRegistry:
         return any(map(self._serves, self.connections.values()))
 
     @property
-    def heard_since_s(self) -> float:
-        """A worker that was last heard before then is probably lost."""
-        return time.monotonic() - _QUIET_SHARE * self.timeout_s
-
-    @property
     def stable_takes_work(self) -> bool:
         return any(each.takes_work and not each.is_canary for each in self.connections.values())
 
@@ -90,10 +95,15 @@ class WorkerRegistry:
 
     def set_members(self, members: Sequence[Member]) -> None:
         self._members = members
-        for member in members:
-            if member.address and member.address not in self._connect_tasks and not self.closed:
-                task = asyncio.create_task(self._stay_connected(member.address))
-                self._connect_tasks[member.address] = task
+        addresses = dict.fromkeys(member.address for member in members if member.address)
+        self._addresses = set(addresses)
+        self._upkeep.fit_fleet(len(members))
+        if not self.closed:
+            self._upkeep_task = self._upkeep_task or asyncio.create_task(self._upkeep.run())
+            new = [address for address in addresses if address not in self._connect_tasks]
+            for place, address in enumerate(new):
+                connecting = self._stay_connected(address, place * _CONNECT_GAP_S)
+                self._connect_tasks[address] = asyncio.create_task(connecting)
         self._note_change()
 
     @restart_on_error
@@ -116,21 +126,21 @@ class WorkerRegistry:
         """Open requests end with an error."""
         self.closed = True
         self._note_change()
-        tasks = list(self._connect_tasks.values())
+        tasks = [*self._connect_tasks.values(), *filter(None, [self._upkeep_task])]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
     def status(self) -> list[dict[str, Any]]:
         workers = [
-            _describe(each.info.id, each.info.role, each) for each in self.connections.values()
+            describe(each.info.id, each.info.role, each) for each in self.connections.values()
         ]
         connected = {worker["id"] for worker in workers}
         for member in self._members:
             if member.address not in self.connections and member.id not in connected:
                 state = "unreachable" if member.address else "starting"
                 state = self._unusable.get(member.address, state)
-                workers.append(_describe(member.id, member.role, None) | {"state": state})
+                workers.append(describe(member.id, member.role, None) | {"state": state})
         outdated = {member.id for member in self._members if member.outdated}
         workers = [worker | {"outdated": worker["id"] in outdated} for worker in workers]
         return sorted(workers, key=lambda worker: worker["id"])
@@ -138,20 +148,19 @@ class WorkerRegistry:
     def _serves(self, connection: WorkerConnection) -> bool:
         return connection.takes_work and (self._canaries_serve or not connection.is_canary)
 
-    def _hears_others(self, address: str) -> bool:
-        since_s = self.heard_since_s
-        return any(each.heard_s > since_s for at, each in self.connections.items() if at != address)
-
     @restart_on_error
-    async def _stay_connected(self, address: str) -> None:
+    async def _stay_connected(self, address: str, delay_s: float) -> None:
         """A worker that leaves the membership stays connected, so that its streams can end."""
-        while any(member.address == address for member in self._members):
+        await asyncio.sleep(delay_s)
+        while address in self._addresses:
             with self._contact(address):
                 async with self.channels.channel(address) as channel:
                     await self._attach(
                         address, DecodeStub(channel).Attach(metadata=self.channels.metadata)
                     )
-            await asyncio.sleep(_RECONNECT_S)
+            absent = len(self._connect_tasks) - len(self.connections)
+            pause_s = min(absent / _RETRIES_PER_S, _LONGEST_RECONNECT_S) * random.uniform(0.5, 1.5)
+            await asyncio.sleep(max(pause_s, _RECONNECT_S))
         # The controller lists it no longer, and it has no connection.
         self._update_fate(address, Fate.note_gone)
         del self._connect_tasks[address]
@@ -175,7 +184,7 @@ class WorkerRegistry:
                 self._note_mismatch(address, "its cluster_secret is not this router's")
             else:
                 self._unusable.pop(address, None)
-            is_refused = _is_refusal(error) and self._hears_others(address)
+            is_refused = _is_refusal(error) and bool(self._upkeep.recently_heard())
             self._update_fate(address, Fate.note_refusal if is_refused else Fate.note_silence)
 
     def _note_mismatch(self, address: str, problem: str) -> None:
@@ -196,14 +205,12 @@ class WorkerRegistry:
             self._unusable[address] = first.report.state
             return
         self._unusable.pop(address, None)
-        connection = WorkerConnection(address, call, first)
+        connection = WorkerConnection(address, call, first, self._upkeep.terms)
         self._warn_of_mismatch(connection)
         self.connections[address], self._fates[address] = connection, connection.fate
         try:
             self._note_change()
-            await connection.run(
-                self.timeout_s, self._note_change, lambda: self._hears_others(address)
-            )
+            await connection.run(self._note_change)
         finally:
             if connection.report.state:
                 self._unusable[address] = connection.report.state
@@ -212,7 +219,12 @@ class WorkerRegistry:
             del self.connections[address]
             self._note_change()
 
+    def _note_state(self) -> None:
+        self.version += 1
+
     def _note_change(self) -> None:
+        self._note_state()
+        self.canaries = [each for each in self.connections.values() if each.is_canary]
         workers = [each.info for each in self.connections.values() if not each.is_canary]
         self.unserved_since_s = None if workers else self.unserved_since_s or time.monotonic()
         self._had_stable |= bool(workers)
@@ -249,25 +261,6 @@ def _is_refusal(error: grpc.aio.AioRpcError | TimeoutError) -> bool:
     if isinstance(error, TimeoutError) or error.code() != grpc.StatusCode.UNAVAILABLE:
         return False
     return not _NETWORK_ERRORS.search(error.details() or "")
-
-
-def _describe(worker_id: str, role: str, connection: WorkerConnection | None) -> dict[str, Any]:
-    report = connection.report if connection else AttachResponse().report
-    return {
-        "id": worker_id,
-        "role": role or None,
-        "state": "unreachable" if connection and connection.is_silent else report.state or "ready",
-        "pid": connection.info.pid if connection else None,
-        "rank_pids": list(connection.info.rank_pids) if connection else [],
-        "config_version": connection.info.config_version if connection else None,
-        "canary": connection.info.canary if connection else None,
-        "transport": report.transport or None,
-        "running": report.running,
-        "waiting": report.waiting,
-        "blocks": {
-            name: getattr(report.blocks, name) for name in ("total", "free", "cached", "in_use")
-        },
-    }
 
 
 @restart_on_error

@@ -28,11 +28,11 @@ class TenantCluster(VirtualCluster):
         super().__init__(Setting(Config(**settings), hardware, 16, jumps=False))
         choose = self.placer.choose
 
-        def choose_for_tenant(workers, features, *rest):
+        def choose_for_tenant(workers, drawn, features, *rest):
             features.tenancy = Tenancy(self._label)
             own = (record for record in self.records if record.label == self._label)
             features.open_answers = sum(not record.ended_s for record in own)
-            return choose(workers, features, *rest)
+            return choose(workers, drawn, features, *rest)
 
         self.placer.choose = choose_for_tenant
 

@@ -22,6 +22,7 @@ from splitserve.v1 import controller_pb2 as pb
 from splitserve.v1.controller_pb2_grpc import ControllerServicer, add_ControllerServicer_to_server
 
 logger = logging.getLogger(__name__)
+_TOLD_MEMBERS_PER_S = 2000
 
 
 class Controller(ControllerServicer):
@@ -69,6 +70,8 @@ class Controller(ControllerServicer):
             if state != told:
                 told = state
                 yield state
+                # Each router gets all of it, so a large fleet's changes are told in batches.
+                await asyncio.sleep(len(state.members) / _TOLD_MEMBERS_PER_S)
             await changed.wait()
 
     async def Scale(self, request: pb.ScaleRequest, context: Any) -> pb.ScaleResponse:

@@ -3,6 +3,8 @@
 import operator
 from typing import NamedTuple
 
+RATE_WINDOW_MS = 20_000  # in which the rate of prompts that reach a worker fades to 1/e
+
 
 class Traffic(NamedTuple):
     """Totals. Milliseconds of need for each one that passes are the workers that a side needs."""

@@ -63,8 +63,12 @@ class AttachRequest(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
+    TERMS_FIELD_NUMBER: _builtins.int
+    WANTS_REPORT_FIELD_NUMBER: _builtins.int
     drain: _builtins.bool
     """Drain, and then exit."""
+    wants_report: _builtins.bool
+    """The router has not heard from the worker lately, and a request depends on it."""
     @_builtins.property
     def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]: ...
     @_builtins.property
@@ -77,6 +81,10 @@ class AttachRequest(_message.Message):
     def closed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClosedStream]:
         """Streams that have ended at this router. It sends these late, with other news."""
 
+    @_builtins.property
+    def terms(self) -> Global___Terms:
+        """In the first request, and whenever they change."""
+
     def __init__(
         self,
         *,
@@ -85,14 +93,46 @@ class AttachRequest(_message.Message):
         load: Global___Load | None = ...,
         drain: _builtins.bool = ...,
         closed: _abc.Iterable[Global___ClosedStream] | None = ...,
+        terms: Global___Terms | None = ...,
+        wants_report: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "terms", b"terms"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "closed", b"closed", "drain", b"drain", "jobs", b"jobs", "load", b"load"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancelled", b"cancelled", "closed", b"closed", "drain", b"drain", "jobs", b"jobs", "load", b"load", "terms", b"terms", "wants_report", b"wants_report"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
+
+@_typing.final
+class Terms(_message.Message):
+    """A router that names none gets every report and every change of load, and no runs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPORT_MS_FIELD_NUMBER: _builtins.int
+    HOLD_MS_FIELD_NUMBER: _builtins.int
+    WATCHES_FIELD_NUMBER: _builtins.int
+    report_ms: _builtins.int
+    """The longest time between two reports. A change of state or of info is reported at once."""
+    hold_ms: _builtins.int
+    """For how long tokens may wait for more. A job's first and last never do."""
+    watches: _builtins.bool
+    """It hears of each change in the others' load, even while it has no work here."""
+    def __init__(
+        self,
+        *,
+        report_ms: _builtins.int = ...,
+        hold_ms: _builtins.int = ...,
+        watches: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hold_ms", b"hold_ms", "report_ms", b"report_ms", "watches", b"watches"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Terms: _TypeAlias = Terms  # noqa: Y015
 
 @_typing.final
 class ClosedStream(_message.Message):
@@ -431,13 +471,14 @@ class AttachResponse(_message.Message):
     OTHERS_FIELD_NUMBER: _builtins.int
     SERVER_FAULTS_FIELD_NUMBER: _builtins.int
     TAKEN_OVER_FIELD_NUMBER: _builtins.int
+    RUN_LENGTHS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """In the first response, and beside a report whenever its role or its profile has changed."""
 
     @_builtins.property
     def report(self) -> Global___WorkerReport:
-        """Several times a second, which is also the sign of life."""
+        """As often as the router's terms say. It is the sign of life of a worker that has nothing else."""
 
     @_builtins.property
     def starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___JobStart]:
@@ -445,7 +486,7 @@ class AttachResponse(_message.Message):
 
     @_builtins.property
     def job_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """token_ids[i] is the next token of job_ids[i]. The router can tell which is a job's last."""
+        """The next run_lengths[i] of token_ids belong to job_ids[i]. The router can tell a job's last."""
 
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -463,7 +504,7 @@ class AttachResponse(_message.Message):
 
     @_builtins.property
     def others(self) -> Global___RouterLoads:
-        """The load of each other router, soon after any has changed."""
+        """Soon after they change, if this router watches or has work here; or else with the next report."""
 
     @_builtins.property
     def server_faults(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -472,6 +513,10 @@ class AttachResponse(_message.Message):
     @_builtins.property
     def taken_over(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Jobs that have ended because their clients have resumed elsewhere."""
+
+    @_builtins.property
+    def run_lengths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty if each is 1. A job may then be listed several times."""
 
     def __init__(
         self,
@@ -487,10 +532,11 @@ class AttachResponse(_message.Message):
         others: Global___RouterLoads | None = ...,
         server_faults: _abc.Iterable[_builtins.int] | None = ...,
         taken_over: _abc.Iterable[_builtins.int] | None = ...,
+        run_lengths: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info", "others", b"others", "report", b"report"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "others", b"others", "refused", b"refused", "report", b"report", "scores", b"scores", "server_faults", b"server_faults", "starts", b"starts", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failed", b"failed", "info", b"info", "job_ids", b"job_ids", "others", b"others", "refused", b"refused", "report", b"report", "run_lengths", b"run_lengths", "scores", b"scores", "server_faults", b"server_faults", "starts", b"starts", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -501,16 +547,26 @@ class RouterLoads(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LOADS_FIELD_NUMBER: _builtins.int
+    ROUTERS_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    routers: _builtins.int
+    """How many are attached, with this one. An older worker leaves these two out."""
+    rank: _builtins.int
+    """This one's place among them, from 0, in an order that the worker draws at random."""
     @_builtins.property
-    def loads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Load]: ...
+    def loads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Load]:
+        """Their sum is the load of the other routers. Empty if there are none."""
+
     def __init__(
         self,
         *,
         loads: _abc.Iterable[Global___Load] | None = ...,
+        routers: _builtins.int = ...,
+        rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["loads", b"loads"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["loads", b"loads", "rank", b"rank", "routers", b"routers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -231,7 +231,9 @@ async def forgotten(cluster, monkeypatch, prompt):
     await until(lambda: not any(each._held for each in cluster.kept))
     before = sum(map(len, cluster.kept))
     monkeypatch.setattr(outputs, "KEEP_S", 0)
-    whole = await generate(cluster.front, prompt, **SAMPLED)
+    whole = []
+    while len(whole) < 2:  # on busy cores, all of it may come in one response
+        whole = await generate(cluster.front, prompt, **SAMPLED)
     await until(lambda: sum(map(len, cluster.kept)) <= before)
     return whole
 

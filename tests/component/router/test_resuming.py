@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from splitserve.router.placement.facts import RequestFeatures
-from splitserve.router.routing.candidates import Bounds, candidates
+from splitserve.router.routing.candidates import Bounds, CandidateCache
 from splitserve.router.workers.connection import WorkerConnection
 from splitserve.v1.decode_pb2 import AttachResponse, WorkerInfo
 from support.checkpoints import assert_greedy
@@ -39,6 +39,10 @@ async def test_a_requests_lost_answers_all_resume_on_one_worker(tiny):
         await stopping
         for choice in (await asked).choices:
             assert_greedy(tiny, prompt, choice.token_ids)
+
+
+def candidates(registry, features, bounds):
+    return CandidateCache(registry, canary=False).get(features, bounds).connections
 
 
 @pytest.mark.parametrize(
@@ -77,12 +81,12 @@ async def test_a_worker_that_has_fallen_silent_gets_nothing_while_there_are_othe
             RequestFeatures(shape="short", prompt_tokens=1, output_tokens=1),
         )
         first, second = registry.connections.values()
-        first.heard_s -= registry.timeout_s / 2
+        first.is_overdue = True
         assert list(candidates(registry, features, Bounds()).values()) == [second]
         second.worker.max_model_len, features.longest_tokens = 4, 5
         assert list(
             candidates(registry, features, Bounds(quarantine_worker=second.info.boot_id)).values()
         ) == [first]
         features.longest_tokens = 2
-        second.heard_s -= registry.timeout_s / 2
+        second.is_overdue = True
         assert len(candidates(registry, features, Bounds())) == 2

@@ -1,27 +1,19 @@
-import asyncio
-import itertools
-
 import pytest
 
-from splitserve.router.workers.pacer import Pacer
+from splitserve.router.workers.pacer import MAX_HOLD_MS, next_hold_ms
 
 
 @pytest.mark.parametrize(
-    ("streams", "busy_share", "held"), [(256, 1.0, True), (256, 0.3, False), (4, 1.0, False)]
+    ("streams", "busy_share", "held"), [(256, 1.0, True), (256, 0.5, False), (4, 1.0, False)]
 )
-async def test_only_a_busy_router_holds_streams_and_then_only_many(
-    monkeypatch, streams, busy_share, held
+def test_only_a_busy_router_has_tokens_held_and_then_only_of_many_streams(
+    streams, busy_share, held
 ):
-    class Clock:
-        now_s = 100.0
-        monotonic = staticmethod(lambda: Clock.now_s)
-        thread_time = staticmethod(lambda: Clock.now_s * busy_share)
+    assert bool(next_hold_ms(0, busy_share, streams)) == held
 
-    monkeypatch.setattr("splitserve.router.workers.pacer.time", Clock)
-    pacer, events = Pacer(), [asyncio.Event() for _ in range(streams)]
-    pacer.release()
-    Clock.now_s += 0.01
-    pacer.held.update(zip(events, itertools.repeat(None)))
-    pacer.release()
-    assert {event.is_set() for event in events} == {not held}
-    await asyncio.wait_for(asyncio.gather(*(event.wait() for event in events)), 30)
+
+def test_the_hold_soon_reaches_its_limit_and_ends_with_the_load():
+    hold_ms, holds_ms = 0, []
+    for busy_share in [1, 1, 1, 0.5, *[0.1] * 6]:
+        holds_ms.append(hold_ms := next_hold_ms(hold_ms, busy_share, 256))
+    assert holds_ms[1:4] == [MAX_HOLD_MS] * 3 and holds_ms[-2:] == [0, 0]

@@ -18,6 +18,7 @@ from splitserve.router.placement.load import Account, WorkerLoad
 from splitserve.router.placement.placer import Placer
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
+from splitserve.router.placement.shortlist import WorkerIndex
 from splitserve.router.routing.dispatch import OutputLengths
 from support.costs import SteadyCost
 
@@ -390,7 +391,8 @@ def test_a_flood_is_no_reason_to_refuse_another_tenant_but_a_crowd_is():
 
 def reserve(placer, workers, chain, now_ms=0, holdings=()):
     features = RequestFeatures(shape="short", prompt_tokens=16 * len(chain) + 1, output_tokens=10)
-    return placer.choose(workers, features, {b"a": Prefix(chain, dict(holdings), True)}, now_ms)
+    index, prefixes = WorkerIndex(workers), {b"a": Prefix(chain, dict(holdings), True)}
+    return placer.choose(index, placer.draw(index), features, prefixes, now_ms)
 
 
 @pytest.mark.parametrize("gap_ms", [0, 20, 100])

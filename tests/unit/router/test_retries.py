@@ -10,7 +10,7 @@ import pytest
 from splitserve.core.errors import UnavailableError
 from splitserve.core.tenancy import Tenancy
 from splitserve.router.routing.retries import Retries, Suspects
-from splitserve.router.workers.connection import Fate
+from splitserve.router.workers.fate import Fate
 from support.waiting import until
 
 
@@ -37,7 +37,7 @@ def retries_of(prompt):
 def lose(*answers):
     """The worker of their tries goes missing."""
     connection = SimpleNamespace(
-        fate=Fate("w", "boot"), alive=False, has_failed=False, heard_s=math.inf
+        fate=Fate("w", "boot"), alive=False, has_failed=False, due_s=math.inf
     )
     connection.fate.note_loss()
     for retries in answers:

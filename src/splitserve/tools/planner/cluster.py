@@ -129,9 +129,12 @@ class VirtualCluster:
             open_answers=self._open_answers,
             is_new=True,
         )
-        chain = request.chain[: reusable_blocks(prompt_tokens, self._setting.block_tokens)]
-        prefixes = {b"": Prefix(chain, self._holdings(chain), cacheable=True)}
-        return self.placer.choose(self.deployment.workers, features, prefixes, self.env.now)
+        blocks = reusable_blocks(prompt_tokens, self._setting.block_tokens)
+        return self._choose(features, request.chain[:blocks])
+
+    def _choose(self, features: RequestFeatures, chain: list[bytes]) -> LoadReservation | Lateness:
+        index, prefixes = self.deployment.index, {b"": Prefix(chain, self._holdings(chain), True)}
+        return self.placer.choose(index, self.placer.draw(index), features, prefixes, self.env.now)
 
     def _holdings(self, chain: list[bytes]) -> dict[Worker, Holding]:
         """As from a directory that is never behind."""

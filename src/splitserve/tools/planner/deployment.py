@@ -9,6 +9,7 @@ from splitserve.control.scaling import Split
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.engine.step import SchedulerLimits
 from splitserve.router.placement.facts import Worker
+from splitserve.router.placement.shortlist import WorkerIndex
 from splitserve.tools.planner.hardware import Costs, Hardware
 from splitserve.tools.planner.worker import VirtualWorker, WorkClock
 from splitserve.worker.profiles import role_profiles
@@ -106,6 +107,7 @@ class VirtualDeployment:
         self._clock = WorkClock(env, setting.of(setting.generator).contention, len(roles))
         for role in roles:
             self._start(role)
+        self.index = WorkerIndex(self.workers)
 
     @property
     def split(self) -> Split:
@@ -123,6 +125,7 @@ class VirtualDeployment:
                     self._start(role)
         for worker in spare:  # it finishes what it has
             del self.workers[worker]
+        self.index = WorkerIndex(self.workers)
 
     def _of(self, role: Role) -> list[Worker]:
         """The busiest first."""
