@@ -4,12 +4,11 @@ import asyncio
 import contextlib
 import socket
 import struct
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 
 from splitserve.core.tasks import first_to_end
 from splitserve.rpc.network import split_address
 
-Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 _READ_BYTES = 1 << 16
 _NO_LINGER = struct.pack("ii", 1, 0)  # closing then sends a reset
 
@@ -17,9 +16,9 @@ _NO_LINGER = struct.pack("ii", 1, 0)  # closing then sends a reset
 class Proxy:
     """Passes bytes between its callers and one server, except during a cut."""
 
-    def __init__(self, connect: Callable[[], Awaitable[Streams]]) -> None:
+    def __init__(self, target: str) -> None:
         self.address = ""
-        self._connect = connect
+        self.target = target  # of new connections
         self._server: asyncio.Server | None = None
         self._callers: set[asyncio.Task[None]] = set()
         self._holds: set[asyncio.Event] = set()  # each event is set as its cut heals
@@ -27,7 +26,7 @@ class Proxy:
 
     @classmethod
     async def to_port(cls, address: str) -> "Proxy":
-        proxy = cls(lambda: asyncio.open_connection(*split_address(address)))
+        proxy = cls(address)
         proxy._server = await asyncio.start_server(proxy._accept, "127.0.0.1", 0)
         proxy.address = f"127.0.0.1:{proxy._server.sockets[0].getsockname()[1]}"
         return proxy
@@ -70,7 +69,7 @@ class Proxy:
     async def _carry(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(OSError):
             await self._pass()
-            far_reader, far_writer = await self._connect()
+            far_reader, far_writer = await asyncio.open_connection(*split_address(self.target))
             with contextlib.closing(far_writer):
                 await first_to_end(self._copy(reader, far_writer), self._copy(far_reader, writer))
 
