@@ -11,6 +11,7 @@ from functools import partial
 from splitserve.core.errors import (
     InvalidRequestError,
     OverloadedError,
+    ResumedElsewhereError,
     SplitserveError,
     UnavailableError,
 )
@@ -81,6 +82,8 @@ class Adoption:
                     return generation
             except OverloadedError as error:
                 await asyncio.sleep(error.retry_after_s)
+            except ResumedElsewhereError:  # by a router that thawed, and whose lease has gone
+                raise
             except InvalidRequestError as error:
                 cause = str(error).partition("; ")[0]  # without the advice to a resuming client
                 problem = f"its router was lost, and no other can go on with it, because {cause}"

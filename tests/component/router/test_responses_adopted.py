@@ -220,6 +220,13 @@ async def test_a_response_whose_token_is_stale_fails_and_says_why(cluster, monke
     assert check_events(await listen(cluster.first, id), is_cut=True)[-1]["response"] == failed
 
 
+async def test_a_response_that_five_routers_brought_no_further_fails(cluster):
+    client = cluster.redis.client
+    async with halfway(cluster, cluster.first) as (id, _, _):
+        client.hincrby(client.keys(f"*{id}")[0], "fence", 5)
+        assert "5 routers in a row" in (await ended(cluster.front, id, X))["error"]["message"]
+
+
 async def test_a_stream_outlasts_a_redis_that_loses_everything(cluster):
     async with contextlib.AsyncExitStack() as stack:
         async with halfway(cluster, cluster.first) as (id, had, _):
