@@ -30,6 +30,9 @@ Found = TypeVar("Found")
 ROUTERS, WORKERS, CONTROLLER_PORT = 3, 3, 7000
 _WORKER_PORT, _RAY_PORT, _GRPC_PORT, _HTTP_PORT = 7001, 7002, 7003, 7004
 _SPLITSERVE = [sys.executable, "-m", "splitserve"]
+# A worker has a thread for each core that it starts on, and here they would wait for each other.
+_CORES = os.sched_getaffinity(0)
+_ON_ONE_CORE = ["taskset", "--cpu-list", str(max(_CORES))]
 _SECRET = secrets.token_hex(16)
 _ADMIN_TOKEN = "admin"
 _RECOVERY_S = 300
@@ -103,7 +106,9 @@ class Cluster:
     async def views(self) -> dict[Router, list[Worker]]:
         """For each unharmed router that answers, the unharmed workers that it calls ready."""
         listed = await asyncio.gather(*map(self._ready_workers, self.routers))
-        self.seen_pids.update(worker["pid"] for workers in listed for worker in workers)
+        for pid in {worker["pid"] for workers in listed for worker in workers} - self.seen_pids:
+            self.seen_pids.add(pid)
+            _allow_every_core(pid)
         return {
             router: [worker for worker in workers if worker["pid"] not in self.harmed_pids]
             for router, workers in zip(self.routers, listed, strict=True)
@@ -162,7 +167,7 @@ async def undisturbed_cluster(model: str) -> AsyncIterator[Cluster]:
     async with _empty_cluster() as cluster:
         machine, flags = cluster.add_machine(), _common_flags(model)
         worker = [*_SPLITSERVE, "worker", *flags, "--port", str(_WORKER_PORT)]
-        cluster.add(Part("the undisturbed worker", machine, worker))
+        cluster.add(Part("the undisturbed worker", machine, [*_ON_ONE_CORE, *worker]))
         flags += ["--worker-addresses", f"127.0.0.1:{_WORKER_PORT}"]
         cluster.add(Router("the undisturbed router", machine, flags))
         await cluster.until_clean(1)
@@ -179,7 +184,7 @@ async def disturbed_cluster(model: str, folder: Path) -> AsyncIterator[Cluster]:
         cluster.redis = cluster.add(Part("Redis", store, ["redis-server", *_flags(redis)]))
         ray_address, ray_is_up = f"{back.host}:{_RAY_PORT}", folder / "ray-is-up"
         head = [sys.executable, "-m", "benchmarks.chaos.ray_head", ray_address, str(ray_is_up)]
-        cluster.add(Part("Ray's head", back, head))
+        cluster.add(Part("Ray's head", back, [*_ON_ONE_CORE, *head]))
         await cluster.until(lambda: asyncio.to_thread(ray_is_up.exists), "started")
         places = {"redis-url": f"redis://{store.host}", "ray-address": ray_address}
         places["controller-address"] = f"{back.host}:{CONTROLLER_PORT}"
@@ -197,6 +202,13 @@ async def _empty_cluster() -> AsyncIterator[Cluster]:
     http = aiohttp.ClientSession(raise_for_status=True, timeout=aiohttp.ClientTimeout(2))
     async with http, contextlib.AsyncExitStack() as stack:
         yield Cluster(stack, http)
+
+
+def _allow_every_core(pid: int) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for thread in psutil.Process(pid).threads():
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(thread.id, _CORES)
 
 
 def _common_flags(model: str) -> list[str]:

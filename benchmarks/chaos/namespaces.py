@@ -18,7 +18,7 @@ from splitserve.core.errors import SplitserveError, StartupError
 
 CLIENTS_HOST = "10.77.0.1"  # this process, on the bridge itself
 _CLONE_NEWNET, _CLONE_NEWUSER = 0x40000000, 0x10000000
-_PROGRAMS = ("ip", "nft", "nsenter", "unshare", "redis-server")
+_PROGRAMS = ("ip", "nft", "nsenter", "taskset", "unshare", "redis-server")
 _numbers, _tables = itertools.count(2), itertools.count()
 
 

@@ -1,10 +1,12 @@
 """The undisturbed run, the run under faults, and the verdict."""
 
+import contextlib
 import random
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 from benchmarks.chaos.cluster import WORKERS, Cluster, disturbed_cluster, undisturbed_cluster
 from benchmarks.chaos.faults import KINDS, Fault, schedule
@@ -20,56 +22,61 @@ async def run(model: str | None, seed: int, request_count: int, fault_count: int
     rng = random.Random(seed)
     requests, kinds = mixed_requests(request_count, rng), schedule(fault_count)
     rng.shuffle(kinds)
-    with tempfile.TemporaryDirectory() as folder:
+    verdicts = Counter[str]()
+
+    def judge_at_once(stream: Stream) -> None:
+        verdicts[judge(expected.streams[stream.number], stream)] += 1
+
+    with tempfile.TemporaryDirectory() as folder, _one_error():
         model = model or write_tiny_model(Path(folder, "model"))
         say("undisturbed, on one worker")
         async with undisturbed_cluster(model) as cluster:
-            expected = Traffic(cluster.routers, rng)
+            expected = Traffic(cluster.routers, rng, _require_an_answer)
             async with expected.running():
                 expected.send(enumerate(requests))
-        for stream in expected.streams:
-            if isinstance(stream.outcome, Exception):
-                raise SplitserveError(f"undisturbed, {_name(stream)} failed: {stream.outcome!r}")
 
         say("under faults, on three routers, one prefill worker and two decode workers")
         async with disturbed_cluster(model, Path(folder)) as cluster:
-            traffic = Traffic(cluster.routers, rng)
+            traffic = Traffic(cluster.routers, rng, judge_at_once)
             saboteur = Saboteur(cluster, traffic, rng)
-            try:
-                async with traffic.running():
-                    await saboteur.run(kinds, requests)
-            except* SplitserveError as errors:
-                raise _first(errors) from None
-            is_same = compare(expected.streams, traffic.streams)
+            async with traffic.running():
+                await saboteur.run(kinds, requests)
+            failed, differed = verdicts["failed"], verdicts["differed"]
+            print(f"{len(traffic.streams)} requests: {failed} failed, {differed} differed")
+            _report_streams(traffic.streams)
             have_met = report_faults(saboteur.faults)
             await _check_clean(cluster)
     print("the cluster ended clean")
-    return is_same and have_met
+    return have_met and not failed + differed
 
 
-def compare(expected: Sequence[Stream], seen: Sequence[Stream]) -> bool:
-    counts, resumed = Counter[str](), Counter[str]()
-    for stream in seen:
-        right, answer = expected[stream.number].outcome, stream.outcome
-        path = f"through {[router.name for router in stream.routers]} ({stream.reason})"
-        if not (isinstance(answer, dict) and isinstance(right, dict)):
-            counts["failed"] += 1
-            print(f"{_name(stream)} failed {path}: {answer!r}")
-        elif answer != right:
-            counts["differed"] += 1
-            part = next(key for key in right | answer if right.get(key) != answer.get(key))
-            print(f"{_name(stream)} differed {path} in {part}:")
-            print(f"  expected {right.get(part)!a}\n  got      {answer.get(part)!a}")
-        resumed[stream.request.protocol] += len(stream.routers) > 1
-        counts["lost"] += "resumed after" in stream.reason
-        counts["moved"] += "moved from" in stream.reason
-        counts["refused"] += stream.refusals > 0
-    print(f"{len(seen)} requests: {counts['failed']} failed, {counts['differed']} differed")
+def judge(expected: Stream, seen: Stream) -> Literal["same", "failed", "differed"]:
+    right, answer = expected.outcome, seen.outcome
+    path = f"through {[router.name for router in seen.routers]} ({seen.reason})"
+    if not (isinstance(answer, dict) and isinstance(right, dict)):
+        say(f"{_name(seen)} failed {path}: {answer!r}")
+        return "failed"
+    if answer == right:
+        return "same"
+    part = next(key for key in right | answer if right.get(key) != answer.get(key))
+    say(f"{_name(seen)} differed {path} in {part}: {answer.get(part)!a}, not {right.get(part)!a}")
+    return "differed"
+
+
+def _require_an_answer(stream: Stream) -> None:
+    if isinstance(stream.outcome, Exception):
+        raise SplitserveError(f"undisturbed, {_name(stream)} failed: {stream.outcome!r}")
+
+
+def _report_streams(streams: Sequence[Stream]) -> None:
+    resumed = Counter(stream.request.protocol for stream in streams if len(stream.routers) > 1)
     by_protocol = ", ".join(f"{count} {protocol}" for protocol, count in sorted(resumed.items()))
     print(f"{resumed.total()} resumed mid-stream on another router: {by_protocol}")
-    print(f"at least {counts['lost']} lost a worker, and {counts['moved']} left a draining one")
-    print(f"{counts['refused']} were refused for load at first, and sent again")
-    return not counts["failed"] + counts["differed"]
+    lost = sum("resumed after" in stream.reason for stream in streams)
+    moved = sum("moved from" in stream.reason for stream in streams)
+    print(f"at least {lost} lost a worker, and {moved} left a draining one")
+    refused = sum(stream.refusals > 0 for stream in streams)
+    print(f"{refused} were refused for load at first, and sent again")
 
 
 def report_faults(faults: Sequence[Fault]) -> bool:
@@ -100,5 +107,12 @@ def _name(stream: Stream) -> str:
     return f"request {stream.number} ({stream.request.kind}, {stream.request.protocol})"
 
 
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+@contextlib.contextmanager
+def _one_error() -> Iterator[None]:
+    try:
+        yield
+    except ExceptionGroup as errors:
+        first: Exception = errors
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from None

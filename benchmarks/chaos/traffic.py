@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import random
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import aiohttp
@@ -34,11 +34,13 @@ class Stream:
 
 
 class Traffic:
-    def __init__(self, routers: Sequence[Router], rng: random.Random) -> None:
+    def __init__(
+        self, routers: Sequence[Router], rng: random.Random, on_end: Callable[[Stream], None]
+    ) -> None:
         self.streams: list[Stream] = []
         self.open: set[Stream] = set()
         self._waiting = asyncio.Queue[Stream]()
-        self._routers, self._rng = routers, rng
+        self._routers, self._rng, self._on_end = routers, rng, on_end
         self._at = {place: each for each in routers for place in (each.address, each.url)}
 
     @property
@@ -89,6 +91,7 @@ class Traffic:
                     self.open.add(stream := await self._waiting.get())
                     stream.outcome = await self._ask(stream, grpc[stream.request.tenant], http)
                     self.open.remove(stream)
+                    self._on_end(stream)
                     self._waiting.task_done()
 
     async def _ask(

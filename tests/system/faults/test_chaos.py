@@ -8,7 +8,7 @@ import pytest
 from benchmarks.chaos.answers import of_events
 from benchmarks.chaos.faults import KINDS, Fault, schedule
 from benchmarks.chaos.requests import mixed_requests
-from benchmarks.chaos.run import compare, report_faults
+from benchmarks.chaos.run import judge, report_faults
 from benchmarks.chaos.traffic import Stream
 from splitserve.core.errors import UnavailableError
 
@@ -32,7 +32,7 @@ def test_a_repeated_or_missing_event_a_new_id_or_an_error_fails_the_run():
         return {"id": reply_id, "choices": [{"index": 0, "text": text, "finish_reason": None}]}
 
     def passes(outcome):
-        return compare([Stream(0, REQUEST, of_events(right))], [Stream(0, REQUEST, outcome)])
+        return judge(Stream(0, REQUEST, of_events(right)), Stream(0, REQUEST, outcome)) == "same"
 
     usage = {"id": "a", "choices": [], "usage": {"completion_tokens": 2}}
     right = [chunk("x"), chunk("y"), usage]
