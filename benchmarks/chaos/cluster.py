@@ -39,7 +39,7 @@ _RECOVERY_S = 300
 _DISTURBED = {
     "prefill": 1,
     "decode": WORKERS - 1,
-    "kv-blocks": 96,  # so that streams are preempted
+    "kv-blocks": 128,  # so that streams are preempted
     "spec-method": "ngram",
     "handoff": "always",  # or a cut between workers might meet no hand-off
     "liveness-timeout-s": 1,
@@ -215,6 +215,7 @@ def _common_flags(model: str) -> list[str]:
     tenants = {name: {"api_keys": [name], "priority": name} for name in TENANTS}
     settings = {"model": model, "served-model-name": "chaos", "device": "cpu", "dtype": "float32"}
     settings |= {"tenants": json.dumps(tenants), "admin-token": _ADMIN_TOKEN}
+    settings["max-prefill-beside-decode"] = "128"  # a CPU's default suits far larger models
     return _flags(settings | {"cluster-secret": _SECRET})
 
 

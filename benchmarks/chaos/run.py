@@ -17,6 +17,8 @@ from benchmarks.chaos.traffic import Stream, Traffic
 from splitserve.client import AsyncClient
 from splitserve.core.errors import SplitserveError
 
+_CLIENTS, _UNDISTURBED_CLIENTS = 32, 48
+
 
 async def run(model: str | None, seed: int, request_count: int, fault_count: int) -> bool:
     rng = random.Random(seed)
@@ -32,14 +34,14 @@ async def run(model: str | None, seed: int, request_count: int, fault_count: int
         say("undisturbed, on one worker")
         async with undisturbed_cluster(model) as cluster:
             expected = Traffic(cluster.routers, rng, _require_an_answer)
-            async with expected.running():
+            async with expected.running(_UNDISTURBED_CLIENTS):
                 expected.send(enumerate(requests))
 
         say("under faults, on three routers, one prefill worker and two decode workers")
         async with disturbed_cluster(model, Path(folder)) as cluster:
             traffic = Traffic(cluster.routers, rng, judge_at_once)
             saboteur = Saboteur(cluster, traffic, rng)
-            async with traffic.running():
+            async with traffic.running(_CLIENTS):
                 await saboteur.run(kinds, requests)
             failed, differed = verdicts["failed"], verdicts["differed"]
             print(f"{len(traffic.streams)} requests: {failed} failed, {differed} differed")

@@ -15,7 +15,7 @@ from benchmarks.chaos.requests import TENANTS, Request
 from splitserve.client import AsyncClient, OverloadedError, SplitserveError
 from splitserve.core.outputs import join_chunks
 
-_CLIENTS, _TIMEOUT_S, _KEEPALIVE_S = 24, 180, 0.5
+_TIMEOUT_S, _KEEPALIVE_S = 180, 0.5
 _REQUESTS_A_VISIT = 8  # after which a client picks a router anew, so that all stay in use
 
 
@@ -64,9 +64,9 @@ class Traffic:
         await self._waiting.join()
 
     @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, client_count: int) -> AsyncIterator[None]:
         async with asyncio.TaskGroup() as group:
-            clients = [group.create_task(self._keep_asking()) for _ in range(_CLIENTS)]
+            clients = [group.create_task(self._keep_asking()) for _ in range(client_count)]
             yield
             await self.finish()
             for client in clients:
