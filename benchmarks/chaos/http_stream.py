@@ -15,7 +15,7 @@ _SILENCE_S = 2.0  # HTTP has no pings that the client could send, so silence is 
 _CONNECT_S, _PAUSE_S = 1.0, 0.1
 _LAST_EVENTS = ("message_stop", "response.completed", "response.incomplete")
 # Any other error is the cluster's verdict, and fails the request.
-_ROUTERS_OWN = re.compile(r"router is shutting down|no worker (is|became) ready")
+_ROUTERS_OWN = re.compile(r"router is shutting down|no worker (is|became) ready|another connection")
 
 
 class HttpClient:

@@ -9,7 +9,6 @@ from typing import Any
 
 from splitserve.core.errors import (
     AuthenticationError,
-    ResumedElsewhereError,
     RouterUnavailableError,
     SplitserveError,
     UnavailableError,
@@ -28,7 +27,7 @@ logger = logging.getLogger(__name__)
 Start = Callable[[AsyncExitStack], Awaitable[Generation]]
 _MAX_ADOPTIONS = 5
 # Another router may not meet these. This one may lack workers, or a tenant that is new.
-_OWN_FAULTS = (RouterUnavailableError, ResumedElsewhereError, AuthenticationError)
+_OWN_FAULTS = (RouterUnavailableError, AuthenticationError)
 
 
 class Job:

@@ -33,19 +33,23 @@ class ContextLengthError(InvalidRequestError):
         super().__init__(f"{lead}: {detail}", field)
 
 
-class ResumedElsewhereError(InvalidRequestError):
-    """Its client has sent the request again with a resume token, which ends this stream."""
-
-    def __init__(self) -> None:
-        super().__init__("this stream was resumed on another connection")
-
-
 class UnavailableError(SplitserveError):
     """The cluster cannot serve the request now; it may later."""
 
 
 class RouterUnavailableError(UnavailableError):
     """This router is stopping, or reaches no worker. Another may serve the request."""
+
+
+class ResumedElsewhereError(RouterUnavailableError):
+    """The request was sent again with a resume token, which ends this stream.
+
+    A client that still reads may resume in turn: the other call may be one that it had given up,
+    and that a frozen or cut-off router has only now come to.
+    """
+
+    def __init__(self) -> None:
+        super().__init__("this stream was resumed on another connection")
 
 
 class OverloadedError(UnavailableError):

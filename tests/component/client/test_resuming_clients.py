@@ -3,10 +3,14 @@
 import asyncio
 import contextlib
 
+import grpc
 import pytest
 
 from splitserve.client import AsyncClient, Client, SplitserveError, UnavailableError
+from splitserve.client.messages import generate_request
 from splitserve.core.outputs import join_chunks
+from splitserve.rpc.tls import open_channel
+from splitserve.v1.inference_pb2_grpc import InferenceStub
 from support.clusters import Brake, cluster_of, samples
 from support.proxy import Proxy
 from support.waiting import until
@@ -128,6 +132,21 @@ async def test_a_resume_waits_while_the_broken_call_still_fills_its_quota(tiny):
         chunks, reading = await begin(client)
         with cluster.proxy.holding():
             await until(lambda: samples(cluster.front, "refusals_total"))
+        cluster.release()
+        await reading
+        assert_same(cluster, chunks)
+
+
+async def test_a_call_that_was_given_up_and_arrives_late_does_not_end_the_stream(tiny):
+    async with two_routers(tiny) as cluster:
+        client = await open_client(cluster, AsyncClient, cluster.other.address)
+        chunks, reading = await begin(client)
+        token = chunks[0].resume_token
+        request = generate_request(PROMPT, ASK | {"resume_token": token})
+        async with open_channel(grpc.aio, cluster.front.address, False) as channel:
+            late = InferenceStub(channel).Generate(request)
+            await until(lambda: client._routers._turn or reading.done())
+            late.cancel()
         cluster.release()
         await reading
         assert_same(cluster, chunks)
