@@ -60,10 +60,6 @@ class RedisClient:
         self._seen_s: dict[str, float] = {}
 
     @property
-    def reachable(self) -> bool:
-        return self._servers.reachable
-
-    @property
     def is_cluster(self) -> bool:
         return isinstance(self._servers, Cluster)
 

@@ -19,7 +19,7 @@ from splitserve.kv_transfer.redis_client.hosts import Address
 from splitserve.kv_transfer.redis_client.pipeline import Pipeline
 
 _ANSWER_S = 1.0  # before the next node is asked
-_RELOAD_S = 0.5  # the least time between two loads of the map
+_LEAST_PAUSE_S, _MOST_PAUSE_S = 0.25, 2.0  # between two loads of the map
 
 
 class Cluster:
@@ -35,12 +35,6 @@ class Cluster:
         self._pipelines: dict[Address, Pipeline] = {}
         self._is_stale = asyncio.Event()
         self._task = asyncio.create_task(self._run())
-
-    @property
-    def reachable(self) -> bool:
-        if not self._ranges:
-            return not self.first_load.done()
-        return all(pipeline.reachable for pipeline in self._pipelines.values())
 
     def primary_of(self, key: bytes) -> Pipeline | Exception:
         slot = key_slot(key)
@@ -67,20 +61,25 @@ class Cluster:
 
     @restart_on_error
     async def _run(self) -> None:
+        pause_s = _LEAST_PAUSE_S
         while True:
             self._is_stale.clear()
             await self._load()
             if not self.first_load.done():
                 self.first_load.set_result(None)
             await self._drop_former_primaries()
-            await asyncio.sleep(_RELOAD_S)
-            if self.reachable:
+            await asyncio.sleep(pause_s)
+            pause_s = min(2 * pause_s, _MOST_PAUSE_S)
+            if self._ranges and not (self._failed() or self._is_stale.is_set()):
+                pause_s = _LEAST_PAUSE_S
                 await self._is_stale.wait()
+
+    def _failed(self) -> set[Address]:
+        return {address for address, pipeline in self._pipelines.items() if pipeline.failure}
 
     async def _load(self) -> None:
         """The seeds stay among those asked, since all nodes may come back at new addresses."""
-        failed = {address for address, pipeline in self._pipelines.items() if pipeline.failure}
-        addresses = self._nodes.union(self._seeds)
+        failed, addresses = self._failed(), self._nodes.union(self._seeds)
         for address in sorted(addresses, key=lambda each: (each in failed, random.random())):
             try:
                 await self._load_from(address)

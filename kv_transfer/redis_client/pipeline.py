@@ -47,10 +47,6 @@ class Pipeline:
         self._task = asyncio.create_task(self._run())
 
     @property
-    def reachable(self) -> bool:
-        return not self.failure
-
-    @property
     def is_awaited(self) -> bool:
         return any(not question.reply.done() for question in self._asked)
 

@@ -11,12 +11,13 @@ import pytest
 from benchmarks.cpu.directory_load import links_of, random_chain
 from splitserve.core.block_hash import extend_hashes
 from splitserve.core.holding import ON_THE_WAY, Holding
-from splitserve.kv_transfer.directory.layout import SEGMENT_BLOCKS, TTL_S, shards_of
-from splitserve.kv_transfer.directory.lookup import BEST_HOLDERS, Directory
+from splitserve.kv_transfer.directory.layout import SEGMENT_BLOCKS, TTL_S, shard_number, shards_of
+from splitserve.kv_transfer.directory.lookup import Directory
+from splitserve.kv_transfer.directory.lookup_script import BEST_HOLDERS
 from splitserve.kv_transfer.directory.publisher import Publisher
 from splitserve.kv_transfer.redis_client.client import RedisClient
 from splitserve.rpc.network import check_port
-from support.redis_server import RedisServer
+from support.redis_server import RedisCluster, RedisServer
 from support.waiting import until
 
 CHAIN = extend_hashes([], b"root", range(40), 1)
@@ -371,3 +372,16 @@ async def test_chains_spread_over_a_clusters_nodes(redis_cluster):
             assert sum(map(node.client.hlen, node.client.keys("*:holders"))) > 30
         redis_cluster.flush()
         await holds(directory, on_device(9))
+
+
+async def test_hints_return_after_a_clusters_failover():
+    with RedisCluster(replicas=1, node_timeout_ms=1500) as cluster:
+        async with published(cluster.url, 9) as (directory, publisher):
+            shards = shards_of(is_cluster=True)
+            primary = cluster.primary_of(shards[shard_number(CHAIN[0], len(shards))].runs)
+            primary.stop()
+            assert await directory.holdings(CHAIN) is None
+            assert not await directory.answers()
+            publisher.update(DEVICE, leading(20))
+            await holds(directory, on_device(20), boot_ids=[])
+            await until(directory.answers)

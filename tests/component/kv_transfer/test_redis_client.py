@@ -50,7 +50,7 @@ async def test_an_error_reply_fails_its_own_command_only(client_of, redis_server
         *(client.run(ADD, ["key"], n) for n in (1, "x", "x", 2)), return_exceptions=True
     )
     assert replies[::3] == [1, 3] and "not an integer" in replies[1].cause
-    assert len(caplog.messages) == 1 and client.reachable
+    assert len(caplog.messages) == 1
 
 
 async def test_a_dead_seed_is_passed_over(client_of, redis_cluster):
@@ -94,11 +94,10 @@ async def test_a_frozen_node_costs_only_its_own_keys_until_its_replica_takes_ove
         frozen.process.send_signal(signal.SIGSTOP)
         with pytest.raises(RedisUnavailableError) as failure:
             await client.ask("GET", lost)
-        assert failure.value.cause == "no answer in 0.5 s" and not client.reachable
+        assert failure.value.cause == "no answer in 0.5 s"
         await until(lambda: answers(client, kept))
         await until(lambda: answers(client, lost))
         assert client.place_of(lost) == f"127.0.0.1:{cluster.nodes[3].port}"
-        await until(lambda: client.reachable)
 
 
 @pytest.mark.parametrize(

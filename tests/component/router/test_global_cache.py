@@ -63,8 +63,8 @@ async def burst(cluster, prompts, fronts=None, **sampling):
     return await replies
 
 
-async def test_a_router_finds_a_prefix_that_it_never_placed(shared):
-    async with shared(DECODERS) as cluster:
+async def test_a_router_finds_a_prefix_that_it_never_placed(shared, redis_url):
+    async with shared(DECODERS, redis_url=redis_url) as cluster:
         for name in reversed(DECODERS):
             await plant(cluster, name, prompt := random_prompt(70, name))
             await listed(cluster, name, prompt)
