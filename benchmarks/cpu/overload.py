@@ -26,10 +26,7 @@ from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 
 _TIMEOUT_S = 20  # after which a client gives up
-_ONSET_S, _STEADY_S = (
-    35,
-    20,
-)  # the queue that builds up before the first refusal takes a while to go
+_ONSET_S, _STEADY_S = 45, 20  # the onset lasts until what got in before any refusal has gone
 _CLIENTS, _CLIENTS_WARM_S = 48, 8  # of the closed loop that finds the capacity
 _CHATS, _CHATS_PER_S = 40, 0.9
 _KEYS = ("flood", "quiet")

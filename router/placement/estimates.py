@@ -185,7 +185,9 @@ class _Side:
         if load.late_streams and is_short_prompt(uncached_tokens, worker.chunk_tokens):
             context = load.context_tokens - load.late_context_tokens
             now = self._batch(load.streams - load.late_streams, context)
-        runs_alone = features.passes_flood and is_short_prompt(uncached_tokens, worker.chunk_tokens)
+        # A prefill worker sees too few chats to keep its steps short for them.
+        runs_alone = features.passes_flood and worker.role != "prefill"
+        runs_alone = runs_alone and is_short_prompt(uncached_tokens, worker.chunk_tokens)
         if runs_alone:  # in a step that has only its own tenant's streams beside it
             own = worker.account.streams_of(features.tenancy)
             now = self._batch(own, load.context_tokens * own / max(load.streams, 1))
