@@ -215,7 +215,6 @@ def _common_flags(model: str) -> list[str]:
     tenants = {name: {"api_keys": [name], "priority": name} for name in TENANTS}
     settings = {"model": model, "served-model-name": "chaos", "device": "cpu", "dtype": "float32"}
     settings |= {"tenants": json.dumps(tenants), "admin-token": _ADMIN_TOKEN}
-    settings["max-prefill-beside-decode"] = "128"  # a CPU's default suits far larger models
     return _flags(settings | {"cluster-secret": _SECRET})
 
 
