@@ -5,7 +5,7 @@ An orphaned stream computes nothing and holds no block. Its KV stays in the pref
 
 import asyncio
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from splitserve.v1.decode_pb2 import Job, JobStart
@@ -81,21 +81,25 @@ class KeptOutputs:
         if self._has_room(output, score.ByteSize()):
             output.scores.append(score.SerializeToString())
 
-    def close(self, key: bytes, holder: object, was_counted: bool = False) -> None:
-        if (stream := self._streams.get(key)) is None:
-            return
-        stream.was_counted |= was_counted
-        if stream.holder is holder:
+    def note_counted(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if stream := self._streams.get(key):
+                stream.was_counted = True
+
+    def close(self, key: bytes, attempt: int, holder: object) -> None:
+        """It does nothing if the stream has been resumed since, even at that same router."""
+        stream = self._streams.get(key)
+        if stream and stream.holder is holder and stream.attempt == attempt:
             self._let_go(key, stream)
             stream.expiry = asyncio.get_running_loop().call_later(KEEP_S, self._forget, key)
 
     def close_all(self, holder: object) -> None:
         for key in list(self._held.get(holder, ())):
-            self.close(key, holder)
+            self.close(key, self._streams[key].attempt, holder)
 
     def _hold(self, key: bytes, attempt: int, holder: object) -> _Stream:
         stream = self._streams.setdefault(key, _Stream(attempt))
-        if attempt < stream.attempt:
+        if attempt < stream.attempt and stream.holder:
             raise TakenOverError
         if attempt > stream.attempt:
             for output in stream.outputs.values():

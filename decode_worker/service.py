@@ -76,6 +76,7 @@ class DecodeService(DecodeServicer):
         try:
             async for request in requests:
                 router.hear(request)
+                self.outputs.note_counted(each.key for each in request.closed if each.was_counted)
                 for job in request.jobs:
                     try:
                         session.start(job)
@@ -84,7 +85,7 @@ class DecodeService(DecodeServicer):
                 for job_id in request.cancelled:
                     session.end(job_id)
                 for closed in request.closed:
-                    self.outputs.close(closed.key, session, closed.was_counted)
+                    self.outputs.close(closed.key, closed.attempt, session)
                 if request.drain:
                     status.draining.set()
         finally:

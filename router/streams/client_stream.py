@@ -120,7 +120,9 @@ class ClientStream(Stream):
     def _on_end(self, outcome: str) -> None:
         self._timer.end(outcome)
         for keeper in {keeper for answer in self._answers for keeper in answer.keepers}:
-            keeper.close_stream(self._cursor.key, was_counted=outcome == "finished")
+            keeper.close_stream(
+                self._cursor.key, self._cursor.stream.attempt, outcome == "finished"
+            )
         if (facts := self.request.context.facts) is not None:
             facts |= self._timer.facts() | self._facts()
         if self._copy and outcome != "finished":

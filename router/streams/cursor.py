@@ -20,6 +20,7 @@ from splitserve.router.streams.resume_token import (
 )
 
 _MOST_ATTEMPT = 2**32 - 1
+_CHECKSUMS = 2**32
 
 
 class KnownOutput(NamedTuple):
@@ -69,7 +70,7 @@ class Cursor:
         self._last_index, self._last_start, self._last_events = index, start, 0
         before = self._checksums[index]
         self._checksums[index] = after = _extend(before, token_ids)
-        self._checksum ^= before ^ after
+        self._checksum = (self._checksum + after - before) % _CHECKSUMS
         if self._had_ahead:
             self._had_ahead -= position - start
             return True
@@ -91,11 +92,8 @@ class Cursor:
 
 
 def checksum_of(outputs: list[list[int]]) -> int:
-    """Of each answer's token ids. A cursor keeps the same sum chunk by chunk."""
-    checksum = 0
-    for index, token_ids in enumerate(outputs):
-        checksum ^= _extend(index, token_ids)
-    return checksum
+    """Of each answer's token ids. They are added, since with XOR equal answers would cancel."""
+    return sum(_extend(index, token_ids) for index, token_ids in enumerate(outputs)) % _CHECKSUMS
 
 
 def _identity(request: ValidRequest, digest: int, resumed: ResumePoint | None) -> StreamIdentity:

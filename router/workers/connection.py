@@ -122,9 +122,11 @@ class WorkerConnection:
         self._outgoing.cancelled.append(job_id)
         self._has_commands.set()
 
-    def close_stream(self, key: bytes, was_counted: bool) -> None:
-        """The worker may soon forget its output. It is told with the next news, or tick."""
-        self._outgoing.closed.add(key=key, was_counted=was_counted)
+    def close_stream(self, key: bytes, attempt: int, was_counted: bool) -> None:
+        """The worker may soon forget its output. Unless that was counted, the news can wait."""
+        self._outgoing.closed.add(key=key, attempt=attempt, was_counted=was_counted)
+        if was_counted:
+            self._has_commands.set()
 
     def note_load(self) -> None:
         """The worker passes it on to the other routers."""

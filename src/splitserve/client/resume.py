@@ -10,6 +10,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.05, 1.0
 _BREAKS = ("UNAVAILABLE", "CANCELLED", "INTERNAL", "UNKNOWN")
 # gRPC has one status for a connection that was lost and for one that was never made.
 _LOST = re.compile(r"stream removed|socket closed|ping timeout|cancelling all calls", re.IGNORECASE)
+_UNKNOWN_FIELD = "field 13 of "
 _NEVER_MADE = "failed to connect"
 
 
@@ -32,6 +33,11 @@ class Failure(NamedTuple):
     @property
     def wants_another_router(self) -> bool:
         return self.is_break or "x-try-another-router" in self.trailers
+
+    @property
+    def is_from_older_router(self) -> bool:
+        """In a rolling upgrade, one that does not know the field of the resume token."""
+        return self.code == "INVALID_ARGUMENT" and self.details.startswith(_UNKNOWN_FIELD)
 
     @property
     def lost_its_connection(self) -> bool:
@@ -77,7 +83,7 @@ class Resumption:
         if failure.retry_after_s is not None:  # a dead router's requests count for a while yet
             is_resume = self._has_begun or self.token
             return max(failure.retry_after_s, _FIRST_PAUSE_S) if is_resume else None
-        if not failure.wants_another_router:
+        if not (failure.wants_another_router or (self.token and failure.is_from_older_router)):
             return None
         # A break earns one more call, since a load balancer may have other routers behind it.
         pauses = self._failures - self._routers - failure.is_break

@@ -79,7 +79,7 @@ class AttachRequest(_message.Message):
 
     @_builtins.property
     def closed(self) -> _containers.RepeatedCompositeFieldContainer[Global___ClosedStream]:
-        """Streams that have ended at this router. It sends these late, with other news."""
+        """Streams that have ended at this router. Those that were not counted wait for other news."""
 
     @_builtins.property
     def terms(self) -> Global___Terms:
@@ -140,18 +140,21 @@ class ClosedStream(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     WAS_COUNTED_FIELD_NUMBER: _builtins.int
+    ATTEMPT_FIELD_NUMBER: _builtins.int
     key: _builtins.bytes
     was_counted: _builtins.bool
     """It finished, and the router has counted its usage."""
+    attempt: _builtins.int
     def __init__(
         self,
         *,
         key: _builtins.bytes = ...,
         was_counted: _builtins.bool = ...,
+        attempt: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "was_counted", b"was_counted"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempt", b"attempt", "key", b"key", "was_counted", b"was_counted"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -212,7 +212,8 @@ async def test_a_resume_takes_over_from_a_router_that_still_runs_the_stream(clus
     await cluster.idle()
 
 
-async def test_usage_and_quota_count_a_resumed_request_once(cluster):
+@pytest.mark.parametrize("at", ["front", "second"])
+async def test_usage_and_quota_count_a_resumed_request_once(cluster, at):
     async def counted():
         fronts, names = (cluster.front, cluster.second), ("prompt", "output")
         counts = [await samples(f, f"{name}_tokens_total") for f in fronts for name in names]
@@ -221,19 +222,18 @@ async def test_usage_and_quota_count_a_resumed_request_once(cluster):
 
     before, prompt = await counted(), random_prompt(20, 3)
     whole = await generate(cluster.front, prompt, "", "bob", **SAMPLED)
-    await until(lambda: not any(each._held for each in cluster.kept))
-    await generate(cluster.second, prompt, whole[0].resume_token, "bob", **SAMPLED)
+    await generate(getattr(cluster, at), prompt, whole[0].resume_token, "bob", **SAMPLED)
     assert [now - then for now, then in zip(await counted(), before, strict=True)] == [32, 32]
 
 
-async def forgotten(cluster, monkeypatch, prompt):
+async def forgotten(cluster, monkeypatch, prompt, **sampling):
     """A stream's responses, once its worker has let its output go."""
     await until(lambda: not any(each._held for each in cluster.kept))
     before = sum(map(len, cluster.kept))
     monkeypatch.setattr(outputs, "KEEP_S", 0)
     whole = []
     while len(whole) < 2:  # on busy cores, all of it may come in one response
-        whole = await generate(cluster.front, prompt, **SAMPLED)
+        whole = await generate(cluster.front, prompt, **SAMPLED | sampling)
     await until(lambda: sum(map(len, cluster.kept)) <= before)
     return whole
 
@@ -249,6 +249,19 @@ async def test_an_output_that_comes_out_differently_is_refused_as_stale(cluster,
     whole = await forgotten(cluster, monkeypatch, prompt := random_prompt(20, 5))
     assert "is stale" in await refusal(cluster.second, prompt, whole[-1].resume_token, **SAMPLED)
     await cluster.idle()
+
+
+async def test_equal_answers_that_come_out_differently_are_refused_too(shared, monkeypatch):
+    prompts, sampling = [random_prompt(20, 7)] * 2, SAMPLED | {"seed": 1}
+    whole = await forgotten(shared, monkeypatch, prompts, seed=1)
+    sequence_of = service.sequence_of
+
+    def with_another_seed(job, *others):
+        job.seed = 2
+        return sequence_of(job, *others)
+
+    monkeypatch.setattr(service, "sequence_of", with_another_seed)
+    assert "is stale" in await refusal(shared.second, prompts, whole[-1].resume_token, **sampling)
 
 
 async def test_a_token_serves_only_its_tenant_its_request_and_its_cluster(cluster, monkeypatch):

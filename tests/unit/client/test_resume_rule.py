@@ -4,6 +4,7 @@ import pytest
 
 from splitserve.client import Chunk, Client, InvalidRequestError, Usage
 from splitserve.client.resume import Failure, Resumption
+from splitserve.v1.inference_pb2 import GenerateRequest
 
 VERDICT = {"x-request-id": "gen-1"}
 LOST = Failure("UNAVAILABLE", "Stream removed (Socket closed)", {})
@@ -44,6 +45,13 @@ def test_a_stream_tries_each_router_at_once_and_then_backs_off_until_its_patienc
     taken = pauses(begun(routers=3), failure)
     assert taken[:2] == [0, 0] and max(taken) == 1 and 58 < sum(taken) < 60
     assert all(a <= b for a, b in itertools.pairwise(taken))
+
+
+def test_a_resume_passes_over_a_router_that_does_not_know_its_token():
+    field = GenerateRequest.RESUME_TOKEN_FIELD_NUMBER
+    unknown = Failure("INVALID_ARGUMENT", f"field {field} of the request is not supported", VERDICT)
+    assert begun(routers=2).pause_s(unknown, 0) == 0
+    assert new(routers=2).pause_s(unknown, 0) is None
 
 
 def test_progress_renews_the_patience_and_the_token():

@@ -57,14 +57,22 @@ def test_a_router_that_lost_a_stream_cannot_take_it_back():
     assert kept.open(job(attempt=8), "third").token_ids.tolist() == [1, 2]
 
 
+async def test_a_resume_whose_router_has_gone_holds_up_no_router_with_a_slower_clock():
+    kept = KeptOutputs()
+    kept.open(job(1, attempt=900), "ahead")
+    kept.close_all("ahead")
+    assert kept.open(job(attempt=5), "behind").token_ids.tolist() == [1]
+
+
 async def test_a_stream_is_forgotten_only_after_its_own_router_lets_go(monkeypatch):
     monkeypatch.setattr(outputs, "KEEP_S", 0)
     kept = KeptOutputs()
     for key in (b"a", b"b", b"c"):
         kept.open(job(1, key=key), "first")
-    kept.close(b"a", "first")
+    kept.close(b"a", 0, "first")
     kept.open(job(attempt=1), "second")
-    kept.close(b"a", "first")
+    kept.close(b"a", 0, "first")
+    kept.close(b"a", 0, "second")
     kept.close_all("first")
     await until(lambda: len(kept) == 1)
     assert kept.open(job(attempt=1), "second").token_ids.tolist() == [1]
@@ -76,7 +84,7 @@ async def test_scores_are_bounded_and_closed_streams_give_way_first(monkeypatch)
     monkeypatch.setattr(outputs, "_MAX_SCORE_BYTES", 10 * SCORE.ByteSize())
     kept = KeptOutputs()
     closed, running = scored(kept, b"a", 4), scored(kept, b"b", 4)
-    kept.close(b"a", "router")
+    kept.close(b"a", 0, "router")
     fits, too_long = scored(kept, b"c", 4), scored(kept, b"d", 4)
     assert [each.is_kept for each in (closed, running, fits, too_long)] == [
         False,
