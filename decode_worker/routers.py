@@ -16,6 +16,8 @@ from splitserve.v1 import decode_pb2 as pb
 
 logger = logging.getLogger(__name__)
 _RELAY_INTERVAL_S = 0.01  # between two messages that only tell a router of the others' load
+# The same in a large fleet, unless a backlog has grown: that it shrinks, a router can foresee.
+_QUIET_RELAY_INTERVAL_S = 0.5
 _FRESH_S = 1.0  # a message that goes anyway takes a report along, if the last is older
 _FIGURES = tuple(name for name in pb.Load.DESCRIPTOR.fields_by_name if name != "age_ms")
 _RATES = ("prompts_per_ms", "prompt_share")
@@ -51,10 +53,12 @@ class AttachedRouters:
         for router in self._routers:
             router.report()
 
-    def note_load_change(self, origin: "AttachedRouter | None" = None) -> None:
+    def note_load_change(
+        self, origin: "AttachedRouter | None" = None, is_urgent: bool = True
+    ) -> None:
         for router in self._routers:
             if router is not origin:
-                router.note_others_changed()
+                router.note_others_changed(is_urgent)
 
     def others_of(self, router: "AttachedRouter") -> pb.RouterLoads:
         routers, now_s = self._routers, time.monotonic()
@@ -79,6 +83,7 @@ class AttachedRouter:
         self._reported_s = self._relayed_s = -math.inf
         self._owes_report = self._owes_others = False
         self._relay: asyncio.TimerHandle | None = None
+        self._relay_due_s = math.inf
         self._first = pb.AttachResponse()  # of which routers read only the info and the report
         self._add_report(self._first)
 
@@ -87,25 +92,32 @@ class AttachedRouter:
             self._terms.CopyFrom(request.terms)
             self.outbox.accept(request.terms)
         if request.HasField("load"):
+            has_grown = request.load.backlog_ms > self._load.get("backlog_ms", 0)
             self._load = {f.name: x for f, x in request.load.ListFields() if f.name in _FIGURES}
             self._load_s = time.monotonic()
-            self._routers.note_load_change(self)
+            self._routers.note_load_change(self, has_grown)
         if request.wants_report:
             self.report()
         if self._owes_others:  # it may only now have begun to listen
-            self.note_others_changed()
+            self.note_others_changed(is_urgent=False)
 
     def report(self) -> None:
         self._owes_report = True
         self.outbox.wake()
 
-    def note_others_changed(self) -> None:
+    def note_others_changed(self, is_urgent: bool) -> None:
         """A router that neither watches nor has work here is told with its next report."""
         self._owes_others = True
         listens = self._terms.watches or "streams" in self._load or "backlog_ms" in self._load
-        if listens and not (self._relay or self.outbox.is_holding):
-            wait_s = max(self._relayed_s + _RELAY_INTERVAL_S - time.monotonic(), 0)
-            self._relay = asyncio.get_running_loop().call_later(wait_s, self._send_relay)
+        if not listens or self.outbox.is_holding:
+            return
+        interval_s = (
+            _RELAY_INTERVAL_S if is_urgent or not self._is_quiet else _QUIET_RELAY_INTERVAL_S
+        )
+        if (due_s := self._relayed_s + interval_s) < self._relay_due_s:
+            self._cancel_relay()
+            wait_s, self._relay_due_s = max(due_s - time.monotonic(), 0), due_s
+            self._relay = asyncio.get_running_loop().call_later(wait_s, self.outbox.wake)
 
     def add_load_to(self, total: dict[str, float], now_s: float) -> None:
         fade = math.exp((self._load_s - now_s) * 1e3 / RATE_WINDOW_MS)
@@ -119,7 +131,7 @@ class AttachedRouter:
             await asyncio.sleep(TICK_S)
             due_s = self._reported_s + self._terms.report_ms / 1e3 - TICK_S / 2
             if (
-                self._terms.report_ms <= TICK_S * 1e3
+                not self._is_quiet
                 or time.monotonic() >= due_s
                 or self._status.state
                 or self._status.current_info() != self._told_info
@@ -130,12 +142,18 @@ class AttachedRouter:
         await write(self._first)
         await self.outbox.send(write)
 
-    def _send_relay(self) -> None:
-        self._relay = None
-        self.outbox.wake()
+    @property
+    def _is_quiet(self) -> bool:
+        return self._terms.report_ms > TICK_S * 1e3
+
+    def _cancel_relay(self) -> None:
+        if self._relay:
+            self._relay.cancel()
+        self._relay, self._relay_due_s = None, math.inf
 
     def _add_news(self, message: pb.AttachResponse) -> None:
         now_s = time.monotonic()
+        self._cancel_relay()
         try:
             if self._owes_report or now_s - self._reported_s >= _FRESH_S:
                 self._add_report(message)

@@ -24,6 +24,8 @@ PROMPT_TOKENS, OUTPUT_TOKENS = 8000, 300
 _SHORT_PER_S, _TEXTS_PER_S = 200, 20
 _SETTLE_S, _IDLE_S, _SHORT_S, _LONG_S, _TEXT_S = 2, 8, 8, 20, 5
 _START_S = 120
+# All stand-ins share one process. If that falls behind, the run should slow down, and not end.
+_PATIENT = "--overload-wait-ms", "600000", "--liveness-timeout-s", "60"
 _IDS = random.choices(range(1000, 30_000), k=2 * PROMPT_TOKENS)
 
 
@@ -103,7 +105,7 @@ async def _router(fleet: Fleet, arrangement: Arrangement) -> AsyncIterator[tuple
     await call(fleet.controls, "/pace", asdict(Pace()))
     await call(fleet.controls, "/arrange", arrangement._asdict())
     async with (
-        router_of(fleet.model, fleet.workers.addresses, fleet.redis_url) as router,
+        router_of(fleet.model, fleet.workers.addresses, fleet.redis_url, *_PATIENT) as router,
         open_target(router.url) as target,
     ):
         yield router, target

@@ -1,14 +1,14 @@
 """Whether homes and shortlists keep the hit rate and the goodput, in a simulated large fleet.
 
-Each router has its own placer and accounts. It knows the load of its home and of the workers that
-it uses, and that of the rest as of their last report.
+Each router has its own placer and accounts. Of its home and the workers that it uses, it hears of
+new prompts at once and of other changes within half a second. It knows the rest by their reports.
 """
 
 import dataclasses
 import functools
 import random
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ from splitserve.tools.planner.worker import Process
 
 _WORKERS, _ROUTERS, _DURATION_S = 400, 24, 12
 _TTFT_SLO_MS, _TPOT_SLO_MS = 1000, 25
-_REPORT_S, _LISTED_HOLDERS = 4, 8  # as in a fleet of 1,000
+_REPORT_S, _RELAY_MS, _LISTED_HOLDERS = 4, 500, 8  # as in a fleet of 1,000
 _REPORTED = ("free_blocks", "used_blocks", "spare_blocks")
 _MIXES = {  # with a rate for each worker, near its capacity, and a scale for the lengths
     "long prompts": ({"8000/300": 1.0}, 2.0, 1.0),
@@ -52,30 +52,45 @@ class Outcome(NamedTuple):
 class _View(Account):
     """A router's account at a worker. It takes in the worker's news only when it is read."""
 
-    def __init__(self, worker: Worker, peers: list["_View"]) -> None:
+    def __init__(self, worker: Worker, peers: list["_View"], is_quiet: bool) -> None:
         super().__init__()
         self.facts = dataclasses.replace(worker, account=self)
         self._worker, self._peers = worker, peers
+        self._is_quiet = is_quiet
+        self.prompts, self._prompts = 0, -1  # its own, and the others' that it has heard of
         peers.append(self)
 
     def hear(self, now_ms: float) -> None:
         loads = (peer.own(now_ms) for peer in self._peers if peer is not self and peer.turn)
         self.others = functools.reduce(WorkerLoad.plus, loads, WorkerLoad())
+        self.others_ms, self._prompts = now_ms, self._count_prompts()
         for name in _REPORTED:
             setattr(self.facts, name, getattr(self._worker, name))
 
     def load(self, now_ms: float) -> WorkerLoad:
-        if self.is_home or self.streams or self.own(now_ms).backlog_ms:
+        listens = self.is_home or self.streams or self.own(now_ms).backlog_ms
+        is_stale = now_ms - self.others_ms > _RELAY_MS or self._prompts != self._count_prompts()
+        if not self._is_quiet or (listens and is_stale):
             self.hear(now_ms)
         return super().load(now_ms)
 
+    def add_prompt(self, *arguments: Any, **options: Any) -> None:
+        self.prompts += 1
+        super().add_prompt(*arguments, **options)
+
+    def _count_prompts(self) -> int:
+        return sum(peer.prompts for peer in self._peers if peer is not self)
+
 
 class _Router:
-    def __init__(self, peers: dict[Worker, list[_View]], policy: Policy, seed: int) -> None:
-        self.accounts = [_View(worker, views) for worker, views in peers.items()]
+    def __init__(
+        self, peers: dict[Worker, list[_View]], policy: Policy, seed: int, has_home: bool
+    ) -> None:
+        self.accounts = [_View(worker, views, has_home) for worker, views in peers.items()]
         self.views = dict(zip(peers, (account.facts for account in self.accounts), strict=True))
         self.placer = Placer(policy, random.Random(seed), PrefixIndex(remembers=False))
         self.index = WorkerIndex(self.views.values())
+        self.index.is_large &= has_home
         self.breadth = 1.0
 
 
@@ -88,13 +103,11 @@ class ManyRouters(VirtualCluster):
         self._real = dict(self.deployment.workers)
         policy = Policy.of(setting.config)
         peers = {worker: list[_View]() for worker in self._real}
-        self._routers = [_Router(peers, policy, seed) for seed in range(len(weights))]
+        self._routers = [_Router(peers, policy, seed, has_homes) for seed in range(len(weights))]
         for worker, virtual in self._real.items():
             for rank, router in enumerate(self._rng.sample(self._routers, len(weights))):
                 router.views[worker].account.rank = (rank + self._rng.random()) / len(weights)
                 self.deployment.workers[router.views[worker]] = virtual
-        for router in self._routers:
-            router.index.is_large = has_homes
 
     def keep_up(self, duration_s: int) -> Process:
         for second in range(duration_s if self._has_homes else 0):

@@ -33,8 +33,9 @@ from splitserve.v1.inference_pb2 import GenerateResponse
 from splitserve.v1.inference_pb2_grpc import InferenceServicer, add_InferenceServicer_to_server
 
 BLOCK_SIZE = 16
-# The other routers tell of a load at each request's placement, first token and end.
-_LOAD_CHANGES_PER_S = 10
+# Of a worker's 3 requests a second, 2 come from its other routers. They tell it their load at each
+# one's placement, first token and end, and as a backlog shrinks.
+_LOAD_CHANGES_PER_S, _PLACEMENTS_PER_S, _PROMPT_MS = 7, 2, 250
 
 
 class InstantWorkers(NamedTuple):
@@ -90,6 +91,7 @@ class InstantWorker(DecodeService):
         super().__init__(*parts, InstantStatus(info))
         self.is_watched = False
         self._arrangement = Arrangement()
+        self._backlog_ms = 0.0
         self._others: list[AttachedRouter] = []
 
     async def Attach(  # type: ignore[override]
@@ -118,7 +120,9 @@ class InstantWorker(DecodeService):
         if not self._others:
             return
         *_, mean_streams, share = self._arrangement
-        load = pb.Load(backlog_ms=random.uniform(0, 200), prompts_per_ms=0.003, prompt_share=share)
+        is_placement = random.random() < _PLACEMENTS_PER_S / _LOAD_CHANGES_PER_S
+        self._backlog_ms = self._backlog_ms + _PROMPT_MS if is_placement else self._backlog_ms / 2
+        load = pb.Load(backlog_ms=self._backlog_ms, prompts_per_ms=0.003, prompt_share=share)
         if self.status.info.role != "prefill":
             streams = round(mean_streams * random.uniform(0.8, 1.2))
             load = pb.Load(streams=streams, context_tokens=8000 * streams)

@@ -3,6 +3,7 @@
 import statistics
 
 from benchmarks.cpu import servers
+from benchmarks.cpu.directory_cost import redis_cost
 from benchmarks.cpu.fleet_cost import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
@@ -45,10 +46,12 @@ async def measure_large_cluster(model: str) -> None:
         f"{_MANY:,} workers, as one of {_ROUTERS} routers": shared,
     }
     _print_costs(fleets, few, pace, per_s)
+    redis = await redis_cost(_MANY)
     cores = _REQUESTS_PER_S / 1e3
     rows = [
         figure("routers, for prompts as token ids", cores * shared.long_ms, "", 1),
         figure("routers, for prompts as text", cores * (shared.long_ms + shared.text_ms), "", 1),
+        figure("Redis", cores * redis.request_ms + _MANY * redis.idle_worker_ms / 1e3, ""),
     ]
     title = f"Cores for {_MANY:,} workers at {_REQUESTS_PER_S:,} requests/s"
     print_figures(f"{title}, estimated from those costs", rows)

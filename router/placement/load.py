@@ -35,6 +35,7 @@ class Account:
 
     def __init__(self) -> None:
         self.others: WorkerLoad | None = None  # the other routers' together, if there are any
+        self.others_ms = math.inf  # when they were heard, if their backlog is not kept current
         self.rank = 0.0  # of this router among the worker's, from 0, the first, up to 1
         self.is_home = True
         self.turn = 0  # the number of the last placement that chose this worker
@@ -68,7 +69,12 @@ class Account:
         return WorkerLoad(*self._streams[:4], *prompts, *self._streams[8:])
 
     def load(self, now_ms: float) -> WorkerLoad:
-        return self.own(now_ms).plus(self.others) if self.others else self.own(now_ms)
+        if not (others := self.others):
+            return self.own(now_ms)
+        if others.backlog_ms and now_ms > self.others_ms:
+            left_ms = others.backlog_ms - (now_ms - self.others_ms)
+            others = others._replace(backlog_ms=max(left_ms, _OVERDUE_SHARE * others.backlog_ms))
+        return self.own(now_ms).plus(others)
 
     def backlog_ahead(self, tenancy: Tenancy, work_ms: float) -> float:
         """The part of the backlog that is served before so much more of this tenant's."""

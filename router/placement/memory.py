@@ -24,10 +24,13 @@ class BlockMemory:
 
     def remember(self, worker: Worker, chain: list[bytes]) -> None:
         hashes = self._hashes.setdefault(worker.account, OrderedDict())
-        hashes.update(dict.fromkeys(chain[count_leading(chain, hashes) :]))
-        for block_hash in reversed(chain):  # like the pool, it forgets tails first
+        known = count_leading(chain, hashes)
+        # Like the pool, it forgets tails first.
+        for block_hash in reversed(chain[known:]):
+            hashes[block_hash] = None
+        for block_hash in reversed(chain[:known]):
             hashes.move_to_end(block_hash)
-        while len(hashes) > worker.total_blocks:
+        for _ in range(len(hashes) - worker.total_blocks):
             hashes.popitem(last=False)
 
     def guess(self, chain: list[bytes], workers: Mapping[Account, Worker]) -> dict[Worker, Holding]:

@@ -224,7 +224,8 @@ class WorkerConnection:
     def _deliver(self, response: pb.AttachResponse) -> None:
         receivers = self._receivers
         if response.HasField("others"):
-            self.loads.hear(response.others, self.heard_s * 1e3)
+            is_quiet = self._told.report_s > DEFAULT_TERMS.report_s
+            self.loads.hear(response.others, self.heard_s * 1e3, is_quiet)
         if response.HasField("report"):
             self._read_report(response.report)
             self.loads.fade(self.heard_s * 1e3)

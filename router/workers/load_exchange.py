@@ -30,7 +30,9 @@ class LoadExchange:
         self._told = _faded(load, math.inf)
         return pb.Load(**load._asdict())
 
-    def hear(self, others: pb.RouterLoads, now_ms: float) -> None:
+    def hear(self, others: pb.RouterLoads, now_ms: float, is_quiet: bool) -> None:
+        """A quiet worker is slow to tell that their backlog has shrunk."""
+        self._account.others_ms = now_ms if is_quiet else math.inf
         loads = [
             _faded(WorkerLoad(*(getattr(load, name) for name in WorkerLoad._fields)), load.age_ms)
             for load in others.loads

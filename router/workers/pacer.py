@@ -4,10 +4,22 @@ A message from a worker and a chunk to a client each cost many times more than a
 So the workers are asked to hold this router's tokens, and to send them in runs.
 """
 
+import contextlib
+import time
+from pathlib import Path
+
 MAX_HOLD_MS = 50
 _STEP_MS = 10
 _MANY_STREAMS = 32  # holding fewer would save little
 _BUSY_SHARE, _CALM_SHARE = 0.6, 0.4  # of the event loop's time
+_SCHEDULING = Path("/proc/thread-self/schedstat")
+
+
+def busy_s() -> float:
+    """For how long this thread has had work. That includes its waits for a core."""
+    with contextlib.suppress(OSError):  # some kernels and sandboxes do not tell
+        return time.thread_time() + int(_SCHEDULING.read_bytes().split()[1]) / 1e9
+    return time.thread_time()
 
 
 def next_hold_ms(hold_ms: int, busy_share: float, streams: int) -> int:

@@ -9,7 +9,7 @@ from splitserve.core.stall_watchdog import TICK_S
 from splitserve.core.tasks import restart_on_error
 from splitserve.router.placement.home import mark_home, next_breadth
 from splitserve.router.workers.connection import WorkerConnection
-from splitserve.router.workers.pacer import next_hold_ms
+from splitserve.router.workers.pacer import busy_s, next_hold_ms
 from splitserve.router.workers.silence import OVERDUE_SHARE
 from splitserve.router.workers.terms import DEFAULT_TERMS, report_interval_s
 
@@ -42,9 +42,9 @@ class Upkeep:
     @restart_on_error
     async def run(self) -> None:
         for tick in itertools.count():
-            began_s, busy_s = time.monotonic(), time.thread_time()
+            began_s, before_s = time.monotonic(), busy_s()
             await asyncio.sleep(TICK_S)
-            busy_share = (time.thread_time() - busy_s) / (time.monotonic() - began_s)
+            busy_share = (busy_s() - before_s) / (time.monotonic() - began_s)
             if not tick % _HOME_TICKS:
                 self._choose_home()
             self._tick(busy_share)

@@ -114,7 +114,9 @@ class Terms(_message.Message):
     HOLD_MS_FIELD_NUMBER: _builtins.int
     WATCHES_FIELD_NUMBER: _builtins.int
     report_ms: _builtins.int
-    """The longest time between two reports. A change of state or of info is reported at once."""
+    """The longest time between two reports. A change of state or of info is reported at once.
+    Above 250, the others' load may be half a second late, unless their backlog has grown.
+    """
     hold_ms: _builtins.int
     """For how long tokens may wait for more. A job's first and last never do."""
     watches: _builtins.bool

@@ -75,6 +75,14 @@ def test_a_router_with_few_streams_and_much_prefill_widens_its_home_too():
     assert next_breadth(workers, 24, 0.125, 0) == 1
 
 
+def test_the_others_backlog_shrinks_with_time_only_where_it_is_not_kept_current():
+    account = fleet(1)[0].account
+    account.others = WorkerLoad(backlog_ms=300)
+    assert account.load(1100).backlog_ms == 300
+    account.others_ms = 1000
+    assert [account.load(now_ms).backlog_ms for now_ms in (1100, 9000)] == [200, 30]
+
+
 def test_a_holder_outside_the_home_is_used():
     mark_home(workers := fleet(500), 0.1)
     holdings = dict.fromkeys(workers, Holding(4, 4, 0)) | {workers[-1]: Holding(90, 90, 0)}
