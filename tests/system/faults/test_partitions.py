@@ -107,7 +107,7 @@ async def test_the_silence_of_every_worker_has_a_deadline_too(tiny):
 
 
 async def test_a_ban_ends_when_a_worker_that_was_taken_for_dead_answers(tiny, monkeypatch):
-    monkeypatch.setattr("splitserve.router.workers.connection.REFUSED_S", 0.3)
+    monkeypatch.setattr("splitserve.router.workers.fate.REFUSED_S", 0.3)
     async with behind_proxies(tiny, 4) as cluster:
         prompt = random_prompt(40, 0)
         request = asyncio.create_task(cluster.same(prompt))
