@@ -207,8 +207,6 @@ async def test_a_background_response_counts_as_open_until_any_router_cancels_it(
         made = await create(front, "single", background=True, **LONG)
         assert (await retrieve(front, made["id"], "single"))["status"] == "in_progress"
         assert (await post(front, "single", **LONG)).status_code == 429
-        early = await post(other, "single", previous_response_id=made["id"], **LONG)
-        assert early.status_code == 400 and "in progress" in early.text
         async with sdk(other, "single") as api:
             for _ in range(2):
                 assert (await api.responses.cancel(made["id"])).status == "cancelled"
@@ -221,6 +219,10 @@ async def test_deleting_a_background_response_ends_its_stream_and_it_stays_delet
     with braked(cluster):
         async with streaming(cluster.front, "x", background=True, **LONG) as events:
             created = await anext(events)
+            early = await post(
+                cluster.other, "x", previous_response_id=created["response"]["id"], **LONG
+            )
+            assert early.status_code == 400 and "in progress" in early.text
             path = f"/v1/responses/{created['response']['id']}"
             assert (await cluster.other.http.delete(path, headers=bearer("x"))).is_success
             *_, last = check_events([created] + [e async for e in events], is_cut=True)
