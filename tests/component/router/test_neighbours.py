@@ -84,7 +84,7 @@ async def test_at_the_limit_a_silent_connection_makes_room_and_a_busy_one_stays(
         ):
             assert await rest_of(readers[0]) == b""
             assert (await front.http.post("/v1/completions", json=ASK)).status_code == 200
-            assert (await stream.aread()).endswith(b"[DONE]\n\n")
+            assert (await stream.aread()).split(b"\n\n")[-2].startswith(b"data: [DONE]\n")
 
 
 async def test_a_head_has_a_deadline_and_a_size(tiny, monkeypatch):
