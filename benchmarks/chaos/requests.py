@@ -15,7 +15,7 @@ _RECORD = {
 _FUNCTION = {"name": "order", "parameters": _RECORD, "strict": True}
 _KINDS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0, "ignore_eos": True},
-    "long": {"temperature": 0.8, "max_tokens": 200, "ignore_eos": True},
+    "long": {"temperature": 0.8, "max_tokens": 160, "ignore_eos": True},
     "sampled": {"temperature": 0.9, "top_p": 0.9, "ignore_eos": True},
     "penalised": {"repetition_penalty": 1.2, "frequency_penalty": 0.5, "min_tokens": 16},
     "stopped": {"stop": ["zz", "\n\n"], "min_tokens": 8},
@@ -54,7 +54,7 @@ def mixed_requests(count: int, rng: random.Random) -> list[Request]:
         prompt: Any = rng.choice(stems) + rng.choices(range(256), k=rng.choice([5, 17, 40, 130]))
         if kind in _CHATS or protocol == "chat/completions":
             prompt = [{"role": "user", "content": f"Tell me about the number {index}."}]
-        options = {"seed": index, "max_tokens": rng.randint(16, 96)} | _KINDS[kind]
+        options = {"seed": index, "max_tokens": rng.randint(16, 64)} | _KINDS[kind]
         body = _body(protocol, prompt, options)
         requests.append(Request(kind, protocol, body, rng.choice(TENANTS)))
     return requests
