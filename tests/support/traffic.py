@@ -36,7 +36,7 @@ class Router(Server):
 
     async def same(self, prompt_tokens=40):
         prompt = random_prompt(prompt_tokens, next(_seeds))
-        async with AsyncClient(self.address) as client:
+        async with AsyncClient(self.address, resume_timeout_s=0) as client:
             reply = await client.generate(prompt, max_tokens=4, timeout_s=120, **GREEDY)
         assert len(reply.token_ids) == 4
         assert_greedy(self.model, prompt, reply.token_ids)
@@ -72,7 +72,10 @@ class Router(Server):
                 stream.chunks.append(chunk)
 
         streams = [Stream(random_prompt(40, next(_seeds))) for _ in range(count)]
-        async with AsyncClient(self.address) as client, asyncio.TaskGroup() as group:
+        async with (
+            AsyncClient(self.address, resume_timeout_s=0) as client,
+            asyncio.TaskGroup() as group,
+        ):
             async with self._turn or asyncio.Lock():  # no other request takes a worker's turn
                 for stream in streams:
                     group.create_task(read(stream))

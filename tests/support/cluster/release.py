@@ -98,7 +98,7 @@ class Release:
         self.until(is_settled)
 
     def client(self):
-        return Client(f"{self._host}:50051", api_key=self._keys["api-key"])
+        return Client(f"{self._host}:50051", api_key=self._keys["api-key"], resume_timeout_s=0)
 
     def same(self, client, prompt_tokens=100, tokens=4):
         """Gives the route of a new prompt, whose answer is that of transformers."""
