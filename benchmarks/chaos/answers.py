@@ -30,8 +30,6 @@ def of_events(events: list[dict[str, Any]]) -> Answer:
     ids: set[str] = set()
     for event in events:
         kind, plain = event.get("type", ""), _plain(event, ids)
-        if kind == "ping":
-            continue
         if not kind:
             for choice in plain["choices"]:
                 _join(answer, f"choice {choice['index']}", choice)

@@ -37,6 +37,8 @@ class HttpClient:
                     event = json.loads(data)
                     if event.get("error") or event.get("type") in ("error", "response.failed"):
                         raise _error(data)
+                    if event_id == last_id:  # a ping, or an item that a failing response closes
+                        continue
                     last_id, silences = event_id, 0
                     yield event
                     if event.get("type") in _LAST_EVENTS:
