@@ -35,7 +35,7 @@ _WORKERS, _ROUTERS, _DURATION_S = 400, 24, 12
 _TTFT_SLO_MS, _TPOT_SLO_MS = 1000, 25
 _REPORT_S, _RELAY_MS, _LISTED_HOLDERS = 4, 500, 8  # as in a fleet of 1,000
 _REPORTED = ("free_blocks", "used_blocks", "spare_blocks")
-_MIXES = {  # with a rate for each worker, near its capacity, and a scale for the lengths
+_MIXES = {  # with a rate for each worker, and a scale for the lengths
     "long prompts": ({"8000/300": 1.0}, 2.0, 1.0),
     "conversations": ({"long_conversation": 0.5, "shared_prefix": 0.5}, 1.2, 4.0),
 }
