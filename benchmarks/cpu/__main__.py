@@ -46,6 +46,7 @@ _PARTS = (
     *("speed", "goodput", "quantisation", "features", "overheads", "cache", "policies"),
     *("directory", "pauses", "overload", "simulation", "planning", "fleet", "homes", "roles"),
     *("autoscaler", "neighbours", "speculation", "eagle3", "agents", "turns", "processes"),
+    "router",
 )
 
 
@@ -87,8 +88,10 @@ async def run(given: argparse.Namespace) -> None:
         async with splitserve("up", "--model", model, *flags) as split:
             rows = await idle_rows(split) + await added_ttft_rows(split)
             rows += await memory_rows(split, weight_bytes)
-        rows += await transfer_rows(block_bytes) + await router_rows(model) + scheduler_rows()
+        rows += await transfer_rows(block_bytes) + scheduler_rows()
         print_figures("Overheads", rows)
+    if "router" in parts:
+        print_figures("A router", await router_rows(model))
     if "cache" in parts:
         print_figures("The global cache", await reuse_rows(model, given.mooncake))
     if "agents" in parts:

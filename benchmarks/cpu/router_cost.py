@@ -12,7 +12,7 @@ from benchmarks.table import figure
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 
-_STREAMS, _STREAM_TOKENS = 256, 1000
+_STREAMS, _STREAM_TOKENS = (256, 1024, 1536), 1000  # a worker gives each stream 100 tokens a second
 _LONE_REQUESTS, _WARM_UP = 2000, 50
 
 
@@ -30,7 +30,8 @@ async def router_rows(model: str) -> list[list[str]]:
         ):
             async with open_target(url) as routed, open_target(direct_url, model=model) as direct:
                 rows.append(await _added_row(front, routed, direct))
-                rows.append(await _throughput_row(front, routed, router.process))
+                for streams in _STREAMS:
+                    rows.append(await _throughput_row(front, routed, router.process, streams))
     return rows
 
 
@@ -55,12 +56,16 @@ async def _added_row(front: str, routed: Target, direct: Target) -> list[str]:
     return figure(name, through_ms - without_ms, " ms")
 
 
-async def _throughput_row(front: str, routed: Target, process: psutil.Process) -> list[str]:
+async def _throughput_row(
+    front: str, routed: Target, process: psutil.Process, streams: int
+) -> list[str]:
+    """The busier a router is, the more tokens a chunk has, and the less each of them costs."""
     before_s = cpu_s(process)
-    records = await serve(routed, [request(32, _STREAM_TOKENS) for _ in range(_STREAMS)])
+    requests = [request(32, _STREAM_TOKENS, send_s=at / streams) for at in range(streams)]
+    records = await serve(routed, requests)
     busy_s = cpu_s(process) - before_s
-    wall_s, tokens = max(record.ended_s for record in records), _STREAMS * _STREAM_TOKENS
+    wall_s, tokens = max(record.ended_s for record in records), streams * _STREAM_TOKENS
     per_chunk = tokens / sum(len(record.chunk_s) for record in records)
     detail = f"{per_chunk:.1f} tokens a chunk, {busy_s / wall_s:.0%} of a core"
-    name = f"router, {front}: {_STREAMS} streams ({detail})"
-    return figure(name, tokens / wall_s, " tokens/s", 0)
+    name = f"router, {front}: {streams:,} streams ({detail})"
+    return figure(name, tokens / busy_s, " tokens/s a core", 0)

@@ -13,7 +13,8 @@ from splitserve.core.outputs import join_chunks
 from splitserve.core.requests.sampling import RequestOptions, TokenIds
 from splitserve.router.routing.assignment import clock_ms
 from splitserve.router.telemetry.reporter import Call
-from splitserve.v1.decode_pb2 import AttachRequest, Job
+from splitserve.router.workers.connection import _runs
+from splitserve.v1.decode_pb2 import AttachRequest, AttachResponse, Job
 from splitserve.v1.decode_pb2_grpc import DecodeStub
 from splitserve.v1.inference_pb2 import GenerateRequest
 from splitserve.v1.inference_pb2_grpc import InferenceStub
@@ -196,9 +197,14 @@ async def test_an_answer_that_is_not_read_stops_and_goes_on_when_it_is(tiny, mon
 
         async def read_several():
             """As a busy router finds them: many steps in one message."""
-            response = await read_one()
-            for _ in range(6 if response.token_ids else 0):
-                response.MergeFrom(await read_one())
+            response, tokens = AttachResponse(), []
+            for _ in range(7):
+                response.MergeFrom(step := await read_one())
+                tokens += [(job_id, token) for job_id, run in _runs(step) for token in run]
+                if not tokens:
+                    break
+            response.job_ids[:] = [job_id for job_id, _ in tokens]
+            response.ClearField("run_lengths")
             return response
 
         connection._call = SimpleNamespace(read=read_several, write=connection._call.write)
