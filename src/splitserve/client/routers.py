@@ -100,7 +100,7 @@ class Routers:
             return 0
         if (pause_s := resumption.pause_s(failure, time.monotonic())) is None:
             raise _error(failure, ",".join(self._addresses)) from None
-        logger.info("sending again after %s failed: %s", connection.address, failure.details)
+        logger.debug("sending again after %s failed: %s", connection.address, failure.details)
         return pause_s
 
     def close(self) -> list[Any]:
