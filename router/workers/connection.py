@@ -97,6 +97,10 @@ class WorkerConnection:
         """When its next report was due. Until then, its silence meant nothing."""
         return self.heard_s + self._told.report_s - DEFAULT_TERMS.report_s
 
+    @property
+    def owes_message(self) -> bool:
+        return self._silence.owed_s > 0
+
     def hold(self, user: Receiver) -> None:
         """Stays connected to a draining worker until `release`. The user is told of a loss."""
         self._users[user] = None
@@ -106,6 +110,10 @@ class WorkerConnection:
 
     def ask_to_drain(self) -> None:
         self._outgoing.drain = True
+        self._has_commands.set()
+
+    def ask_for_report(self) -> None:
+        self._outgoing.wants_report = True
         self._has_commands.set()
 
     def submit(self, job: pb.Job, receiver: Receiver) -> int:
@@ -136,8 +144,7 @@ class WorkerConnection:
     def tick(self, terms: Terms, timeout_s: float, hears_others: bool) -> None:
         silence, told = self._silence, self._told
         if silence.tick(self.heard_s, told.report_s, bool(self._users), hears_others):
-            self._outgoing.wants_report = True
-            self._has_commands.set()
+            self.ask_for_report()
         self.is_overdue = silence.owed_s >= OVERDUE_SHARE * timeout_s
         self.is_silent = silence.owed_s >= timeout_s
         if silence.blamed_s >= timeout_s:

@@ -184,6 +184,9 @@ class WorkerRegistry:
                 self._note_mismatch(address, "its cluster_secret is not this router's")
             else:
                 self._unusable.pop(address, None)
+            fate = self._fates.get(address)
+            if _is_refusal(error) and fate and fate.state == "missing":
+                self._upkeep.note_refusal()
             is_refused = _is_refusal(error) and bool(self._upkeep.recently_heard())
             self._update_fate(address, Fate.note_refusal if is_refused else Fate.note_silence)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import random
 import time
 from collections.abc import Callable, Mapping
 
@@ -9,6 +10,7 @@ from splitserve.core.stall_watchdog import TICK_S
 from splitserve.core.tasks import restart_on_error
 from splitserve.router.placement.home import mark_home, next_breadth
 from splitserve.router.workers.connection import WorkerConnection
+from splitserve.router.workers.fate import REFUSED_S
 from splitserve.router.workers.pacer import busy_s, next_hold_ms
 from splitserve.router.workers.silence import OVERDUE_SHARE
 from splitserve.router.workers.terms import DEFAULT_TERMS, report_interval_s
@@ -29,6 +31,7 @@ class Upkeep:
         self._timeout_s = timeout_s
         self._on_change = on_change
         self._breadth = 1.0
+        self._probe_until_s = 0.0
 
     def fit_fleet(self, workers: int) -> None:
         self.terms = self.terms._replace(report_s=report_interval_s(workers))
@@ -38,6 +41,10 @@ class Upkeep:
         since_s = time.monotonic() - OVERDUE_SHARE * self._timeout_s
         heard = (each for each in self._connections.values() if each.heard_s > since_s)
         return list(itertools.islice(heard, 2))
+
+    def note_refusal(self) -> None:
+        """A missing worker's port has refused. That counts only while others are heard."""
+        self._probe_until_s = time.monotonic() + REFUSED_S
 
     @restart_on_error
     async def run(self) -> None:
@@ -59,6 +66,18 @@ class Upkeep:
             each.tick(self.terms, self._timeout_s, hears_others=bool(heard) and heard != [each])
             if each.is_overdue != was_overdue:
                 self._on_change()
+        if self.terms.report_s > TICK_S:
+            self._probe_others()
+
+    def _probe_others(self) -> None:
+        """Rare reports leave gaps in which a router cannot tell whether it is itself cut off.
+
+        So while a worker is in doubt it asks two others: at random, since they may be frozen too.
+        """
+        others = [each for each in self._connections.values() if not each.owes_message]
+        if len(others) < len(self._connections) or time.monotonic() < self._probe_until_s:
+            for each in random.sample(others, min(len(others), 2)):
+                each.ask_for_report()
 
     def _choose_home(self) -> None:
         connections = self._connections.values()
