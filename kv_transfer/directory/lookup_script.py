@@ -112,12 +112,29 @@ local function ask_holders(depth)
   return true
 end
 
+local function is_crowd(segment) return call('HGET', holders, stem(start(segment))) == '{CROWD}' end
+
+-- Whoever leads a crowd by a segment is listed in the first one that has no crowd.
+local function ask_past_crowd(crowded, visited)
+  local clear = visited
+  while clear - crowded > 1 do
+    local probe = ceil((crowded + clear) / 2)
+    if is_crowd(probe) then crowded = probe else clear = probe end
+  end
+  if clear < visited then ask_holders(start(clear)) end
+end
+
 for at = 4, #ARGV do ask(ARGV[at]) end
 local segment, stride = last_segment(holders, '', segments, guess), 1
+local visited = segment
 while segment > 0 and others < {BEST_HOLDERS} do
   guess = segment
-  if ask_holders(start(segment)) or segment == 1 then break end
-  segment, stride = math.max(segment - stride, 1), 2 * stride
+  if ask_holders(start(segment)) then
+    ask_past_crowd(segment, visited)
+    break
+  end
+  if segment == 1 then break end
+  visited, segment, stride = segment, math.max(segment - stride, 1), 2 * stride
 end
 -- One of a crowd may hold a branch that leaves the others inside their last segment.
 local tried = 0

@@ -347,6 +347,22 @@ async def test_the_one_of_a_crowd_that_has_a_conversation_is_found(
         await until(is_always_found)
 
 
+@pytest.mark.parametrize("segments", [4, 6])
+async def test_a_holder_between_the_best_and_a_crowd_is_found(redis_server, unhurried, segments):
+    chain = random_chain(10 * SEGMENT_BLOCKS)
+    async with crowd_of(redis_server.url, 20, chain[: 3 * SEGMENT_BLOCKS]) as (directory, fleet):
+        leaders = {"worker-03": len(chain), "worker-07": segments * SEGMENT_BLOCKS}
+        for boot_id, blocks in leaders.items():
+            fleet[boot_id].update(DEVICE, links_of(chain[:blocks]))
+        held = {boot_id: Holding(blocks, blocks, DEVICE) for boot_id, blocks in leaders.items()}
+
+        async def are_always_found():
+            answers = [await directory.holdings(chain) for _ in range(20)]
+            return all(each.items() >= held.items() for each in answers)
+
+        await until(are_always_found)
+
+
 async def test_the_living_sweep_dead_workers_out_of_the_index(redis_server):
     client, (holders, crowds) = redis_server.client, SHARD.index_keys
     async with crowd_of(redis_server.url, 12, CHAIN) as (directory, fleet):
