@@ -11,6 +11,7 @@ import random
 from collections import deque
 from collections.abc import Mapping
 
+from splitserve.core.holding import FEW_BLOCKS, FEW_BLOCKS_DELAY_S
 from splitserve.core.tasks import restart_on_error
 from splitserve.engine.eviction import CacheEntry
 from splitserve.kv_transfer.directory.layout import shards_of
@@ -18,11 +19,11 @@ from splitserve.kv_transfer.directory.runs import Link, Runs
 from splitserve.kv_transfer.directory.writer import ShardWriter
 from splitserve.kv_transfer.redis_client.client import RedisClient
 
-# Changes within a pause share a write. A router trusts its own promises for twice the longest.
+# Changes within a pause share a write. A router's promises last at least twice the longest.
 _LEAST_PAUSE_S, _MOST_PAUSE_S, _PAUSE_PER_WORKER_S = 0.05, 0.25, 0.00025
-# So few blocks, as when streams decode, wait longer: this long for each worker and each shard.
-_FEW_BLOCKS, _FEW_WAIT_S = 32, 0.001
-_REFRESH_S = 2.0
+# A few blocks, as when streams decode, wait longer: this long for each worker and each shard.
+_FEW_WAIT_S = 0.001
+_REFRESH_S = FEW_BLOCKS_DELAY_S  # a refresh writes whatever has waited
 _SWEPT = 6  # entries of one shard's index, at each refresh
 _DEADLINE_S, _CLOSE_S = 3.0, 1.0
 _SLICE_BLOCKS = 512  # under a millisecond of this loop
@@ -67,7 +68,7 @@ class Publisher:
             self._has_updates.clear()
             await self._apply_updates()
             now_s, workers = clock_s(), max(writer.workers for writer in self._writers)
-            least_blocks = _FEW_BLOCKS
+            least_blocks = FEW_BLOCKS
             if now_s >= min(few_due_s, refresh_s):
                 few_due_s, least_blocks = now_s + _FEW_WAIT_S * workers * len(self._writers), 0
             if now_s >= refresh_s:

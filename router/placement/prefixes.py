@@ -4,17 +4,19 @@ The router knows of blocks before the directory does, since it has had them comp
 is no directory, the same knowledge is its only guess at each worker's cache.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitserve.core.holding import Holding
+from splitserve.core.holding import FEW_BLOCKS, FEW_BLOCKS_DELAY_S, Holding
 from splitserve.router.placement.facts import KnownPrefix, RequestFeatures, Worker
 from splitserve.router.placement.memory import BlockMemory, CheckpointMemory, count_leading
 from splitserve.router.placement.shortlist import WorkerIndex, best_holders
 
-_PUBLISHED_MS = 500  # this long after blocks are computed, the directory lists them
+# This long after blocks are computed the directory lists them: many, or only a few.
+_PUBLISHED_MS = 500
+_FEW_PUBLISHED_MS = _PUBLISHED_MS + FEW_BLOCKS_DELAY_S * 1e3
 
 
 class Prefix(NamedTuple):
@@ -40,7 +42,8 @@ class PrefixIndex:
         """A simulation, whose directory never fails, saves time if it `remembers` nothing."""
         self._remembers = remembers
         self._promised: dict[bytes, Promise] = {}
-        self._expiries: deque[tuple[float, Promise]] = deque()
+        # A queue for each lifetime, so that each is in order of expiry.
+        self._expiries: dict[float, deque[tuple[float, Promise]]] = defaultdict(deque)
         self._memory: BlockMemory | CheckpointMemory = BlockMemory()
 
     def narrow(
@@ -98,7 +101,8 @@ class PrefixIndex:
         """The worker has computed the blocks, and a `reader` has pulled them."""
         self._expire(now_ms)
         promise.is_computed = True
-        self._expiries.append((now_ms + _PUBLISHED_MS, promise))
+        lifetime_ms = _FEW_PUBLISHED_MS if len(promise.hashes) < FEW_BLOCKS else _PUBLISHED_MS
+        self._expiries[lifetime_ms].append((now_ms + lifetime_ms, promise))
         if self._remembers and promise.chain:
             for worker in {promise.worker, reader or promise.worker}:
                 self._memory.remember(worker, promise.chain)
@@ -109,9 +113,10 @@ class PrefixIndex:
                 del self._promised[block_hash]
 
     def _expire(self, now_ms: float) -> None:
-        while self._expiries and self._expiries[0][0] < now_ms:
-            _, promise = self._expiries.popleft()
-            self.withdraw(promise)
+        for expiries in self._expiries.values():
+            while expiries and expiries[0][0] < now_ms:
+                _, promise = expiries.popleft()
+                self.withdraw(promise)
 
     def _promise_beyond(self, chain: list[bytes], blocks: int) -> tuple[Promise | None, int]:
         """The promise that takes the chain furthest past so many blocks, and how far."""

@@ -8,6 +8,8 @@ from typing import NamedTuple
 TIERS = {"device": 0, "host": 1, "disk": 2}
 # In the place of a tier: the worker cannot resume after this block, but may after a later one.
 ON_THE_WAY = 9
+# A worker may hold back changes of under so many blocks from the directory, for up to so long.
+FEW_BLOCKS, FEW_BLOCKS_DELAY_S = 32, 2.0
 
 
 class Holding(NamedTuple):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from splitserve.core.cache_layout import CacheLayout
 from splitserve.core.costs import StepCost
-from splitserve.core.holding import Holding
+from splitserve.core.holding import FEW_BLOCKS, Holding
 from splitserve.core.tenancy import Tenancy
 from splitserve.router.placement.facts import RequestFeatures, Worker
 from splitserve.router.placement.lateness import judge
@@ -342,9 +342,20 @@ def test_a_promise_lasts_until_the_directory_can_know_or_it_is_withdrawn():
     assert located(index, chain, workers, listed, now_ms=10**6) == ({b: 2}, {b: 7})
     index.withdraw(second)
     index.keep(first, now_ms=0)
-    assert located(index, chain, workers, listed, now_ms=400) == ({a: 5, b: 2}, {})
-    assert located(index, chain, workers, listed, now_ms=600) == ({b: 2}, {})
-    assert located(index, chain, workers, None, now_ms=600) == ({a: 5}, {})
+    assert located(index, chain, workers, listed, now_ms=2400) == ({a: 5, b: 2}, {})
+    assert located(index, chain, workers, listed, now_ms=2600) == ({b: 2}, {})
+    assert located(index, chain, workers, None, now_ms=2600) == ({a: 5}, {})
+
+
+def test_a_promise_of_a_few_blocks_outlasts_one_of_many_since_they_are_published_later():
+    index, a = PrefixIndex(), worker("decode-0")
+    few = [b"few %d" % i for i in range(FEW_BLOCKS - 1)]
+    many = [b"many %d" % i for i in range(FEW_BLOCKS)]
+    for chain in (few, many):
+        index.keep(index.promise(a, chain, 0), now_ms=0)
+    assert located(index, many, [a], {}, now_ms=400) == ({a: len(many)}, {})
+    assert located(index, many, [a], {}, now_ms=600) == ({}, {})
+    assert located(index, few, [a], {}, now_ms=2400) == ({a: len(few)}, {})
 
 
 def test_memory_is_bounded_by_the_pool_and_forgets_tails_first():
@@ -352,7 +363,7 @@ def test_memory_is_bounded_by_the_pool_and_forgets_tails_first():
     for chain in ([b"a", b"b", b"c"], [b"x", b"y"]):
         index.keep(index.promise(small, chain, 0), now_ms=0)
     for chain in ([b"a", b"b", b"c"], [b"x", b"y", b"z"]):
-        assert located(index, chain, [small], now_ms=600) == ({small: 2}, {})
+        assert located(index, chain, [small], now_ms=2600) == ({small: 2}, {})
 
 
 def lateness(workers, tenant="default", prompt=1000, timeout_ms=math.inf, least=1, **slos):
