@@ -14,7 +14,7 @@ from splitserve.router.placement.load import WorkerLoad
 from splitserve.router.placement.overload import OverloadControl
 from splitserve.router.placement.policy import Policy, place
 from splitserve.router.placement.prefixes import Prefix, PrefixIndex
-from splitserve.router.placement.shortlist import WorkerIndex
+from splitserve.router.placement.shortlist import SMALL_GROUP, WorkerIndex
 
 _NO_PREFIX = KnownPrefix()
 
@@ -107,6 +107,12 @@ class Placer:
     def draw(self, workers: WorkerIndex) -> list[Worker]:
         """Those to price, beside the prompt's holders. A baseline looks at all of the home."""
         return workers.draw(self._rng) if self._policy.name == "predictive" else workers.home
+
+    def to_look_up(self, workers: WorkerIndex, drawn: list[Worker]) -> list[Worker]:
+        """Those to name to the directory. Each costs it time, so a large home is sampled."""
+        if self._policy.name == "predictive" or not workers.is_large:
+            return drawn
+        return self._rng.sample(drawn, min(len(drawn), SMALL_GROUP))
 
     def choose(
         self,

@@ -239,7 +239,8 @@ class Dispatcher:
         """What the drawn workers hold, and the best holders. None if no directory answers."""
         if not self._directory:
             return None
-        boot_ids = [found.connections[w].peer.boot_id for w in drawn if w.kv_key == kv_key]
+        named = self.placer.to_look_up(found.index, [w for w in drawn if w.kv_key == kv_key])
+        boot_ids = [found.connections[worker].peer.boot_id for worker in named]
         listed = await self._directory.holdings(chain, boot_ids)
         if listed is None:
             return None

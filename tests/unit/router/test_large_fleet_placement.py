@@ -55,6 +55,14 @@ def test_a_shortlist_has_a_few_of_each_role_and_pool_and_all_from_the_home():
     assert all(worker.pool or worker.account.rank < 0.125 for worker in drawn)
 
 
+@pytest.mark.parametrize(("per_role", "named"), [(32, 64), (500, 32)])
+def test_a_baseline_chooses_among_all_but_names_few_of_a_large_fleet(per_role, named):
+    index = WorkerIndex(fleet(per_role, "prefill") + fleet(per_role, "decode"))
+    placer = Placer(Policy(name="threshold"), random.Random(0), PrefixIndex())
+    assert len(drawn := placer.draw(index)) == 2 * per_role
+    assert len(set(placer.to_look_up(index, drawn))) == named
+
+
 @pytest.mark.parametrize(
     ("routers", "own", "others", "breadth"),
     [(1, 0, 0, 1), (24, 0, 0, 1 / 8), (24, 1, 23, 1 / 8), (24, 4, 20, 1 / 2), (24, 9, 1, 1)],
