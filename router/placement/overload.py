@@ -15,6 +15,8 @@ from splitserve.router.placement.policy import Policy
 
 # An overload is so many rises in a tenant's open answers, each of 5% and a second after the last.
 RISES, _RISE, _RISE_GAP_MS = 10, 1.05, 1000
+# One process's part of a closed loop swings by about its square root. A rise is this much of that.
+_SWING = 0.5
 _CALM_MS = 10_000  # with no long wait, after which the queue no longer stands
 # To refuse after placement costs a router as much as to accept. Each acceptance pays for one such
 # refusal, and time for a few more. The rest are made before the prompt is tokenised.
@@ -34,7 +36,14 @@ class _StandingQueue:
     trials: float = _MOST_TRIALS
     earned_ms: float = 0
 
+    def is_outgrown(self, answers: int) -> bool:
+        peak = self.peak_answers
+        return answers > max(_RISE * peak, peak + _SWING * math.sqrt(peak))
+
     def rise(self, answers: int, now_ms: float) -> None:
+        """Chance sets a new peak ever more rarely. An overload does so within every wait."""
+        if self.rises < RISES and now_ms - self.risen_ms > max(self.wait_ms, _CALM_MS):
+            self.rises = 0
         if now_ms - self.risen_ms >= _RISE_GAP_MS:
             self.rises += 1
             self.peak_answers, self.risen_ms = answers, now_ms
@@ -72,7 +81,7 @@ class OverloadControl:
         if not queue:
             queue = self._queues[tenancy] = _StandingQueue(answers, now_ms)
         queue.wait_ms, queue.until_ms = wait_ms, now_ms + max(wait_ms, _CALM_MS)
-        if answers > _RISE * queue.peak_answers:
+        if queue.is_outgrown(answers):
             queue.rise(answers, now_ms)
         if queue.rises < RISES:
             return None
@@ -88,7 +97,7 @@ class OverloadControl:
         return self._refusal(queue) if queue.trials < 1 else None
 
     def count_overflow(self, tenancy: Tenancy, now_ms: float) -> None:
-        """A queue that is full cannot grow, but would have."""
+        """A full queue cannot grow, but would have. Retries look the same as new clients."""
         if queue := self._standing(tenancy, now_ms):
             queue.rise(queue.peak_answers, now_ms)
 

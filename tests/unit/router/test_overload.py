@@ -1,5 +1,8 @@
 """Overload with no SLO, on the planner's cluster and on a made-up clock."""
 
+import random
+from collections import deque
+
 import pytest
 
 from splitserve.core.tenancy import Tenancy
@@ -52,6 +55,26 @@ def test_a_closed_loop_is_never_refused():
     assert sum(record.ttft_ms > 10_000 for record in records) > 50
 
 
+@pytest.mark.parametrize(("clients", "wait_s"), [(64, 20), (128, 30)])
+def test_nor_is_one_that_is_spread_at_random_over_eight_processes(clients, wait_s):
+    for seed in range(3):
+        rng = random.Random(seed)
+        controls = [OverloadControl(Policy(overload_wait_ms=5000)) for _ in range(8)]
+        waiting = deque(maxlen=clients)
+        for number in range(20 * clients):
+            waiting.append(control := rng.choice(controls))
+            now_s = max(number - clients, 0) * wait_s / clients
+            assert not judge(control, now_s, waiting.count(control), wait_s)
+
+
+@pytest.mark.parametrize(("load", "by_s"), [(1.5, 120), (3, 30), (10, 15)])
+def test_an_overload_of_one_slow_worker_is_soon_found(load, by_s):
+    control = OverloadControl(Policy(overload_wait_ms=5000))
+    times_s = [n / load / CAPACITY_PER_S for n in range(int(by_s * load * CAPACITY_PER_S))]
+    waits_s = [(now_s, (load - 1) * now_s) for now_s in times_s]
+    assert any(judge(control, t, 1 + int(w * CAPACITY_PER_S), w) for t, w in waits_s)
+
+
 def test_a_refusal_says_when_the_wait_will_be_short_and_concerns_only_long_waits_of_that_tenant():
     control, refusal = overloaded()
     assert (refusal.cause, refusal.late_ms) == ("overload", 55_000)
@@ -76,6 +99,14 @@ def test_a_full_queue_counts_as_one_that_grows():
         assert not judge(control, second, 1024)
         control.count_overflow(FLOOD, (second + 1) * 1e3)
     assert judge(control, RISES, 1024)
+
+
+def test_batches_that_overflow_the_queue_now_and_then_are_no_overload():
+    control = OverloadControl(Policy(overload_wait_ms=5000))
+    for second in range(2 * RISES * 30):
+        assert not judge(control, second, 1024, wait_s=20)
+        if second % 30 < 2:
+            control.count_overflow(FLOOD, second * 1e3)
 
 
 def test_most_refusals_of_a_flood_come_before_its_prompts_are_read_and_no_room_goes_unused():
