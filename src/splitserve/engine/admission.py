@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from splitserve.core.overtaking import is_short_prompt
 from splitserve.core.tenancy import Tenancy, fair_share
@@ -22,6 +22,7 @@ class SlotAdmission:
         self.queue = FairQueue(limits)
         self.running: list[Sequence] = []  # in the order of their turns
         self.preemptions = Counter[str]()  # by tenant
+        self.on_finish: Callable[[Sequence], None] = lambda sequence: None
         self._cache = cache
         self._arrivals = itertools.count()
         self._parked: set[Sequence] = set()
@@ -54,6 +55,7 @@ class SlotAdmission:
             self._cache.free(sequence)
         sequence.state = State.FINISHED
         sequence.parent = None
+        self.on_finish(sequence)
         if sequence in self._earlier_streams:
             self._earlier_streams.remove(sequence)
             self._settle_limits()

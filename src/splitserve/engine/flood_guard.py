@@ -13,7 +13,7 @@ from splitserve.core.costs import StepCost
 from splitserve.core.overtaking import FLOOD_MEMORY_MS, FLOOD_WAIT_MS, is_short_prompt
 from splitserve.core.tenancy import Tenancy
 from splitserve.engine.fair_queue import PRESENCE_MS
-from splitserve.engine.sequence import Sequence, State
+from splitserve.engine.sequence import Sequence
 from splitserve.engine.step import SchedulerOutput
 
 _CHAT_STEP_SHARE = 0.4  # of the step that computes a chat's prompt: the aim for the flood's steps
@@ -27,7 +27,7 @@ class FloodGuard:
 
     def __init__(self, cost: StepCost) -> None:
         self._cost = cost
-        self._arrived: list[Sequence] = []
+        self._arrived: dict[Sequence, None] = {}
         self._unstarted = defaultdict[Tenancy, dict[Sequence, float]](dict)  # and since when
         self._flood_until_ms: dict[Tenancy, float] = {}
         self._chats: dict[Tenancy, tuple[int, float]] = {}  # the latest one's tokens, and its time
@@ -37,7 +37,12 @@ class FloodGuard:
         self._turn = 0  # of the flood's streams
 
     def add(self, sequence: Sequence) -> None:
-        self._arrived.append(sequence)
+        self._arrived[sequence] = None
+
+    def forget(self, sequence: Sequence) -> None:
+        self._arrived.pop(sequence, None)
+        if since_ms := self._unstarted.get(sequence.tenancy):
+            since_ms.pop(sequence, None)
 
     def watch(self, prompts: list[Sequence], chunk_tokens: int, now_ms: float) -> bool:
         """Once a step, with the prompts that have slots. Says whether a flood must give way."""
@@ -113,7 +118,7 @@ class FloodGuard:
             self._unstarted[sequence.tenancy][sequence] = now_ms
         self._arrived.clear()
         for tenancy, since_ms in list(self._unstarted.items()):
-            while started := [s for s in islice(since_ms, 2) if _has_started(s)]:
+            while started := [s for s in islice(since_ms, 2) if s.computed >= s.prompt_tokens]:
                 del since_ms[started[0]]
             if not since_ms:
                 del self._unstarted[tenancy]
@@ -121,7 +126,3 @@ class FloodGuard:
                 self._flood_until_ms[tenancy] = now_ms + FLOOD_MEMORY_MS
         if self._flood_until_ms:
             self._flood_until_ms = {t: ms for t, ms in self._flood_until_ms.items() if ms > now_ms}
-
-
-def _has_started(sequence: Sequence) -> bool:
-    return sequence.computed >= sequence.prompt_tokens or sequence.state is State.FINISHED

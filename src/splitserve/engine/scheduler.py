@@ -29,6 +29,8 @@ class Scheduler:
         self.cache = cache
         self._guard = FloodGuard(cost) if cost else None
         self._admission = SlotAdmission(cache, limits)
+        if self._guard:
+            self._admission.on_finish = self._guard.forget
         self._queue = self._admission.queue
         self.running = self._admission.running
         self.preemptions = self._admission.preemptions

@@ -96,3 +96,14 @@ def test_streams_that_rest_give_the_same_tokens_and_keep_the_limits(monkeypatch,
     batches = engine.runner.batches
     assert all(len(b.token_ids) <= 32 and len(b.context_lens) <= 24 for b in batches)
     assert not engine.scheduler.cache.pool.ledger().in_use
+
+
+def test_a_finished_sequence_is_forgotten_while_earlier_prompts_still_wait(monkeypatch):
+    engine = guarded(monkeypatch, seqs=2)
+    for tag in range(4):
+        ask(engine, FLOOD, 2, tag, max_tokens=500)
+    step_sizes(engine, 3)
+    late = ask(engine, FLOOD, 2, "late")
+    step_sizes(engine, 1)
+    engine.scheduler.finish(late)
+    assert not any(late in since_ms for since_ms in engine.scheduler._guard._unstarted.values())
