@@ -55,7 +55,9 @@ class Adoption:
                 trusts_s = now_s + lease_s
             orphans = []
             with contextlib.suppress(UnavailableError):
-                most = _AT_ONCE if router.registry.takes_work else 0
+                # It would take back what it has just released, and use up that one's adoptions.
+                stands_back = now_s - self._background.released_s < lease_s
+                most = _AT_ONCE if router.registry.takes_work and not stands_back else 0
                 orphans = await store.adopt(most, only_released=now_s < trusts_s)
                 heard_s = now_s
             for orphan in orphans:

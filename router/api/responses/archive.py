@@ -47,7 +47,9 @@ class Archive:
         self.reads = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_TENANT_READS))
         self._most_bytes = round(config.response_max_mib * 2**20)
         url = config.redis_url
-        self.store: Store = RedisStore(url, limits) if url else MemoryStore(limits)
+        self.store: Store = (
+            RedisStore(url, limits, config.cluster_id) if url else MemoryStore(limits)
+        )
 
     async def save(self, key: Key, record: Record, state: State, progress: Progress) -> None:
         """A cancellation, a deletion or a later writer may already have settled it."""

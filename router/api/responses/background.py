@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
 
@@ -19,6 +21,7 @@ from splitserve.router.core import Router
 
 class Background:
     def __init__(self, router: Router, archive: Archive) -> None:
+        self.released_s = -math.inf  # when it last left a response for another router
         self._router = router
         self._archive = archive
         self._jobs: dict[Key, Job] = {}
@@ -54,6 +57,7 @@ class Background:
             if self._jobs.get(job.key) is job:
                 del self._jobs[job.key]
         if not is_settled:
+            self.released_s = time.monotonic()
             with contextlib.suppress(UnavailableError):  # the lease then ends by itself
                 await self._archive.store.release(job.key, job.journal.fence)
 

@@ -4,6 +4,7 @@ To add a setting, add a field to its subject's class, and run `make reference`.
 """
 
 import hashlib
+import hmac
 import json
 import os
 from collections.abc import Mapping
@@ -58,6 +59,12 @@ class Config(
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def cluster_id(self) -> str:
+        """Tells apart clusters on one Redis, if they differ in their secret or model's name."""
+        secret, name = (self.cluster_secret or "").encode(), f"cluster of {self.model_name}"
+        return hmac.digest(secret, name.encode(), "sha256")[:8].hex()
 
     @property
     def model_names(self) -> tuple[str, ...]:

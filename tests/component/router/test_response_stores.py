@@ -51,7 +51,7 @@ async def open_store(request):
             limits = LIMITS._replace(**changes)
             if request.param == "memory":
                 return MemoryStore(limits)
-            store = RedisStore((cluster or stack.enter_context(RedisServer())).url, limits)
+            store = RedisStore((cluster or stack.enter_context(RedisServer())).url, limits, "a")
             stack.push_async_callback(store.close)
             return store
 
@@ -166,7 +166,7 @@ async def test_a_log_counts_against_the_limits_and_a_dropped_one_is_not_written_
 
 
 async def test_one_router_adopts_an_ended_lease_and_the_first_can_write_no_more(redis_url):
-    hasty, store = (RedisStore(redis_url, LIMITS._replace(lease_s=s)) for s in (0.01, 600))
+    hasty, store = (RedisStore(redis_url, LIMITS._replace(lease_s=s), "a") for s in (0.01, 600))
     for name in ("done", "cancelled", "deleted"):
         await put(hasty, "x", name, state=State.RUNNING)
     await put(store, "x", "done")
@@ -195,10 +195,21 @@ async def test_one_router_adopts_an_ended_lease_and_the_first_can_write_no_more(
     await asyncio.gather(hasty.close(), store.close())
 
 
+@pytest.mark.parametrize("change", [{"model": "other"}, {"cluster_secret": "s" * 32}])
+async def test_another_cluster_on_the_same_redis_adopts_nothing(redis_server, change):
+    settings = {"model": "unused", "redis_url": redis_server.url}
+    own, other = (Archive(Config(**settings | more)).store for more in ({}, change))
+    await put(own, *KEY, state=State.RUNNING)
+    await own.release(KEY, 0)
+    assert not await other.adopt(9, only_released=False)
+    assert [orphan.key for orphan in await own.adopt(9, only_released=False)] == [KEY]
+    await asyncio.gather(own.close(), other.close())
+
+
 async def test_half_of_a_bounded_redis_stays_free_for_the_directory():
     with RedisServer("--maxmemory", "16mb", "--maxmemory-policy", "allkeys-lru") as redis:
         redis.client.set("the directory's", "x" * 2**20)
-        store = RedisStore(redis.url, LIMITS)
+        store = RedisStore(redis.url, LIMITS, "a")
         for name in range(400):
             await put(store, f"tenant-{name % 4}", name, size=100_000)
         await store.close()
@@ -209,7 +220,7 @@ async def test_half_of_a_bounded_redis_stays_free_for_the_directory():
 
 @pytest.mark.parametrize("lost", ["x:sizes", "x:expiries", "tenants", "x:1"])
 async def test_the_limit_holds_again_after_redis_evicts_one_of_the_stores_keys(redis_server, lost):
-    store = RedisStore(redis_server.url, LIMITS._replace(total_bytes=3000))
+    store = RedisStore(redis_server.url, LIMITS._replace(total_bytes=3000), "a")
     for name in range(12):
         assert await put(store, "x", name) == State.DONE
         if name == 2:
@@ -220,7 +231,7 @@ async def test_the_limit_holds_again_after_redis_evicts_one_of_the_stores_keys(r
 
 async def test_a_redis_account_that_may_not_ask_for_info_stores_all_the_same(redis_server):
     redis_server.client.execute_command("ACL", "SETUSER", "default", "-info")
-    store = RedisStore(redis_server.url, LIMITS)
+    store = RedisStore(redis_server.url, LIMITS, "a")
     assert await put(store, "x", 0) == State.DONE
     await store.close()
 
@@ -231,13 +242,13 @@ async def test_what_the_first_format_stored_opens_and_a_later_format_is_named(re
     for key, fields in sample.items():
         redis_server.client.hset(key, mapping=fields)
     first, second, running = (Key(*key.split(":")[-2:]) for key in sample)
-    archive = Archive(Config(model="unused", redis_url=redis_server.url))
+    archive = Archive(config := Config(model="unused", redis_url=redis_server.url))
     response = Response.model_validate((await archive.get(second)).response, strict=True)
     assert (response.previous_response_id, response.output_text) == (first.response_id, "It is 3.")
     messages = messages_of(None, await archive.history(second))
     assert [message["role"] for message in messages] == ["user", "assistant", "tool", "assistant"]
     assert messages[1]["tool_calls"][0]["id"] == messages[2]["tool_call_id"]
-    redis_server.client.zadd(PREFIX + "leases", {":".join(running): 0})
+    redis_server.client.zadd(f"{PREFIX}leases-{config.cluster_id}", {":".join(running): 0})
     ((_, record, progress),) = await archive.store.adopt(1, only_released=True)
     journal = Journal(progress, read_response(record.response).is_streamed)
     *_, delta = (orjson.loads(read_event(entry).split(b"data: ")[1]) for entry in progress.entries)

@@ -8,6 +8,7 @@ import pytest
 import pytest_asyncio
 
 from splitserve.decode_worker import service
+from splitserve.router.api.responses.store.redis_store import RedisStore
 from splitserve.router.streams import resume_token
 from support.clusters import Brake, cluster_of, samples
 from support.proxy import Proxy
@@ -245,3 +246,34 @@ async def test_events_that_outgrow_the_limit_fail_their_response(cluster):
         *_, last = check_events([event async for event in events], is_cut=True)
     assert "response_max_mib" in last["response"]["error"]["message"]
     await front.stop()
+
+
+async def test_a_router_that_lacks_the_tenant_does_not_take_back_what_it_released(
+    cluster, monkeypatch
+):
+    looks, adopt, earlier = [], RedisStore.adopt, asyncio.all_tasks()
+
+    async def counted(store, most, **options):
+        if asyncio.current_task() not in earlier:
+            looks.append(most)
+        return await adopt(store, most, **options)
+
+    monkeypatch.setattr(RedisStore, "adopt", counted)
+    with RedisServer() as redis:
+        owner = await cluster.add_router(redis_url=redis.url)
+        async with halfway(cluster, owner) as (id, _, _):
+            await owner.stop()
+        (key,), (leases,) = redis.client.keys(f"*{id}"), redis.client.keys("*leases*")
+        redis.client.zadd(leases, {f"x:{id}": 0})
+        others = {"y": cluster.config.tenants["y"]}
+        lacking = await cluster.add_router(
+            redis_url=redis.url, tenants=others, response_silence_s=600
+        )
+        await until(lambda: redis.client.hget(key, "fence") == b"1")
+        await until(lambda: redis.client.zscore(leases, f"x:{id}") == 0)
+        looks.clear()
+        await until(lambda: len(looks) > 1)
+        assert redis.client.hget(key, "fence") == b"1"
+        adopter = await cluster.add_router(redis_url=redis.url)
+        assert text_of(await ended(adopter, id, X)) == cluster.text
+        await asyncio.gather(lacking.stop(), adopter.stop())

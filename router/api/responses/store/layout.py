@@ -7,7 +7,9 @@ Under the prefix:
     TENANT:expiries  a sorted set of ids, by when each expires
     TENANT:sizes     a hash of each id's bytes, and their total
     tenants          a sorted set of tenants, by that total
-    leases           a sorted set of each running TENANT:ID, by when its lease ends; 0 if released
+    leases-CLUSTER   a sorted set of each running TENANT:ID, by when its lease ends; 0 if released
+
+Each cluster has its own leases, because another's routers could adopt a response but not finish it.
 
 The limits hold over all tenants, so one write may touch any key. The prefix's hash tag therefore
 puts them all in one slot of a Redis Cluster. Every time is Redis's own, so the routers' clocks need
@@ -18,19 +20,20 @@ from splitserve.router.api.responses.store.port import BATCH_BYTES, ENTRY_BYTES,
 
 PREFIX = "splitserve:v1:{responses}:"
 
-# A script's one key is the prefix. Its first arguments are the `Limits`, in milliseconds and bytes.
+# A script's one key is the prefix. Its first arguments are the `Limits`, in milliseconds and bytes,
+# and the cluster's id.
 RECORDS = f"""
 local prefix, overhead = KEYS[1], {OVERHEAD_BYTES}
 local entry_bytes, batch_bytes = {ENTRY_BYTES}, {BATCH_BYTES}
 local ttl_ms, lease_ms, tenant_bytes, total_bytes, read_bytes, read_turns = unpack(ARGV, 1, 6)
-local taken = 6
+local cluster, taken = ARGV[7], 7
 local function take(count)
   taken = taken + count
   return unpack(ARGV, taken - count + 1, taken)
 end
 local clock = redis.call('TIME')
 local now_us = clock[1] * 1e6 + clock[2]
-local tenants, leases = prefix .. 'tenants', prefix .. 'leases'
+local tenants, leases = prefix .. 'tenants', prefix .. 'leases-' .. cluster
 local function key(tenant, name) return prefix .. tenant .. ':' .. name end
 
 local function find(tenant, id, ...)

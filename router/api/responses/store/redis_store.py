@@ -26,10 +26,10 @@ class RedisStore:
 
     is_shared = True
 
-    def __init__(self, url: str, limits: Limits) -> None:
+    def __init__(self, url: str, limits: Limits, cluster_id: str) -> None:
         self._redis = RedisClient(url, "responses are neither stored nor read", deadline_s=2.0)
         ttl_s, lease_s, *sizes = limits
-        self._limits = (round(ttl_s * 1e3), round(lease_s * 1e3), *map(int, sizes))
+        self._settings = (round(ttl_s * 1e3), round(lease_s * 1e3), *map(int, sizes), cluster_id)
 
     async def put(self, key: Key, record: Record, state: State, progress: Progress) -> State:
         after = await self._run(scripts.PUT, *key, state.value, *record, *_flat(progress))
@@ -73,7 +73,7 @@ class RedisStore:
 
     async def _run(self, script: Script, *arguments: _Argument) -> Any:
         try:
-            return await self._redis.run(script, [PREFIX], *self._limits, *arguments)
+            return await self._redis.run(script, [PREFIX], *self._settings, *arguments)
         except RedisUnavailableError:  # whose words are for the operator
             problem = "the Redis that stores responses cannot be used now; try again"
             raise RouterUnavailableError(problem) from None
