@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import hmac
 import itertools
 import json
 import math
@@ -10,6 +9,7 @@ import secrets
 import time
 
 from splitserve.config import Config
+from splitserve.core.tasks import restart_on_error
 from splitserve.core.tenancy import Tenancy
 from splitserve.kv_transfer.redis_client.client import RedisClient, RedisUnavailableError
 from splitserve.router.admission.leases import Grant
@@ -25,9 +25,7 @@ _CONSEQUENCE = "each router keeps to its own share of the quotas"
 
 
 def key_of(config: Config) -> str:
-    """Clusters that differ in their secret or in their model's name share nothing."""
-    secret, name = (config.cluster_secret or "").encode(), f"quotas of {config.model_name}"
-    return f"splitserve:v1:quotas:{hmac.digest(secret, name.encode(), 'sha256')[:8].hex()}"
+    return f"splitserve:v1:quotas:{config.cluster_id}"
 
 
 class QuotaExchange:
@@ -64,11 +62,23 @@ class QuotaExchange:
         self._task.cancel()
         await asyncio.wait([self._task])
         await self._exchange(self.shares.report(time.monotonic()), alive_ms=0)
-        self.shares.lose_redis()
-        self._answered.set()
+        self._go_alone()
         await self._redis.close()
 
+    def _go_alone(self) -> None:
+        self.shares.lose_redis()
+        self._answered.set()
+        self._answered = asyncio.Event()
+
+    @restart_on_error
     async def _run(self) -> None:
+        try:
+            await self._keep_reporting()
+        except Exception:
+            self._go_alone()
+            raise
+
+    async def _keep_reporting(self) -> None:
         for number in itertools.count():
             began_s = time.monotonic()
             is_full = not number % _FULL_ROUNDS

@@ -10,6 +10,7 @@ import pytest
 from splitserve.client import AsyncClient, OverloadedError
 from splitserve.config import Config
 from splitserve.kv_transfer.redis_client.client import RedisClient
+from splitserve.router.admission import quota_exchange
 from splitserve.router.admission.leases import Ask
 from splitserve.router.admission.quota_exchange import key_of, read_answers
 from splitserve.router.admission.quota_script import REPORT
@@ -105,6 +106,18 @@ async def test_without_redis_each_router_keeps_to_its_share_until_it_is_back(tin
         redis_server.start()
         await until(lambda: not shares_of(fronts[0]).is_alone)
         assert await held_open(cluster, fronts, clients[:1], 5) == 4
+
+
+async def test_after_an_unexpected_error_it_keeps_to_its_share_and_then_reports_again(
+    tiny, redis_server, monkeypatch
+):
+    async with routers(tiny, redis_server.url, 1, {"max_requests": 1}) as (_, (front,), (client,)):
+        with monkeypatch.context() as broken:
+            broken.setattr(quota_exchange, "read_answers", lambda reply: 1 / 0)
+            await until_served(client)
+            await until(lambda: shares_of(front).is_alone)
+        await until(lambda: not shares_of(front).is_alone)
+        await until_served(client)
 
 
 async def test_with_no_limit_set_quotas_ask_nothing_of_redis(tiny, redis_server):
