@@ -88,6 +88,9 @@ async def running_router(
         max_connections = connection_limit(config.max_connections)
         limits = [
             ("grpc.max_allowed_incoming_connections", max_connections),
+            # By default it cancels a burst of over 1,000 calls, such as a lost router's resumes.
+            ("grpc.server.max_pending_requests", max_connections),
+            ("grpc.server.max_pending_requests_hard_limit", max_connections),
             ("grpc.max_connection_idle_ms", IDLE_S * 1000),
             ("grpc.server_handshake_timeout_ms", _HANDSHAKE_S * 1000),
             ("grpc.max_receive_message_length", config.max_request_bytes),

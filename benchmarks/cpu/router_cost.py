@@ -12,7 +12,7 @@ from benchmarks.table import figure
 from splitserve.loadtest.targets.connect import open_target
 from splitserve.loadtest.targets.target import Target
 
-_STREAMS, _STREAM_TOKENS = (256, 1024, 1536), 1000  # a worker gives each stream 100 tokens a second
+_STREAMS, _STREAM_TOKENS = (256, 1024, 1536), 600  # a worker gives each stream 100 tokens a second
 _LONE_REQUESTS, _WARM_UP = 2000, 50
 
 

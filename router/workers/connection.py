@@ -18,6 +18,7 @@ from splitserve.router.workers.fate import Fate
 from splitserve.router.workers.load_exchange import LoadExchange
 from splitserve.router.workers.silence import OVERDUE_SHARE, Silence
 from splitserve.router.workers.terms import DEFAULT_TERMS, Terms
+from splitserve.router.workers.wake_queue import WakeQueue
 from splitserve.v1 import decode_pb2 as pb
 from splitserve.v1.prefill_pb2 import Peer
 from splitserve.v1.score_pb2 import Score
@@ -46,7 +47,12 @@ class Receiver(Protocol):
 
 class WorkerConnection:
     def __init__(
-        self, address: str, call: Any, first: pb.AttachResponse, terms: Terms = DEFAULT_TERMS
+        self,
+        address: str,
+        call: Any,
+        first: pb.AttachResponse,
+        terms: Terms = DEFAULT_TERMS,
+        wake_queue: WakeQueue | None = None,
     ) -> None:
         self.info = info = first.info
         self.peer = Peer(id=info.id, boot_id=info.boot_id, address=address)
@@ -67,6 +73,7 @@ class WorkerConnection:
         self.has_failed = False  # it ended for a stall or an error, and not for the network
         self.fate = Fate(info.id, info.boot_id)
         self._call = call
+        self._wake_queue = wake_queue or WakeQueue()
         self._receivers: dict[int, Receiver] = {}
         self._users: dict[Receiver, None] = {}  # that have a job here, or need blocks from here
         self.heard_s = time.monotonic()
@@ -241,13 +248,14 @@ class WorkerConnection:
         for start in response.starts:
             if receiver := receivers.get(start.job_id):
                 _tell(receiver, receiver.on_start, start)
+                receiver.changed.set()  # a first token waits for no other stream
         for scored in response.scores:
             if receiver := receivers.get(scored.job_id):
                 _tell(receiver, receiver.on_score, scored.score)
         for job_id, run in _runs(response):
             if receiver := receivers.get(job_id):
                 _tell(receiver, receiver.on_tokens, run)
-                receiver.changed.set()
+                self._wake_queue.wake(receiver.changed)
         for job_id in response.taken_over:
             if receiver := receivers.pop(job_id, None):
                 receiver.on_error(ResumedElsewhereError())

@@ -18,6 +18,7 @@ from splitserve.router.workers.connection import WorkerConnection
 from splitserve.router.workers.description import describe
 from splitserve.router.workers.fate import Fate
 from splitserve.router.workers.upkeep import Upkeep
+from splitserve.router.workers.wake_queue import WakeQueue
 from splitserve.rpc.channels import Channels
 from splitserve.v1.controller_pb2 import Member, ObserveRequest, Scaling, WatchRequest
 from splitserve.v1.controller_pb2_grpc import ControllerStub
@@ -56,6 +57,7 @@ class WorkerRegistry:
         self._members: Sequence[Member] = []
         self._addresses: set[str] = set()  # of those
         self._upkeep = Upkeep(self.connections, timeout_s, self._note_state)
+        self._wake_queue = WakeQueue()
         self._upkeep_task: asyncio.Task[None] | None = None
         self._connect_tasks: dict[str, asyncio.Task[None]] = {}
         self._unusable: dict[str, str] = {}  # the state of each address that answers in vain
@@ -208,7 +210,7 @@ class WorkerRegistry:
             self._unusable[address] = first.report.state
             return
         self._unusable.pop(address, None)
-        connection = WorkerConnection(address, call, first, self._upkeep.terms)
+        connection = WorkerConnection(address, call, first, self._upkeep.terms, self._wake_queue)
         self._warn_of_mismatch(connection)
         self.connections[address], self._fates[address] = connection, connection.fate
         try:
