@@ -107,7 +107,12 @@ class Answer(Generation):
         shown = token_ids = self._append(token_ids)
         if self.finish_reason == "stop" and not sampling.include_stop_str_in_output:
             shown = token_ids[:-1]
-        piece = Chunk(text=self._text.push_all(shown), token_ids=token_ids)
+        text = self._text.push_all(shown, self._tokenizer.whole_texts)
+        if self._unsent and self._takes_runs and not (self.finish_reason or start in self._cuts):
+            self._unsent[-1].text += text
+            self._unsent[-1].token_ids += token_ids
+            return
+        piece = Chunk(text=text, token_ids=token_ids)
         if self.finish_reason:
             piece.text += self._text.flush()
         if self._reader:

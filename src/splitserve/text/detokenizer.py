@@ -3,9 +3,22 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 _CONTEXT_TOKENS = 4  # SentencePiece drops the leading space of a token that it sees first
+
+
+class WholeTexts(dict[int, str]):
+    """Each token's text, or "" if that may depend on its neighbours or on what is skipped."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+        self._is_byte_level = isinstance(backend.decoder, ByteLevel)
+
+    def __missing__(self, token_id: int) -> str:
+        text: str = self._backend.decode([token_id]) if self._is_byte_level else ""
+        self[token_id] = text = "" if "\ufffd" in text else text
+        return text
 
 
 class Detokenizer:
@@ -43,7 +56,12 @@ class Detokenizer:
         self._undecoded.clear()
         return piece
 
-    def push_all(self, token_ids: list[int]) -> str:
+    def push_all(self, token_ids: list[int], whole_texts: WholeTexts) -> str:
+        """The same as pushing each, and for most runs several times as fast."""
+        if not (self._undecoded or self._markers):
+            texts = [*map(whole_texts.__getitem__, token_ids)]
+            if all(texts):
+                return "".join(texts)
         return "".join(map(self.push, token_ids))
 
     def flush(self) -> str:

@@ -14,6 +14,7 @@ from splitserve.core.model_files import read_optional_json
 from splitserve.core.requests.sampling import RequestOptions, parse
 from splitserve.core.sampling_params import SPECS
 from splitserve.text.chat_template import ChatTemplate
+from splitserve.text.detokenizer import WholeTexts
 from splitserve.text.segments import SegmentCache
 from splitserve.text.vocabulary import (
     end_token_ids,
@@ -40,6 +41,7 @@ class Tokenizer:
     def __init__(self, folder: Path, settings: ChatSettings | None = None) -> None:
         wrapper = load_tokenizer(folder, given_template(settings) if settings else None)
         self.backend = wrapper.backend_tokenizer
+        self.whole_texts = WholeTexts(self.backend)
         self.template = ChatTemplate(wrapper, settings)
         self.digest = tokenizer_digest(folder)
         vocabulary = self.backend.get_vocab()

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from splitserve.text.detokenizer import Detokenizer, StopStrings
+from splitserve.text.detokenizer import Detokenizer, StopStrings, WholeTexts
 from support.checkpoints import byte_tokenizer
 
 BYTES = byte_tokenizer().backend_tokenizer
@@ -53,6 +53,18 @@ def test_no_piece_holds_part_of_a_character(backend):
 @given(st.lists(st.integers(0, 258), max_size=40), st.text(max_size=4))
 def test_any_tokens_stream_to_what_they_decode_to(ids, prompt):
     assert "".join(stream(ids, prompt=ids_of(prompt))) == BYTES.decode(ids)
+
+
+@pytest.mark.parametrize("backend", [BYTES, sentencepiece_like()])
+@given(st.lists(st.lists(st.integers(0, 260), max_size=3)), st.text(max_size=4), st.booleans())
+def test_a_run_gives_the_text_of_its_tokens_one_by_one(backend, runs, prompt, skips_special):
+    apart, together = (
+        Detokenizer(backend, ids_of(prompt, backend), {}, skips_special) for _ in range(2)
+    )
+    whole_texts = WholeTexts(backend)
+    for run in runs:
+        assert together.push_all(run, whole_texts) == "".join(map(apart.push, run))
+    assert together.flush() == apart.flush()
 
 
 @given(
