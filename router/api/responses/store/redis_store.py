@@ -29,7 +29,12 @@ class RedisStore:
     def __init__(self, url: str, limits: Limits, cluster_id: str) -> None:
         self._redis = RedisClient(url, "responses are neither stored nor read", deadline_s=2.0)
         ttl_s, lease_s, *sizes = limits
-        self._settings = (round(ttl_s * 1e3), round(lease_s * 1e3), *map(int, sizes), cluster_id)
+        self._settings: tuple[_Argument, ...] = (
+            round(ttl_s * 1e3),
+            round(lease_s * 1e3),
+            *map(int, sizes),
+            cluster_id,
+        )
 
     async def put(self, key: Key, record: Record, state: State, progress: Progress) -> State:
         after = await self._run(scripts.PUT, *key, state.value, *record, *_flat(progress))
