@@ -14,6 +14,8 @@ from redis import ConnectionError as RedisConnectionError
 from redis import ReadOnlyError, ResponseError
 from redis.asyncio.connection import AbstractConnection
 
+from splitserve.core.tasks import first_to_end
+
 Command = tuple[str | bytes | int | float, ...]
 TIMEOUT_S = 5.0  # for work that no request waits for, such as a TLS handshake
 _GRACE_S = 0.01  # a deadline's last part
@@ -113,14 +115,7 @@ class Pipeline:
             else:
                 self._enqueue(question)
         self.failure = None
-        tasks = [asyncio.create_task(job()) for job in (self._write, self._read, self._watch)]
-        try:
-            ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        ended.pop().result()
+        await first_to_end(self._write(), self._read(), self._watch())
 
     async def _write(self) -> None:
         while await self._has_unsent.wait():
