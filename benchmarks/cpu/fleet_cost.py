@@ -25,7 +25,8 @@ _SHORT_PER_S, _TEXTS_PER_S = 200, 20
 _SETTLE_S, _IDLE_S, _SHORT_S, _LONG_S, _TEXT_S = 2, 8, 8, 20, 5
 _START_S = 120
 # All stand-ins share one process. If that falls behind, the run should slow down, and not end.
-_PATIENT = "--overload-wait-ms", "600000", "--liveness-timeout-s", "60"
+_PATIENT: tuple[str, ...] = "--overload-wait-ms", "600000", "--liveness-timeout-s", "60"
+_PATIENT += "--max-queued-requests", "100000"
 _IDS = random.choices(range(1000, 30_000), k=2 * PROMPT_TOKENS)
 
 

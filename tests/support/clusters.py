@@ -9,6 +9,7 @@ import random
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
+from unittest import mock
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -102,7 +103,9 @@ class Cluster:
         start_rank = self.start_rank and functools.partial(self.start_rank, config)
         gc.freeze()  # loading collects garbage, and a pass over pytest's heap takes 0.4 s
         try:
-            loaded = load_engine(config, assignment, lambda _: None, start_rank)
+            # Once another worker has started UCX, its hooks can make a trim take minutes.
+            with mock.patch("splitserve.backends.cpu.runner.trim_heap", gc.collect):
+                loaded = load_engine(config, assignment, lambda _: None, start_rank)
         finally:
             gc.unfreeze()
         loaded.engine.cost = SteadyCost()
