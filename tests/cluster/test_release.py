@@ -129,7 +129,10 @@ def test_scale_adds_a_pod_and_changes_a_role_that_outlasts_a_restart_of_all(rele
         return sorted(worker["role"] for worker in release.workers().values())
 
     with release.load():
-        assert "new-decode-1: starts as decode" in release.scale("--decode=2")
+        before = names(release.pods())
+        started = release.scale("--decode=2").partition(": starts as decode\n")[0]
+        (added,) = names(release.pods()) - before
+        assert started in (added, "new-decode-1")  # Kubernetes may not have named it by then
         lives = release.lives()
         assert "from decode to prefill" in release.scale("--prefill=2", "--decode=1")
         assert release.lives() == lives
